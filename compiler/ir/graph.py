@@ -1,0 +1,273 @@
+"""The graph: tensors, nodes, data edges and control edges. Every edit keeps producers and uses in step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from compiler.errors import ModelError
+from compiler.ir.constant import Constant
+from compiler.ir.dims import Shape
+from compiler.ir.dtype import DType
+from compiler.ir.layout import ND, Layout, storage_shape
+
+Attributes = Mapping[str, Any]
+"""Values are hashable plain data: None, bool, int (maybe symbolic), float, str, DType, Layout, tuples of those."""
+
+
+class TensorType(NamedTuple):
+    dtype: DType
+    shape: Shape
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Tensor:
+    """A value with an origin view (`shape`) and a storage view (`layout`). It is an input, a constant or a result."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    layout: Layout = ND
+    constant: Constant | None = None
+    producer: Node | None = None
+    uses: dict[tuple[Node, int], None] = field(default_factory=dict)
+    """An ordered set of (consumer, input position)."""
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    @property
+    def storage_shape(self) -> Shape:
+        return storage_shape(self.shape, self.layout)
+
+    @property
+    def elements(self) -> int:
+        """Elements of the origin view; symbols count at their bound."""
+        return int(math.prod(self.shape))
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes in memory, padding included; symbols count at their bound."""
+        return self.dtype.nbytes(math.prod(self.storage_shape))
+
+    @property
+    def consumers(self) -> list[Node]:
+        return list(dict.fromkeys(node for node, _ in self.uses))
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    name: str
+    op: str
+    inputs: list[Tensor | None]
+    """None stands for an optional input that is absent. Change it through `Graph.set_input`."""
+    outputs: list[Tensor]
+    attributes: Attributes = field(default_factory=dict)
+    layers: tuple[str, ...] = ()
+    """The user's own names for the layers that this node came from."""
+    after: dict[Node, None] = field(default_factory=dict)
+    """Control edges: nodes that must finish first. Change it through `Graph.order`."""
+    before: dict[Node, None] = field(default_factory=dict)
+    stream_label: str | None = None
+    core_limit: tuple[int, int] | None = None
+    """The most cube and vector cores that it may use."""
+    keep: bool = False
+    """Passes may neither fold nor remove it."""
+
+    def input(self, position: int) -> Tensor:
+        """An input that the op requires."""
+        tensor = self.optional_input(position)
+        if tensor is None:
+            raise ModelError(f"Node '{self.name}' ({self.op}) lacks its input {position}.")
+        return tensor
+
+    def optional_input(self, position: int) -> Tensor | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [tensor for tensor in self.inputs if tensor is not None]
+
+    @property
+    def predecessors(self) -> list[Node]:
+        producers = (tensor.producer for tensor in self.inputs if tensor is not None and tensor.producer)
+        return list(dict.fromkeys([*producers, *self.after]))
+
+    @property
+    def successors(self) -> list[Node]:
+        return list(dict.fromkeys([*(node for tensor in self.outputs for node, _ in tensor.uses), *self.before]))
+
+    def __repr__(self) -> str:
+        return f"{self.name} ({self.op})"
+
+
+class Graph:
+    """New nodes go to the end; `sort` restores topological order after a rewrite."""
+
+    def __init__(self, name: str = "graph") -> None:
+        self.name = name
+        self.inputs: dict[str, Tensor] = {}
+        self.outputs: dict[str, Tensor] = {}
+        """By the names that the model promised, which outlive the tensors that passes replace."""
+        self.metadata: dict[str, Any] = {}
+        """Plain data about the model: `batch`, `phase`, `tokens`, `state` (inputs that stay on the device), ..."""
+        self._nodes: dict[Node, None] = {}
+        self._node_names = _Names()
+        self._tensor_names = _Names()
+
+    @property
+    def nodes(self) -> list[Node]:
+        """A snapshot, so the graph may be edited while iterating."""
+        return list(self._nodes)
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._nodes
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Every tensor in use, once."""
+        of_nodes = (tensor for node in self._nodes for tensor in (*node.operands, *node.outputs))
+        return iter(dict.fromkeys([*self.inputs.values(), *of_nodes, *self.outputs.values()]))
+
+    def is_output(self, tensor: Tensor) -> bool:
+        return tensor in self.outputs.values()
+
+    def has_node_name(self, name: str) -> bool:
+        return name in self._node_names.counts
+
+    def new_tensor(self, name: str, dtype: DType, shape: Shape, layout: Layout = ND) -> Tensor:
+        return Tensor(self._tensor_names.take(name), dtype, tuple(shape), layout)
+
+    def add_input(self, name: str, dtype: DType, shape: Shape, layout: Layout = ND) -> Tensor:
+        if name in self.inputs:
+            raise ModelError(f"The graph has two inputs named '{name}'.")
+        self.inputs[name] = self.new_tensor(name, dtype, shape, layout)
+        return self.inputs[name]
+
+    def add_constant(self, name: str, constant: Constant, layout: Layout = ND) -> Tensor:
+        tensor = self.new_tensor(name, constant.dtype, constant.shape, layout)
+        tensor.constant = constant
+        return tensor
+
+    def append(self, node: Node) -> Node:
+        """Adopt a node whose outputs exist, making its name unique. `compiler.ops.add_node` also infers them."""
+        node.name = self._node_names.take(node.name)
+        self._nodes[node] = None
+        for position, tensor in enumerate(node.inputs):
+            if tensor is not None:
+                tensor.uses[node, position] = None
+        for tensor in node.outputs:
+            tensor.producer = node
+        return node
+
+    def remove(self, node: Node) -> None:
+        """Drop a node and its edges. Call `move_control_edges` first if its ordering must survive."""
+        del self._nodes[node]
+        for position in range(len(node.inputs)):
+            self.set_input(node, position, None)
+        for other in node.after:
+            del other.before[node]
+        for other in node.before:
+            del other.after[node]
+        node.after, node.before = {}, {}
+
+    def set_input(self, node: Node, position: int, tensor: Tensor | None) -> None:
+        node.inputs += [None] * (position + 1 - len(node.inputs))
+        if (old := node.inputs[position]) is not None:
+            del old.uses[node, position]
+        node.inputs[position] = tensor
+        if tensor is not None:
+            tensor.uses[node, position] = None
+
+    def replace_uses(self, old: Tensor, new: Tensor) -> None:
+        """Make every reader of `old`, graph outputs too, read `new`; the producer of `new` keeps reading `old`."""
+        for node, position in list(old.uses):
+            if node is not new.producer:
+                self.set_input(node, position, new)
+        if self.is_output(old):
+            self.outputs = {name: new if tensor is old else tensor for name, tensor in self.outputs.items()}
+
+    def order(self, first: Node, then: Node) -> None:
+        """Add a control edge."""
+        if first is not then:
+            then.after[first] = None
+            first.before[then] = None
+
+    def move_control_edges(self, old_nodes: Sequence[Node], new: Node) -> None:
+        """Give `new` the control edges between `old_nodes` and the rest of the graph."""
+        for old in old_nodes:
+            for other in [node for node in old.after if node not in old_nodes]:
+                self.order(other, new)
+            for other in [node for node in old.before if node not in old_nodes]:
+                self.order(new, other)
+
+    def sort(self) -> None:
+        """Order the nodes depth-first from the outputs, so that a value is made shortly before it is needed."""
+        producers = [tensor.producer for tensor in self.outputs.values() if tensor.producer]
+        self._nodes = dict.fromkeys(_depth_first([*producers, *self._nodes]))
+
+    def copy(self) -> Graph:
+        """A graph that can be edited without touching this one. Names are kept and constants shared."""
+        graph = Graph(self.name)
+        twins = {}
+        for tensor in self.tensors():
+            twins[tensor] = graph.new_tensor(tensor.name, tensor.dtype, tensor.shape, tensor.layout)
+            twins[tensor].constant = tensor.constant
+        nodes = {}
+        for old in self._nodes:
+            inputs = [tensor and twins[tensor] for tensor in old.inputs]
+            new = Node(old.name, old.op, inputs, [twins[tensor] for tensor in old.outputs], old.attributes, old.layers)
+            new.stream_label, new.core_limit, new.keep = old.stream_label, old.core_limit, old.keep
+            nodes[old] = graph.append(new)
+        for old, new in nodes.items():
+            for other in old.after:
+                graph.order(nodes[other], new)
+        graph.inputs = {name: twins[tensor] for name, tensor in self.inputs.items()}
+        graph.outputs = {name: twins[tensor] for name, tensor in self.outputs.items()}
+        graph.metadata = dict(self.metadata)
+        return graph
+
+
+class _Names:
+    """Hands out `name`, `name_1`, `name_2`, ... skipping those taken."""
+
+    def __init__(self) -> None:
+        self.counts: dict[str, int] = {}
+
+    def take(self, wanted: str) -> str:
+        name = wanted
+        while name in self.counts:
+            self.counts[wanted] += 1
+            name = f"{wanted}_{self.counts[wanted]}"
+        self.counts[name] = 0
+        return name
+
+
+def _depth_first(roots: Iterable[Node]) -> Iterator[Node]:
+    finished: dict[Node, bool] = {}
+    for root in roots:
+        if root in finished:
+            continue
+        finished[root] = False
+        stack = [(root, iter(root.predecessors))]
+        while stack:
+            node, pending = stack[-1]
+            for other in pending:
+                if other not in finished:
+                    finished[other] = False
+                    stack.append((other, iter(other.predecessors)))
+                    break
+                if not finished[other]:
+                    raise ModelError(f"The graph has a cycle through nodes '{other.name}' and '{node.name}'.")
+            else:
+                finished[node] = True
+                stack.pop()
+                yield node

@@ -1,0 +1,1 @@
+"""An event-driven performance simulator for Ascend-style NPUs."""

@@ -1,0 +1,1 @@
+"""Built-in networks and suites. Internal; users import `npusim`."""
