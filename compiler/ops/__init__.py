@@ -1,0 +1,15 @@
+"""Every op, one module per family. Importing a module registers its ops."""
+
+from compiler.ops import (  # noqa: F401
+    elementwise,
+    linear,
+    movement,
+    normalisation,
+    pooling,
+    reduction,
+    topk,
+    transformer,
+)
+from compiler.ops.registry import OPS, Array, Family, Mix, Op, Trait, add_node, evaluate, infer, lookup, register
+
+__all__ = ["OPS", "Array", "Family", "Mix", "Op", "Trait", "add_node", "evaluate", "infer", "lookup", "register"]

@@ -1,0 +1,63 @@
+"""Matrix products and convolutions: the Cube's ops."""
+
+import math
+
+import numpy as np
+
+from compiler.ir import Attributes, DType, TensorType
+from compiler.ops.registry import Array, Family, Op, register
+from compiler.ops.rules import broadcast, require, same_size
+from compiler.ops.windows import WINDOW_DEFAULTS, Window
+
+
+def accumulable(x: Array) -> Array:
+    """Integers as fp64, which holds 8-bit products and their sums exactly, and which numpy multiplies quickly."""
+    return x if x.dtype.kind == "f" or x.dtype.itemsize > 4 else x.astype(np.float64)
+
+
+def result_dtype(attributes: Attributes, operand: DType) -> DType:
+    return attributes["out_dtype"] or (DType.INT32 if not operand.is_float and operand.bits <= 8 else operand)
+
+
+def infer_matmul(attributes: Attributes, a: TensorType, b: TensorType, *vectors: TensorType | None) -> TensorType:
+    require(len(a.shape) >= 2 and len(b.shape) >= 2, "both operands need rank 2 or more.")
+    m, k = a.shape[-2:][:: -1 if attributes["transpose_a"] else 1]
+    depth, n = b.shape[-2:][:: -1 if attributes["transpose_b"] else 1]
+    require(same_size(k, depth), f"the inner dimensions {k} and {depth} differ.")
+    return TensorType(result_dtype(attributes, a.dtype), (*broadcast(a.shape[:-2], b.shape[:-2]), m, n))
+
+
+def matmul(attributes: Attributes, a: Array, b: Array, bias: Array | None = None) -> Array:
+    a = accumulable(a.mT if attributes["transpose_a"] else a)
+    b = accumulable(b.mT if attributes["transpose_b"] else b)
+    return a @ b if bias is None else a @ b + bias
+
+
+def _infer_conv(attributes: Attributes, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
+    groups = attributes["groups"]
+    require(len(x.shape) == len(w.shape) >= 3, "input and filter need the same rank, 3 or more.")
+    require(
+        x.shape[1] == w.shape[1] * groups and w.shape[0] % groups == 0, f"its channels do not suit {groups} groups."
+    )
+    sizes = Window.of(attributes, w.shape[2:]).output_sizes(x.shape[2:])
+    return TensorType(result_dtype(attributes, x.dtype), (x.shape[0], w.shape[0], *sizes))
+
+
+def conv(attributes: Attributes, x: Array, w: Array, bias: Array | None = None) -> Array:
+    window, groups = Window.of(attributes, w.shape[2:]), attributes["groups"]
+    sizes = window.output_sizes(x.shape[2:])
+    taps = list(window.taps(accumulable(x), sizes))
+    columns = np.stack(taps, axis=2) if len(taps) > 1 else taps[0]
+    depth = math.prod(w.shape[1:])
+    y = accumulable(w).reshape(groups, -1, depth) @ columns.reshape(len(x), groups, depth, math.prod(sizes))
+    y = y.reshape(len(x), len(w), *sizes)
+    return y if bias is None else y + bias.reshape(-1, *(1,) * len(sizes))
+
+
+# `hf32` runs fp32 operands at the Cube's faster HF32 rate. A bias has one value per output column or channel.
+CUBE_DEFAULTS = {"out_dtype": None, "hf32": False}
+MATMUL_DEFAULTS = {"transpose_a": False, "transpose_b": False, **CUBE_DEFAULTS}
+CONV_DEFAULTS = {"groups": 1, **WINDOW_DEFAULTS, **CUBE_DEFAULTS}
+
+register(Op("MatMul", Family.MATMUL, infer_matmul, matmul, "MatMulV2", defaults=MATMUL_DEFAULTS))
+register(Op("Conv", Family.CONV, _infer_conv, conv, "Conv2D", defaults=CONV_DEFAULTS))

@@ -1,0 +1,44 @@
+"""Ops that fold a tensor along `axes`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from compiler.ir import Attributes, DType, TensorType
+from compiler.ops.registry import Array, Family, Mix, Op, Trait, register
+from compiler.ops.rules import check_axes
+
+
+def reduction(
+    name: str, fold: Callable[..., Any], mix: Mix, cann_type: str, dtype: DType | None = None, **defaults: Any
+) -> None:
+    """Register a reduction. `fold` takes the array, `axis` (a tuple), `keepdims` and `defaults`' attributes."""
+
+    def infer(attributes: Attributes, x: TensorType) -> TensorType:
+        axes, keep = check_axes(attributes["axes"], len(x.shape)), attributes["keepdims"]
+        shape = tuple(1 if axis in axes else dim for axis, dim in enumerate(x.shape) if keep or axis not in axes)
+        return TensorType(dtype or x.dtype, shape)
+
+    def value(attributes: Attributes, x: Array) -> Any:
+        extra = {key: attributes[key] for key in defaults}
+        return fold(x, axis=attributes["axes"], keepdims=attributes["keepdims"], **extra)
+
+    traits = Trait.NEEDS_FP32 if mix.fp32 else Trait.NONE
+    register(Op(name, Family.REDUCE, infer, value, cann_type, mix, traits, {"keepdims": False, **defaults}))
+
+
+def _position(find: Callable[..., Any]) -> Callable[..., Any]:
+    def fold(x: Array, axis: tuple[int], keepdims: bool, last: bool) -> Any:
+        found = find(np.flip(x, axis) if last else x, axis=axis[0], keepdims=keepdims)
+        return x.shape[axis[0]] - 1 - found if last else found
+
+    return fold
+
+
+reduction("ReduceSum", np.sum, Mix(reduce=1, fp32=True), "ReduceSumD")
+reduction("ReduceMean", np.mean, Mix(unary=1, reduce=1, fp32=True), "ReduceMeanD")
+reduction("ReduceMax", np.max, Mix(reduce=1), "ReduceMaxD")
+reduction("ReduceMin", np.min, Mix(reduce=1), "ReduceMinD")
+reduction("ArgMax", _position(np.argmax), Mix(binary=4, reduce=2), "ArgMaxV2", DType.INT64, last=False)
+reduction("ArgMin", _position(np.argmin), Mix(binary=4, reduce=2), "ArgMin", DType.INT64, last=False)
