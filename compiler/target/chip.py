@@ -1,0 +1,187 @@
+"""The chip as frozen, validated data. Names carry units; GB/s are decimal.
+
+The compiler reads sizes, features and nominal rates. Only the device reads `Chip.timing`, where every fitted
+parameter lives, so fitting never changes a tiling.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from compiler.ir.dtype import DType
+
+Count = Annotated[int, Meta(ge=1, le=4096)]
+Bytes = Annotated[int, Meta(ge=1, le=2**56)]
+Rate = Annotated[float, Meta(ge=1e-6, le=1e12)]
+Cost = Annotated[float, Meta(ge=0, le=1e12)]
+Share = Annotated[float, Meta(ge=1e-3, le=2)]
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True, cache_hash=True):
+    pass
+
+
+class Cores(Section):
+    cube: Count
+    """Cube cores of a split chip; combined cores of a coupled one."""
+    vector: Annotated[int, Meta(ge=0, le=4096)]
+    """Vector-only cores. On a coupled chip, vector kernels use the combined cores as well."""
+    aicpu: Count
+    split: bool
+
+
+class Core(Section):
+    l0a_bytes: Bytes
+    l0b_bytes: Bytes
+    l0c_bytes: Bytes
+    l1_bytes: Bytes
+    ub_bytes: Bytes
+    l0a_bytes_per_cycle: Rate
+    l0b_bytes_per_cycle: Rate
+    l0c_elements_per_cycle: Rate
+    vector_bytes_per_cycle: Rate
+    cube_port_bytes_per_cycle: Rate
+    vector_port_bytes_per_cycle: Rate
+    store_port_bytes_per_cycle: Rate
+
+
+class CubeDepth(Section):
+    """K of the 16 x K x 16 product that the Cube does in a cycle; 0 where it lacks the dtype."""
+
+    fp16: Count = 16
+    bf16: Annotated[int, Meta(ge=0)] = 0
+    fp32: Annotated[int, Meta(ge=0)] = 0
+    hf32: Annotated[int, Meta(ge=0)] = 0
+    int8: Annotated[int, Meta(ge=0)] = 0
+    int4: Annotated[int, Meta(ge=0)] = 0
+    fp8: Annotated[int, Meta(ge=0)] = 0
+
+
+class Features(Section):
+    fixpipe: bool
+    """Results leave L0C through FixPipe, straight to global memory."""
+    l0c_to_ub: bool
+    """Results can reach the Vector unit without a trip through global memory."""
+    nd_to_nz: bool
+    """Matmul reads and writes ND, converting in flight."""
+    ub_fusion: bool
+    flash_attention: bool
+    vector_bf16: bool
+    """The Vector unit does bf16 arithmetic without widening."""
+
+
+class L2(Section):
+    size_bytes: Bytes
+    bandwidth_gb_s: Rate
+    line_bytes: Bytes
+
+
+class Dram(Section):
+    size_bytes: Bytes
+    usable_bytes: Bytes
+    bandwidth_gb_s: Rate
+
+
+class Host(Section):
+    graph_launch_us: Cost = 20.0
+    kernel_launch_us: Cost = 12.0
+    copy_launch_us: Cost = 4.3
+    event_us: Cost = 4.5
+    tiling_us: Cost = 5.0
+    synchronize_us: Cost = 4.8
+    memcpy_gb_s: Rate = 20.0
+
+
+class Dma(Section):
+    engines: Count = 2
+    """Copy engines for each direction of PCIe, and as many for copies on the device."""
+    pcie_gb_s: Rate = 23.0
+    pageable_gb_s: Rate = 13.0
+    pcie_latency_us: Cost = 2.2
+    device_gb_s: Rate = 500.0
+    device_latency_us: Cost = 0.6
+
+
+class Timing(Section):
+    """Physical parameters that calibration may fit. Defaults are documented figures, or estimates."""
+
+    kernel_start_us: Cost = 1.0
+    cube_start_us: Cost = 1.0
+    core_start_us: Cost = 0.04
+    kernel_gap_us: Cost = 0.5
+    event_wait_us: Cost = 1.0
+    barrier_us: Cost = 1.0
+    dram_efficiency: Share = 0.85
+    l2_efficiency: Share = 1.0
+    l2_usable_share: Share = 1.0
+    load_latency_cycles: Cost = 200.0
+    miss_latency_cycles: Cost = 150.0
+    store_latency_cycles: Cost = 130.0
+    cube_port_efficiency: Share = 0.5
+    vector_port_efficiency: Share = 0.75
+    store_port_efficiency: Share = 0.75
+    miss_cycles_per_byte: Cost = 0.015
+    burst_cycles: Cost = 2.0
+    unaligned_burst_cycles: Cost = 4.0
+    transfer_issue_cycles: Cost = 21.0
+    cube_cycles_per_step: Rate = 1.0
+    cube_issue_cycles: Cost = 10.0
+    mte1_efficiency: Share = 1.0
+    mte1_issue_cycles: Cost = 28.0
+    im2col_efficiency: Share = 1.0
+    vector_issue_cycles: Cost = 24.0
+    unary_cycles: Rate = 1.0
+    binary_cycles: Rate = 1.5
+    exp_cycles: Rate = 2.0
+    div_cycles: Rate = 2.0
+    reduce_cycles: Rate = 7.0
+    shuffle_cycles: Rate = 1.0
+    gather_cycles: Rate = 12.0
+    sort_cycles: Rate = 32.0
+    scalar_cycles: Rate = 8.0
+    flag_cycles: Cost = 200.0
+    aicpu_start_us: Cost = 70.0
+    aicpu_operation_ns: Rate = 1.0
+
+
+class Chip(Section):
+    name: str
+    family: str
+    """CANN's short name, on which some compiler rules key: Ascend910B, Ascend910_93, Ascend310P, ..."""
+    architecture: int
+    clock_mhz: Rate
+    cores: Cores
+    core: Core
+    cube_depth: CubeDepth
+    features: Features
+    l2: L2
+    dram: Dram
+    host: Host = Host()
+    dma: Dma = Dma()
+    timing: Timing = Timing()
+    overridden: tuple[str, ...] = ()
+    """Keys whose values differ from the preset of this name."""
+
+    def __post_init__(self) -> None:
+        if self.cores.split and not self.cores.vector:
+            raise ValueError("a split chip needs at least one vector core")
+
+    @property
+    def vector_cores(self) -> int:
+        """The cores that can run a vector kernel."""
+        return self.cores.vector if self.cores.split else self.cores.cube + self.cores.vector
+
+    @property
+    def vectors_per_cube(self) -> int:
+        """The Vector units that work beside each Cube in a mixed kernel."""
+        return max(1, self.cores.vector // self.cores.cube) if self.cores.split else 1
+
+    def depth(self, dtype: DType, hf32: bool = False) -> int:
+        """The Cube's K per cycle for this dtype, or 0."""
+        if dtype is DType.FP32 and hf32 and self.cube_depth.hf32:
+            return self.cube_depth.hf32
+        name = "fp8" if dtype.startswith("fp8") else dtype.removeprefix("u")
+        return int(getattr(self.cube_depth, name, 0))
+
+    def peak_macs_per_us(self, dtype: DType = DType.FP16) -> float:
+        return self.cores.cube * self.clock_mhz * 256 * self.depth(dtype)
