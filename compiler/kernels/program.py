@@ -1,0 +1,179 @@
+"""Tile programs: what each core does, as loops of pipe instructions over buffer slots.
+
+Pipes run their instructions in order and overlap with each other. Buffers order them, as flags do on the chip:
+`fills` moves to a buffer's next slot and waits until that is free, `uses` waits until the current slot is written,
+and `updates` reads and writes the current slot. Two slots are double buffering.
+
+Programs hold amounts of work, never times or cache hits. Loops are never unrolled; tails are peeled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Engine(StrEnum):
+    AI_CORE = "AI_CORE"  # a cube core, or a coupled core
+    AI_VECTOR_CORE = "AI_VECTOR_CORE"
+    MIX = "MIX"  # a cube core with its vector cores; the vector pipes' instructions are those of each one
+    AI_CPU = "AI_CPU"
+
+
+class Pipe(StrEnum):
+    SCALAR = "scalar"
+    MTE2 = "mte2"
+    MTE1 = "mte1"
+    CUBE = "cube"
+    FIXPIPE = "fixpipe"
+    VECTOR_SCALAR = "vector_scalar"  # in MIX only
+    VECTOR_MTE2 = "vector_mte2"  # in MIX only
+    VECTOR = "vector"
+    MTE3 = "mte3"
+
+
+VECTOR_PIPES = frozenset({Pipe.VECTOR_SCALAR, Pipe.VECTOR_MTE2, Pipe.VECTOR, Pipe.MTE3})
+STORE_PIPES = frozenset({Pipe.FIXPIPE, Pipe.MTE3})
+
+
+class Memory(StrEnum):
+    L0A = "l0a"
+    L0B = "l0b"
+    L0C = "l0c"
+    L1 = "l1"
+    UB = "ub"
+    GM = "gm"  # a ring in the workspace, through which a cube core and its vector cores hand tiles over
+
+
+class Unit(StrEnum):
+    """What the chip prices in cycles. A vector repeat is 256 bytes."""
+
+    CUBE_STEP = "cube_step"
+    CUBE_ISSUE = "cube_issue"
+    L0A_BYTE = "l0a_byte"
+    L0B_BYTE = "l0b_byte"
+    IM2COL_BYTE = "im2col_byte"
+    MTE1_ISSUE = "mte1_issue"
+    L0C_ELEMENT = "l0c_element"
+    VECTOR_ISSUE = "vector_issue"
+    UNARY_REPEAT = "unary_repeat"
+    BINARY_REPEAT = "binary_repeat"
+    EXP_REPEAT = "exp_repeat"
+    DIV_REPEAT = "div_repeat"
+    REDUCE_REPEAT = "reduce_repeat"
+    SHUFFLE_REPEAT = "shuffle_repeat"
+    GATHER_REPEAT = "gather_repeat"
+    SORT_REPEAT = "sort_repeat"
+    SCALAR_OPERATION = "scalar_operation"
+    CROSS_CORE_FLAG = "cross_core_flag"
+    AICPU_OPERATION = "aicpu_operation"
+
+
+Work = tuple[tuple[Unit, float], ...]
+
+
+class Data(Struct, frozen=True, cache_hash=True, array_like=True):
+    pass
+
+
+class Buffer(Data):
+    name: str
+    memory: Memory
+    slot_bytes: int
+    slots: int = 2
+
+
+class Part(Data):
+    """Bytes of one operand, which lie in global memory in contiguous bursts."""
+
+    operand: int
+    nbytes: int
+    burst_bytes: int
+    aligned: bool = True
+    """Every burst starts on a 32-byte boundary."""
+
+
+class Transfer(Data, tag=True):
+    """One flow between global memory and the core: a store on `STORE_PIPES`, otherwise a load."""
+
+    pipe: Pipe
+    parts: tuple[Part, ...]
+    fills: tuple[str, ...] = ()
+    uses: tuple[str, ...] = ()
+    updates: tuple[str, ...] = ()
+
+
+class Compute(Data, tag=True):
+    """Work inside the core."""
+
+    pipe: Pipe
+    work: Work
+    fills: tuple[str, ...] = ()
+    uses: tuple[str, ...] = ()
+    updates: tuple[str, ...] = ()
+
+
+class Loop(Data, tag=True):
+    count: int
+    body: tuple[Transfer | Compute | Loop, ...]
+
+
+Instruction = Transfer | Compute
+Statement = Transfer | Compute | Loop
+Body = tuple[Statement, ...]
+
+
+class Blocks(Data):
+    """`count` cores that run the same body."""
+
+    count: int
+    body: Body
+
+
+class Phase(Data):
+    """Blocks that run side by side, at most one to a core. All cores meet at a barrier between phases."""
+
+    engine: Engine
+    buffers: tuple[Buffer, ...]
+    blocks: tuple[Blocks, ...]
+
+    @property
+    def cores(self) -> int:
+        return sum(blocks.count for blocks in self.blocks)
+
+
+class Access(Data):
+    """How a kernel touches one operand, from which the device works out L2 hits."""
+
+    read_bytes: int = 0
+    """Distinct bytes that it reads and did not write itself."""
+    written_bytes: int = 0
+    rereads: tuple[tuple[int, int], ...] = ()
+    """(bytes read again, distinct bytes touched in between). All other traffic is shared by cores, and hits."""
+
+
+class TileProgram(Data):
+    phases: tuple[Phase, ...]
+    accesses: tuple[Access, ...]
+    """One for each operand: the subgraph's inputs, its outputs, then the workspace."""
+
+    @property
+    def engine(self) -> Engine:
+        engines = {phase.engine for phase in self.phases}
+        return engines.pop() if len(engines) == 1 else Engine.MIX
+
+    @property
+    def cores(self) -> int:
+        """Its block count: the cores of its widest phase."""
+        return max(phase.cores for phase in self.phases)
+
+
+def instructions(body: Body, times: int = 1) -> Iterator[tuple[Instruction, int]]:
+    """Each instruction of a body with the number of times that it runs."""
+    for statement in body:
+        if isinstance(statement, Loop):
+            yield from instructions(statement.body, times * statement.count)
+        else:
+            yield statement, times

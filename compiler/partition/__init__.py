@@ -1,0 +1,1 @@
+"""Partitioners: they cut a graph into the subgraphs that become kernels."""

@@ -1,0 +1,1 @@
+"""The execution plan: streams, events, memory offsets, its file format and its checker."""

@@ -1,0 +1,111 @@
+"""The execution plan, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from compiler.ir import Graph
+from compiler.kernels.kernel import Kernel
+from compiler.options import Decision
+from compiler.target import Chip
+
+
+class Region(StrEnum):
+    """Each region gets its base address at launch."""
+
+    WEIGHTS = "weights"
+    STATE = "state"  # graph inputs that stay on the device between runs, such as a KV cache
+    IO = "io"  # the caller's buffers for inputs and outputs
+    ACTIVATIONS = "activations"
+    WORKSPACE = "workspace"
+
+
+class Address(NamedTuple):
+    region: Region
+    offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class KernelTask:
+    """A kernel on AI Cores, or on the AICPU. Its program's operands are its inputs, outputs and workspace."""
+
+    name: str
+    stream: int
+    kernel: Kernel
+    nodes: tuple[str, ...]
+    layers: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    workspace: Address | None = None
+    core_limit: int | None = None
+    reason: str = ""
+    estimate_us: dict[str, float] = field(default_factory=dict)
+    """The partition cost model's estimate, by term."""
+
+
+@dataclass(frozen=True, slots=True)
+class CopyTask:
+    """A graph input or output crossing PCIe."""
+
+    name: str
+    stream: int
+    tensor: str
+    to_device: bool
+
+
+@dataclass(frozen=True, slots=True)
+class RecordTask:
+    stream: int
+    event: int
+
+
+@dataclass(frozen=True, slots=True)
+class WaitTask:
+    stream: int
+    event: int
+
+
+Task = KernelTask | CopyTask | RecordTask | WaitTask
+
+
+class Elided(NamedTuple):
+    """A node that needs no task, and why."""
+
+    node: str
+    op: str
+    reason: str
+
+
+@dataclass(slots=True)
+class Plan:
+    chip: Chip
+    options: dict[str, Any]
+    graph: Graph
+    """The optimised graph. Tasks name its nodes and tensors."""
+    tasks: list[Task]
+    """In the order in which the host issues them."""
+    addresses: dict[str, Address]
+    region_bytes: dict[Region, int]
+    elided: list[Elided] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    estimated_us: float | None = None
+    gears: list[tuple[dict[str, int], Plan]] = field(default_factory=list)
+    """Static plans by symbol sizes, of which a run picks one."""
+    host_tiling: bool = False
+    """It was bound from a shape range, so the host tiles each kernel before launching it."""
+
+    @property
+    def kernel_tasks(self) -> list[KernelTask]:
+        return [task for task in self.tasks if isinstance(task, KernelTask)]
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        return sum(self.region_bytes.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_memory_bytes <= self.chip.dram.usable_bytes
