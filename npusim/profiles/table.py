@@ -1,0 +1,142 @@
+"""CSV files as profilers and spreadsheets write them: any delimiter, title rows, short rows, decimal commas."""
+
+import csv
+import io
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from compiler.errors import FileError, LimitError
+from compiler.files import PathLike, read_text
+
+MAX_ROWS = 2_000_000
+_HEADER_WITHIN_LINES = 100
+_DELIMITERS = ",;\t|"
+_BLANKS = frozenset({"", "n/a", "na", "#n/a", "nan", "null", "none", "-", "--", "—"})
+_GROUPING = str.maketrans("", "", " '’_")
+_PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_WRITTEN_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+_GROUPED_BY = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
+
+
+def column_key(title: str) -> str:
+    """A title without its case, spacing and punctuation: `Task Duration(us)` is `taskdurationus`."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", title).lower().replace("μ", "u"))
+
+
+def is_blank(cell: str) -> bool:
+    return cell.lower() in _BLANKS
+
+
+def number(cell: str) -> float | None:
+    """The value of a cell in a column of numbers, if it holds a finite one."""
+    value = float(cell) if _PLAIN_NUMBER.fullmatch(cell) else math.inf
+    return value if math.isfinite(value) else None
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    """Cells are stripped, and every record is as long as the header. Numbers are written with a decimal point."""
+
+    path: str
+    header: list[str]
+    records: list[list[str]]
+    lines: list[int]
+    """The line of the file on which each record ends."""
+
+    def column(self, *keys: str) -> int | None:
+        """The position of the first of these columns that it has."""
+        own = [column_key(title) for title in self.header]
+        return next((own.index(key) for key in keys if key in own), None)
+
+    def cells(self, *keys: str) -> list[str]:
+        position = self.column(*keys)
+        return [""] * len(self.records) if position is None else [record[position] for record in self.records]
+
+
+def read_table(path: PathLike, anchors: Collection[str], is_numeric: Callable[[str], object], expected: str) -> Table:
+    """The header is the first line with one of the `anchors` among its keys. `expected` describes a good file."""
+    text = read_text(path)
+    delimiter, skipped = _find_header(text, anchors) or ("", 0)
+    if not delimiter:
+        raise FileError(f"'{path}' {'has no header that npusim knows' if text.strip() else 'is empty'}. {expected}")
+    records = _records(text, delimiter, skipped, path)
+    header = next(records)[1]
+    while not header[-1]:
+        header.pop()
+    table = Table(str(path), header, [], [])
+    for line, cells in records:
+        cells = (cells + [""] * len(header))[: len(header)]
+        if any(cells) and cells != header:  # joined files repeat the header
+            table.records.append(cells)
+            table.lines.append(line)
+        if len(table.records) > MAX_ROWS:
+            raise LimitError(f"'{path}' has more than {MAX_ROWS:,} rows. Keep one step of the profile.")
+    _use_decimal_points(table, [i for i, title in enumerate(header) if is_numeric(column_key(title))], delimiter)
+    return table
+
+
+def csv_text(records: Iterable[Sequence[str]]) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    output = io.StringIO()
+    csv.writer(output, lineterminator="\n").writerows(map(_inert, record) for record in records)
+    return output.getvalue()
+
+
+def _inert(cell: str) -> str:
+    runs = len(cell) > 1 and cell[0] in "=+-@\t\r" and not _PLAIN_NUMBER.fullmatch(cell)
+    return f"'{cell}" if runs else cell
+
+
+def _find_header(text: str, anchors: Collection[str]) -> tuple[str, int] | None:
+    for skipped, line in enumerate(text[: 2**20].split("\n")[:_HEADER_WITHIN_LINES]):
+        for delimiter in _DELIMITERS:
+            titles = [title for title in line.split(delimiter) if title.strip()]
+            if len(titles) > 1 and any(column_key(title) in anchors for title in titles):
+                return delimiter, skipped
+    return None
+
+
+def _records(text: str, delimiter: str, skipped: int, path: PathLike) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(islice(io.StringIO(text), skipped, None), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            yield skipped + reader.line_num, [cell.strip() for cell in cells]
+    except csv.Error as error:
+        raise FileError(f"'{path}', line {skipped + reader.line_num}: {error}. Look for an unclosed quote.") from None
+
+
+def _use_decimal_points(table: Table, columns: list[int], delimiter: str) -> None:
+    cells = [(record, i) for record in table.records for i in columns if not _PLAIN_NUMBER.fullmatch(record[i])]
+    written = [(record, i, unicodedata.normalize("NFKC", record[i]).translate(_GROUPING)) for record, i in cells]
+    written = [entry for entry in written if _WRITTEN_NUMBER.fullmatch(entry[2])]
+    if not written:
+        return
+    for record, i, cell in written:
+        record[i] = cell
+    decimal = _decimal_mark((record[i] for record in table.records for i in columns), delimiter, table.path)
+    translation = str.maketrans(",", ".", ".") if decimal == "," else str.maketrans("", "", ",")
+    for record in table.records:
+        for i in columns:
+            if _WRITTEN_NUMBER.fullmatch(record[i]):
+                record[i] = record[i].translate(translation)
+
+
+def _decimal_mark(cells: Iterable[str], delimiter: str, path: str) -> str:
+    """What the file's numbers show, or else its delimiter. `1,234` by itself shows nothing."""
+    shown, doubtful = {}, ""
+    for cell in filter(_WRITTEN_NUMBER.fullmatch, cells):
+        last = max(".,", key=cell.rfind)
+        if last in cell and not _GROUPED_BY[last].fullmatch(cell):
+            shown[last] = cell
+        elif "," in cell:
+            doubtful = cell
+    if len(shown) == 1:
+        return next(iter(shown))
+    if not shown and (delimiter == ";" or not doubtful):
+        return "," if doubtful else "."
+    examples = " and ".join(f"'{cell}'" for cell in shown.values()) or f"'{doubtful}'"
+    raise FileError(f"In '{path}', the decimal mark of {examples} is unclear. Write every number like 1234.5.")
