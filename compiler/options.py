@@ -4,6 +4,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from compiler.errors import OptionError, suggestion
+
+PRECISIONS = ("auto", "fp16", "bf16", "mixed", "origin")
+PARTITIONERS = ("rules", "cost")
+MAX_COMPUTE_STREAMS = 64
+
+
+def require_choice(option: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise OptionError(f"{value!r} is not a valid {option}.{suggestion(str(value), choices)}")
+
 
 @dataclass(frozen=True, slots=True)
 class Options:
@@ -27,6 +38,15 @@ class Options:
     """Inputs whose buffers the plan may overwrite."""
     allow_oversize: bool = False
     dump_passes: str | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("precision", self.precision, PRECISIONS)
+        if not callable(self.partition):
+            require_choice("partitioner", self.partition, PARTITIONERS)
+        if self.opt_level not in (1, 3):
+            raise OptionError(f"The optimisation level must be 1 or 3, not {self.opt_level!r}.")
+        if not hasattr(self.streams, "__index__") or not 1 <= self.streams <= MAX_COMPUTE_STREAMS:
+            raise OptionError(f"The number of streams must be from 1 to {MAX_COMPUTE_STREAMS}, not {self.streams!r}.")
 
 
 class Decision(NamedTuple):

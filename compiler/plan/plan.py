@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from compiler.ir import Graph
-from compiler.kernels.kernel import Kernel
+from compiler.kernels.kernel import Kernel, Subgraph
 from compiler.options import Decision
 from compiler.target import Chip
 
@@ -101,6 +101,22 @@ class Plan:
     @property
     def kernel_tasks(self) -> list[KernelTask]:
         return [task for task in self.tasks if isinstance(task, KernelTask)]
+
+    def subgraphs(self) -> dict[str, Subgraph]:
+        """What each kernel task computes, by the task's name."""
+        nodes = {node.name: node for node in self.graph.nodes}
+        tensors = {tensor.name: tensor for tensor in self.graph.tensors()}
+        return {
+            task.name: Subgraph(
+                tuple(nodes[name] for name in task.nodes),
+                tuple(tensors[name] for name in task.inputs),
+                tuple(tensors[name] for name in task.outputs),
+                task.core_limit,
+                task.stream,
+                task.reason,
+            )
+            for task in self.kernel_tasks
+        }
 
     @property
     def peak_memory_bytes(self) -> int:

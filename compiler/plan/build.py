@@ -1,0 +1,103 @@
+"""From a partition to a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from os import PathLike, fspath
+from typing import TYPE_CHECKING, Any
+
+from compiler.errors import PlanError
+from compiler.ir import Graph, Node
+from compiler.kernels.kernel import Subgraph
+from compiler.options import Log, Options
+from compiler.plan.aliases import Aliases
+from compiler.plan.memory import plan_memory, require_fit, with_workspaces
+from compiler.plan.plan import CopyTask, Elided, KernelTask, Plan, RecordTask, Region, Task, WaitTask
+from compiler.plan.steps import Step, make_steps
+from compiler.plan.streams import assign_streams, place_events
+
+if TYPE_CHECKING:
+    from compiler.kernels import Lowering
+
+TASK_FREE_CONCAT = "task_free_concat"
+"""The name under which task-free Concat and Split can be switched off."""
+
+
+def build_plan(graph: Graph, subgraphs: Sequence[Subgraph], lowering: Lowering, options: Options, log: Log) -> Plan:
+    """Lower each subgraph, give it a stream, order the streams with events, and plan the memory."""
+    _check_partition(graph, subgraphs)
+    aliases = Aliases(graph, subgraphs, TASK_FREE_CONCAT not in options.disable_passes, log)
+    steps = assign_streams(make_steps(graph, subgraphs, aliases, lowering), options.streams, lowering.chip)
+    place_events(steps)
+    addresses, region_bytes = plan_memory(graph, steps, aliases)
+    tasks, region_bytes[Region.WORKSPACE] = with_workspaces(_tasks(steps))
+    plan = Plan(
+        lowering.chip,
+        {field.name: _plain(getattr(options, field.name)) for field in fields(options)},
+        graph,
+        tasks,
+        addresses,
+        region_bytes,
+        [Elided(node.name, node.op, reason) for node, reason in aliases.elided.items()],
+        list(log.decisions),
+        list(dict.fromkeys([*graph.metadata.get("warnings", ()), *log.warnings])),
+    )
+    require_fit(plan)
+    return plan
+
+
+def _check_partition(graph: Graph, subgraphs: Sequence[Subgraph]) -> None:
+    """Users can bring their own partitioner, so its mistakes get a message."""
+    placed: set[Node] = set()
+    for subgraph in subgraphs:
+        if not isinstance(subgraph, Subgraph) or not subgraph.nodes:
+            raise PlanError(f"A partitioner must return subgraphs of one node or more, not {subgraph!r}.")
+        for node in subgraph.nodes:
+            if node in placed or node not in graph:
+                raise PlanError(f"The partition has the node '{node.name}' twice, or it is not in the graph.")
+            for other in node.predecessors:
+                if other not in placed:
+                    raise PlanError(f"The partition must place '{other.name}' before '{node.name}', which needs it.")
+            placed.add(node)
+    if len(placed) < len(graph):
+        missing = next(node for node in graph.nodes if node not in placed)
+        raise PlanError(f"The partition leaves out the node '{missing.name}'. It must cover every node.")
+
+
+def _tasks(steps: Sequence[Step]) -> Iterator[Task]:
+    awaited = {other for step in steps for other in step.waits}
+    events: dict[Step, int] = {}
+    for step in steps:
+        for other in reversed(step.waits):
+            yield WaitTask(step.stream, events[other])
+        if step.subgraph and step.kernel:
+            yield KernelTask(
+                step.name,
+                step.stream,
+                step.kernel,
+                tuple(node.name for node in step.subgraph.nodes),
+                tuple(dict.fromkeys(layer for node in step.subgraph.nodes for layer in node.layers)),
+                tuple(tensor.name for tensor in step.reads),
+                tuple(tensor.name for tensor in step.writes),
+                core_limit=step.subgraph.cores,
+                reason=step.subgraph.reason,
+            )
+        else:
+            yield CopyTask(step.name, step.stream, (step.reads or step.writes)[0].name, bool(step.writes))
+        if step in awaited:
+            events[step] = len(events)
+            yield RecordTask(step.stream, events[step])
+
+
+def _plain(value: Any) -> Any:
+    """An option as data that can be saved. A function or an object is known by its name."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, PathLike):
+        return fspath(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return [_plain(item) for item in value]
+    return str(getattr(value, "name", None) or getattr(value, "__name__", type(value).__name__))

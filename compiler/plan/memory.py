@@ -1,0 +1,98 @@
+"""An address for every tensor that lies in global memory, and a workspace for every kernel that needs one."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from compiler.errors import LimitError
+from compiler.ir import Graph, Tensor, round_up
+from compiler.plan.aliases import Aliases
+from compiler.plan.packing import Block, pack
+from compiler.plan.plan import Address, KernelTask, Plan, Region, Task
+from compiler.plan.steps import Step, state_tensors
+
+BLOCK_ALIGNMENT_BYTES = 512
+GUARD_BYTES = 32
+
+
+def block_bytes(nbytes: int) -> int:
+    """What a tensor takes: a guard for the overrun of its last burst, and padding up to the next block."""
+    return round_up(nbytes + GUARD_BYTES, BLOCK_ALIGNMENT_BYTES) if nbytes else 0
+
+
+def plan_memory(graph: Graph, steps: Sequence[Step], aliases: Aliases) -> tuple[dict[str, Address], dict[Region, int]]:
+    """Addresses by tensor name, and the size of each region. Only activations share bytes over time."""
+    of_steps = (tensor for step in steps for tensor in (*step.reads, *step.writes))
+    of_elided = (tensor for node in aliases.elided for tensor in (*node.operands, *node.outputs))
+    tensors = dict.fromkeys([*graph.inputs.values(), *of_steps, *of_elided, *graph.outputs.values()])
+    state = state_tensors(graph)
+    boundary = {aliases.root(tensor) for tensor in (*graph.inputs.values(), *graph.outputs.values())}
+    region_bytes = dict.fromkeys(Region, 0)
+    places: dict[Tensor, tuple[Region, int]] = {}
+    for root in dict.fromkeys(map(aliases.root, tensors)):
+        if root.constant is not None or root in boundary:
+            region = Region.WEIGHTS if root.constant is not None else Region.STATE if root in state else Region.IO
+            places[root] = region, region_bytes[region]
+            region_bytes[region] += block_bytes(root.nbytes)
+
+    blocks: dict[Tensor, Block] = {}
+    for index, step in enumerate(steps):
+        for root in map(aliases.root, (*step.reads, *step.writes)):
+            if root not in places:
+                if (block := blocks.get(root)) is None:
+                    block = blocks[root] = Block(block_bytes(root.nbytes), index, step.seen)
+                elif len(step.seen) > 1:
+                    block.born = tuple(map(min, block.born, step.seen))
+                block.last, block.released[step.stream] = index, step.position
+    for (root, block), offset in zip(blocks.items(), pack(list(blocks.values()))):
+        places[root] = Region.ACTIVATIONS, offset
+        region_bytes[Region.ACTIVATIONS] = max(region_bytes[Region.ACTIVATIONS], offset + block.nbytes)
+
+    addresses = {}
+    for tensor in tensors:
+        root, inner_offset = aliases.locate(tensor)
+        if root in places or not tensor.nbytes:
+            region, offset = places.get(root, (Region.ACTIVATIONS, 0))
+            addresses[tensor.name] = Address(region, offset + inner_offset, tensor.nbytes)
+    return addresses, region_bytes
+
+
+def with_workspaces(tasks: Iterable[Task]) -> tuple[list[Task], int]:
+    """The tasks with their workspaces, and the region's size. The kernels of a stream take turns in one area."""
+    tasks = list(tasks)
+    needed: dict[int, int] = {}
+    for task in tasks:
+        if isinstance(task, KernelTask):
+            needed[task.stream] = max(needed.get(task.stream, 0), block_bytes(task.kernel.workspace_bytes))
+    offsets, total = {}, 0
+    for stream, nbytes in needed.items():
+        offsets[stream], total = total, total + nbytes
+    for index, task in enumerate(tasks):
+        if isinstance(task, KernelTask) and ((nbytes := task.kernel.workspace_bytes) or task.workspace):
+            workspace = Address(Region.WORKSPACE, offsets[task.stream], nbytes) if nbytes else None
+            tasks[index] = replace(task, workspace=workspace)
+    return tasks, total
+
+
+def require_fit(plan: Plan) -> None:
+    """Refuse a plan that exceeds the chip's memory, or if its options allow that, warn."""
+    if plan.fits:
+        return
+    usable = plan.chip.dram.usable_bytes
+    parts = ", ".join(f"{region} {size_text(nbytes)}" for region, nbytes in plan.region_bytes.items() if nbytes)
+    message = (
+        f"The model needs {size_text(plan.peak_memory_bytes)} ({parts}), which is "
+        f"{size_text(plan.peak_memory_bytes - usable)} more than the {size_text(usable)} usable on {plan.chip.name}."
+    )
+    if not plan.options.get("allow_oversize"):
+        raise LimitError(
+            f"{message} Use a smaller batch or sequence, quantise the weights or choose a larger chip; "
+            "--allow-oversize times it anyway."
+        )
+    plan.warnings.append(message)
+
+
+def size_text(nbytes: int) -> str:
+    for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:,.2f} {unit}"
+    return f"{nbytes} bytes"

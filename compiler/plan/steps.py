@@ -1,0 +1,77 @@
+"""The kernels and copies of a plan, and which must wait for which, before they have streams or addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from compiler.ir import Graph, Node, Tensor
+from compiler.kernels.kernel import Kernel, Subgraph
+from compiler.plan.aliases import Aliases
+
+if TYPE_CHECKING:
+    from compiler.kernels import Lowering
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """A kernel, or else the copy of the graph input or output of this name."""
+
+    name: str
+    reads: tuple[Tensor, ...]
+    writes: tuple[Tensor, ...]
+    subgraph: Subgraph | None = None
+    kernel: Kernel | None = None
+    needs: dict[Step, None] = field(default_factory=dict)
+    stream: int = 0
+    position: int = 0
+    """Its place in its stream, from 1."""
+    seen: tuple[int, ...] = ()
+    """For each stream, how many of its steps are certain to have ended when this one starts."""
+    waits: list[Step] = field(default_factory=list)
+    """Steps on other streams whose events it waits for."""
+
+
+def state_tensors(graph: Graph) -> set[Tensor]:
+    """The inputs that stay on the device between runs."""
+    return {graph.inputs[name] for name in graph.metadata.get("state", ()) if name in graph.inputs}
+
+
+def make_steps(graph: Graph, subgraphs: Sequence[Subgraph], aliases: Aliases, lowering: Lowering) -> list[Step]:
+    """Input copies, kernels, then output copies. No kernel starts before every input has arrived."""
+    state = state_tensors(graph)
+    steps = [Step(name, (), (x,)) for name, x in graph.inputs.items() if x not in state and x.nbytes]
+    arrival = dict.fromkeys(steps[-1:])
+    done: dict[Node | None, dict[Step, None]] = {None: {}}  # the steps that stand for a node
+    for subgraph in subgraphs:
+        members = set(subgraph.nodes)
+        earlier = (other for node in subgraph.nodes for other in node.predecessors if other not in members)
+        needs = {step: None for other in earlier for step in done[other]}
+        if subgraph.nodes[0] not in aliases.elided:
+            name = subgraph.nodes[0].name
+            kernel = lowering.lower(subgraph)
+            steps.append(Step(name, subgraph.inputs, subgraph.outputs, subgraph, kernel, needs or dict(arrival)))
+            needs = {steps[-1]: None}
+        done |= dict.fromkeys(members, needs)
+    for name, y in graph.outputs.items():
+        if aliases.root(y) not in state and y.nbytes:
+            steps.append(Step(name, (y,), (), needs=dict(done[y.producer] or arrival)))
+    _order_around_mutations(steps, aliases)
+    return steps
+
+
+def _order_around_mutations(steps: Sequence[Step], aliases: Aliases) -> None:
+    """Whatever the streams, each reader of memory written in place sees what it would on a single stream."""
+    if not aliases.mutated:
+        return
+    writer: dict[Tensor, Step] = {}
+    readers: dict[Tensor, list[Step]] = {}
+    for step in steps:
+        for root in filter(aliases.mutated.__contains__, map(aliases.root, step.reads)):
+            if root in writer:
+                step.needs[writer[root]] = None
+            readers.setdefault(root, []).append(step)
+        for root in filter(aliases.mutated.__contains__, map(aliases.root, step.writes)):
+            step.needs |= {reader: None for reader in readers.pop(root, ()) if reader is not step}
+            writer[root] = step
