@@ -6,6 +6,7 @@ from compiler.ops import (  # noqa: F401
     movement,
     normalisation,
     pooling,
+    quantised,
     reduction,
     topk,
     transformer,

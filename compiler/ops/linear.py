@@ -1,10 +1,11 @@
 """Matrix products and convolutions: the Cube's ops."""
 
+import itertools
 import math
 
 import numpy as np
 
-from compiler.ir import Attributes, DType, TensorType
+from compiler.ir import Attributes, DType, Shape, TensorType
 from compiler.ops.registry import Array, Family, Op, register
 from compiler.ops.rules import broadcast, require, same_size
 from compiler.ops.windows import WINDOW_DEFAULTS, Window
@@ -33,7 +34,7 @@ def matmul(attributes: Attributes, a: Array, b: Array, bias: Array | None = None
     return a @ b if bias is None else a @ b + bias
 
 
-def _infer_conv(attributes: Attributes, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
+def infer_conv(attributes: Attributes, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
     groups = attributes["groups"]
     require(len(x.shape) == len(w.shape) >= 3, "input and filter need the same rank, 3 or more.")
     require(
@@ -54,10 +55,60 @@ def conv(attributes: Attributes, x: Array, w: Array, bias: Array | None = None) 
     return y if bias is None else y + bias.reshape(-1, *(1,) * len(sizes))
 
 
+def _infer_grouped(attributes: Attributes, x: TensorType, w: TensorType, group_sizes: TensorType) -> TensorType:
+    require(len(x.shape) == 2 and len(w.shape) == 3, "it needs rows [rows, K] and weights [groups, K, N].")
+    require(group_sizes.shape == w.shape[:1], f"it needs {w.shape[0]} group sizes.")
+    return infer_matmul(attributes, x, TensorType(w.dtype, w.shape[1:]))
+
+
+def _grouped_matmul(attributes: Attributes, x: Array, w: Array, group_sizes: Array) -> Array:
+    x, w = x.mT if attributes["transpose_a"] else x, w.mT if attributes["transpose_b"] else w
+    y = np.zeros((len(x), w.shape[2]), accumulable(x[:0]).dtype)
+    for weights, (start, end) in zip(w, itertools.pairwise([0, *np.cumsum(group_sizes)])):
+        y[start:end] = accumulable(x[start:end]) @ accumulable(weights)
+    return y
+
+
+def _transposed_sizes(attributes: Attributes, window: Window, sizes: Shape) -> Shape:
+    extra = attributes["output_padding"] or (0,) * len(sizes)
+    axes = zip(sizes, window.strides, window.extents, extra, window.leading, window.trailing)
+    return tuple((size - 1) * stride + extent + more - a - b for size, stride, extent, more, a, b in axes)
+
+
+def _infer_conv_transpose(attributes: Attributes, x: TensorType, w: TensorType, bias: object = None) -> TensorType:
+    groups = attributes["groups"]
+    require(len(x.shape) == len(w.shape) >= 3, "input and filter need the same rank, 3 or more.")
+    require(x.shape[1] == w.shape[0] and w.shape[0] % groups == 0, f"its channels do not suit {groups} groups.")
+    sizes = _transposed_sizes(attributes, Window.of(attributes, w.shape[2:]), x.shape[2:])
+    return TensorType(result_dtype(attributes, x.dtype), (x.shape[0], w.shape[1] * groups, *sizes))
+
+
+def _conv_transpose(attributes: Attributes, x: Array, w: Array, bias: Array | None = None) -> Array:
+    window, groups = Window.of(attributes, w.shape[2:]), attributes["groups"]
+    filters = accumulable(w).reshape(groups, len(w) // groups, -1).mT
+    columns = filters @ accumulable(x).reshape(len(x), groups, len(w) // groups, -1)
+    columns = columns.reshape(len(x), w.shape[1] * groups, -1, *x.shape[2:])
+    y = window.overlap_add(columns, _transposed_sizes(attributes, window, x.shape[2:]))
+    return y if bias is None else y + bias.reshape(-1, *(1,) * (x.ndim - 2))
+
+
 # `hf32` runs fp32 operands at the Cube's faster HF32 rate. A bias has one value per output column or channel.
 CUBE_DEFAULTS = {"out_dtype": None, "hf32": False}
 MATMUL_DEFAULTS = {"transpose_a": False, "transpose_b": False, **CUBE_DEFAULTS}
 CONV_DEFAULTS = {"groups": 1, **WINDOW_DEFAULTS, **CUBE_DEFAULTS}
 
 register(Op("MatMul", Family.MATMUL, infer_matmul, matmul, "MatMulV2", defaults=MATMUL_DEFAULTS))
-register(Op("Conv", Family.CONV, _infer_conv, conv, "Conv2D", defaults=CONV_DEFAULTS))
+register(Op("Conv", Family.CONV, infer_conv, conv, "Conv2D", defaults=CONV_DEFAULTS))
+# Consecutive runs of rows, one for each group, meet that group's weights. Rows past the last run give zeros.
+register(Op("GroupedMatMul", Family.MATMUL, _infer_grouped, _grouped_matmul, "GroupedMatmul", defaults=MATMUL_DEFAULTS))
+# The filter is [input channels, output channels / groups, ...]. `pads` crop the result; a negative one extends it.
+register(
+    Op(
+        "ConvTranspose",
+        Family.CONV,
+        _infer_conv_transpose,
+        _conv_transpose,
+        "Conv2DTransposeD",
+        defaults={**CONV_DEFAULTS, "output_padding": ()},
+    )
+)

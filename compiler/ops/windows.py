@@ -56,3 +56,14 @@ class Window(NamedTuple):
         for offsets in itertools.product(*map(range, self.kernel)):
             axes = zip(offsets, self.dilations, output_sizes, self.strides)
             yield x[(..., *(slice(i * d, i * d + (n - 1) * stride + 1, stride) for i, d, n, stride in axes))]
+
+    def overlap_add(self, columns: Array, sizes: Shape) -> Array:
+        """The transpose of `taps`: sums [batch, channels, window positions, ...] into an image of `sizes`."""
+        counts = columns.shape[3:]
+        reach = [(n - 1) * stride + extent for n, stride, extent in zip(counts, self.strides, self.extents)]
+        y = np.zeros((*columns.shape[:2], *reach), columns.dtype)
+        for position, tap in enumerate(self._replace(leading=(0,) * len(sizes)).taps(y, counts)):
+            tap += columns[:, :, position]
+        pads = [(max(-lead, 0), max(lead + size - n, 0)) for lead, size, n in zip(self.leading, sizes, reach)]
+        kept = (slice(max(lead, 0), max(lead, 0) + size) for lead, size in zip(self.leading, sizes))
+        return np.pad(y, [(0, 0), (0, 0), *pads])[(..., *kept)]
