@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from compiler.errors import OptionError, suggestion
@@ -11,9 +13,10 @@ from workloads.catalogue import WORKLOADS, Workload
 from workloads.parameters import resolve
 
 if TYPE_CHECKING:
+    from compiler.files import PathLike
     from compiler.ir import Graph
 
-__all__ = ["WORKLOADS", "Workload", "build"]
+__all__ = ["WORKLOADS", "Workload", "build", "from_config"]
 
 
 def build(name: str, params: Mapping[str, Any] | None = None) -> Graph:
@@ -27,4 +30,20 @@ def build(name: str, params: Mapping[str, Any] | None = None) -> Graph:
     with Builder(name) as builder:
         write = getattr(import_module(f"workloads.{module}"), function)
         write(builder, *workload.arguments, **resolve(name, workload.defaults, params or {}))
+    return builder.graph
+
+
+def from_config(path: PathLike, params: Mapping[str, Any] | None = None) -> Graph:
+    """The graph of the language model that a Hugging Face `config.json`, or a folder that holds one, describes."""
+    from compiler.files import MAX_SETTINGS_BYTES, read_json
+    from compiler.frontends.builder import Builder
+    from workloads.llm.architecture import read_architecture
+    from workloads.llm.decoder import write_step
+    from workloads.llm.published import default_parameters
+
+    file = Path(path) / "config.json" if os.path.isdir(path) else Path(path)
+    model = read_architecture(read_json(file, MAX_SETTINGS_BYTES), f"'{file}'")
+    defaults = default_parameters(model.layers, model.dtype, model.positions, model.quant)
+    with Builder(file.absolute().parent.name or "llm" if file.stem.lower() == "config" else file.stem) as builder:
+        write_step(builder, model, **resolve(f"'{file}'", defaults, params or {}))
     return builder.graph

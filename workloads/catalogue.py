@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from workloads.llm.published import CONFIGS, default_parameters
+
 
 class Workload(NamedTuple):
     description: str
@@ -22,6 +24,15 @@ def _operator(function: str, description: str, **defaults: Any) -> Workload:
     return Workload(description, {**defaults, "dtype": "fp16"}, "operator", f"operators.{function}")
 
 
+def _language_model(name: str) -> Workload:
+    description, config = CONFIGS[name]
+    defaults = default_parameters(
+        config["num_hidden_layers"], config["dtype"], config.get("max_position_embeddings", 0)
+    )
+    family = "experts" if "num_experts" in config else "gpt2" if config["model_type"] == "gpt2" else "llama"
+    return Workload(description, defaults, family, "llm.decoder.published", (name,))
+
+
 _ROWS = {"rows": 4096, "columns": 4096}
 
 WORKLOADS: dict[str, Workload] = {
@@ -34,6 +45,7 @@ WORKLOADS: dict[str, Workload] = {
     "unet": _image("U-Net: transposed convolutions and skip connections", "unet", "vision.unet", size=256),
     "bert_base": Workload("BERT-base encoder", {"batch": 1, "seq_len": 128, "layers": 12}, "bert", "encoders.bert"),
     "vit_b_16": Workload("ViT-B/16", {"batch": 1, "image_size": 224, "layers": 12}, "vit", "encoders.vit"),
+    **{name: _language_model(name) for name in CONFIGS},
     "gemm": _operator(
         "gemm",
         "[m, k] times [k, n]",

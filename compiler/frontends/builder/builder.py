@@ -138,6 +138,11 @@ class Builder:
                 raise ModelError(f"The graph has two outputs named '{name}'.")
             outputs[name] = self._tensor(handle, "An output")
 
+    @property
+    def layer(self) -> str:
+        """The name that the enclosing scopes add up to."""
+        return self._context.layer
+
     def scope(self, name: str) -> AbstractContextManager[None]:
         """Nodes made inside belong to the layer `name`. Nested scopes are joined by dots."""
         return self._within(layer=".".join(filter(None, (self._context.layer, name))))

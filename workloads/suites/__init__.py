@@ -1,0 +1,130 @@
+"""Suites: lists of models with their parameters and options, in TOML. The built-in ones lie beside this file."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from compiler.errors import Error, FileError, LimitError, OptionError, suggestion
+from compiler.files import PathLike, read_toml
+from workloads.catalogue import WORKLOADS
+from workloads.parameters import resolve
+
+MAX_ENTRIES = 10_000
+SUITES = {
+    "vision": "Convolutional networks",
+    "transformers": "BERT, ViT and GPT-2",
+    "llm": "Large language models: prefill and decode, dense, quantised and with experts",
+    "operators": "Single operators",
+}
+_PATH_OPTIONS = ("soc", "cost_model", "fusion_switch_file", "inputs")
+_PLURALS = {"workloads": "workload", "param": "params", "parameters": "params", "option": "options"}
+
+
+class Entry(NamedTuple):
+    name: str
+    model: str
+    """A built-in workload's name, or a path."""
+    params: dict[str, Any]
+    options: dict[str, Any]
+    """Keywords of `npusim.compile` and `npusim.simulate`."""
+
+
+class Suite(NamedTuple):
+    name: str
+    entries: tuple[Entry, ...]
+
+
+def load_suite(name_or_path: PathLike) -> Suite:
+    """A built-in suite, or a file. Paths in a file are relative to its folder."""
+    given = str(name_or_path)
+    path = Path(__file__).with_name(f"{given.lower()}.toml") if given.lower() in SUITES else Path(given).expanduser()
+    if not path.suffix and not os.path.exists(path):
+        raise OptionError(f"There is no suite '{given}'.{suggestion(given, SUITES)} A suite can also be a TOML file.")
+    where = f"'{given}'"
+    top = _table(read_toml(path), where, ("name", "description", "params", "options", "workload"))
+    tables = top.get("workload", [])
+    tables = tables if isinstance(tables, list) else [tables]
+    if not tables:
+        raise FileError(
+            f'{where} lists no workload. Add the line [[workload]], then a line such as model = "resnet50".'
+        )
+    shared = {key: _table(top.get(key, {}), f"{where}, [{key}]") for key in ("params", "options")}
+    entries: dict[str, Entry] = {}
+    for number, table in enumerate(tables, 1):
+        for entry in _entries(table, shared, path.parent, f"{where}, workload {number}"):
+            if entry.name in entries:
+                raise FileError(f"{where} has two workloads named '{entry.name}'. Give workload {number} its own name.")
+            entries[entry.name] = entry
+        _check_size(len(entries), where)
+    return Suite(str(top.get("name", "")).strip() or path.stem, tuple(entries.values()))
+
+
+def _entries(table: Any, shared: Mapping[str, dict[str, Any]], folder: Path, where: str) -> Iterator[Entry]:
+    """One entry for each combination of the parameters that are given as lists."""
+    table = {"model": table} if isinstance(table, str) else table
+    table = _table(table, where, ("model", "name", "description", "params", "options"))
+    if not isinstance(table.get("model"), str) or not table["model"].strip():
+        raise FileError(f'{where} names no model. Add a line such as model = "resnet50".')
+    model = _model(table["model"].strip(), folder, where)
+    own_params, own_options = (_table(table.get(key, {}), f"{where}, {key}") for key in ("params", "options"))
+    params = {**shared["params"], **own_params}
+    options = {**shared["options"], **own_options}
+    for key in _PATH_OPTIONS:
+        if isinstance(options.get(key), str) and os.path.isfile(found := _beside(folder, options[key])):
+            options[key] = found
+    choices = [value if isinstance(value, list) else [value] for value in params.values()]
+    if not all(choices):
+        raise FileError(f"{where} has a parameter with an empty list of values. Give it a value, or remove it.")
+    _check_size(math.prod(map(len, choices)), where)
+    name = str(table.get("name", "")).strip()
+    for combination in itertools.product(*choices):
+        values = dict(zip(params, combination))
+        if model in WORKLOADS:
+            try:
+                resolve(model, WORKLOADS[model].defaults, values)
+            except Error as error:
+                raise type(error)(f"{where}: {error}") from None
+        shown = {
+            key: values[key] for key in params if isinstance(params[key], list) or (not name and key in own_params)
+        }
+        shown |= {} if name else own_options
+        label = " ".join([name or table["model"].strip(), *(f"{key}={value}" for key, value in shown.items())])
+        yield Entry(label, model, values, dict(options))
+
+
+def _model(model: str, folder: Path, where: str) -> str:
+    """A file that is missing is left for its own run to report, so that the rest of the suite still runs."""
+    if model.lower() in WORKLOADS:
+        return model.lower()
+    path = _beside(folder, model)
+    if not Path(path).suffix and not os.path.exists(path):
+        raise OptionError(f"{where}: there is no workload or file '{model}'.{suggestion(model, WORKLOADS)}")
+    return path
+
+
+def _beside(folder: Path, path: str) -> str:
+    return str(folder / os.path.expanduser(path.strip().replace("\\", "/")))
+
+
+def _table(table: Any, where: str, known: tuple[str, ...] | None = None) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise FileError(f"{where} must be a table of keys and values, not {table!r:.60}.")
+    cleaned = {}
+    for spelling, value in table.items():
+        key = spelling.strip().lower().replace("-", "_")
+        key = _PLURALS.get(key, key) if known else key
+        if known and key not in known:
+            hint = "Parameters go in params = {...} and options in options = {...}."
+            raise FileError(f"{where} has the unknown key '{spelling}'.{suggestion(key, known)} {hint}")
+        if key in cleaned:
+            raise FileError(f"{where} gives '{key}' twice, in different spellings. Keep one.")
+        cleaned[key] = value
+    return cleaned
+
+
+def _check_size(count: int, where: str) -> None:
+    if count > MAX_ENTRIES:
+        raise LimitError(f"{where} expands to more than {MAX_ENTRIES:,} runs. Split it into smaller suites.")
