@@ -1,36 +1,48 @@
 """From what a user names, and their overrides, to a chip."""
 
+import os
 from collections.abc import Mapping
-from os import PathLike
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
-from compiler.errors import ChipError, suggestion
+from compiler.errors import ChipError
+from compiler.files import PathLike
 from compiler.target.chip import Chip
-from compiler.target.presets import merged, preset_tables
+from compiler.target.file import read_chip_file
+from compiler.target.names import differences, exact_preset, nearest_preset, preset, preset_named
+from compiler.target.values import Values, changed, chip_of, values_of
 
 DEFAULT_CHIP = "Ascend910B2"
 
 
-def preset_names() -> list[str]:
-    return list(preset_tables())
-
-
-def load_chip(soc: str | PathLike[str] | Chip = DEFAULT_CHIP, overrides: Mapping[str, Any] | None = None) -> Chip:
-    """A preset, a chip file or a chip, with values overridden by dotted key."""
-    if isinstance(soc, Chip):
-        table = msgspec.to_builtins(soc)
+def load_chip(soc: PathLike | Chip = DEFAULT_CHIP, overrides: Mapping[str, Any] | None = None) -> Chip:
+    """A preset, a chip file, a CANN platform file or a chip, with values overridden by dotted key."""
+    if not isinstance(soc, str | os.PathLike | Chip):
+        raise ChipError(f"The chip must be a name such as '{DEFAULT_CHIP}' or a file's path, not {soc!r}.")
+    base: str | None
+    if isinstance(soc, Chip) or not _is_file(name := os.fspath(soc)):
+        chip = soc if isinstance(soc, Chip) else preset(preset_named(name))
+        if not overrides:
+            return chip
+        values, base = values_of(chip), exact_preset(chip.name)
     else:
-        names = {name.lower().removeprefix("ascend"): name for name in preset_tables()}
-        if (name := names.get(str(soc).lower().removeprefix("ascend"))) is None:
-            raise ChipError(f"There is no chip '{soc}'.{suggestion(str(soc), preset_tables())}")
-        table = preset_tables()[name]
-    for key, value in (overrides or {}).items():
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        table = merged(table, {**value, "overridden": (*table.get("overridden", ()), key)})
+        values, base = _read(name)
+    chip = chip_of(changed(values, overrides or {}))
+    return replace(chip, overridden=differences(values_of(chip), base or nearest_preset(values)))
+
+
+def _is_file(name: str) -> bool:
+    looks_like_path = name.lower().endswith((".toml", ".ini")) or os.path.basename(name) != name
+    return looks_like_path or (not exact_preset(name) and os.path.isfile(name))
+
+
+def _read(path: str) -> tuple[Values, str | None]:
+    from compiler.target.platform import read_platform_file
+
     try:
-        return msgspec.convert(table, Chip, strict=False)
-    except msgspec.ValidationError as error:
-        raise ChipError(f"The chip is not valid: {error}.") from None
+        values, base = (read_platform_file if path.lower().endswith(".ini") else read_chip_file)(path)
+        chip_of(values)
+    except ChipError as error:
+        raise ChipError(f"In the chip file '{path}': {error}") from None
+    return values, base

@@ -1,0 +1,50 @@
+"""Chip files: TOML with every value, or with `base` naming a preset and the values that differ."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from compiler.errors import ChipError
+from compiler.files import PathLike, read_toml, write_atomically
+from compiler.target.chip import Chip
+from compiler.target.names import preset, preset_named
+from compiler.target.values import Values, changed, chip_of, values_of
+
+FORMAT_VERSION = 1
+
+
+def read_chip_file(path: PathLike) -> tuple[Values, str | None]:
+    """The chip's values, and the preset that they are based on."""
+    table = {key.lower(): value for key, value in read_toml(path).items()}
+    version, base = table.pop("format_version", FORMAT_VERSION), table.pop("base", None)
+    table.pop("overridden", None)
+    if type(version) is not int or version < 1:
+        raise ChipError(f"format_version must be a whole number such as {FORMAT_VERSION}, not '{version}'.")
+    if version > FORMAT_VERSION:
+        raise ChipError(f"Its format version is {version}, and this npusim reads up to {FORMAT_VERSION}. Upgrade it.")
+    if base is not None:
+        base = preset_named(str(base))
+        return changed(values_of(preset(base)), table), base
+    values = changed({"name": Path(path).stem}, table)
+    try:
+        return values_of(chip_of(values)), None
+    except ChipError as error:
+        remedy = ' Give every value, or start the file with base = "Ascend910B2".' if "missing" in str(error) else ""
+        raise ChipError(f"{error}{remedy}") from None
+
+
+def save_chip(chip: Chip, path: PathLike, comments: Mapping[str, str] | None = None) -> None:
+    """Write every value. `comments` go beside the values with those dotted keys; that of "" heads the file."""
+    import tomli_w
+
+    comments = comments or {}
+    heading = [f"# {_one_line(line)}".rstrip() for line in comments.get("", "").splitlines()]
+    sections = {"": [*heading, f"format_version = {FORMAT_VERSION}"]}
+    for key, value in values_of(chip).items():
+        section, _, name = key.rpartition(".")
+        line = tomli_w.dumps({name: value}).rstrip() + (f" # {_one_line(comments[key])}" if key in comments else "")
+        sections.setdefault(section, [f"[{section}]"]).append(line)
+    write_atomically(path, "\n\n".join("\n".join(lines) for lines in sections.values()) + "\n")
+
+
+def _one_line(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)

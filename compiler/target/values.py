@@ -1,0 +1,128 @@
+"""A chip's values by dotted key, and changing them as people spell them: `96MiB`, `1.6TB/s`, `2x`."""
+
+import math
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from compiler.errors import ChipError, suggestion
+from compiler.target.chip import Chip
+
+Values = dict[str, Any]
+"""Flat: `{"l2.size_bytes": 201326592, ...}`."""
+
+_SIZES = {prefix + unit: 1024**power for power, prefix in enumerate("kmgt", 1) for unit in ("", "b", "ib")}
+_UNITS_BY_SUFFIX: dict[str, dict[str, float]] = {
+    "_bytes": {"b": 1, **_SIZES},
+    "_gb_s": {"mb/s": 1e-3, "gb/s": 1, "tb/s": 1e3, "gib/s": 2**30 / 1e9, "tib/s": 2**40 / 1e9},
+    "_mhz": {"mhz": 1, "ghz": 1e3},
+    "_us": {"ns": 1e-3, "us": 1, "µs": 1, "μs": 1, "ms": 1e3},
+    "_ns": {"ns": 1, "us": 1e3},
+    "_efficiency": {"%": 0.01},
+    "_share": {"%": 0.01},
+}
+_QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(.*)")
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_SIZE, _USABLE = "dram.size_bytes", "dram.usable_bytes"
+
+
+@cache
+def chip_keys() -> dict[str, inspect.Type]:
+    """Every value that a user may set, with its type and limits."""
+
+    def walk(prefix: str, type_: inspect.Type) -> dict[str, inspect.Type]:
+        if not isinstance(type_, inspect.StructType):
+            return {prefix[1:]: type_}
+        return {key: leaf for field in type_.fields for key, leaf in walk(f"{prefix}.{field.name}", field.type).items()}
+
+    return {key: type_ for key, type_ in walk("", inspect.type_info(Chip)).items() if key != "overridden"}
+
+
+def flattened(table: Mapping[str, Any], prefix: str = "") -> Values:
+    values: Values = {}
+    for key, value in table.items():
+        values |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return values
+
+
+def values_of(chip: Chip) -> Values:
+    return {key: value for key, value in flattened(msgspec.to_builtins(chip)).items() if key in chip_keys()}
+
+
+def chip_of(values: Values) -> Chip:
+    table: dict[str, Any] = {}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (table.setdefault(section, {}) if section else table)[name] = value
+    try:
+        chip = msgspec.convert(table, Chip)
+    except msgspec.ValidationError as error:
+        raise ChipError(f"The chip is not valid: {str(error).replace('$.', '')}.") from None
+    if chip.dram.usable_bytes > chip.dram.size_bytes:
+        raise ChipError(f"{_USABLE} is larger than {_SIZE}. Give only one of them, and the other follows.")
+    return chip
+
+
+def changed(values: Values, changes: Mapping[str, Any]) -> Values:
+    """Memory's size and its usable part move together, unless both are given."""
+    given: Values = {}
+    for spelling, value in flattened(changes).items():
+        key = full_key(spelling)
+        if key in given:
+            raise ChipError(f"The chip value '{key}' is given twice. Keep one.")
+        given[key] = _parsed(key, value, values.get(key))
+    if _SIZE in given and _USABLE not in given:
+        given[_USABLE] = max(1, given[_SIZE] * values.get(_USABLE, 1) // values.get(_SIZE, 1))
+    elif _SIZE not in given and _SIZE in values and given.get(_USABLE, 0) > values[_SIZE]:
+        given[_SIZE] = given[_USABLE] * values[_SIZE] // values[_USABLE]
+    return values | given
+
+
+def full_key(spelling: str) -> str:
+    """The key as the chip has it. Letter case and hyphens do not matter."""
+    key, keys = spelling.strip().lower().replace("-", "_"), chip_keys()
+    if key in keys:
+        return key
+    near = [own for own in keys if own.startswith((f"{key}.", f"{key}_")) or own.endswith(f".{key}")]
+    if len(near) > 1:
+        raise ChipError(f"'{spelling}' is not one chip value. Choose from: {', '.join(near)}.")
+    hint = f" Did you mean '{near[0]}'?" if near else suggestion(key, keys)
+    sections = ", ".join(dict.fromkeys(own.partition(".")[0] for own in keys))
+    raise ChipError(f"A chip has no value '{spelling}'.{hint or f' Keys start with: {sections}.'}")
+
+
+def _parsed(key: str, value: Any, current: Any) -> Any:
+    type_, text = chip_keys()[key], str(value).strip()
+    if isinstance(type_, inspect.BoolType):
+        if text.lower() not in _TRUTH:
+            raise ChipError(f"{key} must be true or false, not '{text}'.")
+        return _TRUTH[text.lower()]
+    if not isinstance(type_, inspect.IntType | inspect.FloatType):
+        return value
+    amount, scaled = _quantity(key, text, current)
+    if (type_.ge is not None and amount < type_.ge) or (type_.le is not None and amount > type_.le):
+        limits = [
+            f"at {word} {limit:g}" for word, limit in (("least", type_.ge), ("most", type_.le)) if limit is not None
+        ]
+        raise ChipError(f"{key} must be {' and '.join(limits)}, not '{text}'.")
+    if isinstance(type_, inspect.FloatType):
+        return amount
+    if amount != round(amount) and not (scaled and key.endswith("_bytes")):
+        raise ChipError(f"{key} must be a whole number, not '{text}'.")
+    return round(amount)
+
+
+def _quantity(key: str, text: str, current: Any) -> tuple[float, bool]:
+    """The amount in the key's own unit, and whether the text had a unit."""
+    units = next((units for suffix, units in _UNITS_BY_SUFFIX.items() if key.endswith(suffix)), {})
+    scales = {"": 1, **units, **({} if current is None else {"x": current})}
+    match = _QUANTITY.fullmatch(text.lower())
+    if match and match[2] in scales and math.isfinite(amount := float(match[1].replace("_", "")) * scales[match[2]]):
+        return amount, bool(match[2])
+    example = {"b": "96MiB", "mb/s": "1.6TB/s", "mhz": "1.8GHz"}.get(next(iter(units), ""))
+    forms = f"a number, an amount such as {example}," if example else "a number,"
+    raise ChipError(f"{key} cannot be '{text}'. Give {forms} or a multiple such as 2x.")
