@@ -1,1 +1,89 @@
-"""An event-driven performance simulator for Ascend-style NPUs."""
+"""An event-driven performance simulator for Ascend-style NPUs.
+
+Names are imported on first use, so that `import npusim` and `npusim --help` stay quick.
+"""
+
+import os
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+
+def _refuse_shadowing() -> None:
+    """npusim's two internal packages have everyday names, which a user's own files can hide."""
+    home = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+    for name in ("compiler", "workloads"):
+        try:
+            spec = find_spec(name)
+        except ValueError:  # a module made by hand, which has no file to name
+            continue
+        if spec is None:
+            continue
+        found = spec.origin or next(iter(spec.submodule_search_locations or ()), name)
+        if os.path.realpath(found) != os.path.realpath(os.path.join(home, name, "__init__.py")):
+            raise ImportError(
+                f"'{found}' hides npusim's own package '{name}'. Rename it, or run from another folder.", name=__name__
+            )
+
+
+_refuse_shadowing()
+
+from compiler.errors import (  # noqa: E402
+    ChipError,
+    Error,
+    FileError,
+    LimitError,
+    ModelError,
+    OptionError,
+    PlanError,
+    ShapeError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from compiler.plan.file import load_plan, save_plan
+
+    from npusim.api import compile, simulate
+    from npusim.runs.result import Result, load_run
+
+__all__ = [
+    "ChipError",
+    "Error",
+    "FileError",
+    "LimitError",
+    "ModelError",
+    "OptionError",
+    "PlanError",
+    "Result",
+    "ShapeError",
+    "UnsupportedError",
+    "compile",
+    "load_plan",
+    "load_run",
+    "save_plan",
+    "simulate",
+]
+
+_HOMES = {
+    "compile": "npusim.api",
+    "simulate": "npusim.api",
+    "Result": "npusim.runs.result",
+    "load_run": "npusim.runs.result",
+    "load_plan": "compiler.plan.file",
+    "save_plan": "compiler.plan.file",
+}
+_MODULES = ("backend", "ge", "runtime", "tile", "torch")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    if name in _MODULES:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_MODULES, "__version__"])

@@ -1,0 +1,168 @@
+"""`compile` and `simulate`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from compiler.plan.file import is_plan_file, load_plan
+
+from compiler.driver import compile_graph
+from compiler.errors import LimitError, OptionError
+from compiler.files import PathLike
+from compiler.ir import Graph
+from compiler.kernels.program import instructions
+from compiler.options import Options
+from compiler.plan.binding import bind_plan
+from compiler.plan.checker import check_plan
+from compiler.plan.plan import Plan
+from compiler.shapes import parse_shapes
+from compiler.target import DEFAULT_CHIP, Chip, load_chip
+from npusim.encoding import plain
+from npusim.launch import run_plan
+from npusim.launch.jobs import is_chosen
+from npusim.models import load_graph, model_file, model_name, workload_name
+from npusim.runs.build import result_of
+from npusim.runs.result import Result
+from npusim.settings import GEAR_FLAGS, MODEL_SETTINGS, Simulation, checked
+
+MAX_DETAIL_INSTRUCTIONS = 300_000
+"""As many as fit in a trace of the default size."""
+
+Shapes = str | Mapping[str, Any]
+
+
+def compile(
+    model: Any,
+    soc: PathLike | Chip | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    params: Mapping[str, Any] | None = None,
+    input_shapes: Shapes | None = None,
+    example_inputs: Any = None,
+    **options: Any,
+) -> Plan:
+    """Compile a model for a chip, Ascend910B2 unless `soc` names another preset or a chip file.
+
+    `model` is a built-in workload's name; the path of an ONNX or .pt2 file, a Hugging Face config.json or a saved
+    plan; an `onnx.ModelProto`; an `ExportedProgram`, or a torch module with `example_inputs`; or an `npusim.ge.Graph`.
+    `overrides` replaces chip values by dotted key. `params` sizes a workload, and `input_shapes` any other model.
+    `options` are the command line's, such as `precision="origin"`, `streams=2` or `disable_passes=["cse"]`.
+    """
+    named = {"soc": soc, "overrides": overrides, "params": params, "input_shapes": input_shapes}
+    return compile_with(model, {**named, "example_inputs": example_inputs, **options}, load_graph)
+
+
+def simulate(
+    plan: Plan | PathLike,
+    inputs: Mapping[str, Any] | PathLike | None = None,
+    *,
+    values: bool = False,
+    input_shapes: Shapes | None = None,
+    fidelity: str = "fast",
+    launch: str = "graph",
+    cache: str = "warm",
+    detail: str | Sequence[str] = (),
+) -> Result:
+    """Run a plan, or a plan file, on a simulated device.
+
+    `inputs`, arrays by name or an .npz file, gives values as well as times; `values=True` makes up seeded inputs.
+    `input_shapes` picks the sizes of a plan with ranges or gears, in a run without inputs. `detail` holds globs of the
+    kernels whose every instruction is recorded.
+    """
+    settings = checked(Simulation, {"fidelity": fidelity, "launch": launch, "cache": cache, "detail": detail})
+    if not isinstance(plan, Plan):
+        if not _is_saved_plan(plan):
+            raise OptionError("simulate takes a plan, or a plan file. Make one first: plan = npusim.compile(model).")
+        plan = compile(plan)
+    source = dict(plan.graph.metadata.get("source", {}))
+    if shapes := parse_shapes(input_shapes)[0]:
+        plan = bind_plan(plan, shapes)
+    _limit_detail(plan, settings.detail)
+    execution = run_plan(plan, inputs=inputs, values=values, **asdict(settings))
+    if execution.plan.host_tiling or execution.plan is not plan or shapes:
+        source["run_shapes"] = {name: tensor.shape for name, tensor in execution.plan.graph.inputs.items()}
+    return result_of(
+        execution.timeline,
+        plan.chip,
+        execution.plan,
+        name=source.pop("name", plan.graph.name),
+        simulation_events=execution.simulation_events,
+        outputs=execution.outputs,
+        options=asdict(settings),
+        source=source,
+    )
+
+
+def compile_with(model: Any, settings: Mapping[str, Any], load: Callable[..., Graph]) -> Plan:
+    """`compile`, with its keywords as data and a loader that may remember graphs."""
+    settings = {name: value for name, value in settings.items() if value is not None}
+    for name in ("overrides", "params"):
+        if not isinstance(settings.get(name, {}), Mapping):
+            raise OptionError(f"{name} must be a dict from key to value, not {settings[name]!r}.")
+    if isinstance(model, Plan) or _is_saved_plan(model):
+        return _saved_plan(model, settings)
+    chip = load_chip(settings.get("soc", DEFAULT_CHIP), settings.get("overrides"))
+    shapes, gears = parse_shapes(settings.get("input_shapes"), **{flag: settings.get(flag) for flag in GEAR_FLAGS})
+    options = checked(Options, {"gears": gears, **settings}, ignored=MODEL_SETTINGS)
+    graph = load(model, settings.get("params", {}), shapes or None, settings.get("example_inputs"))
+    plan = compile_graph(graph, chip, options)
+    sizes = {name: settings[name] for name in ("params", "input_shapes", *GEAR_FLAGS) if settings.get(name)}
+    plan.graph.metadata["source"] = plain({"name": model_name(model, graph), "model": _locator(model), **sizes})
+    return plan
+
+
+def _is_saved_plan(model: Any) -> bool:
+    path = model_file(model)
+    return path is not None and is_plan_file(path)
+
+
+def _locator(model: Any) -> str | None:
+    """What finds the model again, from any folder."""
+    path = model_file(model)
+    return os.path.abspath(path) if path else workload_name(model)
+
+
+def _saved_plan(model: Any, settings: Mapping[str, Any]) -> Plan:
+    plan = model
+    if not isinstance(plan, Plan):
+        plan = load_plan(model)
+        check_plan(plan)
+        name = plan.graph.metadata.get("source", {}).get("name", plan.graph.name)
+        plan.graph.metadata["source"] = {"name": name, "model": _locator(model), "saved_plan": True}
+    asked = {name: value for name, value in settings.items() if value not in ({}, (), [])}
+    if asked.keys() & {"soc", "overrides"}:
+        chip = load_chip(asked.pop("soc", plan.chip), asked.pop("overrides", None))
+        if chip != plan.chip:
+            raise OptionError(
+                f"This plan is tiled for its own {plan.chip.name}. Compile the model again for another chip."
+            )
+    shapes = asked.pop("input_shapes", None)
+    for name, value in asked.items():
+        if name not in plan.options or str(plain(value)) != str(plain(plan.options[name])):
+            raise OptionError(
+                f"A plan is compiled already, so '{name}' cannot change. Compile the model again with it."
+            )
+    if not shapes:
+        return plan
+    bound = bind_plan(plan, parse_shapes(shapes)[0])
+    bound.graph.metadata["source"] = {**plan.graph.metadata.get("source", {}), "input_shapes": plain(shapes)}
+    return bound
+
+
+def _limit_detail(plan: Plan, globs: Sequence[str]) -> None:
+    count = sum(
+        blocks.count * times
+        for task in (plan.kernel_tasks if globs else ())
+        if is_chosen(task, globs)
+        for phase in task.kernel.program.phases
+        for blocks in phase.blocks
+        for _, times in instructions(blocks.body)
+    )
+    if count > MAX_DETAIL_INSTRUCTIONS:
+        raise LimitError(
+            f"The kernels chosen for detail run {count:,} instructions, and a trace holds {MAX_DETAIL_INSTRUCTIONS:,}. "
+            "Choose fewer kernels, or a smaller size."
+        )

@@ -1,0 +1,72 @@
+"""`npusim compile`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+from npusim.cli import options
+from npusim.cli.output import memory_parts, print_json, printable, refuse_overwriting, warn
+from npusim.units import size
+
+
+@click.command("compile")
+@options.model_argument
+@click.option("--output", "-o", type=click.Path(path_type=Path), metavar="PLAN", help="The plan file to write.")
+@options.chip_options
+@options.model_options
+@options.compiler_options
+@options.inspection_options
+@options.json_option
+def command(
+    model: str | None, atc_model: str | None, output: Path | None, explain: bool, as_json: bool, **rest: Any
+) -> None:
+    """Compile MODEL to a plan, which `npusim run PLAN` simulates. Without -o, the plan is only described."""
+    from compiler.plan.file import save_plan
+
+    from npusim.api import compile
+    from npusim.runs.memory import region_sizes
+
+    model = options.one_model(model, atc_model)
+    if output:
+        refuse_overwriting(output, model)
+    plan = compile(model, **options.settings_of(rest))
+    if output:
+        save_plan(plan, output)
+    for warning in plan.warnings:
+        warn(warning)
+    explanation = None
+    if explain:
+        from compiler.explain import explain as explained
+
+        explanation = explained(plan)
+    kernels = [
+        {"name": task.name, "type": task.kernel.type, "ops": task.kernel.ops, "engine": task.kernel.engine}
+        | {"stream": task.stream, "layers": task.layers, "tiling": task.kernel.tiling, "cut_reason": task.reason}
+        for task in plan.kernel_tasks
+    ]
+    summary = {
+        "model": plan.graph.metadata["source"]["name"],
+        "soc": plan.chip.name,
+        "plan": output,
+        "peak_memory_bytes": plan.peak_memory_bytes,
+        **region_sizes(plan),
+        "fits": plan.fits,
+        "estimated_us": plan.estimated_us,
+        "gears": [sizes for sizes, _ in plan.gears],
+        "warnings": plan.warnings,
+        "kernels": kernels,
+    }
+    if as_json:
+        decisions = [decision._asdict() for decision in plan.decisions]
+        print_json(summary | ({"decisions": decisions, "explanation": explanation} if explain else {}))
+        return
+    if explanation:
+        click.echo(f"{explanation}\n")
+    types = ", ".join(f"{count} {name}" for name, count in Counter(row["type"] for row in kernels).most_common())
+    gears = f", the largest of {len(plan.gears)} gears" if plan.gears else ""
+    click.secho(printable(f"{summary['model']} for {plan.chip.name}{gears}"), bold=True)
+    click.echo(f"  Kernels  {len(kernels):,}: {types}")
+    click.echo(f"  Memory   {size(plan.peak_memory_bytes)}: {memory_parts(summary)}")
+    click.echo(f"Wrote {output}." if output else "Add -o PLAN to save the plan.")

@@ -1,0 +1,53 @@
+"""`npusim export`."""
+
+from importlib import import_module
+from pathlib import Path
+
+import click
+
+from npusim.cli.options import given, json_option
+from npusim.cli.output import print_json, refuse_overwriting, warn
+
+EXPORTERS = {
+    "chrome": ("npusim.traces.chrome", ("max_mb",)),
+}
+"""For each format: a module with `export(run, output, **options) -> warnings`, and the options that it takes."""
+
+
+@click.command("export")
+@click.argument("run", type=click.Path(path_type=Path))
+@click.option(
+    "--format",
+    "format_name",
+    type=click.Choice(list(EXPORTERS), case_sensitive=False),
+    required=True,
+    help="What to write.",
+)
+@click.option(
+    "--output",
+    "--out",
+    "-o",
+    "output",
+    type=click.Path(path_type=Path),
+    metavar="PATH",
+    required=True,
+    help="Where to write it.",
+)
+@click.option(
+    "--max-mb", type=click.FloatRange(0.1, 1e5), metavar="MB", help="chrome: the largest trace to write.  [default: 50]"
+)
+@json_option
+def command(run: Path, format_name: str, output: Path, as_json: bool, **rest: object) -> None:
+    """Turn the run folder RUN into another format."""
+    module, accepted = EXPORTERS[format_name]
+    options = given(rest)
+    if foreign := [name for name in options if name not in accepted]:
+        raise click.UsageError(f"--{foreign[0].replace('_', '-')} does not go with --format {format_name}.")
+    refuse_overwriting(output, run, run / "run.json", run / "suite.json", *run.glob("*.parquet"), *run.glob("*.npz"))
+    warnings = import_module(module).export(run, output, **options)
+    for warning in warnings:
+        warn(warning)
+    if as_json:
+        print_json({"format": format_name, "out": output, "warnings": warnings})
+    else:
+        click.echo(f"Wrote {output}.")

@@ -1,0 +1,199 @@
+"""Groups of options that several commands share. Their names are the Python API's keywords."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from compiler.target import DEFAULT_CHIP
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+ATC_PRECISIONS = {
+    "force_fp16": "fp16",
+    "allow_fp32_to_fp16": "mixed",
+    "allow_mix_precision": "mixed",
+    "allow_mix_precision_fp16": "mixed",
+    "mixed_float16": "mixed",
+    "must_keep_origin_dtype": "origin",
+}
+
+
+def pairs(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    """A click callback that reads repeated KEY=VALUE."""
+    values = {}
+    for text in texts:
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not (key and equals and value):
+            raise click.BadParameter(f"'{text}' is not KEY=VALUE.")
+        if key in values:
+            raise click.BadParameter(f"'{key}' is given twice.")
+        values[key] = value
+    return values
+
+
+def given(values: dict[str, Any]) -> dict[str, Any]:
+    """The options that the user typed, so that a default never overrides a suite's or a saved plan's own setting."""
+    source = click.get_current_context().get_parameter_source
+    return {name: value for name, value in values.items() if source(name) is not click.core.ParameterSource.DEFAULT}
+
+
+class _Alias(click.Choice):
+    """A choice, in any letter case, that also goes by other names."""
+
+    def __init__(self, choices: list[str], aliases: dict[str, str]) -> None:
+        super().__init__(choices, case_sensitive=False)
+        self.aliases = aliases
+
+    def convert(self, value: Any, parameter: click.Parameter | None, context: click.Context | None) -> Any:
+        return super().convert(self.aliases.get(str(value).lower(), value), parameter, context)
+
+
+def _group(*options: Callable[[Any], Any]) -> Callable[[Function], Function]:
+    def decorate(function: Function) -> Function:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
+
+
+def _choice(*names: str, choices: list[str], help: str, aliases: dict[str, str] | None = None) -> Callable[[Any], Any]:
+    return click.option(*names, type=_Alias(choices, aliases or {}), default=choices[0], show_default=True, help=help)
+
+
+def _pairs(*names: str, help: str) -> Callable[[Any], Any]:
+    return click.option(*names, metavar="KEY=VALUE", multiple=True, callback=pairs, help=f"{help} Repeatable.")
+
+
+def _names(*names: str, metavar: str, help: str) -> Callable[[Any], Any]:
+    return click.option(*names, metavar=metavar, multiple=True, help=f"{help} Repeatable.")
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
+
+
+def out_option(default: str) -> Callable[[Function], Function]:
+    return click.option(
+        "--out",
+        "-o",
+        type=click.Path(path_type=Path),
+        metavar="DIR",
+        help=f"The folder to write.  [default: {default}]",
+    )
+
+
+chip_options = _group(
+    click.option(
+        "--soc",
+        "--soc-version",
+        "soc",
+        metavar="NAME|FILE",
+        default=DEFAULT_CHIP,
+        show_default=True,
+        help="A chip from `npusim list chips`, or a chip file.",
+    ),
+    _pairs("--set", "overrides", help="Override a chip value, such as l2.size_bytes."),
+)
+
+param_option = _pairs("--param", "params", help="A workload parameter, such as batch=8.")
+
+model_options = _group(
+    param_option,
+    click.option("--input-shape", "input_shapes", metavar="SHAPES", help="Input shapes, as 'x:1,3,224,224;y:1~8'."),
+    click.option("--dynamic-batch-size", metavar="N,N,...", help="Batch gears, for the -1 in --input-shape."),
+    click.option("--dynamic-image-size", metavar="H,W;...", help="Image size gears."),
+    click.option("--dynamic-dims", metavar="A,B;...", help="Gears with one value for each -1."),
+    click.option(
+        "--input-format",
+        type=click.Choice(["NCHW", "NHWC", "ND", "NCDHW"], case_sensitive=False),
+        hidden=True,
+        expose_value=False,
+    ),
+    click.option("--framework", type=click.Choice(["5"]), hidden=True, expose_value=False),
+    click.option("--log", hidden=True, expose_value=False),
+)
+
+compiler_options = _group(
+    _choice(
+        "--precision",
+        "--precision-mode",
+        "--precision-mode-v2",
+        "precision",
+        choices=["auto", "fp16", "bf16", "mixed", "origin"],
+        aliases=ATC_PRECISIONS,
+        help="The dtype to compute in.",
+    ),
+    _choice(
+        "--opt-level",
+        "--oo-level",
+        "opt_level",
+        choices=["3", "1"],
+        aliases={"o1": "1", "o3": "3"},
+        help="1 leaves out the optional passes.",
+    ),
+    _names("--disable-pass", "disable_passes", metavar="NAME", help="Switch off a pass from `npusim list passes`."),
+    _names("--enable-pass", "enable_passes", metavar="NAME", help="Switch on a pass."),
+    click.option("--fusion-switch-file", metavar="FILE", help="atc's list of fusion rules to switch."),
+    click.option("--aipp", is_flag=True, help="Inputs are 8-bit pixels, converted by the first convolution."),
+    click.option("--small-channel", is_flag=True, help="Pad the first convolution's channels to 4, not 16."),
+    click.option("--enable-small-channel", "enable_small_channel", type=bool, hidden=True),
+    click.option("--streams", type=int, metavar="N", default=1, show_default=True, help="Compute streams."),
+    _choice("--partition", choices=["rules", "cost"], help="Cut kernels by CANN's rules, or by predicted cost."),
+    click.option("--cost-model", metavar="FILE", help="A file from `npusim calibrate partition`."),
+    _names("--pin-cut", "pin_cuts", metavar="NAME", help="End a kernel at this layer."),
+    _names("--forbid-cut", "forbid_cuts", metavar="NAME", help="Keep this layer in one kernel with its readers."),
+    _names("--reusable-input", "reusable_inputs", metavar="NAME", help="An input that the plan may overwrite."),
+    click.option("--allow-oversize", is_flag=True, help="Time a model that exceeds the chip's memory."),
+)
+
+inspection_options = _group(
+    click.option("--explain", is_flag=True, help="List what each pass did, and why a rule declined."),
+    click.option("--dump-passes", metavar="DIR", help="Write the graph after each pass, as text and ONNX."),
+)
+
+simulation_options = _group(
+    _choice("--fidelity", choices=["fast", "exact"], help="`exact` runs every instruction of every core."),
+    _choice("--launch", choices=["graph", "eager"], help="One host launch for the graph, or one a kernel."),
+    _choice("--cache", choices=["warm", "cold"], help="A repeated inference, or the first."),
+    click.option(
+        "--run-shape",
+        "run_shapes",
+        metavar="SHAPES",
+        help="The sizes to run a range or gears at.  [default: the largest]",
+    ),
+)
+
+runner_options = _group(
+    click.option(
+        "--workers",
+        "-j",
+        type=click.IntRange(0, 1024),
+        metavar="N",
+        help="Local processes; 0 works in this one.  [default: one a core]",
+    ),
+    click.option("--scheduler", metavar="ADDRESS", help="Use this Dask cluster in place of local processes."),
+    click.option("--fresh", is_flag=True, help="Recompute what an earlier command finished."),
+)
+
+
+def model_argument(function: Function) -> Function:
+    """MODEL, which atc spells `--model`. The command gets both, and passes them to `one_model`."""
+    return click.argument("model", required=False)(click.option("--model", "atc_model", hidden=True)(function))
+
+
+def one_model(model: str | None, atc_model: str | None) -> str:
+    if model and atc_model:
+        raise click.UsageError("Name the model once, as MODEL or as --model.")
+    if not (chosen := model or atc_model):
+        raise click.UsageError("Name a MODEL: a file, or a workload from `npusim list workloads`.")
+    return chosen
+
+
+def settings_of(options: dict[str, Any]) -> dict[str, Any]:
+    """What the user typed of the groups above, as keywords for a `Request`."""
+    settings = given(options)
+    if "enable_small_channel" in settings:
+        settings["small_channel"] = settings.pop("enable_small_channel")
+    return settings

@@ -1,0 +1,57 @@
+"""`npusim run`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from npusim.cli import options
+from npusim.cli.output import RUNS_FOLDER, print_json, warn
+
+
+@click.command("run")
+@options.model_argument
+@options.out_option(f"{RUNS_FOLDER}/MODEL-CHIP")
+@options.chip_options
+@options.model_options
+@options.compiler_options
+@options.simulation_options
+@click.option("--values", is_flag=True, help="Compute values from seeded random inputs; writes outputs.npz.")
+@click.option("--inputs", metavar="FILE.npz", help="Compute values from these inputs.")
+@click.option("--detail", metavar="GLOB", multiple=True, help="Trace every instruction of these kernels. Repeatable.")
+@options.inspection_options
+@click.option("--top", type=click.IntRange(0), metavar="N", default=10, show_default=True, help="Kernels to list.")
+@options.json_option
+def command(
+    model: str | None, atc_model: str | None, out: Path | None, explain: bool, top: int, as_json: bool, **rest: Any
+) -> None:
+    """Compile MODEL, simulate it, print a summary and write a run folder.
+
+    MODEL is a built-in workload, an .onnx, .onnx.gz or .pt2 file, a Hugging Face config.json, or a saved plan.
+    """
+    from npusim.pipeline import run_model
+    from npusim.runs.folders import check_writable, folder_name
+
+    model = options.one_model(model, atc_model)
+    if out:
+        check_writable(out, "run")
+    plan, result = run_model(model, options.settings_of(rest))
+    folder = result.save(out or Path(RUNS_FOLDER, folder_name(result.summary["model"], result.summary["soc"])))
+    for warning in result.warnings:
+        warn(warning)
+    explanation = None
+    if explain:
+        from compiler.explain import explain as explained
+
+        explanation = explained(plan)
+    if as_json:
+        extras = {"explanation": explanation} if explain else {}
+        print_json(
+            {**result.summary, "out": folder, "warnings": result.warnings, "kernels": result.rows("kernels"), **extras}
+        )
+        return
+    from npusim.cli.summary import print_summary
+
+    if explanation:
+        click.echo(f"{explanation}\n")
+    print_summary(result, folder, top)

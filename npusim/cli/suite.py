@@ -1,0 +1,60 @@
+"""`npusim suite`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from compiler.target import DEFAULT_CHIP
+from npusim.cli import options
+from npusim.cli.output import RUNS_FOLDER, console, print_json, report_batch, table
+from npusim.units import size
+
+
+@click.command("suite")
+@click.argument("suite", metavar="[NAME | FILE.toml]", default="all")
+@options.out_option(f"{RUNS_FOLDER}/suite-NAME-CHIP")
+@options.chip_options
+@options.param_option
+@options.compiler_options
+@options.simulation_options
+@options.runner_options
+@options.json_option
+def command(
+    suite: str, out: Path | None, workers: int | None, scheduler: str | None, fresh: bool, as_json: bool, **rest: Any
+) -> int:
+    """Run a suite's workloads, into one table and a run folder for each.
+
+    NAME is one of `npusim list suites`; without it, all of them run. Options given here win over the suite's own.
+    Exits 1 if any workload fails.
+    """
+    from npusim.runner import Pool
+    from npusim.runs.folders import folder_name
+    from npusim.suites import find_suite, run_suite
+
+    found, settings = find_suite(suite), options.settings_of(rest)
+    chip = Path(settings.get("soc", DEFAULT_CHIP)).stem
+    folder = out or Path(RUNS_FOLDER, folder_name("suite", found.name, chip))
+    batch = run_suite(found, settings, Pool(workers, scheduler, fresh), folder)
+    if as_json:
+        print_json({"suite": found.name, "out": folder, "failed": len(batch.failures), "results": batch.rows})
+    else:
+        headers = ("Workload", "Chip", ">Latency us", ">Throughput", ">Memory", ">Cube", ">Kernels", "Bound")
+        console().print(table(headers, map(_cells, batch.rows)))
+    return report_batch(batch, ["name"], as_json)
+
+
+def _cells(row: dict[str, Any]) -> tuple[Any, ...]:
+    if row["error"] is not None:
+        return row["name"], "", "failed"
+    is_language_model = row["ttft_us"] or row["tpot_us"]
+    return (
+        row["name"],
+        row["soc"],
+        f"{row['latency_us']:,.1f}",
+        f"{row['tokens_per_s']:,.0f} tok/s" if is_language_model else f"{row['samples_per_s'] or 0:,.0f}/s",
+        size(row["peak_memory_bytes"]) + ("" if row["fits"] else " (over)"),
+        f"{row['cube_utilisation']:.0%}",
+        row["kernel_count"],
+        row["bound"],
+    )

@@ -1,0 +1,104 @@
+"""The summary of a run, for a terminal."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from npusim.cli.output import console, memory_parts, printable, shortened, table
+from npusim.runs.result import Result
+from npusim.runs.summary import causes_us
+from npusim.units import duration, size
+
+_MOST_CAUSES = 5
+
+
+def print_summary(result: Result, folder: Path, top: int) -> None:
+    terminal = console()
+    summary, options = result.summary, result.options
+    how = f"batch {summary['batch']}, {options['fidelity']} fidelity, {options['launch']} launch, {options['cache']} L2"
+    terminal.print(Text.assemble((printable(f"{summary['model']} on {summary['soc']}"), "bold"), (f"  ({how})", "dim")))
+    figures = Table.grid(padding=(0, 2))
+    figures.add_column(style="cyan", no_wrap=True)
+    for label, headline, rest in _figures(result):
+        figures.add_row(f"  {label}", Text.assemble((headline, "bold"), printable(rest)))
+    terminal.print()
+    terminal.print(figures)
+    if top and summary["kernel_count"]:
+        terminal.print()
+        terminal.print(_top_kernels(result, top, terminal.width))
+    terminal.print(f"\nWrote {folder}. Open its trace.json in Perfetto, or make a report:", soft_wrap=True)
+    terminal.print(f"  npusim export {folder} --format html -o report.html", style="dim", soft_wrap=True)
+
+
+def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
+    summary = result.summary
+    label = "First token" if summary["ttft_us"] else "Per token" if summary["tpot_us"] else "Latency"
+    yield label, duration(summary["latency_us"]), f", {duration(summary['end_to_end_us'])} with host and copies"
+    if summary["estimated_us"]:
+        yield "Estimate", duration(summary["estimated_us"]), " by the partition cost model"
+    if summary["latency_us"]:
+        unit, rate = (
+            ("tokens", summary["tokens_per_s"]) if label != "Latency" else ("samples", summary["samples_per_s"])
+        )
+        dram_gb_s = summary["dram_bytes"] / summary["latency_us"] / 1e3
+        yield "Throughput", f"{rate or 0:,.1f} {unit}/s", f", {summary['cube_utilisation']:.1%} of the Cube's peak"
+        yield (
+            "DRAM traffic",
+            size(summary["dram_bytes"]),
+            f" at {dram_gb_s:,.0f} of {result.chip['dram']['bandwidth_gb_s']:,.0f} GB/s",
+        )
+    yield "Memory", size(summary["peak_memory_bytes"]), f": {memory_parts(summary)}"
+    if not summary["fits"]:
+        yield "", "Does not fit", f" in the chip's {size(result.chip['dram']['usable_bytes'])}"
+    if total_us := sum((causes := causes_us(result.rows("kernels"))).values()):
+        shares = [
+            f"{cause} {us / total_us:.0%}"
+            for cause, us in Counter(causes).most_common(_MOST_CAUSES)
+            if us >= total_us / 200
+        ]
+        yield "Kernel time", shares[0], "".join(f", {share}" for share in shares[1:])
+    if summary["aicpu_kernel_count"]:
+        types = Counter(row["type"] for row in result.rows("kernels") if row["engine"] == "AI_CPU")
+        listed = ", ".join(f"{count} {name}" for name, count in types.most_common())
+        yield "On the AICPU", duration(summary["aicpu_us"]), f" in {listed}"
+    yield from _trust(summary, result.chip)
+    for name, array in result.outputs.items():
+        yield "Output", printable(name), f" {array.dtype}{list(array.shape)}"
+
+
+def _trust(summary: Mapping[str, Any], chip: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+    if summary["validated_share"] is not None and summary["kernel_count"]:
+        error = summary["expected_error_percent"]
+        expected = "" if error is None else f"; typical error there {error:.0f}%"
+        yield (
+            "Validated",
+            f"{summary['validated_share']:.0%}",
+            f" of the time is in kinds of kernel measured on silicon{expected}",
+        )
+    if keys := summary["overridden"]:
+        yield "Overridden", ", ".join(dict.fromkeys(keys)), ": no such chip was measured"
+
+
+def _top_kernels(result: Result, top: int, width: int) -> RenderableType:
+    kernels = result.rows("kernels")
+    total_us = sum(row["duration_us"] for row in kernels)
+    longest = sorted(kernels, key=lambda row: -row["duration_us"])[:top]
+    rows = [
+        (
+            shortened(row["name"], max(16, min(48, width - 64))),
+            shortened(row["type"], 20) + (f" +{len(row['ops']) - 1}" if len(row["ops"]) > 1 else ""),
+            f"{row['duration_us']:,.1f}",
+            f"{row['duration_us'] / total_us:.1%}",
+            row["blocks"],
+            f"{row['macs'] / row['peak_macs_per_us'] / row['duration_us']:.0%}" if row["macs"] else "",
+            Text(row["bound"], "red" if row["engine"] == "AI_CPU" else "yellow"),
+        )
+        for row in longest
+    ]
+    headers = ("Kernel", "Type", ">Time us", ">Share", ">Cores", ">Cube", "Bound")
+    return table(headers, rows, f"Longest {len(longest)} of {len(kernels):,} kernels" if len(kernels) > top else None)

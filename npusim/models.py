@@ -1,0 +1,96 @@
+"""From each kind of MODEL that a user can name or hold, to a graph."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import workloads
+from compiler.errors import FileError, ModelError, OptionError, suggestion
+from compiler.ir import Graph
+from compiler.ir.dims import Shape
+
+KINDS = "a built-in workload, an .onnx, .onnx.gz or .pt2 file, a Hugging Face config.json, or a saved plan"
+_FOREIGN_SUFFIXES = {
+    **dict.fromkeys((".pt", ".pth", ".bin", ".safetensors", ".ckpt"), "Export it to ONNX or with torch.export"),
+    **dict.fromkeys((".pb", ".tflite", ".h5", ".keras"), "Convert it to ONNX with tf2onnx"),
+    **dict.fromkeys((".om", ".air", ".mindir"), "Use an ONNX export of the same model"),
+}
+
+
+def model_file(model: Any) -> Path | None:
+    """The file that `model` names; None for a built-in workload or an object. A folder stands for its config.json."""
+    if not isinstance(model, str | os.PathLike) or workload_name(model):
+        return None
+    path = Path(os.path.expanduser(model))
+    if os.path.isdir(path):
+        if not os.path.isfile(path / "config.json"):
+            raise FileError(f"'{model}' is a folder with no config.json. MODEL is {KINDS}.")
+        return path / "config.json"
+    if os.path.exists(path):
+        return path
+    if path.suffix or len(path.parts) > 1:
+        raise FileError(f"There is no file '{model}'. Check the path.")
+    near = suggestion(str(model), workloads.WORKLOADS)
+    raise ModelError(f"There is no workload or file '{model}'.{near} `npusim list workloads` shows the built-in ones.")
+
+
+def workload_name(model: Any) -> str | None:
+    """A built-in name wins over a file of that name, which `./name` reaches."""
+    name = model.lower().replace("-", "_") if isinstance(model, str) else None
+    return name if name in workloads.WORKLOADS else None
+
+
+def model_name(model: Any, graph: Graph) -> str:
+    """A file's name says more than the name that exporters give its graph."""
+    path = model_file(model)
+    if path is None or path.name.lower() == "config.json":
+        return graph.name
+    return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+
+
+def load_graph(
+    model: Any, params: Mapping[str, Any], input_shapes: Mapping[str, Shape] | None, example_inputs: Any = None
+) -> Graph:
+    name, path = workload_name(model), model_file(model)
+    suffix = path.suffix.lower() if path else ""
+    if example_inputs is not None and not _is_torch(model):
+        raise OptionError("example_inputs goes with a torch module only. Pass real inputs to simulate(plan, inputs=).")
+    if name or suffix == ".json":
+        if input_shapes:
+            raise OptionError(f"'{model}' takes its sizes from --param, such as --param batch=8, not --input-shape.")
+        return workloads.from_config(path, params) if path else workloads.build(name, params)
+    if params:
+        raise OptionError(
+            f"--param {next(iter(params))} goes with a built-in workload or a config.json. "
+            "Give this model's sizes with --input-shape."
+        )
+    if suffix in _FOREIGN_SUFFIXES:
+        raise ModelError(f"npusim does not read {suffix} files. {_FOREIGN_SUFFIXES[suffix]}. MODEL is {KINDS}.")
+    if suffix == ".pt2" or _is_torch(model):
+        from compiler.frontends import torch
+
+        return torch.load(path or model, example_inputs, input_shapes)
+    if path or _is_instance(model, "onnx", "ModelProto"):
+        from compiler.frontends import onnx
+
+        return onnx.load(path or model, input_shapes)
+    graph = getattr(model, "graph", model)
+    if not isinstance(graph, Graph):
+        raise ModelError(
+            f"npusim cannot compile a {type(model).__name__}. Pass {KINDS}; or an onnx.ModelProto, a torch module or "
+            "ExportedProgram, or an npusim.ge.Graph."
+        )
+    if input_shapes:
+        raise OptionError("A built graph has its shapes already. Leave input_shapes out.")
+    return graph
+
+
+def _is_torch(model: Any) -> bool:
+    return _is_instance(model, "torch.nn", "Module") or _is_instance(model, "torch.export", "ExportedProgram")
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Whoever holds such an object has imported its library, so this need not."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))

@@ -1,0 +1,41 @@
+"""Compiling and simulating in one step, from settings as plain data: what `run`, suites, sweeps and advice share."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from compiler.ir import Graph
+from compiler.options import Options
+from compiler.plan.plan import Plan
+from compiler.target import Chip
+from npusim.api import compile_with, simulate
+from npusim.models import load_graph
+from npusim.runs.result import Result
+from npusim.settings import MODEL_SETTINGS, Simulation, checked, names_of
+
+RUN_SETTINGS = (*names_of(Simulation), "values", "inputs", "run_shapes")
+
+
+def run_model(model: Any, settings: Mapping[str, Any], load: Callable[..., Graph] = load_graph) -> tuple[Plan, Result]:
+    """`settings` holds the keywords of `compile` and of `simulate`, whose `input_shapes` is called `run_shapes`."""
+    running = {name: settings[name] for name in RUN_SETTINGS if name in settings}
+    plan = compile_with(model, {name: value for name, value in settings.items() if name not in running}, load)
+    shapes = running.pop("run_shapes", None)
+    return plan, simulate(plan, input_shapes=shapes, **running)
+
+
+def check_settings(settings: Mapping[str, Any]) -> None:
+    """Refuses a misspelt option or value at once, before a batch of runs begins."""
+    checked(Options, settings, ignored=(*MODEL_SETTINGS, *RUN_SETTINGS))
+    checked(Simulation, {name: settings[name] for name in names_of(Simulation) if name in settings})
+
+
+def recipe_of(result: Result) -> tuple[str, dict[str, Any]] | None:
+    """The model and settings that give this result's times again; None if the model was an object or a saved plan."""
+    source = dict(result.source)
+    if not (model := source.pop("model", None)) or source.pop("saved_plan", False):
+        return None
+    repeatable = {*names_of(Options), *names_of(Simulation)} - {"gears", "dump_passes", "detail"}
+    options = {name: value for name, value in result.options.items() if name in repeatable}
+    return model, {"soc": msgspec.convert(result.chip, Chip), **source, **options}

@@ -1,0 +1,100 @@
+"""Where points run: in this process, in local processes, or on a Dask cluster."""
+
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from contextlib import contextmanager
+from multiprocessing import active_children, get_context, parent_process
+from typing import Any, NamedTuple
+
+from compiler.errors import OptionError
+from npusim.process import tune_process
+
+_CONNECT_TIMEOUT_S = 10
+_POINTS_IN_A_CLUSTER = 2048
+
+
+class Place(NamedTuple):
+    executor: Executor
+    shared: Any
+    """What stands for the shared argument in a call."""
+    window: int
+    """How many points to hand it at once."""
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class _Inline(Executor):
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(function(*args, **kwargs))
+        return future
+
+
+@contextmanager
+def local(workers: int, shared: Any) -> Iterator[Place]:
+    if not workers:
+        yield Place(_Inline(), shared, 1)
+        return
+    others = set(active_children())
+    executor = ProcessPoolExecutor(workers, get_context("spawn"), _prepare_worker)
+    try:
+        yield Place(executor, shared, 2 * workers)
+    except BaseException:
+        for worker in set(active_children()) - others:
+            worker.terminate()
+        raise
+    finally:
+        executor.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def cluster(address: str, shared: Any) -> Iterator[Place]:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise OptionError("--scheduler needs Dask. Install npusim with its `cluster` extra.") from None
+    try:
+        client = Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise OptionError(f"No Dask scheduler answers at '{address}': {error}. Check the address.") from None
+    try:
+        if not client.nthreads():
+            print(f"The cluster at {address} has no workers yet. Waiting for one.", file=sys.stderr)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            # A task, not scattered data: the scheduler can make it again when the worker that held it dies.
+            held = client.submit(_unwrap, _Wrapped(shared), pure=False)
+        yield Place(client.get_executor(pure=False), held, _POINTS_IN_A_CLUSTER)
+    finally:
+        client.close()
+
+
+class _Wrapped:
+    """Keeps Dask from searching a value for tasks."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _unwrap(wrapped: _Wrapped) -> Any:
+    return wrapped.value
+
+
+def _prepare_worker() -> None:
+    """Ctrl-C is the parent's to handle, and a worker does not outlive a parent that was killed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    tune_process()
+
+    def follow_parent() -> None:
+        if parent := parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()

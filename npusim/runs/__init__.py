@@ -1,0 +1,1 @@
+"""What a simulation leaves behind: tables, a summary, and the folder that holds them."""

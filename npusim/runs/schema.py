@@ -1,0 +1,117 @@
+"""The tables of a run. docs/outputs.md describes each column."""
+
+from typing import Any
+
+from compiler.kernels.program import Pipe
+from npusim.device.timeline import CAUSES
+
+Row = dict[str, Any]
+Columns = dict[str, Any]
+"""Column names with their types: bool, int, float, str, or a list that holds one of these, such as `[[int]]`."""
+
+CAUSE_COLUMNS = {cause: f"cause_{cause}_us" for cause in CAUSES}
+PIPE_COLUMNS = {pipe: f"pipe_{pipe}_us" for pipe in Pipe}
+
+
+def _operands(side: str) -> Columns:
+    return {
+        f"{side}_names": [str],
+        f"{side}_shapes": [[int]],
+        f"{side}_storage_shapes": [[int]],
+        f"{side}_dtypes": [str],
+        f"{side}_formats": [str],
+        f"{side}_bytes": int,
+    }
+
+
+TABLES: dict[str, Columns] = {
+    "kernels": {
+        "name": str,
+        "type": str,
+        "ops": [str],
+        "engine": str,
+        "stream": int,
+        "start_us": float,
+        "duration_us": float,
+        "bound": str,
+        "task": int,
+        "family": str,
+        "dtype": str,
+        "layers": [str],
+        "nodes": [str],
+        "main_op": str,
+        "attributes": str,
+        **_operands("input"),
+        **_operands("output"),
+        "tiling": str,
+        "blocks": int,
+        "cube_cores": int,
+        "vector_cores": int,
+        "macs": float,
+        "issued_macs": float,
+        "peak_macs_per_us": float,
+        "dram_bytes": float,
+        "l2_bytes": float,
+        "workspace_bytes": int,
+        **dict.fromkeys(CAUSE_COLUMNS.values(), float),
+        **dict.fromkeys(PIPE_COLUMNS.values(), float),
+        "cut_reason": str,
+        "estimated_us": float,
+        "estimate_terms": str,
+    },
+    "tasks": {
+        "task": int,
+        "name": str,
+        "kind": str,
+        "stream": int,
+        "issued_us": float,
+        "start_us": float,
+        "end_us": float,
+        "host_call": int,
+        "released_by": int,
+        "event_record": int,
+        "dma_engine": str,
+        "copied_bytes": int,
+        "aicpu_core_ids": [int],
+    },
+    "host": {"host_call": int, "name": str, "start_us": float, "end_us": float, "waiting": bool},
+    "pipes": {
+        "task": int,
+        "core_kind": str,
+        "core_ids": [int],
+        "start_us": float,
+        "end_us": float,
+        **dict.fromkeys(PIPE_COLUMNS.values(), float),
+    },
+    "instructions": {
+        "task": int,
+        "core_kind": str,
+        "core_id": int,
+        "pipe": str,
+        "label": str,
+        "start_us": float,
+        "end_us": float,
+    },
+    "bandwidth": dict.fromkeys(("time_us", "dram_gb_s", "l2_gb_s", "h2d_gb_s", "d2h_gb_s"), float),
+    "memory": {
+        "time_us": float,
+        "weights_bytes": int,
+        "kv_cache_bytes": int,
+        "activations_bytes": int,
+        "workspace_bytes": int,
+    },
+    "tensors": {
+        "name": str,
+        "shape": [int],
+        "dtype": str,
+        "format": str,
+        "size_bytes": int,
+        "level": str,
+        "l2_hit_share": float,
+        "region": str,
+        "offset_bytes": int,
+        "producer": str,
+        "first_us": float,
+        "last_us": float,
+    },
+}

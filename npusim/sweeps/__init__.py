@@ -1,0 +1,1 @@
+"""One model over a grid of chips, chip values, workload parameters and options."""

@@ -1,0 +1,109 @@
+"""What `--vary KEY=V1,V2,...` means."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from compiler.errors import ChipError, OptionError, suggestion
+from compiler.options import Options
+from compiler.target import DEFAULT_CHIP, Chip, load_chip
+from npusim.models import model_file, workload_name
+from npusim.pipeline import check_settings
+from npusim.settings import Simulation, names_of, scalar, setting_name
+from workloads import WORKLOADS
+
+_SHAPES = ("input_shapes", "run_shapes")
+_LISTS = ("disable_passes", "enable_passes", "pin_cuts", "forbid_cuts", "reusable_inputs")
+_OPTIONS = tuple(
+    name
+    for name in ("soc", *_SHAPES, *names_of(Options), *names_of(Simulation))
+    if name not in ("custom_passes", "gears", "dump_passes", "detail")
+)
+
+
+class Axis(NamedTuple):
+    key: str
+    """Its column in the results."""
+    kind: Literal["chip", "param", "option"]
+    values: tuple[Any, ...]
+    """All numbers, all truth values or all text, as the column holds them."""
+
+    @property
+    def is_numeric(self) -> bool:
+        return type(self.values[0]) in (int, float)
+
+    @property
+    def changes_the_work(self) -> bool:
+        return self.kind == "param" or setting_name(self.key) in _SHAPES
+
+    def applied(self, settings: Mapping[str, Any], value: Any) -> dict[str, Any]:
+        if self.kind != "option":
+            group = "overrides" if self.kind == "chip" else "params"
+            return {**settings, group: {**settings.get(group, {}), self.key: value}}
+        if (name := setting_name(self.key)) in _LISTS:
+            value = [] if value == "none" else str(value).split("+")
+        return {**settings, name: None if value == "none" else value}
+
+
+def parse_axes(texts: Sequence[str], model: str, settings: Mapping[str, Any]) -> list[Axis]:
+    """A misspelt key, chip or option is refused here. A value that only some points cannot take fails those points."""
+    axes: dict[str, Axis] = {}
+    for text in texts:
+        spelling, _, listed = text.partition("=")
+        key = spelling.strip().lower().lstrip("-").replace("-", "_")
+        values = [
+            value.strip() for value in listed.split("|" if setting_name(key) in _SHAPES else ",") if value.strip()
+        ]
+        if not key or not values:
+            raise OptionError(f"--vary {text} is not KEY=V1,V2,... For example: --vary batch=1,8,64")
+        axis = _axis(key, values, model, settings)
+        if setting_name(axis.key) in axes:
+            raise OptionError(f"'{key}' is varied twice. List all its values in one --vary.")
+        axes[setting_name(axis.key)] = axis
+    return list(axes.values())
+
+
+def _axis(key: str, texts: list[str], model: str, settings: Mapping[str, Any]) -> Axis:
+    if setting_name(key) == "soc":
+        names = [(text, load_chip(text).name) for text in texts]
+        return Axis("soc", "option", _column([text if "." in text else name for text, name in names]))
+    if setting_name(key) in _OPTIONS:
+        axis = Axis(key, "option", _column([scalar(text) for text in texts]))
+        for value in axis.values:
+            check_settings(axis.applied({}, value))
+        return axis
+    chip = load_chip(settings.get("soc", DEFAULT_CHIP))
+    if key in (chip_keys := _chip_keys(chip)):
+        return Axis(key, "chip", _column([_chip_value(chip, key, text) for text in texts]))
+    name, path = workload_name(model), model_file(model)
+    params = list(WORKLOADS[name].defaults) if name else []
+    if key in params or (path and path.suffix.lower() == ".json" and "." not in key):
+        return Axis(key, "param", _column([scalar(text) for text in texts]))
+    near = suggestion(key, [*params, *_OPTIONS, *chip_keys])
+    sizes = f"a parameter ({', '.join(params)})" if params else "input_shape, with | between shapes"
+    raise OptionError(f"'{key}' cannot be varied.{near} A key is soc, a chip value, an option's name or {sizes}.")
+
+
+def _chip_keys(chip: Chip) -> list[str]:
+    table = msgspec.to_builtins(chip)
+    nested = [f"{section}.{key}" for section, values in table.items() if isinstance(values, dict) for key in values]
+    return [*nested, *(key for key, value in table.items() if isinstance(value, int | float))]
+
+
+def _chip_value(chip: Chip, key: str, text: str) -> Any:
+    """The value as the chip holds it, so that 64MiB becomes a number."""
+    with suppress(ChipError):
+        return reduce(getattr, key.split("."), load_chip(chip, {key: text}))
+    if isinstance(value := scalar(text), str):
+        load_chip(chip, {key: text})  # no number at all, which the chip loader explains
+    return value
+
+
+def _column(values: list[Any]) -> tuple[Any, ...]:
+    kinds = set(map(type, values))
+    if len(kinds) > 1:
+        values = [float(value) if kinds == {int, float} else str(value) for value in values]
+    return tuple(dict.fromkeys(values))

@@ -1,0 +1,1 @@
+"""Runs as Chrome traces, which Perfetto opens."""

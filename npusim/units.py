@@ -1,0 +1,26 @@
+"""Figures as people read them."""
+
+from typing import Any
+
+
+def duration(microseconds: float) -> str:
+    for unit, scale in (("s", 1e6), ("ms", 1e3)):
+        if abs(microseconds) >= scale:
+            return f"{microseconds / scale:,.3f} {unit}"
+    return f"{microseconds:.1f} us"
+
+
+def size(nbytes: float) -> str:
+    for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if abs(nbytes) >= scale:
+            return f"{nbytes / scale:,.1f}".removesuffix(".0") + f" {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def labelled(column: str, value: Any) -> str:
+    """A value of a column, whose name carries its unit."""
+    if value is None or isinstance(value, str | bool):
+        return "" if value is None else str(value)
+    if column.endswith("_bytes"):
+        return size(value)
+    return f"{value:,.0f}" if abs(value) >= 1000 or value == int(value) else f"{value:.4g}"
