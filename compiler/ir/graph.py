@@ -118,6 +118,7 @@ class Graph:
         self.metadata: dict[str, Any] = {}
         """Plain data about the model: `batch`, `phase`, `tokens`, `state` (inputs that stay on the device), ..."""
         self._nodes: dict[Node, None] = {}
+        self._touched: dict[Node, None] = {}
         self._node_names = _Names()
         self._tensor_names = _Names()
 
@@ -160,7 +161,7 @@ class Graph:
     def append(self, node: Node) -> Node:
         """Adopt a node whose outputs exist, making its name unique. `compiler.ops.add_node` also infers them."""
         node.name = self._node_names.take(node.name)
-        self._nodes[node] = None
+        self._nodes[node] = self._touched[node] = None
         for position, tensor in enumerate(node.inputs):
             if tensor is not None:
                 tensor.uses[node, position] = None
@@ -171,6 +172,7 @@ class Graph:
     def remove(self, node: Node) -> None:
         """Drop a node and its edges. Call `move_control_edges` first if its ordering must survive."""
         del self._nodes[node]
+        self._touched[node] = None
         for position in range(len(node.inputs)):
             self.set_input(node, position, None)
         for other in node.after:
@@ -184,6 +186,7 @@ class Graph:
         if (old := node.inputs[position]) is not None:
             del old.uses[node, position]
         node.inputs[position] = tensor
+        self._touched[node] = None
         if tensor is not None:
             tensor.uses[node, position] = None
 
@@ -199,7 +202,7 @@ class Graph:
         """Add a control edge."""
         if first is not then:
             then.after[first] = None
-            first.before[then] = None
+            first.before[then] = self._touched[then] = None
 
     def move_control_edges(self, old_nodes: Sequence[Node], new: Node) -> None:
         """Give `new` the control edges between `old_nodes` and the rest of the graph."""
@@ -208,6 +211,11 @@ class Graph:
                 self.order(other, new)
             for other in [node for node in old.before if node not in old_nodes]:
                 self.order(new, other)
+
+    def take_touched(self) -> list[Node]:
+        """The nodes added, rewired or removed since the last call."""
+        touched, self._touched = self._touched, {}
+        return list(touched)
 
     def sort(self) -> None:
         """Order the nodes depth-first from the outputs, so that a value is made shortly before it is needed."""

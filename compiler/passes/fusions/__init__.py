@@ -1,0 +1,1 @@
+"""Pattern fusions, a family to a module."""

@@ -1,0 +1,119 @@
+"""Choose the dtype in which each node computes, and put a Cast on every edge whose ends then differ.
+
+Graph inputs and outputs keep the dtypes that the model promised. State, which never leaves the device, is stored
+in the narrow dtype.
+"""
+
+from compiler.errors import UnsupportedError
+from compiler.ir import DType, Node, Tensor
+from compiler.ops import OPS, Family, Trait, infer
+from compiler.passes.context import Context, is_view, mutates
+
+_CUBE = (Family.MATMUL, Family.CONV, Family.ATTENTION)
+_NARROWED_WHEN_MIXED = (*_CUBE, Family.POOL)
+_FLOATS = (DType.FP32, DType.FP16, DType.BF16)
+_DTYPE_ATTRIBUTES = ("to", "out_dtype", "dtype")
+_SCALES = {"QuantMatMul": (2,), "QuantConv": (2,), "Quantize": (1,)}
+"""Inputs that keep their dtype: a quantisation scale is often too small for fp16."""
+
+
+def lowered_dtypes(context: Context) -> dict[DType, DType]:
+    """The dtype in which Cube ops will compute, for each of the model's float dtypes that changes."""
+    mode, chip = context.options.precision, context.chip
+    if mode == "origin":
+        return {}
+    if mode == "auto" and context.graph.metadata.get("auto_precision", "fp16") == "keep":
+        used = {node.input(0).dtype for node in context.graph.nodes if OPS[node.op].family in _CUBE}
+        if not chip.depth(DType.BF16):
+            used |= {tensor.dtype for tensor in context.graph.tensors()} & {DType.BF16}
+        return {dtype: DType.FP16 for dtype in _FLOATS if dtype in used and not chip.depth(dtype)}
+    target = DType.BF16 if mode == "bf16" else DType.FP16
+    if not chip.depth(target):
+        raise UnsupportedError(f"{chip.name} has no {target}. Use --precision fp16, or another chip.")
+    if mode == "mixed" and chip.depth(DType.BF16):
+        return {DType.FP32: target}
+    return {dtype: target for dtype in _FLOATS if dtype is not target}
+
+
+def lower_precision(context: Context) -> None:
+    if lowered := lowered_dtypes(context):
+        if context.options.precision == "auto" and context.graph.metadata.get("auto_precision") == "keep":
+            context.warn(f"{context.chip.name} has no {' or '.join(lowered)} on its Cube, so fp16 is used instead.")
+        _Lowering(context, lowered).run()
+    for node in context.graph.nodes:
+        if OPS[node.op].family in _CUBE and not context.chip.depth(dtype := node.input(0).dtype):
+            if dtype.bits <= 8 and dtype is not DType.BOOL:
+                raise UnsupportedError(
+                    f"Node '{node.name}' ({node.op}) multiplies {dtype}, which the Cube of {context.chip.name} lacks. "
+                    "Choose another chip, or a model quantised in another way."
+                )
+            remedy = " Use --precision fp16 to put them on the Cube." if dtype in _FLOATS else ""
+            context.warn(f"{context.chip.name} has no {dtype} on its Cube, so such products run on the AICPU.{remedy}")
+
+
+class _Lowering:
+    def __init__(self, context: Context, lowered: dict[DType, DType]) -> None:
+        self.context, self.graph, self.lowered = context, context.graph, lowered
+        self.stated = {tensor: tensor.dtype for tensor in self.graph.tensors()}
+        self.casts: dict[tuple[Tensor, DType, str | None], Tensor] = {}
+
+    def run(self) -> None:
+        graph, state = self.graph, set()
+        for name in graph.metadata.get("state", ()):
+            if tensor := graph.inputs.get(name):
+                tensor.dtype = self.lowered.get(tensor.dtype, tensor.dtype)
+                state.add(tensor)
+        for node in self.context.sorted_nodes():
+            if (is_view(node) or mutates(node)) and node.input(0) in state:
+                state.add(node.outputs[0])
+            self._lower(node)
+        for name, tensor in graph.outputs.items():
+            promised = self.stated.get(tensor, tensor.dtype)
+            if tensor.dtype is not promised and tensor not in state:
+                graph.outputs[name] = self._cast(tensor, promised, None)
+
+    def _lower(self, node: Node) -> None:
+        stated = [(i, x, self.stated[x]) for i, x in enumerate(node.inputs) if x and x.dtype in _FLOATS]
+        if is_view(node) or node.op in ("TensorMove", "Cast"):
+            stated = []  # they take whatever they are given
+        narrow = self._narrows(node)
+        for position, tensor, dtype in stated:
+            if mutates(node) and dtype is self.stated[node.input(0)]:
+                dtype = node.input(0).dtype
+            elif narrow and position not in _SCALES.get(node.op, ()):
+                dtype = self.lowered.get(dtype, dtype)
+            if tensor.dtype is not dtype:
+                self.graph.set_input(node, position, self._cast(tensor, dtype, node))
+        only_returned = node.op == "Cast" and not node.outputs[0].uses
+        if narrow and not only_returned:
+            named = {key: node.attributes.get(key) for key in _DTYPE_ATTRIBUTES}
+            if changed := {key: self.lowered[dtype] for key, dtype in named.items() if dtype in self.lowered}:
+                node.attributes = {**node.attributes, **changed}
+        before = [y.dtype for y in node.outputs]
+        for y, (dtype, _) in zip(node.outputs, infer(node.op, node.attributes, [x and x.type for x in node.inputs])):
+            y.dtype = dtype
+        self.context.edited(node)
+        if before and before[0] is not node.outputs[0].dtype and not is_view(node):
+            self.context.applied("narrow", [node], f"{before[0]} to {node.outputs[0].dtype}")
+        elif not narrow and stated and Trait.NEEDS_FP32 in OPS[node.op].traits:
+            self.context.declined("narrow", [node], f"{node.op} loses too much accuracy in 16 bits")
+
+    def _narrows(self, node: Node) -> bool:
+        op = OPS[node.op]
+        if self.context.options.precision != "mixed" or op.family in _NARROWED_WHEN_MIXED:
+            return True
+        if Trait.NEEDS_FP32 in op.traits:
+            return False
+        leader = next((x for x in node.operands if x.dtype in _FLOATS and not x.constant), None)
+        return leader is not None and leader.dtype is not self.stated[leader]
+
+    def _cast(self, tensor: Tensor, dtype: DType, reader: Node | None) -> Tensor:
+        key = (tensor, dtype, reader.stream_label if reader else None)
+        shareable = not (reader and reader.after) and not self.context.is_overwritten(tensor)
+        if shareable and key in self.casts:
+            return self.casts[key]
+        saturate = tensor.constant is not None and dtype is not DType.FP32
+        result = self.context.convert("Cast", tensor, reader, to=dtype, saturate=saturate)
+        if shareable:
+            self.casts[key] = result
+        return result
