@@ -103,6 +103,8 @@ class Transfer(Data, tag=True):
     fills: tuple[str, ...] = ()
     uses: tuple[str, ...] = ()
     updates: tuple[str, ...] = ()
+    work: Work = ()
+    """What the pipe does while the bytes move, such as reading L0C; the slower of the two sets the pace."""
 
 
 class Compute(Data, tag=True):

@@ -1,0 +1,83 @@
+"""Checks that a kernel's program fits the chip and does all of its subgraph's work."""
+
+from collections import Counter
+from functools import lru_cache
+from typing import NamedTuple
+
+from compiler.kernels.cube.shapes import useful_macs
+from compiler.kernels.kernel import Kernel, Subgraph
+from compiler.kernels.program import (
+    STORE_PIPES,
+    VECTOR_PIPES,
+    Engine,
+    Memory,
+    TileProgram,
+    Transfer,
+    Unit,
+    instructions,
+)
+from compiler.ops import OPS, Family, Trait
+from compiler.target import Chip
+
+_READS_PART = (Family.COPY, Family.GATHER, Family.SCATTER, Family.CONV, Family.ATTENTION)
+
+
+class Totals(NamedTuple):
+    """What a program does on all of its cores together."""
+
+    loaded: Counter[int]
+    stored: Counter[int]
+    work: dict[Unit, float]
+
+
+@lru_cache(maxsize=4096)
+def totals(program: TileProgram, vectors_per_cube: int) -> Totals:
+    result = Totals(Counter(), Counter(), dict.fromkeys(Unit, 0.0))
+    for phase in program.phases:
+        for blocks in phase.blocks:
+            for instruction, times in instructions(blocks.body, blocks.count):
+                times *= vectors_per_cube if phase.engine is Engine.MIX and instruction.pipe in VECTOR_PIPES else 1
+                for unit, amount in instruction.work:
+                    result.work[unit] += amount * times
+                if isinstance(instruction, Transfer):
+                    moved = result.stored if instruction.pipe in STORE_PIPES else result.loaded
+                    for part in instruction.parts:
+                        moved[part.operand] += part.nbytes * times
+    return result
+
+
+@lru_cache(maxsize=4096)
+def fit_problems(program: TileProgram, chip: Chip) -> tuple[str, ...]:
+    found = []
+    for phase in program.phases:
+        for memory in set(Memory) - {Memory.GM}:
+            used = sum(buffer.slot_bytes * buffer.slots for buffer in phase.buffers if buffer.memory is memory)
+            if used > (size := getattr(chip.core, f"{memory}_bytes")):
+                found.append(f"its tiles take {used} bytes of {memory.upper()}, which has {size}")
+        cores = {Engine.AI_CPU: chip.cores.aicpu, Engine.MIX: chip.cores.cube}.get(phase.engine, chip.vector_cores)
+        if phase.cores > (chip.cores.cube if phase.engine is Engine.AI_CORE and chip.cores.split else cores):
+            found.append(f"it has {phase.cores} blocks, more than the chip has cores")
+    return tuple(found)
+
+
+def problems(kernel: Kernel, subgraph: Subgraph, chip: Chip) -> list[str]:
+    program, operands = kernel.program, (*subgraph.inputs, *subgraph.outputs)
+    if len(program.accesses) != len(operands) + 1:
+        return [f"its program has {len(program.accesses) - 1} operands, and its subgraph {len(operands)}"]
+    found = list(fit_problems(program, chip))
+    loaded, stored, work = totals(program, chip.vectors_per_cube)
+    ops = [OPS[node.op] for node in subgraph.nodes]
+    mutates = any(Trait.MUTATES in op.traits for op in ops)
+    empty = any(not x.elements for node in subgraph.nodes for x in (*node.operands, *node.outputs))
+    routed = any(op.family is Family.MATMUL and op.name == "GroupedMatMul" for op in ops)
+    partial = empty or routed or any(op.family in _READS_PART for op in ops)
+    for index, (tensor, access) in enumerate(zip(operands, program.accesses)):
+        if index < len(subgraph.inputs):
+            if loaded[index] < (needed := access.read_bytes if partial else tensor.nbytes):
+                found.append(f"it loads {loaded[index]} of the {needed} bytes of '{tensor.name}'")
+        elif stored[index] < (needed := access.written_bytes if mutates else tensor.nbytes):
+            found.append(f"it stores {stored[index]} of the {needed} bytes of '{tensor.name}'")
+    macs = 0 if program.engine is Engine.AI_CPU else sum(map(useful_macs, subgraph.nodes))
+    if (issued := round(work[Unit.CUBE_STEP] * kernel.cube_macs_per_step)) < macs:
+        found.append(f"it does {issued} of {macs} multiply-accumulates")
+    return found

@@ -1,0 +1,142 @@
+"""How a finished tile leaves L0C: through FixPipe alone, or through the Vector unit and the ops fused behind it."""
+
+import math
+from collections.abc import Sequence
+
+from compiler.ir import Format, Node, Tensor, ceil_div, round_up
+from compiler.kernels.cube.product import Product
+from compiler.kernels.cube.tiling import ACCUMULATOR_BYTES, Tiling
+from compiler.kernels.emit import BLOCK_BYTES, Operands, loop, too_small
+from compiler.kernels.program import Body, Buffer, Compute, Engine, Memory, Part, Pipe, Transfer, Unit
+from compiler.kernels.streaming import Stream
+from compiler.kernels.vector_work import VectorWork, stored_elements
+from compiler.ops import OPS, Family, Trait
+from compiler.target import Chip
+
+FLAG = ((Unit.CROSS_CORE_FLAG, 1.0),)
+
+
+def in_fixpipe(node: Node) -> bool:
+    """Activations that it knows, conversions, and a bias or scale with one value per channel."""
+    if Trait.FIXPIPE in OPS[node.op].traits or node.op in ("Cast", "Quantize", "Dequantize", "BatchNorm", "Reshape"):
+        return True
+    vectors = [x for x in node.operands if x.constant and x.elements == max(x.shape, default=1)]
+    return node.op in ("Add", "Mul") and bool(vectors)
+
+
+class Epilogue:
+    def __init__(
+        self, anchor: Node, followers: Sequence[Node], product: Product, operands: Operands, chip: Chip
+    ) -> None:
+        self.chip, self.product, self.operands = chip, product, operands
+        subgraph, self.result = operands.subgraph, anchor.outputs[0]
+        self.elements = product.batch * product.m * product.n
+        self.is_conv = OPS[anchor.op].family is Family.CONV
+        read_later = {x for node in followers for x in node.operands}
+        self.inputs = [x for x in subgraph.inputs if x.nbytes and (x in read_later or x not in anchor.operands[:2])]
+        on_vector = list(followers)
+        if chip.features.fixpipe and len(subgraph.outputs) == 1:
+            while on_vector and in_fixpipe(on_vector[0]):
+                on_vector.pop(0)
+        self.direct = chip.features.fixpipe and not on_vector
+        self.work = VectorWork.of(on_vector, chip)
+        if not chip.features.fixpipe and len(anchor.operands) > 2 and not self.is_conv:
+            self.work.add(Unit.UNARY_REPEAT, 1, self.result.nbytes)
+        if self.result.layout.format is Format.ND and not chip.features.nd_to_nz:
+            self.work.add(Unit.SHUFFLE_REPEAT, 1, self.result.nbytes)
+        # A pool keeps the rows that its windows still need.
+        pools = [node for node in followers if OPS[node.op].family is Family.POOL]
+        self.kept_pixels = sum(node.attributes["kernel"][0] * node.input(0).shape[-1] for node in pools)
+        self.mixed = chip.cores.split and (not self.direct or product.dequantises)
+        self.lanes = chip.vectors_per_cube
+
+    @property
+    def engine(self) -> Engine:
+        return Engine.MIX if self.mixed else Engine.AI_CORE
+
+    def buffers(self, tiling: Tiling, cores: int, spare_ub: int) -> tuple[Buffer, ...]:
+        """Also settles how many chunks a tile takes to pass through UB."""
+        tile = tiling.m * tiling.n
+        if self.chip.features.fixpipe:  # it drains fractals as the Cube finishes them, so L0C acts as two halves
+            l0c = Buffer("c", Memory.L0C, tile * ACCUMULATOR_BYTES // 2)
+        else:
+            slots = min(2, self.chip.core.l0c_bytes // (tile * ACCUMULATOR_BYTES))
+            l0c = Buffer("c", Memory.L0C, tile * ACCUMULATOR_BYTES, slots)
+        if self.direct:
+            return (l0c,)
+        per_element = [sum(x.nbytes for x in side) / self.elements for side in (self._streamed(), self._outputs())]
+        tile_bytes, kept = self.result.dtype.bits / 8, self.result.dtype.nbytes(self.kept_pixels * tiling.n)
+        element_bytes = 2 * (sum(per_element) + tile_bytes) + self.work.temporary_bytes / self.elements
+        self.chunk = min(ceil_div(tile, self.lanes), int((spare_ub - kept - BLOCK_BYTES) / element_bytes))
+        if self.chunk < 16:
+            raise too_small(self.chip, "ub_bytes", math.ceil(kept + 16 * element_bytes + BLOCK_BYTES))
+        ring = 0 if self.chip.features.l0c_to_ub else self.result.dtype.nbytes(tile)
+        self.operands.reserve(2 * ring * cores)
+        return (
+            l0c,
+            Buffer("ring", Memory.GM, ring),
+            Buffer("tile", Memory.UB, int(self.chunk * tile_bytes)),
+            Buffer("extra", Memory.UB, int(self.chunk * per_element[0])),
+            Buffer("out", Memory.UB, int(self.chunk * per_element[1])),
+            Buffer("kept", Memory.UB, kept + int(self.chunk * self.work.temporary_bytes / self.elements), 1),
+        )
+
+    def vectors(self, n: int) -> tuple[Part, ...]:
+        """Biases and scales for `n` columns, which ride along with the first load of a tile."""
+        share = n / (self.product.n * (self.product.b.copies if self.is_conv else 1))
+        return tuple(Stream(self.operands[x], x.nbytes).part(share) for x in self.inputs if x not in self._streamed())
+
+    def emit(self, m: int, n: int) -> Body:
+        share = m * n / self.elements
+        elements = round_up(m, 16) * round_up(n, 16)
+        if self.direct:
+            stores = self._parts(self._outputs(), share, m, n)
+            return (Transfer(Pipe.FIXPIPE, stores, uses=("c",), work=((Unit.L0C_ELEMENT, elements),)),)
+        chunks = ceil_div(ceil_div(m * n, self.lanes), self.chunk)
+        share /= chunks * self.lanes
+        rows = max(1, m // (chunks * self.lanes))
+        extra, load_pipe = self._parts(self._streamed(), share, rows, n), self.vector_load_pipe
+        head: Body = ()
+        if self.chip.features.l0c_to_ub:
+            pipe = Pipe.FIXPIPE if self.chip.features.fixpipe else Pipe.VECTOR
+            drained = ((Unit.L0C_ELEMENT, elements / chunks), (Unit.VECTOR_ISSUE, 1.0))
+            body: Body = (Compute(pipe, drained, fills=("tile",), uses=("c",)),)
+        else:  # the tile crosses to the vector cores through L2
+            nbytes = self.result.dtype.nbytes(m * n)
+            whole = Stream(self.operands.workspace, nbytes)
+            head = (
+                Transfer(Pipe.FIXPIPE, (whole.part(1),), ("ring",), ("c",), work=((Unit.L0C_ELEMENT, elements),)),
+                Compute(Pipe.VECTOR_SCALAR, FLAG, updates=("ring",)),
+            )
+            body = (Transfer(load_pipe, (whole.part(1 / (chunks * self.lanes)),), fills=("tile",), uses=("ring",)),)
+        if extra:
+            body = (Transfer(load_pipe, extra, fills=("extra",)), *body)
+        source = "tile"
+        if self.work.instructions:
+            body += (Compute(Pipe.VECTOR, self.work.vector(share), fills=("out",), uses=("tile", "extra")),)
+            source = "out"
+        body += (Transfer(Pipe.MTE3, self._parts(self._outputs(), share, rows, n), uses=(source,)),)
+        return head + loop(chunks, body)
+
+    @property
+    def vector_load_pipe(self) -> Pipe:
+        return Pipe.VECTOR_MTE2 if self.chip.cores.split else Pipe.MTE2
+
+    def _outputs(self) -> Sequence[Tensor]:
+        return self.operands.subgraph.outputs
+
+    def _streamed(self) -> list[Tensor]:
+        """Inputs that are too large to be a vector of the tile's columns, such as a residual."""
+        columns = self.product.n * self.product.b.copies
+        return [] if self.direct else [x for x in self.inputs if stored_elements(x) > 16 * round_up(columns, 16)]
+
+    def _parts(self, tensors: Sequence[Tensor], share: float, m: int, n: int) -> tuple[Part, ...]:
+        parts = []
+        for x in tensors:
+            if x.layout.format is not Format.ND:
+                run, aligned = x.dtype.nbytes(m * x.layout.c0), True
+            else:
+                inner, size = (m, self.product.m) if self.is_conv else (n, self.product.n)
+                run, aligned = x.dtype.nbytes(inner), x.dtype.nbytes(size) % BLOCK_BYTES == 0
+            parts.append(Stream(self.operands[x], x.nbytes, run, aligned).part(share))
+        return tuple(parts)

@@ -1,0 +1,119 @@
+"""Matmuls and convolutions as batches of M x K by K x N products."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from compiler.ir import DType, Format, Node, Tensor, ceil_div, round_up
+from compiler.ir.layout import FRACTAL, packed_groups
+from compiler.kernels.cube.shapes import is_transposed_conv
+from compiler.kernels.emit import BLOCK_BYTES
+from compiler.kernels.program import Unit
+from compiler.ops.windows import Window
+from compiler.target import Chip
+
+
+class Side(NamedTuple):
+    """One operand of the product. A tile of it is some rows of M, or columns of N, by some of K."""
+
+    tensor: Tensor
+    read_bytes: int
+    copies: int
+    """How many different matrices of it the batch has."""
+    density: Callable[[int], float]
+    """Bytes in memory per element of a tile with this many rows. Im2col makes it less than the element size."""
+    burst: Callable[[int, int], int]
+    """Contiguous bytes in a tile of these rows and this depth."""
+    aligned: bool = True
+    feed_unit: Unit = Unit.L0A_BYTE
+    feed_factor: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: DType
+    depth: int
+    """K per Cube cycle."""
+    a: Side
+    b: Side
+    k_multiple: int
+    """L1 is filled in multiples of this much of K."""
+
+    @property
+    def dequantises(self) -> bool:
+        """The weights are narrower than the Cube's operands, so the Vector unit expands them first."""
+        return self.dtype.is_float and not self.b.tensor.dtype.is_float
+
+
+def of_matmul(node: Node, chip: Chip) -> Product:
+    a, b, y = node.input(0), node.input(1), node.outputs[0]
+    transpose_a, transpose_b = node.attributes["transpose_a"], node.attributes["transpose_b"]
+    (m, n), k = y.shape[-2:], a.shape[-2 if transpose_a else -1]
+    batch, a_copies, b_copies = (math.prod(x.shape[:-2]) for x in (y, a, b))
+    b_bytes = b.nbytes
+    if len(b.shape) > len(y.shape):  # experts: rows are routed evenly, to as many as random routing would reach
+        batch = a_copies = max(1, round(b_copies * (1 - (1 - 1 / b_copies) ** m)))
+        m, b_bytes, b_copies = ceil_div(m, batch), b_bytes * batch // b_copies, batch
+    elif b_copies == 1 and not transpose_a and (a.layout.format is Format.ND or m % FRACTAL == 0):
+        batch, m, a_copies = 1, batch * m, 1
+    sides = (
+        _matrix(a, a.nbytes, a_copies, m * k, not transpose_a, Unit.L0A_BYTE, chip),
+        _matrix(b, b_bytes, b_copies, n * k, transpose_b, Unit.L0B_BYTE, chip),
+    )
+    depth = chip.depth(a.dtype, node.attributes["hf32"])
+    return Product(batch, m, n, k, a.dtype, depth, *sides, _c0(a.dtype))
+
+
+def of_conv(node: Node, chip: Chip) -> Product:
+    """Each image and each pack of groups is one product: output pixels by channels x window."""
+    x, w, y = node.input(0), node.input(1), node.outputs[0]
+    groups, window = node.attributes["groups"], Window.of(node.attributes, w.shape[2:])
+    inputs, outputs, taps = x.shape[1] // groups, y.shape[1] // groups, math.prod(window.kernel)
+    c0 = w.layout.c0 or _c0(x.dtype)
+    packed = packed_groups(groups, inputs, outputs, c0)
+    packs, m, n = ceil_div(groups, packed), math.prod(y.shape[2:]), packed * outputs
+    k = round_up(packed * inputs, c0) * taps
+    strides = (1,) * len(window.kernel) if is_transposed_conv(node) else window.strides
+    width, overlap = y.shape[-1], max(0, window.extents[-min(2, len(strides))] - strides[-min(2, len(strides))])
+    read_bytes = x.nbytes
+    if len(strides) > 1 and window.extents[-2] < strides[-2]:  # rows that no window sees are not loaded
+        read_bytes = ceil_div(read_bytes * window.extents[-2], strides[-2])
+    plain = read_bytes / (x.shape[0] * packs * m * k)
+    pixel_bytes = x.dtype.nbytes(x.layout.c0 or 1) * math.prod(x.shape[2:]) / m
+
+    def density(rows: int) -> float:
+        if rows >= m:
+            return plain
+        lines = max(rows / width, 1) if len(strides) > 1 else rows
+        return plain * (1 + overlap / (lines * strides[-min(2, len(strides))]))
+
+    unit = Unit.IM2COL_BYTE if taps > 1 or strides[-1] > 1 else Unit.L0A_BYTE
+    a = Side(x, read_bytes, x.shape[0] * packs, density, lambda rows, _: math.ceil(rows * pixel_bytes))
+    a = a._replace(feed_unit=unit, feed_factor=min(strides[-1], 8))
+    filter_density = max(w.nbytes / (packs * n * k), w.dtype.bits / 8)
+    b = Side(w, w.nbytes, packs, lambda _: filter_density, lambda rows, _: rows * BLOCK_BYTES, feed_unit=Unit.L0B_BYTE)
+    depth = chip.depth(x.dtype, node.attributes["hf32"])
+    return Product(x.shape[0] * packs, m, n, k, x.dtype, depth, a, b, _c0(x.dtype))
+
+
+def _c0(dtype: DType) -> int:
+    return BLOCK_BYTES * 8 // dtype.bits
+
+
+def _matrix(x: Tensor, read_bytes: int, copies: int, elements: int, k_last: bool, feed: Unit, chip: Chip) -> Side:
+    density = read_bytes / (copies * elements)
+
+    def burst(rows: int, depth: int) -> int:
+        inner, outer = (depth, rows) if k_last else (rows, depth)
+        if x.layout.format is not Format.ND:
+            whole = outer >= x.shape[-2]
+            return x.dtype.nbytes(round_up(outer, FRACTAL) * (inner if whole else x.layout.c0))
+        return x.dtype.nbytes(inner) if chip.features.nd_to_nz else min(BLOCK_BYTES, x.dtype.nbytes(inner))
+
+    aligned = x.layout.format is not Format.ND or x.dtype.nbytes(x.shape[-1]) % BLOCK_BYTES == 0
+    return Side(x, read_bytes, copies, lambda _: density, burst, aligned, feed)

@@ -1,0 +1,64 @@
+"""Which nodes can share one pass over their tiles."""
+
+from compiler.ir import Node
+from compiler.kernels.aicpu import aicpu_reason
+from compiler.kernels.kernel import Subgraph
+from compiler.kernels.vector_work import rows_of
+from compiler.ops import OPS, Family, Trait
+from compiler.target import Chip
+
+PRODUCT_FAMILIES = (Family.MATMUL, Family.CONV)
+VECTOR_FAMILIES = (Family.ELEMENTWISE, Family.NORM, Family.REDUCE, Family.POOL)
+_MAIN_FIRST = (*PRODUCT_FAMILIES, Family.POOL, Family.NORM, Family.REDUCE)
+
+
+def main_node(subgraph: Subgraph) -> Node:
+    """The node that decides the kernel's tiling, and gives it its name."""
+    nodes = [node for node in subgraph.nodes if OPS[node.op].family is not Family.VIEW] or subgraph.nodes
+    return next((node for family in _MAIN_FIRST for node in nodes if OPS[node.op].family is family), nodes[0])
+
+
+def structural_refusal(subgraph: Subgraph, chip: Chip) -> str | None:
+    if len(subgraph.nodes) == 1:
+        return None
+    main = main_node(subgraph)
+    family = OPS[main.op].family
+    by_family: dict[Family, list[Node]] = {}
+    for node in subgraph.nodes:
+        op = OPS[node.op]
+        by_family.setdefault(op.family, []).append(node)
+        if reason := aicpu_reason(node, chip):
+            return f"'{node.name}' runs on the AICPU: {reason}"
+        if Trait.MUTATES in op.traits:
+            return f"'{node.name}' writes its input"
+        if op.family not in (*VECTOR_FAMILIES, Family.VIEW) and (node is not main or family not in PRODUCT_FAMILIES):
+            return f"'{node.name}' ({node.op}) needs a tiling of its own"
+    by_rows = by_family.get(Family.NORM, []) + by_family.get(Family.REDUCE, [])
+    pools = by_family.get(Family.POOL, [])
+    if len({rows_of(node) for node in by_rows if node.input(0).elements}) > 1:
+        return "its reductions fold different rows"
+    if len(pools) + bool(by_rows) > 1:
+        return "a pool's windows cannot share tiles with another pool or a reduction"
+    if family not in PRODUCT_FAMILIES:
+        return None
+    if any(x.producer in subgraph.nodes for x in main.operands):
+        return f"the Cube reads the inputs of '{main.name}' from L1, which the Vector unit does not write"
+    result = main.outputs[0]
+    if any(y.elements > result.elements for node in subgraph.nodes for y in node.outputs):
+        return f"it makes more elements than the tiles of '{main.name}' hold"
+    if pools and family is Family.MATMUL:
+        return "a pool can only follow a convolution"
+    for node in by_rows:
+        rows = rows_of(node)
+        if family is Family.MATMUL and (rows.inner != 1 or rows.length != result.shape[-1]):
+            return f"the rows of '{node.name}' are not the rows of the product"
+        spatial = node.attributes.get("axes") == tuple(range(2, len(result.shape)))
+        if family is Family.CONV and not (
+            spatial and OPS[node.op].family is Family.REDUCE and not _feeds(node, subgraph)
+        ):
+            return f"'{node.name}' needs more of the image than one tile holds"
+    return None
+
+
+def _feeds(node: Node, subgraph: Subgraph) -> bool:
+    return any(user in subgraph.nodes for y in node.outputs for user, _ in y.uses)

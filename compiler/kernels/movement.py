@@ -1,0 +1,195 @@
+"""Kernels that move data: copies, transposes, format conversions, gathers and scatters."""
+
+import math
+from collections.abc import Callable
+
+from compiler.ir import Format, Node, Shape, Tensor, round_up
+from compiler.kernels.emit import BLOCK_BYTES, Operands
+from compiler.kernels.program import Access, Unit
+from compiler.kernels.streaming import Pipeline, Stream, runs
+from compiler.kernels.vector_work import VectorWork, stored_elements
+from compiler.ops import OPS, Family, Trait
+from compiler.target import Chip
+
+
+def copy(node: Node, operands: Operands, chip: Chip) -> Pipeline:
+    """The smaller side of a copy is contiguous; on the larger side it makes runs."""
+    work = VectorWork.of([node] if _has_mix(node) else [], chip)
+    inputs, outputs = operands.subgraph.inputs, operands.subgraph.outputs
+    source, result = node.input(0), node.outputs[0]
+    loads = [Stream(operands[x], x.nbytes) for x in node.operands]
+    stores = [Stream(operands[y], y.nbytes) for y in outputs]
+    if Trait.MUTATES in OPS[node.op].traits and source not in node.operands[1:]:
+        loads = loads[1:]
+        operands.touch(source, Access())
+    elif result.nbytes < source.nbytes:  # slices of the input
+        loads[:1] = [runs(operands[source], y.nbytes, *_run(y, source, node)) for y in outputs]
+        operands.touch(source, Access(sum(y.nbytes for y in outputs)))
+    elif result.nbytes > source.nbytes:  # inputs placed in the output; what they do not cover is filled or repeated
+        parts = [x for x in node.operands if len(x.shape) == len(result.shape)] or [source]
+        if sum(x.nbytes for x in parts) == result.nbytes:
+            stores = [runs(operands[result], x.nbytes, *_run(x, result, node)) for x in parts]
+        else:
+            stores = [runs(operands[result], result.nbytes, max(_run(source, result, node)[0], 8 * BLOCK_BYTES))]
+            work.add(Unit.UNARY_REPEAT, 1, result.nbytes)
+    loads, stores = ([_packed(s, work) for s in side if s.nbytes] for side in (loads, stores))
+    return Pipeline(max(map(stored_elements, outputs or inputs)), _merged(loads), _merged(stores), work, slots=2)
+
+
+def transpose(node: Node, operands: Operands, chip: Chip) -> Pipeline:
+    x, y = node.input(0), node.outputs[0]
+    work = VectorWork(chip.core.vector_bytes_per_cycle)
+    shape, perm = _coalesced(x.shape, node.attributes["perm"])
+    width = x.dtype.bits / 8
+    side = max(1, math.isqrt(int(chip.core.ub_bytes / 6 / width)))
+    read, written = (0, 0) if len(shape) < 2 else (shape[-1], shape[perm[-1]])
+    if read and perm[-1] == len(shape) - 1:  # the last axis stays: whole runs are gathered
+        load, store = runs(operands[x], x.nbytes, x.dtype.nbytes(read)), Stream(operands[y], y.nbytes)
+        load = _packed(load, work)
+    elif read:  # squares, or as near as the two axes allow, are turned over in UB, 16 x 16 at a time
+        columns = min(read, max(side, side * side // written))
+        rows = min(written, max(side, side * side // read))
+        adjacent = len(shape) - perm[-1] == 2 and perm[-2] == len(shape) - 1
+        load = runs(operands[x], x.nbytes, x.dtype.nbytes(columns), x.dtype.nbytes(read))
+        store = runs(operands[y], y.nbytes, x.dtype.nbytes(rows), x.dtype.nbytes(written))
+        load = Stream(*load[:2]) if adjacent and columns == read else load
+        store = Stream(*store[:2]) if adjacent and rows == written else store
+        padding = min(4, round_up(columns, 16) * round_up(rows, 16) / (columns * rows))
+        work.add(Unit.SHUFFLE_REPEAT, max(1, width / 2) + (not load.aligned) + (not store.aligned), x.nbytes * padding)
+        work.scalar_operations += x.elements / 256
+    else:
+        load, store = Stream(operands[x], x.nbytes), Stream(operands[y], y.nbytes)
+    if x.layout != y.layout:
+        work.add(Unit.SHUFFLE_REPEAT, 1, max(x.nbytes, y.nbytes))
+    return Pipeline(x.elements, [load], [store], work)
+
+
+def transdata(node: Node, operands: Operands, chip: Chip) -> Pipeline:
+    """Between ND and NZ, blocks are only reordered. The channel formats also need their blocks transposed."""
+    x, y = node.input(0), node.outputs[0]
+    work = VectorWork(chip.core.vector_bytes_per_cycle)
+    blocked = y if y.layout.format is not Format.ND else x
+    tile = chip.core.ub_bytes // 6
+    nbytes, width = max(x.nbytes, y.nbytes), x.dtype.bits / 8
+    if blocked.layout.format is Format.FRACTAL_NZ:
+        row = x.dtype.nbytes(blocked.shape[-1])
+        plain_run = min(row, max(BLOCK_BYTES, tile // 16))
+        blocked_run = min(max(1, tile // plain_run), blocked.shape[-2]) * BLOCK_BYTES
+        work.add(Unit.UNARY_REPEAT, 1, nbytes)
+        work.add(Unit.SHUFFLE_REPEAT, 2 * bool(row % BLOCK_BYTES), nbytes)
+    else:
+        filters = blocked.layout.format is Format.FRACTAL_Z
+        row = x.dtype.nbytes(math.prod(blocked.shape[1 if filters else 2 :]))
+        plain_run = min(row, max(BLOCK_BYTES, tile // 16))
+        blocked_run = 16 * BLOCK_BYTES if filters else tile
+        work.add(Unit.SHUFFLE_REPEAT, max(1, width / 2) * (2 if filters or row % BLOCK_BYTES else 1), nbytes)
+        work.scalar_operations += stored_elements(blocked) / 256 if filters else 0
+
+    def stream(tensor: Tensor) -> Stream:
+        if tensor.layout.format is not Format.ND:
+            return runs(operands[tensor], tensor.nbytes, blocked_run)
+        return runs(operands[tensor], tensor.nbytes, tensor.nbytes if plain_run == row else plain_run, row)
+
+    return Pipeline(stored_elements(blocked), [stream(x)], [stream(y)], work)
+
+
+def gather(node: Node, operands: Operands, chip: Chip) -> Pipeline:
+    data, result = node.input(0), node.outputs[0]
+    work = VectorWork.of([node] if _has_mix(node) else [], chip)
+    others = [Stream(operands[x], x.nbytes) for x in operands.subgraph.inputs if x is not data and x.nbytes]
+    operands.touch(data, Access(min(data.nbytes, result.nbytes)))
+    fetched = _indexed(operands[data], result, _run_elements(node, result), work)
+    if not fetched.aligned and data.nbytes <= 4 * result.nbytes:  # cheaper to bring it all in and pick in UB
+        work.scalar_operations = 0
+        work.add(Unit.GATHER_REPEAT, 1, 4 * result.elements)
+        fetched = Stream(operands[data], data.nbytes)
+        operands.touch(data, Access(data.nbytes))
+    stores = [Stream(operands[y], y.nbytes) for y in operands.subgraph.outputs]
+    return Pipeline(result.elements, [fetched, *others], stores, work)
+
+
+def scatter(node: Node, operands: Operands, chip: Chip) -> Pipeline:
+    """A reference op writes the updates alone; any other copies its input first."""
+    data, updates, result = node.input(0), node.operands[-1], node.outputs[0]
+    work = VectorWork(chip.core.vector_bytes_per_cycle)
+    loads = [Stream(operands[x], x.nbytes) for x in dict.fromkeys(node.operands[1:]) if x.nbytes]
+    stores = [_indexed(operands[result], updates, _run_elements(node, updates), work)]
+    if Trait.MUTATES in OPS[node.op].traits:
+        operands.touch(result, Access(written_bytes=min(updates.nbytes, result.nbytes)))
+        if data not in node.operands[1:]:
+            operands.touch(data, Access())
+    else:
+        loads.append(Stream(operands[data], data.nbytes))
+        stores.append(Stream(operands[result], result.nbytes))
+    return Pipeline(max(1, sum(stream.nbytes for stream in stores) // BLOCK_BYTES), loads, stores, work)
+
+
+def _has_mix(node: Node) -> bool:
+    mix = OPS[node.op].mix_for(node.attributes)
+    return mix != type(mix)()
+
+
+def _run_elements(node: Node, moved: Tensor) -> int:
+    """The elements that one index moves: the trailing axes that the data and the moved tensor share."""
+    data, indices = node.input(0), node.optional_input(1)
+    if indices is None or indices.shape == moved.shape:
+        return 1
+    if "axis" in node.attributes:
+        return max(1, math.prod(data.shape[node.attributes["axis"] + 1 :]))
+    return max(1, moved.elements // max(1, math.prod(indices.shape[:-1])))
+
+
+def _indexed(operand: int, moved: Tensor, run_elements: int, work: VectorWork) -> Stream:
+    work.scalar_operations += 2 * moved.elements / run_elements
+    return runs(operand, moved.nbytes, moved.dtype.nbytes(run_elements))
+
+
+def _run(part: Tensor, whole: Tensor, node: Node) -> tuple[int, int]:
+    """Bytes in each contiguous run that `part` makes inside `whole`, and between their starts."""
+    steps = node.attributes.get("steps") or (1,)
+    run = stride = part.layout.c0 if steps[-1] != 1 and part.layout.c0 else 1
+    if steps[-1] == 1:
+        for size, full in zip(reversed(part.storage_shape), reversed(whole.storage_shape)):
+            run, stride = run * size, stride * full
+            if size != full:
+                break
+    nbytes = part.dtype.nbytes(run)
+    return nbytes, nbytes if nbytes % BLOCK_BYTES else part.dtype.nbytes(stride)
+
+
+def _packed(stream: Stream, work: VectorWork) -> Stream:
+    """Runs that are not whole blocks are packed or spread in UB, and the shortest are moved with their neighbours."""
+    if stream.aligned:
+        return stream
+    work.add(Unit.SHUFFLE_REPEAT, 2, stream.nbytes * min(4, round_up(stream.run_bytes, BLOCK_BYTES) / stream.run_bytes))
+    return stream._replace(run_bytes=max(stream.run_bytes, BLOCK_BYTES))
+
+
+def _merged(streams: list[Stream]) -> list[Stream]:
+    totals: dict[Stream, int] = {}
+    for stream in streams:
+        key = stream._replace(nbytes=0)
+        totals[key] = totals.get(key, 0) + stream.nbytes
+    return [key._replace(nbytes=nbytes) for key, nbytes in totals.items()]
+
+
+def _coalesced(shape: Shape, perm: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """The same transpose without axes of one, and with axes that stay neighbours merged."""
+    kept = [axis for axis in range(len(shape)) if shape[axis] > 1]
+    groups: list[list[int]] = []
+    for axis in (kept.index(axis) for axis in perm if shape[axis] > 1):
+        if groups and groups[-1][-1] == axis - 1:
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
+    in_order = sorted(groups)
+    return [math.prod(shape[kept[axis]] for axis in group) for group in in_order], [*map(in_order.index, groups)]
+
+
+PIPELINES: dict[Family, Callable[[Node, Operands, Chip], Pipeline]] = {
+    Family.COPY: copy,
+    Family.TRANSPOSE: transpose,
+    Family.TRANSDATA: transdata,
+    Family.GATHER: gather,
+    Family.SCATTER: scatter,
+}

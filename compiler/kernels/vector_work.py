@@ -1,0 +1,171 @@
+"""The Vector and scalar instructions that nodes need. Any kernel can take this as its compute stage."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from compiler.ir import DType, Format, Node, Tensor, ceil_div, round_up
+from compiler.kernels.emit import BLOCK_BYTES, work
+from compiler.kernels.program import Unit, Work
+from compiler.ops import OPS, Family, Mix
+from compiler.target import Chip
+
+INT64_INSTRUCTIONS = 8
+"""The Vector unit has no 64-bit arithmetic: it splits words, works on the halves with a carry, and joins them."""
+SCALAR_OPERATIONS_PER_TILE = 8
+"""Addresses, lengths and flags of one trip round a tile loop."""
+
+
+class Rows(NamedTuple):
+    """A tensor seen as [outer, length, inner], with rows along the middle axis."""
+
+    outer: int
+    length: int
+    inner: int
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return self.outer * self.inner
+
+
+def rows_of(node: Node) -> Rows:
+    x = node.input(0)
+    shape = x.shape if OPS[node.op].family is not Family.NORM else node.outputs[0].shape
+    if "axes" not in node.attributes and "groups" in node.attributes:
+        count = shape[0] * node.attributes["groups"]
+        return Rows(count, x.elements // count, 1)
+    axes = node.attributes["axes"] if "axes" in node.attributes else (node.attributes["axis"],)
+    length, inner = math.prod(shape[axis] for axis in axes), math.prod(shape[max(axes, default=len(shape)) + 1 :])
+    if x.layout.format is Format.NC1HWC0 and 1 not in axes:
+        inner *= x.layout.c0
+    return Rows(max(1, stored_elements(x) // (length * inner)), length, inner)
+
+
+def stored_elements(tensor: Tensor) -> int:
+    return math.prod(tensor.storage_shape)
+
+
+@dataclass(slots=True)
+class VectorWork:
+    """Totals over the whole kernel. A tile takes its share of them, plus one issue of each instruction."""
+
+    repeat_bytes: float
+    amounts: defaultdict[Unit, float] = field(default_factory=lambda: defaultdict(float))
+    instructions: float = 0
+    scalar_operations: float = 0
+    temporary_bytes: float = 0
+    """UB that intermediate values take, were the whole tensor one tile."""
+
+    @staticmethod
+    def of(nodes: Iterable[Node], chip: Chip) -> "VectorWork":
+        total = VectorWork(chip.core.vector_bytes_per_cycle)
+        for node in nodes:
+            total.add_node(node, chip)
+        return total
+
+    def add(self, unit: Unit, instructions: float, nbytes: float) -> None:
+        self.amounts[unit] += instructions * nbytes / self.repeat_bytes
+        self.instructions += instructions
+
+    def add_per_row(self, rows: float, issues: float, scalar_operations: float) -> None:
+        """Work that cannot be batched across rows."""
+        self.amounts[Unit.VECTOR_ISSUE] += rows * issues
+        self.scalar_operations += rows * scalar_operations
+
+    def vector(self, share: float) -> Work:
+        amounts = {unit: amount * share for unit, amount in self.amounts.items()}
+        amounts[Unit.VECTOR_ISSUE] = amounts.get(Unit.VECTOR_ISSUE, 0) + self.instructions
+        return work(amounts)
+
+    def scalar(self, share: float) -> Work:
+        return ((Unit.SCALAR_OPERATION, SCALAR_OPERATIONS_PER_TILE + self.scalar_operations * share),)
+
+    def add_node(self, node: Node, chip: Chip) -> None:
+        op, result = OPS[node.op], node.outputs[0]
+        if op.family is Family.VIEW:
+            return
+        mix = op.mix_for(node.attributes)
+        elements = stored_elements(node.input(0) if op.family is Family.REDUCE else result)
+        large = [x for x in (*node.operands, *node.outputs) if 2 * stored_elements(x) > elements]
+        width = max(_compute_bytes(x.dtype, mix, chip) for x in large or [result])
+        nbytes = elements * width
+        if mix == Mix() and op.family is Family.ELEMENTWISE:  # a cast, in steps that halve or double the width
+            sizes = [max(x.dtype.bits, 8) for x in (node.input(0), result)]
+            self.add(Unit.UNARY_REPEAT, max(1, math.log2(max(sizes) // min(sizes))), elements * max(sizes) / 8)
+            return
+        self.add(Unit.UNARY_REPEAT, sum(x.dtype.bits < 8 * width for x in large), nbytes)
+        times = INT64_INSTRUCTIONS if width == 8 and op.family is not Family.POOL else 1
+        if op.family is Family.POOL:
+            times = math.prod(node.attributes["kernel"])
+            if result.layout.format is Format.ND:  # channels go last, and back
+                self.add(Unit.SHUFFLE_REPEAT, 2, nbytes + node.input(0).nbytes)
+        with_scalar = len(node.operands) == 2 and any(x.elements == 1 for x in node.operands)
+        self.add(Unit.UNARY_REPEAT, mix.unary * times, nbytes)
+        self.add(Unit.UNARY_REPEAT if with_scalar else Unit.BINARY_REPEAT, mix.binary * times, nbytes)
+        self.add(Unit.EXP_REPEAT, mix.exp * times, elements * max(width, 4))  # as many a cycle in fp16 as in fp32
+        self.add(Unit.DIV_REPEAT, mix.div * times, elements * max(width, 4))
+        self.add(Unit.GATHER_REPEAT, mix.gather, elements * 4)
+        self.scalar_operations += mix.scalar * elements
+        if op.family in (Family.NORM, Family.REDUCE):
+            self._add_rows(node, mix, width)
+        elif op.family is Family.ELEMENTWISE:
+            self._add_broadcasts(node, width)
+        if node.operands and node.input(0).layout != result.layout and node.input(0) in large:
+            self.add(Unit.SHUFFLE_REPEAT, 1, nbytes)
+        steps = mix.unary + mix.binary + mix.exp + mix.div + mix.reduce
+        self.temporary_bytes = max(self.temporary_bytes, nbytes * min(steps - 1, 2))
+
+    def _add_rows(self, node: Node, mix: Mix, width: int) -> None:
+        """A row is folded with elementwise instructions down to one repeat, which one slow instruction finishes."""
+        rows = rows_of(node)
+        x = node.input(0)
+        nbytes = rows.count * rows.length * width
+        if width == 8:
+            self.scalar_operations += rows.count * rows.length * mix.reduce
+        self.add(Unit.BINARY_REPEAT, mix.reduce, nbytes)
+        if rows.inner == 1:
+            self.add(Unit.REDUCE_REPEAT, mix.reduce, rows.count * self.repeat_bytes)
+            if rows.length * width > 2 * self.repeat_bytes and x.layout.format is Format.ND:
+                self.add_per_row(rows.count, mix.reduce, mix.reduce)
+        else:
+            lanes = ceil_div(rows.inner * width, int(self.repeat_bytes)) * self.repeat_bytes
+            self.amounts[Unit.BINARY_REPEAT] += (
+                mix.reduce * (rows.outer * rows.length * lanes - nbytes) / self.repeat_bytes
+            )
+        run = x.dtype.nbytes(rows.length if rows.inner == 1 else rows.inner)
+        if run % BLOCK_BYTES and x.layout.format is Format.ND:  # rows are padded to whole blocks, and packed again
+            self.add(Unit.SHUFFLE_REPEAT, 2, nbytes * min(2, round_up(run, BLOCK_BYTES) / run))
+
+    def _add_broadcasts(self, node: Node, width: int) -> None:
+        result = node.outputs[0]
+        if result.layout.format is not Format.ND:
+            return
+        for x in node.operands:
+            if 1 < x.elements < result.elements and len(x.shape) <= len(result.shape):
+                run, repeated = _inner_run(x.shape, result.shape)
+                if repeated:  # each value is read by the scalar unit and spread over its run
+                    self.add(Unit.UNARY_REPEAT, 1, result.elements * width)
+                    self.scalar_operations += result.elements // run if run * width >= BLOCK_BYTES else 0
+                    self.add(Unit.SHUFFLE_REPEAT, 2 * bool(run * width % BLOCK_BYTES), result.elements * width)
+                elif run * width % BLOCK_BYTES:
+                    self.add(Unit.SHUFFLE_REPEAT, 2, result.elements * width)
+
+
+def _compute_bytes(dtype: DType, mix: Mix, chip: Chip) -> int:
+    if dtype.is_float and dtype.bits < 32:
+        native = dtype is DType.FP16 or (dtype is DType.BF16 and chip.features.vector_bf16)
+        return 2 if native and not mix.fp32 else 4
+    return max(2, dtype.bits // 8)
+
+
+def _inner_run(shape: tuple[int, ...], full: tuple[int, ...]) -> tuple[int, bool]:
+    """The elements in the innermost axes that broadcast alike, and whether the operand is repeated along them."""
+    run, repeated = 1, None
+    for dim, size in zip(reversed((1,) * len(full) + shape), reversed(full)):
+        if size > 1:
+            if repeated is not None and repeated != (dim == 1):
+                break
+            run, repeated = run * size, dim == 1
+    return run, bool(repeated)
