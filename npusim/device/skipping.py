@@ -1,0 +1,81 @@
+"""The fast fidelity's core: the busiest one stands for all, and skips loop trips once their period repeats."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from compiler.kernels.program import Buffer
+from npusim.device.core import Core, Issued
+from npusim.device.fabric import Fabric
+from npusim.device.prices import Repeat, Step
+
+SAME_PERIOD = 0.005
+LONG_TRIP_TRANSFERS = 6
+"""A trip with this many transfers outlasts the buffers, so it settles in one; shorter ones are averaged in pairs."""
+MOST_WINDOWS = 6
+
+
+class _Mark(NamedTuple):
+    instruction: Issued
+    skipped_us: float
+
+    @property
+    def time_us(self) -> float:
+        return self.instruction.end_us + self.skipped_us
+
+
+class SkippingCore(Core):
+    """`crowd` lists (bytes, cores): until this core has moved that many bytes, that many cores are still at work."""
+
+    def __init__(
+        self, body: Repeat, buffers: Sequence[Buffer], fabric: Fabric, crowd: list[tuple[float, float]]
+    ) -> None:
+        super().__init__(body, buffers, fabric)
+        self.crowd = [*crowd[:-1], (math.inf, crowd[-1][1])]
+        self.skipped_us = 0.0
+
+    def _members(self, step: Step) -> float:
+        while self._issued_bytes >= self.crowd[0][0]:
+            self.crowd.pop(0)
+        return self.crowd[0][1] * step.lanes
+
+    def _paced_loop(self, repeat: Repeat) -> Iterator[Issued]:
+        window = 1 if repeat.transfers >= LONG_TRIP_TRANSFERS else 2
+        firsts: list[_Mark] = []
+        lasts: list[_Mark] = []
+        left = repeat.count
+        while left:
+            crowd, skipped_before = len(self.crowd), self.skipped_us
+            gate = yield from self._trip(repeat)
+            left -= 1
+            if not left:
+                break
+            assert self._last is not None
+            firsts.append(_Mark(gate, skipped_before if repeat.transfers else self.skipped_us))
+            lasts.append(_Mark(self._last, self.skipped_us))
+            yield gate
+            if crowd != len(self.crowd):
+                firsts, lasts = [], []
+            elif period_us := _period(firsts, lasts, window, max(repeat.pipe_us)):
+                same_crowd = (self.crowd[0][0] - self._issued_bytes) / repeat.nbytes if repeat.nbytes else math.inf
+                trips = int(min(left, max(0, same_crowd)))
+                left -= trips
+                self.skipped_us += trips * period_us
+                self._issued_bytes += trips * repeat.nbytes
+                firsts, lasts = [], []
+
+
+def _period(firsts: list[_Mark], lasts: list[_Mark], window: int, least_us: float) -> float | None:
+    """The time of a trip, once its start and its end advance alike. No trip is shorter than its busiest pipe."""
+    if len(firsts) < window + 2:
+        return None
+    ended = [mark for mark in lasts if mark.instruction.end_us < math.inf]
+    if len(ended) <= window:
+        return None
+    patient = len(firsts) < MOST_WINDOWS * window
+    if not patient:  # it wanders, so take the mean over the later half
+        window = max(1, len(ended) // 2)
+    periods = [(marks[-1].time_us - marks[-1 - window].time_us) / window for marks in (firsts, ended)]
+    if patient and max(*periods, least_us) - min(periods) > SAME_PERIOD * max(periods):
+        return None
+    return max(*periods, least_us)
