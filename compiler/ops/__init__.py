@@ -2,12 +2,15 @@
 
 from compiler.ops import (  # noqa: F401
     elementwise,
+    indexing,
     linear,
+    mathematical,
     movement,
     normalisation,
     pooling,
     quantised,
     reduction,
+    scans,
     topk,
     transformer,
 )

@@ -1,11 +1,13 @@
 """Ops that no model contains: only passes make them."""
 
+import dataclasses
 import math
 
 import numpy as np
 
 from compiler.ir import Attributes, DType, TensorType
-from compiler.ops.registry import Array, Family, Mix, Op, register
+from compiler.ops import movement  # noqa: F401
+from compiler.ops.registry import OPS, Array, Family, Mix, Op, register
 from compiler.ops.rules import require, same_size
 
 
@@ -21,19 +23,21 @@ def _confusion(attributes: Attributes, x: Array) -> Array:
 
 def _causal_mask(attributes: Attributes) -> Array:
     queries, keys = attributes["shape"]
-    return np.where(np.tri(queries, keys, keys - queries, dtype=bool), 0, -np.inf)
+    return np.tile(np.where(np.tri(queries, keys, keys - queries, dtype=bool), 0, -np.inf), (attributes["repeats"], 1))
 
 
 # A layout conversion that also reshapes to `shape`, permutes whole rows by `perm` and reshapes to `result_shape`.
 register(Op("ConfusionTranspose", Family.TRANSDATA, _infer_confusion, _confusion, "ConfusionTransposeD"))
-# What causal attention adds to its scores, for `shape` = (queries, keys).
+# What causal attention adds to its scores, for `shape` = (queries, keys), once for each of `repeats` stacked heads.
 register(
     Op(
         "CausalMask",
         Family.ELEMENTWISE,
-        lambda attributes: TensorType(attributes["dtype"], attributes["shape"]),
+        lambda a: TensorType(a["dtype"], (a["repeats"] * a["shape"][0], a["shape"][1])),
         _causal_mask,
         mix=Mix(unary=1),
-        defaults={"dtype": DType.FP32},
+        defaults={"dtype": DType.FP32, "repeats": 1},
     )
 )
+# Transpose under the name that it has where the permutation is compiled into the kernel.
+register(dataclasses.replace(OPS["Transpose"], name="TransposeD", cann_type=""))

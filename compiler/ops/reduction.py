@@ -36,9 +36,30 @@ def _position(find: Callable[..., Any]) -> Callable[..., Any]:
     return fold
 
 
+def _extreme(combine: np.ufunc, end: int) -> Callable[..., Any]:
+    """`end` picks the lowest (0) or highest (1) value of the dtype, which an empty set gives."""
+
+    def fold(x: Array, axis: tuple[int, ...], keepdims: bool) -> Any:
+        if x.dtype.kind in "iu":
+            ends: tuple[float, float] = (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        else:
+            ends = (False, True) if x.dtype == bool else (-np.inf, np.inf)
+        return combine.reduce(x, axis, keepdims=keepdims, initial=ends[end])
+
+    return fold
+
+
+def _log_sum_exp(x: Array, axis: tuple[int, ...], keepdims: bool) -> Array:
+    peak = np.nan_to_num(x.astype(np.result_type(x, np.float32)).max(axis, keepdims=True, initial=-np.inf), posinf=0)
+    y = np.log(np.exp(x - peak).sum(axis, keepdims=True)) + peak
+    return y if keepdims else y.squeeze(axis)
+
+
 reduction("ReduceSum", np.sum, Mix(reduce=1, fp32=True), "ReduceSumD")
 reduction("ReduceMean", np.mean, Mix(unary=1, reduce=1, fp32=True), "ReduceMeanD")
-reduction("ReduceMax", np.max, Mix(reduce=1), "ReduceMaxD")
-reduction("ReduceMin", np.min, Mix(reduce=1), "ReduceMinD")
+reduction("ReduceMax", _extreme(np.maximum, 0), Mix(reduce=1), "ReduceMaxD")
+reduction("ReduceMin", _extreme(np.minimum, 1), Mix(reduce=1), "ReduceMinD")
+reduction("ReduceProd", np.prod, Mix(binary=2, fp32=True), "ReduceProdD")
+reduction("ReduceLogSumExp", _log_sum_exp, Mix(binary=1, exp=1, reduce=2, fp32=True), "ReduceLogSumExp")
 reduction("ArgMax", _position(np.argmax), Mix(binary=4, reduce=2), "ArgMaxV2", DType.INT64, last=False)
 reduction("ArgMin", _position(np.argmin), Mix(binary=4, reduce=2), "ArgMin", DType.INT64, last=False)

@@ -45,6 +45,7 @@ class Trait(Flag):
     POINTWISE = auto()  # an output element depends on the same (broadcast) position of each input alone
     FIXPIPE = auto()  # FixPipe can apply it while copying out of L0C
     NEEDS_FP32 = auto()  # mixed precision leaves it wide
+    DATA_SIZED = auto()  # the size of a result depends on the data; see `indexing`
 
 
 @dataclass(frozen=True, slots=True)

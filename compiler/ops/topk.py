@@ -33,3 +33,13 @@ _DEFAULTS = {"largest": True, "sorted": True, "indices_dtype": DType.INT64}
 register(Op("TopK", Family.AICPU, _infer, _top, mix=Mix(scalar=8), defaults=_DEFAULTS))
 register(Op("TopKV2", Family.SORT, _infer, _top, defaults={**_DEFAULTS, "indices_dtype": DType.INT32}))
 register(Op("TopKD", Family.SORT, _infer, _top, defaults={**_DEFAULTS, "indices_dtype": DType.INT32}))
+# Sort orders the whole axis, and also returns the indices.
+register(
+    Op(
+        "Sort",
+        Family.SORT,
+        lambda attributes, x: _infer({**attributes, "k": x.shape[attributes["axis"]]}, x),
+        lambda attributes, x: _top({**attributes, "k": x.shape[attributes["axis"]]}, x),
+        defaults={**_DEFAULTS, "largest": False},
+    )
+)

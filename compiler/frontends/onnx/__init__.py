@@ -1,0 +1,34 @@
+"""The ONNX frontend. `converters/` has a module for each family of ops."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx
+
+from compiler.frontends.onnx import converters  # noqa: F401
+from compiler.frontends.onnx.call import CONVERTERS
+from compiler.frontends.onnx.files import ModelFile, read_model
+from compiler.frontends.onnx.importer import Importer
+from compiler.ir import Graph, Shape
+from compiler.ops import Array
+
+__all__ = ["load", "supported_ops"]
+
+
+def load(
+    source: str | os.PathLike[str] | onnx.ModelProto,
+    input_shapes: Mapping[str, Shape] | None = None,
+    *,
+    shape_operands: Mapping[str, Array] | None = None,
+) -> Graph:
+    """Import a model. `shape_operands` holds values of inputs, each used only where it decides a shape or an axis."""
+    file = ModelFile(source) if isinstance(source, onnx.ModelProto) else read_model(Path(source))
+    return Importer(file, shape_operands or {}).run(input_shapes or {})
+
+
+def supported_ops() -> list[str]:
+    """The ONNX ops that can be imported. One outside the standard domain is written `domain.Name`."""
+    return sorted(CONVERTERS, key=lambda name: ("." in name, name))
