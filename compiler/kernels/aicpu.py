@@ -1,7 +1,7 @@
 """Ops that have no AI Core kernel run as plain loops on one AICPU core."""
 
 from compiler.ir import DType, Node
-from compiler.kernels.cube.shapes import useful_macs
+from compiler.kernels.cube.shapes import cube_dtype, useful_macs
 from compiler.kernels.emit import Operands
 from compiler.kernels.program import Blocks, Buffer, Compute, Engine, Memory, Part, Phase, Pipe, Transfer, Unit
 from compiler.ops import OPS, Family
@@ -18,8 +18,8 @@ def aicpu_reason(node: Node, chip: Chip) -> str | None:
     family = OPS[node.op].family
     if family is Family.AICPU:
         return f"{node.op} has no AI Core kernel"
-    if family in _CUBE_FAMILIES and not chip.depth(node.input(0).dtype):
-        return f"the Cube of {chip.name} has no {node.input(0).dtype}"
+    if family in _CUBE_FAMILIES and not chip.depth(cube_dtype(node)):
+        return f"the Cube of {chip.name} has no {cube_dtype(node)}"
     if family in _ARITHMETIC_FAMILIES and any(x.dtype is DType.FP64 for x in (*node.operands, *node.outputs)):
         return "the Vector unit has no fp64"
     return None

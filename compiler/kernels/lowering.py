@@ -10,7 +10,7 @@ from compiler.kernels import aicpu, movement, sort, vector
 from compiler.kernels.cube import product
 from compiler.kernels.cube.attention import AttentionEmitter
 from compiler.kernels.cube.emitter import ProductEmitter
-from compiler.kernels.cube.shapes import useful_macs
+from compiler.kernels.cube.shapes import cube_dtype, useful_macs
 from compiler.kernels.emit import Operands
 from compiler.kernels.fusion import PRODUCT_FAMILIES, main_node, structural_refusal
 from compiler.kernels.kernel import Kernel, Subgraph
@@ -120,7 +120,7 @@ def _lower(subgraph: Subgraph, chip: Chip) -> Kernel:
     main, operands = main_node(subgraph), Operands(subgraph)
     phase, tiling = _emit(main, operands, chip)
     on_cube = phase.engine is not Engine.AI_CPU and OPS[main.op].family in (*PRODUCT_FAMILIES, Family.ATTENTION)
-    dtype = (main.operands or main.outputs)[0].dtype
+    dtype = cube_dtype(main) if on_cube else (main.operands or main.outputs)[0].dtype
     return Kernel(
         type=cann_type(main),
         ops=tuple(cann_type(node) for node in subgraph.nodes),

@@ -142,6 +142,10 @@ class Timing(Section):
     flag_cycles: Cost = 200.0
     aicpu_start_us: Cost = 70.0
     aicpu_operation_ns: Rate = 1.0
+    # How replay sets the scene for a kernel measured inside a model, or in a loop timed by events.
+    in_model_hit_share: Share = 0.7
+    in_model_rewrite_share: Share = 0.7
+    timer_gap_us: Cost = 2.0
 
 
 class Chip(Section):

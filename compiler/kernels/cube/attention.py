@@ -8,7 +8,7 @@ import math
 from compiler.ir import Node, ceil_div, round_up
 from compiler.kernels.cube.emitter import cube_steps
 from compiler.kernels.cube.epilogue import FLAG
-from compiler.kernels.cube.shapes import attention_sizes
+from compiler.kernels.cube.shapes import attention_sizes, visible_keys
 from compiler.kernels.emit import BLOCK_BYTES, Operands, deal, even_size, in_sequence, loop, pieces, too_small, work
 from compiler.kernels.program import Access, Body, Buffer, Compute, Engine, Memory, Part, Phase, Pipe, Transfer, Unit
 from compiler.kernels.vector_work import VectorWork
@@ -35,6 +35,7 @@ class AttentionEmitter:
         # A few queries from all the heads that share a key head go into one block.
         group = self.heads // self.key_heads
         self.folded = group if self.queries < 16 else 1
+        self._seen_keys = max(1, visible_keys(node, 0, self.queries)) if node.attributes["causal"] else self.keys
         self.rows, self.block = self._tile_sizes()
 
     def __str__(self) -> str:
@@ -67,7 +68,7 @@ class AttentionEmitter:
             first = 0 if rows == self.rows else self.queries * self.folded // self.rows
             items += [(sequences * blocks, rows, keys) for blocks, keys in self._key_lengths(first, count, sequences)]
         # With too few blocks for the cores, the keys are split as well, and the partial results added up in memory.
-        self.splits = max(1, min(self.cores // (2 * sum(item[0] for item in items)) * 2, self.keys // self.block))
+        self.splits = max(1, min(self.cores // (2 * sum(item[0] for item in items)) * 2, self._seen_keys // self.block))
         items.sort(key=lambda item: -item[1] * item[2])
         bodies = [
             (count * self.splits, self._queries(rows, ceil_div(keys, self.splits))) for count, rows, keys in items
@@ -77,7 +78,8 @@ class AttentionEmitter:
         for x in {self.k, self.v} - {self.q}:
             sweeps = ceil_div(self.queries * self.heads // self.key_heads, self.rows * self.cores)
             between = (self.k.nbytes + self.v.nbytes) // (self.batch * self.key_heads)
-            self.operands.touch(x, Access(x.nbytes, rereads=((x.nbytes * (sweeps - 1), between),)))
+            nbytes = x.nbytes * self._seen_keys // self.keys
+            self.operands.touch(x, Access(nbytes, rereads=((nbytes * (sweeps - 1), between),)))
         padded, row_bytes = round_up(self.rows, 16), round_up(self.head, 16) * self.width
         buffers = (
             Buffer("q", Memory.L1, padded * row_bytes, 1),
@@ -95,14 +97,13 @@ class AttentionEmitter:
     def _key_lengths(self, first: int, count: int, sequences: int) -> list[tuple[int, int]]:
         """(query blocks, keys that each sees) for `count` blocks from the `first`."""
         if not self.node.attributes["causal"] or self.folded > 1:
-            return [(count, self.keys)]
+            return [(count, self._seen_keys)]
         bands = CAUSAL_BANDS if sequences * count < 4 * self.cores else 1
         result, start = [], first
         for times, blocks in pieces(count, ceil_div(count, bands)):
             for _ in range(times):
-                ends = ((index + 1) * self.rows for index in range(start, start + blocks))
-                seen = sum(min(self.keys, max(1, end + self.keys - self.queries)) for end in ends)
-                result.append((blocks, ceil_div(seen, blocks)))
+                seen = sum(visible_keys(self.node, i * self.rows, self.rows) for i in range(start, start + blocks))
+                result.append((blocks, max(1, ceil_div(seen, blocks))))
                 start += blocks
         return result
 

@@ -82,13 +82,13 @@ class ProductEmitter:
     def _tile(self, m: int, n: int, loads: str) -> Body:
         scalar = Compute(Pipe.SCALAR, ((Unit.SCALAR_OPERATION, SCALAR_OPERATIONS_PER_TILE),), fills=("l1",))
         body: Body = (Compute(Pipe.CUBE, ((Unit.CUBE_ISSUE, 1.0),), fills=("c",)),)
-        vectors = self.epilogue.vectors(n)
+        vectors = self.epilogue.vectors(m, n)
         for count, k in pieces(self.product.k, self.tiling.k_l1):
             parts = tuple(self._part(side, rows, k) for name, side, rows in self._sides(m, n) if name in loads)
             before: Body = ()
             if self.product.dequantises and "b" in loads:
                 before, parts = self._dequantise(parts[-1], n * k), (*parts[:-1], self._from_ring(n * k))
-            parts += tuple(Stream(part.operand, part.nbytes).part(k / self.product.k) for part in vectors)
+            parts += tuple(stream.part(k / self.product.k) for stream in vectors)
             load = Transfer(Pipe.MTE2, parts, uses=("weights",) if before else (), updates=("l1",))
             body += loop(count, (*before, scalar, load, *self._accumulate(m, n, k)))
         return body + self.epilogue.emit(m, n)

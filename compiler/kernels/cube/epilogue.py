@@ -81,10 +81,14 @@ class Epilogue:
             Buffer("kept", Memory.UB, kept + int(self.chunk * self.work.temporary_bytes / self.elements), 1),
         )
 
-    def vectors(self, n: int) -> tuple[Part, ...]:
-        """Biases and scales for `n` columns, which ride along with the first load of a tile."""
-        share = n / (self.product.n * (self.product.b.copies if self.is_conv else 1))
-        return tuple(Stream(self.operands[x], x.nbytes).part(share) for x in self.inputs if x not in self._streamed())
+    def vectors(self, m: int, n: int) -> list[Stream]:
+        """A tile's part of the biases and scales, which rides along with its loads into L1."""
+        streams = []
+        for x in self.inputs:
+            if x not in self._streamed():
+                columns = min(x.nbytes, x.dtype.nbytes(n))
+                streams.append(Stream(self.operands[x], max(columns, ceil_div(x.nbytes * m * n, self.elements))))
+        return streams
 
     def emit(self, m: int, n: int) -> Body:
         share = m * n / self.elements

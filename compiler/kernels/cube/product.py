@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from compiler.ir import DType, Format, Node, Tensor, ceil_div, round_up
 from compiler.ir.layout import FRACTAL, packed_groups
-from compiler.kernels.cube.shapes import is_transposed_conv
+from compiler.kernels.cube.shapes import cube_dtype, is_transposed_conv
 from compiler.kernels.emit import BLOCK_BYTES
 from compiler.kernels.program import Unit
 from compiler.ops.windows import Window
@@ -74,7 +74,8 @@ def of_conv(node: Node, chip: Chip) -> Product:
     x, w, y = node.input(0), node.input(1), node.outputs[0]
     groups, window = node.attributes["groups"], Window.of(node.attributes, w.shape[2:])
     inputs, outputs, taps = x.shape[1] // groups, y.shape[1] // groups, math.prod(window.kernel)
-    c0 = w.layout.c0 or _c0(x.dtype)
+    dtype = cube_dtype(node)
+    c0 = w.layout.c0 or _c0(dtype)
     packed = packed_groups(groups, inputs, outputs, c0)
     packs, m, n = ceil_div(groups, packed), math.prod(y.shape[2:]), packed * outputs
     k = round_up(packed * inputs, c0) * taps
@@ -97,8 +98,8 @@ def of_conv(node: Node, chip: Chip) -> Product:
     a = a._replace(feed_unit=unit, feed_factor=min(strides[-1], 8))
     filter_density = max(w.nbytes / (packs * n * k), w.dtype.bits / 8)
     b = Side(w, w.nbytes, packs, lambda _: filter_density, lambda rows, _: rows * BLOCK_BYTES, feed_unit=Unit.L0B_BYTE)
-    depth = chip.depth(x.dtype, node.attributes["hf32"])
-    return Product(x.shape[0] * packs, m, n, k, x.dtype, depth, a, b, _c0(x.dtype))
+    depth = chip.depth(dtype, node.attributes["hf32"])
+    return Product(x.shape[0] * packs, m, n, k, dtype, depth, a, b, _c0(dtype))
 
 
 def _c0(dtype: DType) -> int:

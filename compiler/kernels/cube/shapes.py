@@ -2,12 +2,26 @@
 
 import math
 
-from compiler.ir import Node
+from compiler.ir import DType, Node
 from compiler.ops import OPS, Family
 
 
 def is_transposed_conv(node: Node) -> bool:
     return "output_padding" in node.attributes
+
+
+def cube_dtype(node: Node) -> DType:
+    """Its first input's dtype, except that 8-bit pixels become the filter's floats on their way into L1."""
+    first, second = node.input(0).dtype, node.input(1).dtype
+    return second if second.is_float and not first.is_float else first
+
+
+def visible_keys(node: Node, first: int, queries: int) -> int:
+    """How many keys are seen by any of these consecutive queries."""
+    _, _, _, all_queries, keys = attention_sizes(node)
+    window = node.attributes.get("window") or keys
+    end = keys - all_queries + first + queries if node.attributes["causal"] else keys
+    return max(0, min(end, keys, window + queries - 1))
 
 
 def attention_sizes(node: Node) -> tuple[int, int, int, int, int]:
@@ -26,7 +40,11 @@ def useful_macs(node: Node) -> int:
         return positions.elements * int(math.prod(node.input(1).shape[1:]))
     if family is Family.ATTENTION:
         batch, heads, _, queries, keys = map(int, attention_sizes(node))
-        seen = min(queries, keys)
-        pairs = seen * keys - seen * (seen - 1) // 2 if node.attributes["causal"] else queries * keys
+        pairs = queries * keys
+        if node.attributes["causal"]:  # the last query sees all that its window holds, and each before it one less
+            window = min(keys, node.attributes.get("window") or keys)
+            full = min(queries, keys - window + 1)
+            rest = min(queries - full, window - 1)
+            pairs = full * window + rest * (2 * window - rest - 1) // 2
         return batch * heads * pairs * int(node.input(0).shape[3] + result.shape[3])
     return 0

@@ -1,0 +1,81 @@
+"""Timing kernels on their own, with L2 in the state in which a profile measured them."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from compiler.ir import Tensor
+from compiler.kernels import Kernel, Lowering, Subgraph
+from compiler.kernels.program import Access, Pipe, TileProgram
+from compiler.target import Chip
+from npusim.device.jobs import Span
+from npusim.device.l2 import L2Cache, Residency, surviving_share
+from npusim.device.rehearsal import rehearse
+
+Launch = tuple[TileProgram, Residency]
+
+
+class Measured(NamedTuple):
+    duration_us: float
+    pipe_us: dict[Pipe, float]
+    kernels: list[Kernel]
+
+
+class Bench:
+    def __init__(self, chip: Chip) -> None:
+        self.chip, self.lowering = chip, Lowering(chip)
+
+    def measure(self, subgraphs: Sequence[Subgraph], cache: str = "", timer: str = "profiler") -> Measured:
+        kernels = [self.lowering.lower(subgraph) for subgraph in subgraphs]
+        duration_us = self.chip.timing.timer_gap_us * (timer == "events")
+        pipe_us: dict[Pipe, float] = {}
+        for program, residency in launches(subgraphs, kernels, cache, self.chip):
+            rehearsal = rehearse(program, residency, self.chip)
+            duration_us += rehearsal.duration_us
+            for pipe, time_us in rehearsal.stats.pipe_us.items():
+                pipe_us[pipe] = pipe_us.get(pipe, 0.0) + time_us
+        return Measured(duration_us, pipe_us, kernels)
+
+
+def launches(subgraphs: Sequence[Subgraph], kernels: Sequence[Kernel], cache: str, chip: Chip) -> list[Launch]:
+    """Each kernel's program with what L2 does for it. `cache` is cold, warm, rotate:N, or empty inside a model."""
+    pairs = [(subgraph, kernel.program) for subgraph, kernel in zip(subgraphs, kernels)]
+    if cache == "cold":
+        return list(_from_empty(pairs, chip))
+    touched = {x: access for subgraph, program in pairs for x, access in zip(_tensors(subgraph), program.accesses)}
+    footprint = sum(map(_bytes, touched.values()))
+    copies = int(cache.partition(":")[2] or 1)
+    weights = sum(_bytes(access) for x, access in touched.items() if x.constant)
+    kept = surviving_share(footprint, chip)
+    if cache:  # a loop: all comes round again after one footprint, and each copy of the weights after all of them
+        weights_kept = surviving_share(copies * weights + footprint - weights, chip)
+        inputs_kept = outputs_kept = kept
+    else:  # a producer may have left the inputs in L2, and the outputs may reuse lines that are dirty already
+        weights_kept = 0.0
+        inputs_kept, outputs_kept = kept * chip.timing.in_model_hit_share, kept * chip.timing.in_model_rewrite_share
+    result = []
+    for subgraph, program in pairs:
+        hits = [weights_kept if x.constant else kept if x.producer else inputs_kept for x in subgraph.inputs]
+        hits += [0.0] * (len(program.accesses) - len(hits))
+        written = sum(access.written_bytes for access in program.accesses[:-1])
+        result.append((program, Residency(tuple(hits), written * (1 - outputs_kept))))
+    return result
+
+
+def _from_empty(pairs: list[tuple[Subgraph, TileProgram]], chip: Chip) -> Iterable[Launch]:
+    l2, address = L2Cache(chip), 0
+    spans: dict[Tensor, Span] = {}
+    for subgraph, program in pairs:
+        for x in _tensors(subgraph):
+            if x not in spans:
+                spans[x] = Span(address, x.nbytes)
+                address += x.nbytes
+        workspace = Span(-program.accesses[-1].written_bytes, program.accesses[-1].written_bytes)
+        yield program, l2.run(program.accesses, [*(spans[x] for x in _tensors(subgraph)), workspace])
+
+
+def _tensors(subgraph: Subgraph) -> tuple[Tensor, ...]:
+    return *subgraph.inputs, *subgraph.outputs
+
+
+def _bytes(access: Access) -> int:
+    return access.read_bytes + access.written_bytes
