@@ -26,10 +26,11 @@ _IN_FIXPIPE = ("Cast", "Quantize", "Dequantize")
 def partition(graph: Graph, lowering: kernels.Lowering, options: Options, log: Log) -> list[Subgraph]:
     """Subgraphs in topological order that cover the sorted graph. A view is a subgraph of its own."""
     partitioner = _Partitioner(graph, lowering, log)
-    if "ub_fusion" in enabled_passes(options):
+    enabled = enabled_passes(options)
+    if {"ub_fusion", "ub_cube_fusion"} <= enabled:
         partitioner.follow_cube_ops()
-        if lowering.chip.features.ub_fusion:
-            partitioner.join_elementwise_ops()
+    if {"ub_fusion", "ub_elementwise_fusion"} <= enabled and lowering.chip.features.ub_fusion:
+        partitioner.join_elementwise_ops()
     return partitioner.subgraphs()
 
 

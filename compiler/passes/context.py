@@ -21,6 +21,10 @@ class Pass(NamedTuple):
     """The lowest optimisation level that runs it."""
     required: bool = False
     """The chip cannot run a graph without it, so it cannot be switched off."""
+    section: str | None = None
+    """The section of atc's fusion switch file that holds it."""
+    cann_names: tuple[str, ...] = ()
+    """The rules of CANN that it models."""
 
 
 class Context:
@@ -28,6 +32,8 @@ class Context:
         self.graph, self.chip, self.options, self.log, self.enabled = graph, chip, options, log, enabled
         self.stage = ""
         self.has_writes = any(mutates(node) for node in graph.nodes)
+        self.memo: dict[Any, Any] = {}
+        """Results that a pass would otherwise work out again for each match."""
         self._sorted = False
         self._edited: dict[Node, None] = {}
 

@@ -27,8 +27,8 @@ def _refusal(context: Context, node: Node) -> str | None:
         return "it is marked to be kept"
     if OPS[node.op].traits & (Trait.STATEFUL | Trait.MUTATES):
         return "it has side effects"
-    if node.op == "Dequantize":
-        return "quantised weights stay quantised"
+    if Trait.DATA_SIZED in OPS[node.op].traits:
+        return "the size of its result depends on the values"
     if node.after or node.before:
         return "it has control edges"
     return "an in-place op writes its input or result" if context.touches_overwritten(node) else None

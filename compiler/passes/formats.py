@@ -53,7 +53,7 @@ def assign_formats(context: Context) -> None:
             if tensor and tensor.layout != wanted.get(position, ND):
                 graph.set_input(node, position, converted(tensor, wanted.get(position, ND), node))
         for result in node.outputs if layout != ND else ():
-            if not context.is_overwritten(result):
+            if mutates(node) or not context.is_overwritten(result):
                 result.layout = layout
                 context.edited(node)
     for name, tensor in graph.outputs.items():
@@ -69,17 +69,15 @@ def _choose(context: Context, node: Node) -> Choice:
         return _matmul(context, node) if family is Family.MATMUL else _window(context, node)
     if node.op == "TransData":
         return {0: node.input(0).layout}, node.outputs[0].layout
+    if mutates(node):
+        return {0: node.input(0).layout}, node.input(0).layout
     leader = next((x for x in node.operands if x.layout != ND and not x.constant), None)
-    if leader is None or mutates(node) or "format_propagation" not in context.enabled:
+    if leader is None or "format_propagation" not in context.enabled:
         return _PLAIN
     if context.is_overwritten(node.outputs[0]) or kernels.aicpu_reason(node, context.chip):
         return _PLAIN
     if is_view(node):
-        stays = len(node.outputs[0].shape) >= 2 and leader.layout.format is not Format.FRACTAL_Z
-        if stays and same_storage(leader, dataclasses.replace(node.outputs[0], layout=leader.layout)):
-            if not is_row_major(leader) or len(node.outputs[0].shape) > 2:
-                return {0: leader.layout}, leader.layout
-        return ({0: leader.layout}, ND) if is_row_major(leader) else _PLAIN
+        return _view(leader, node.outputs[0])
     if Trait.POINTWISE in OPS[node.op].traits or node.op in (*_PER_CHANNEL, "TensorMove") or _is_gate(node):
         return _elementwise(context, node)
     works_in = _works_in_channel_blocks if leader.layout.format is Format.NC1HWC0 else _works_in_fractals
@@ -87,6 +85,13 @@ def _choose(context: Context, node: Node) -> Choice:
         return _PLAIN
 
     return dict.fromkeys(range(_data_inputs(node)), leader.layout), leader.layout
+
+
+def _view(x: Tensor, view: Tensor) -> Choice:
+    if is_row_major(x) and x.shape != view.shape:
+        return {0: x.layout}, ND
+    stays = len(view.shape) >= 2 and same_storage(x, dataclasses.replace(view, layout=x.layout))
+    return ({0: x.layout}, x.layout) if stays else _PLAIN
 
 
 def _is_gate(node: Node) -> bool:

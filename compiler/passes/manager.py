@@ -3,17 +3,23 @@
 from compiler.ir import Graph
 from compiler.options import Log, Options
 from compiler.passes.context import Context
+from compiler.passes.dump import Dump
 from compiler.passes.selection import all_passes, enabled_passes
 from compiler.target import Chip
 
 
 def optimise(graph: Graph, chip: Chip, options: Options, log: Log) -> None:
     """Edit the graph in place into what the chip runs, and leave it sorted."""
-    context = Context(graph, chip, options, log, enabled_passes(options))
+    context = Context(graph, chip, options, log, enabled_passes(options, log))
     context.finish_pass()
+    dump = Dump(options.dump_passes, graph) if options.dump_passes is not None else None
     for step in all_passes(options):
-        if step.run and step.name in context.enabled:
-            context.stage = step.name
+        if step.run is None:
+            continue
+        context.stage = step.name
+        if step.name in context.enabled:
             step.run(context)
-            context.finish_pass()
+        changed = context.finish_pass()
+        if dump:
+            dump.after(step.name, graph, changed, step.name in context.enabled)
     context.sorted_nodes()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from compiler.errors import ModelError
+from compiler.errors import ModelError, OptionError
 from compiler.ir import Node, Tensor
 from compiler.ir.constant import Dims
 from compiler.ops import Array, Trait, lookup
@@ -17,6 +17,8 @@ Bindings = dict[Any, Tensor]
 class Pattern:
     roots: tuple[str, ...] = ()
     """The ops whose result it can match."""
+    ops: tuple[str, ...] = ()
+    """Every op that it names."""
 
     def bind(self, candidate: Tensor, bound: Bindings) -> Iterator[Bindings]:
         """Each way in which `candidate` matches, as `bound` extended."""
@@ -35,6 +37,7 @@ class _Leaf(Pattern):
 class _Op(Pattern):
     def __init__(self, types: tuple[str, ...], inputs: tuple[Pattern, ...], name: str | None, wanted: Any) -> None:
         self.roots, self.inputs, self.name, self.wanted = types, inputs, name, wanted
+        self.ops = tuple(dict.fromkeys([*types, *(type_ for pattern in inputs for type_ in pattern.ops)]))
 
     def bind(self, candidate: Tensor, bound: Bindings) -> Iterator[Bindings]:
         node = candidate.producer
@@ -54,6 +57,7 @@ class _Either(Pattern):
     def __init__(self, choices: tuple[Pattern, ...]) -> None:
         self.choices = choices
         self.roots = tuple(dict.fromkeys(root for choice in choices for root in choice.roots))
+        self.ops = tuple(dict.fromkeys(type_ for choice in choices for type_ in choice.ops))
 
     def bind(self, candidate: Tensor, bound: Bindings) -> Iterator[Bindings]:
         for choice in self.choices:
@@ -95,6 +99,8 @@ def op(type: str | tuple[str, ...], *inputs: Pattern, name: str | None = None, *
 
     The inputs of a commutative op match in either order.
     """
+    if not all(isinstance(pattern, Pattern) for pattern in inputs):
+        raise OptionError(f"The inputs of op({type!r}) must be patterns, such as tensor('x') or constant(value=1).")
     return _Op((type,) if isinstance(type, str) else type, inputs, name, attributes)
 
 

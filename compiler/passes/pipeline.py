@@ -1,42 +1,95 @@
 """The passes, in the order in which they run."""
 
+from collections.abc import Callable
+
 from compiler.passes.aipp import take_pixels
+from compiler.passes.attention_decomposition import decompose_attention
 from compiler.passes.common_subexpressions import eliminate_common_subexpressions
-from compiler.passes.context import Pass
+from compiler.passes.context import Context, Pass
 from compiler.passes.folding import fold_constants
 from compiler.passes.formats import assign_formats
 from compiler.passes.fusions.activations import fuse_gelu, fuse_silu, fuse_swiglu
+from compiler.passes.fusions.attention import fuse_attention
 from compiler.passes.fusions.bias import fuse_bias
 from compiler.passes.fusions.convolution import fuse_batch_norm, fuse_padding
 from compiler.passes.fusions.matmul_transpose import fold_transposes
 from compiler.passes.fusions.norms import fuse_add_norm, fuse_layer_norm, fuse_rms_norm
+from compiler.passes.fusions.rotary import fuse_rotary
+from compiler.passes.fusions.siblings import fuse_conv_relu_siblings, fuse_conv_siblings, fuse_matmul_siblings
+from compiler.passes.input_copies import remove_input_copies
 from compiler.passes.precision import lower_precision
 from compiler.passes.pruning import prune
 from compiler.passes.simplification import simplify
+from compiler.passes.switch_file import GRAPH_FUSION, UB_FUSION
+from compiler.passes.tensor_moves import remove_tensor_moves
+from compiler.passes.topk import rewrite_topk
 from compiler.passes.transdata import remove_transdata
 from compiler.passes.write_order import order_writes
 
+
+def _required(name: str, description: str, run: Callable[[Context], None]) -> Pass:
+    return Pass(name, description, run, level=1, required=True)
+
+
+def _fusion(name: str, description: str, run: Callable[[Context], None], cann: str = "", on: bool = True) -> Pass:
+    return Pass(name, description, run, on, section=GRAPH_FUSION, cann_names=tuple(cann.split()))
+
+
+def _ub_fusion(name: str, description: str, cann: str = "") -> Pass:
+    return Pass(name, description, None, section=UB_FUSION, cann_names=tuple(cann.split()))
+
+
+CUSTOM_PASSES_FOLLOW = "cse"
+
 PIPELINE = (
-    Pass("write_order", "Order in-place ops and readers of their memory", order_writes, level=1, required=True),
+    _required("write_order", "Order in-place ops and the readers of their memory", order_writes),
     Pass("constant_folding", "Turn ops over constants into constants", fold_constants, level=1),
+    Pass("tensor_move_removal", "Delete copies whose readers can use the source", remove_tensor_moves),
+    Pass("input_copy_removal", "Let in-place ops write straight into graph inputs", remove_input_copies, level=1),
+    _fusion("topk", "Turn TopK into the chip's AI Core kernel", rewrite_topk, "TopKFusionPass"),
+    _required("attention_decomposition", "Write attention out where the chip lacks the kernel", decompose_attention),
     Pass("pruning", "Remove nodes that no output needs", prune),
     Pass("simplification", "Remove no-ops; merge chains of reshapes, transposes and casts", simplify),
     Pass("cse", "Merge equal constants and equal nodes", eliminate_common_subexpressions),
-    Pass("pad_fusion", "Fold zero padding into a convolution", fuse_padding),
-    Pass("conv_bn_fusion", "Fold a BatchNorm or a scale into a convolution's weights", fuse_batch_norm),
-    Pass("bias_fusion", "Make an added constant the bias of a matmul or convolution", fuse_bias),
-    Pass("gelu_fusion", "Recognise GELU, exact or by tanh", fuse_gelu),
-    Pass("silu_fusion", "Recognise SiLU", fuse_silu),
-    Pass("swiglu_fusion", "Join SiLU and the product that it gates", fuse_swiglu),
-    Pass("layer_norm_fusion", "Recognise LayerNorm", fuse_layer_norm),
-    Pass("rms_norm_fusion", "Recognise RMSNorm", fuse_rms_norm),
-    Pass("add_norm_fusion", "Join a residual Add and the norm after it", fuse_add_norm),
-    Pass("transpose_fusion", "Fold a Transpose into a matmul's flags", fold_transposes),
-    Pass("aipp", "Feed 8-bit pixels to the first convolution (--aipp)", take_pixels, level=1),
-    Pass("precision", "Choose dtypes and insert casts (--precision)", lower_precision, level=1, required=True),
+    _fusion("attention_fusion", "Recognise attention, where the chip has the kernel", fuse_attention),
+    _fusion("rope_fusion", "Recognise rotary position embedding", fuse_rotary),
+    _fusion("pad_fusion", "Fold zero padding into a convolution", fuse_padding),
+    _fusion(
+        "conv_bn_fusion",
+        "Fold a BatchNorm or a scale into a convolution's weights",
+        fuse_batch_norm,
+        "ConvBatchnormFusionPass ConvScaleFusionPass",
+    ),
+    _fusion(
+        "bias_fusion", "Make an added constant a matmul's or convolution's bias", fuse_bias, "MatMulBiasAddFusionPass"
+    ),
+    _fusion("gelu_fusion", "Recognise GELU, exact or by tanh", fuse_gelu),
+    _fusion("silu_fusion", "Recognise SiLU", fuse_silu),
+    _fusion("swiglu_fusion", "Join SiLU and the product that it gates", fuse_swiglu),
+    _fusion("layer_norm_fusion", "Recognise LayerNorm", fuse_layer_norm),
+    _fusion("rms_norm_fusion", "Recognise RMSNorm", fuse_rms_norm),
+    _fusion("add_norm_fusion", "Join a residual Add and the norm after it", fuse_add_norm),
+    _fusion("transpose_fusion", "Fold a Transpose into a matmul's flags", fold_transposes),
+    _fusion(
+        "sibling_conv_relu_fusion",
+        "Merge Conv+ReLU branches that read one tensor",
+        fuse_conv_relu_siblings,
+        "SameInputConv2dPass",
+    ),
+    _fusion("sibling_conv_fusion", "Merge any convolutions that read one tensor", fuse_conv_siblings, on=False),
+    _fusion("sibling_matmul_fusion", "Merge matmuls that read one tensor", fuse_matmul_siblings, on=False),
+    Pass("aipp", "Feed 8-bit pixels to the first convolution, given --aipp", take_pixels, level=1),
+    _required("precision", "Choose dtypes by --precision and insert casts", lower_precision),
     Pass("cast_removal", "Remove the casts that the choice of dtypes made needless", simplify),
-    Pass("formats", "Choose storage formats and insert TransData", assign_formats, level=1, required=True),
-    Pass("format_propagation", "Keep blocked formats through ops that accept them", None, level=1),
+    _required("formats", "Choose storage formats and insert TransData", assign_formats),
+    Pass("format_propagation", "Keep blocked formats through the ops that accept them", None, level=1),
     Pass("transdata_removal", "Cancel, share and merge TransData", remove_transdata),
-    Pass("ub_fusion", "Run chains of ops as one kernel, through the Unified Buffer or FixPipe", None),
+    Pass("ub_fusion", "Run several ops as one kernel; off, it overrides the next two", None),
+    _ub_fusion(
+        "ub_cube_fusion", "Put elementwise ops inside the matmul or convolution before them", "TbeFixPipeFusionPass"
+    ),
+    _ub_fusion("ub_elementwise_fusion", "Join elementwise ops", "AutomaticUbFusion TbeEltwiseFusionPass"),
+    Pass(
+        "task_free_concat", "Let producers write straight into a Concat, and readers read straight from a Split", None
+    ),
 )

@@ -13,8 +13,8 @@ _CUBE = (Family.MATMUL, Family.CONV, Family.ATTENTION)
 _NARROWED_WHEN_MIXED = (*_CUBE, Family.POOL)
 _FLOATS = (DType.FP32, DType.FP16, DType.BF16)
 _DTYPE_ATTRIBUTES = ("to", "out_dtype", "dtype")
-_SCALES = {"QuantMatMul": (2,), "QuantConv": (2,), "Quantize": (1,)}
-"""Inputs that keep their dtype: a quantisation scale is often too small for fp16."""
+_KEPT_INPUTS = {"QuantMatMul": (2,), "QuantConv": (2,), "Quantize": (1,), "Dequantize": (1,), "TopKD": (1,)}
+"""Inputs that keep their dtype: a quantisation scale is often too small for fp16, and indices too large for bf16."""
 
 
 def lowered_dtypes(context: Context) -> dict[DType, DType]:
@@ -80,10 +80,12 @@ class _Lowering:
         for position, tensor, dtype in stated:
             if mutates(node) and dtype is self.stated[node.input(0)]:
                 dtype = node.input(0).dtype
-            elif narrow and position not in _SCALES.get(node.op, ()):
+            elif narrow and position not in _KEPT_INPUTS.get(node.op, ()):
                 dtype = self.lowered.get(dtype, dtype)
             if tensor.dtype is not dtype:
                 self.graph.set_input(node, position, self._cast(tensor, dtype, node))
+        if node.op == "Dequantize":
+            node.attributes = {**node.attributes, "to": node.outputs[0].dtype}
         only_returned = node.op == "Cast" and not node.outputs[0].uses
         if narrow and not only_returned:
             named = {key: node.attributes.get(key) for key in _DTYPE_ATTRIBUTES}
@@ -100,6 +102,8 @@ class _Lowering:
 
     def _narrows(self, node: Node) -> bool:
         op = OPS[node.op]
+        if op.family is Family.AICPU:
+            return False
         if self.context.options.precision != "mixed" or op.family in _NARROWED_WHEN_MIXED:
             return True
         if Trait.NEEDS_FP32 in op.traits:

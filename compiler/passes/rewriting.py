@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from compiler.errors import OptionError
 from compiler.ir import Constant, DType, Node, Tensor
@@ -52,15 +53,24 @@ class Match:
         return self.context.graph.add_constant(f"{self.root.name}/constant", Constant.of(values, DType(dtype)))
 
 
-class Rule(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """Replace what `pattern` matches by the tensor that `rewrite` builds, unless `check` gives a reason not to."""
+
     name: str
     pattern: Pattern
     rewrite: Callable[[Match], Tensor]
-    """Builds what replaces the pattern's result."""
-    check: Callable[[Match], str | None] = lambda match: None
-    """The reason to leave a match alone, or None."""
+    check: Callable[[Match], str | None] | None = None
     shares: bool = False
     """Matched nodes may have other readers, for whom they stay."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise OptionError(f"A pattern pass needs a name, not {self.name!r:.80}.")
+        if not isinstance(self.pattern, Pattern) or not self.pattern.roots:
+            raise OptionError(f"The pattern of '{self.name}' must start with op(...).")
+        if not callable(self.rewrite) or not (self.check is None or callable(self.check)):
+            raise OptionError(f"The rewrite and the check of '{self.name}' must be functions of a match.")
 
 
 def rewriter(*rules: Rule) -> Callable[[Context], None]:
@@ -84,7 +94,10 @@ def _try(context: Context, rule: Rule, root: Node) -> None:
     refusal = None
     for bound in rule.pattern.bind(root.outputs[0], {}):
         match = Match(context, bound)
-        reason = rule.check(match) or _unsafe(context, match, rule.shares) or _rewrite(context, rule, match)
+        reason = rule.check(match) if rule.check else None
+        if reason is not None and not isinstance(reason, str):
+            raise OptionError(f"The check of '{rule.name}' must return None to accept, or a reason to decline.")
+        reason = reason or _unsafe(context, match, rule.shares) or _rewrite(context, rule, match)
         if reason is None:
             return
         refusal = refusal or (match.nodes, reason)

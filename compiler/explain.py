@@ -1,0 +1,65 @@
+"""`compile --explain`: what each pass did, why rules declined, and what became of every node."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from compiler.options import Decision
+from compiler.plan.plan import KernelTask, Plan
+
+_EXAMPLES = 3
+
+
+def explain(plan: Plan) -> str:
+    heading = f"{plan.graph.name} on {plan.chip.name}" + f", the largest of {len(plan.gears)} gears" * bool(plan.gears)
+    sections = {
+        "Passes": _passes(plan.decisions),
+        "Kernels": (line for index, task in enumerate(plan.kernel_tasks) for line in _kernel(index, task)),
+        "Nodes that need no kernel": _elided(plan),
+        "Warnings": plan.warnings,
+    }
+    lines = [f"{heading}: {len(plan.graph)} nodes in {len(plan.kernel_tasks)} kernels"]
+    for title, section in sections.items():
+        if body := [f"  {line}" for line in section]:
+            lines += ["", title, *body]
+    return "\n".join(lines) + "\n"
+
+
+def _passes(decisions: list[Decision]) -> Iterator[str]:
+    """Equal decisions share a line, which names the first few layers."""
+    stages: dict[str, dict[tuple[bool, str, str], list[Decision]]] = defaultdict(lambda: defaultdict(list))
+    for decision in decisions:
+        stages[decision.stage][not decision.applied, decision.rule, decision.detail].append(decision)
+    for stage, groups in stages.items():
+        counts = Counter(decision.applied for group in groups.values() for decision in group)
+        yield f"{stage}: {counts[True]} applied" + (f", {counts[False]} declined" if counts[False] else "")
+        for (declined, rule, detail), group in sorted(groups.items(), key=lambda item: item[0][0]):
+            where = _examples(decision.layers[0] for decision in group if decision.layers)
+            summary = f"  {len(group):>4} x {rule}{' declined' * declined}{': ' * bool(detail)}{detail}"
+            yield f"{summary}  [{where}]" if where else summary
+
+
+def _kernel(index: int, task: KernelTask) -> Iterator[str]:
+    kernel = task.kernel
+    cores = f", at most {task.core_limit} cores" if task.core_limit else ""
+    yield f"{index:>4} {task.name}: {'+'.join(kernel.ops)} on {kernel.engine}, stream {task.stream}{cores}"
+    terms = ", ".join(f"{term} {time:.2f}" for term, time in task.estimate_us.items())
+    details = {
+        "members": ", ".join(task.nodes) if len(task.nodes) > 1 else "",
+        "tiling": kernel.tiling,
+        "estimate (us)": terms,
+        "ends because": task.reason,
+    }
+    yield from (f"       {label}: {text}" for label, text in details.items() if text)
+
+
+def _elided(plan: Plan) -> Iterator[str]:
+    groups = defaultdict(list)
+    for node, op, reason in plan.elided:
+        groups[op, reason].append(node)
+    for (op, reason), nodes in groups.items():
+        yield f"{len(nodes):>4} x {op}: {reason}  [{_examples(nodes)}]"
+
+
+def _examples(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:_EXAMPLES]) + (", ..." if distinct[_EXAMPLES:] else "")
