@@ -1,15 +1,18 @@
 """Every op, one module per family. Importing a module registers its ops."""
 
 from compiler.ops import (  # noqa: F401
+    detection,
     elementwise,
     indexing,
     linear,
     mathematical,
     movement,
     normalisation,
+    numerical,
     pooling,
     quantised,
     reduction,
+    resampling,
     scans,
     topk,
     transformer,

@@ -28,6 +28,8 @@ def _attention(attributes: Attributes, q: Array, k: Array, v: Array, mask: Array
     if attributes["causal"]:
         queries, keys = scores.shape[2:]
         scores = np.where(np.tri(queries, keys, keys - queries, dtype=bool), scores, -np.inf)
+        if window := attributes["window"]:
+            scores = np.where(np.tri(queries, keys, keys - queries - window, dtype=bool), -np.inf, scores)
     return (np.nan_to_num(softmax(scores, (3,))) @ v).transpose(order)
 
 
@@ -53,7 +55,8 @@ def _rotary(attributes: Attributes, x: Array, cos: Array, sin: Array) -> Array:
 
 # `layout` is BNSD or BSND: batch, heads, sequence, head size. A mask broadcasts to [B, N, queries, keys] and is added,
 # or if boolean says what may be seen. `causal` aligns the last query with the last key. `paged` changes timing only:
-# keys and values lie in scattered blocks of that many tokens.
+# keys and values lie in scattered blocks of that many tokens. With `causal`, a `window` other than 0 lets each query
+# see only that many keys, its own included.
 register(
     Op(
         "Attention",
@@ -61,7 +64,7 @@ register(
         _infer_attention,
         _attention,
         "FusedInferAttentionScore",
-        defaults={"layout": "BNSD", "scale": None, "causal": False, "paged": 0},
+        defaults={"layout": "BNSD", "scale": None, "causal": False, "paged": 0, "window": 0},
     )
 )
 # SwiGlu takes the gate and the up projection, or one tensor that holds both along `axis`.

@@ -12,7 +12,6 @@ from onnx import AttributeProto, NodeProto, helper
 from compiler.errors import ModelError, ShapeError, UnsupportedError
 from compiler.frontends.onnx.folding import constant_of_array
 from compiler.ir import DType, Symbolic, Tensor
-from compiler.ir.dims import symbols_in
 from compiler.ops import Array
 
 if TYPE_CHECKING:
@@ -126,7 +125,7 @@ class Call:
         raise UnsupportedError(f"{self} is not supported: {reason}.")
 
     def warn(self, message: str) -> None:
-        self.emitter.graph.metadata.setdefault("warnings", []).append(f"{self}: {message}.")
+        self.importer.warn_once(f"{self}: {message}.")
 
     def data_size(self, upper: int) -> int:
         self.warn(f"its size depends on the data, and is timed and allocated at its upper bound of {int(upper):,}")
@@ -190,4 +189,4 @@ class Call:
         return self.reshape(positions, (count, *(1,) * trailing_axes))
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
-        return x if factor == 1 and not symbols_in(factor) else self.emit("Mul", x, factor)
+        return x if factor == 1 else self.emit("Mul", x, factor)

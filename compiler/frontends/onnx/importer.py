@@ -32,6 +32,7 @@ class Importer:
         self.emitter = Emitter(self.graph, shape_operands)
         self._functions = {(f.domain, f.name, f.overload): f for f in file.model.functions}
         self._converted = 0
+        self._warnings: dict[str, None] = {}
 
     def run(self, input_shapes: Mapping[str, Shape]) -> Graph:
         model, graph = self.file.model, self.graph
@@ -52,6 +53,7 @@ class Importer:
         self.emitter.drop_absorbed()
         graph.sort()
         graph.metadata["auto_precision"] = "fp16"
+        graph.metadata["warnings"] = list(self._warnings)
         if leading := [x.shape[0] for x in graph.inputs.values() if len(x.shape) > 1]:
             graph.metadata["batch"] = leading[0]
         return graph
@@ -72,6 +74,9 @@ class Importer:
         wanted = [name if call.wants(position) else "" for position, name in enumerate(function.output)]
         return tuple(self._convert(function.node, frame, wanted))
 
+    def warn_once(self, message: str) -> None:
+        self._warnings[message] = None
+
     def check_size(self, more_nodes: int) -> None:
         if self._converted + more_nodes > MAX_NODES:
             raise LimitError(f"With functions and loops expanded, the model is over the limit of {MAX_NODES:,} nodes.")
@@ -89,7 +94,7 @@ class Importer:
         if frame.depth > MAX_DEPTH:
             raise LimitError(f"Functions and control flow nest over the limit of {MAX_DEPTH} levels.")
         self.check_size(len(nodes))
-        self._converted += len(nodes)
+        self._converted += len(nodes) + 1
         ready, scope = deque(nodes), frame.scope
         waiting: dict[str, list[NodeProto]] = {}
         while ready:
