@@ -67,7 +67,7 @@ class Aliases:
             elif task_free_concat and len(subgraph.nodes) == 1 and node.op in ("Concat", "Split"):
                 refusal = why_not_contiguous(node) or self._why_not_shared(node)
                 log.decisions.append(
-                    Decision("memory", f"task-free {node.op}", not refusal, node.layers, refusal or "")
+                    Decision("task_free_concat", f"task-free {node.op}", not refusal, node.layers, refusal or "")
                 )
                 if not refusal:
                     self._join(node)

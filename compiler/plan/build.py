@@ -11,6 +11,7 @@ from compiler.errors import PlanError
 from compiler.ir import Graph, Node
 from compiler.kernels.kernel import Subgraph
 from compiler.options import Log, Options
+from compiler.passes.selection import enabled_passes
 from compiler.plan.aliases import Aliases
 from compiler.plan.memory import plan_memory, require_fit, with_workspaces
 from compiler.plan.plan import CopyTask, Elided, KernelTask, Plan, RecordTask, Region, Task, WaitTask
@@ -20,14 +21,11 @@ from compiler.plan.streams import assign_streams, place_events
 if TYPE_CHECKING:
     from compiler.kernels import Lowering
 
-TASK_FREE_CONCAT = "task_free_concat"
-"""The name under which task-free Concat and Split can be switched off."""
-
 
 def build_plan(graph: Graph, subgraphs: Sequence[Subgraph], lowering: Lowering, options: Options, log: Log) -> Plan:
     """Lower each subgraph, give it a stream, order the streams with events, and plan the memory."""
     _check_partition(graph, subgraphs)
-    aliases = Aliases(graph, subgraphs, TASK_FREE_CONCAT not in options.disable_passes, log)
+    aliases = Aliases(graph, subgraphs, "task_free_concat" in enabled_passes(options), log)
     steps = assign_streams(make_steps(graph, subgraphs, aliases, lowering), options.streams, lowering.chip)
     place_events(steps)
     addresses, region_bytes = plan_memory(graph, steps, aliases)

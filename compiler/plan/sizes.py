@@ -32,6 +32,14 @@ def learn_sizes(shape: Shape, actual: Shape, sizes: dict[str, int]) -> None:
             sizes[name] = lower + steps
 
 
+def depends_on_sizes(constant: Constant) -> bool:
+    """Whether its shape or its values change with a symbol."""
+    return any(
+        symbols_in((x.shape, getattr(x.recipe, "values", ()), getattr(x.recipe, "attributes", ())))
+        for x in sources(constant)
+    )
+
+
 def bind_graph(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     """A copy with these symbols replaced. Others, whose sizes depend on data, stay."""
 

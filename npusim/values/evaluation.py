@@ -1,6 +1,6 @@
 """What a plan's tasks do to memory. A task reads at its simulated start, and writes at its end."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from compiler.kernels.kernel import Subgraph
 from compiler.ops import Array, evaluate
 from compiler.ops.constants import materialise
 from compiler.plan.plan import CopyTask, KernelTask, Plan
-from compiler.plan.sizes import learn_sizes
+from compiler.plan.sizes import depends_on_sizes, learn_sizes
 from compiler.plan.steps import state_tensors
 from npusim.device.jobs import Span
 from npusim.values.memory import Memory
@@ -34,11 +34,16 @@ class PlanValues:
         self._sizes: dict[str, int] = {}
         """The data-dependent sizes found so far. A tensor that has one is stored densely at its real shape."""
         self._shapes: dict[Tensor, Shape] = {}
+        self._late: set[str] = set()
 
-    def load_weights(self) -> None:
+    def load_weights(self, names: Container[str] | None = None) -> None:
         for tensor in self._graph.tensors():
-            if tensor.constant is not None and tensor.name in self._spans and not symbols_in(tensor.shape):
+            if tensor.constant and tensor.name in self._spans and (names is None or tensor.name in names):
                 self._store(tensor, materialise(tensor.constant))
+
+    def reload_when_started(self, names: Iterable[str]) -> None:
+        """Have the run's first kernel find these weights written anew: another run may be using them until then."""
+        self._late = set(names)
 
     def load_state(self) -> None:
         state = state_tensors(self._graph)
@@ -55,6 +60,9 @@ class PlanValues:
         pending: dict[str, Array] = {}
 
         def start() -> None:
+            if self._late:
+                self.load_weights(self._late)
+                self._late = set()
             pending.update(self._evaluate(self._subgraphs[task.name]))
 
         def end() -> None:
@@ -71,7 +79,7 @@ class PlanValues:
         }
 
     def read(self, tensor: Tensor) -> Array:
-        if tensor.constant is not None and symbols_in((tensor.shape, [getattr(tensor.constant.recipe, "values", ())])):
+        if self._sizes and tensor.constant and depends_on_sizes(tensor.constant):
             return materialise(tensor.constant, self._sizes)
         shape = self._shapes[tensor] if tensor in self._shapes else bind(tensor.shape, self._sizes)
         data = self._memory.view(self._spans[tensor.name].address, stored_bytes(tensor.dtype, shape, tensor.layout))

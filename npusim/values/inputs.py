@@ -1,20 +1,19 @@
 """A run's input arrays: read from a file, checked against the graph, or drawn from a seed."""
 
 import os
-import zipfile
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from compiler.errors import FileError, OptionError, ShapeError, suggestion
+from compiler.errors import OptionError, ShapeError, suggestion
 from compiler.ir import DType, Graph, Tensor
 from compiler.ir.casting import convert
 from compiler.ir.dims import bind
 from compiler.ops import Array
 from compiler.plan.steps import state_tensors
-from npusim.values.memory import require_room
+from npusim.runs.arrays import read_npz
 
 _KEEPS_VALUES = ("Reshape", "Identity", "Cast", "TensorMove", "Transpose")
 
@@ -108,27 +107,7 @@ def _default_range(tensor: Tensor) -> tuple[float, float]:
 
 
 def _read_file(path: str | os.PathLike[str], graph: Graph) -> dict[str, Array]:
-    """An .npz with arrays by name or in order, or an .npy for the only input."""
-    remedy = "Save the inputs with numpy.savez(path, name=array, ...)."
-    try:
-        loaded = np.load(os.path.expanduser(path), mmap_mode="r", allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            require_room(loaded.nbytes)
-            arrays = {"arr_0": np.array(loaded)}
-        else:
-            with loaded:
-                require_room(sum(member.file_size for member in loaded.zip.infolist()))
-                arrays = dict(loaded)
-    except FileNotFoundError:
-        raise FileError(f"There is no inputs file '{path}'. Check the path.") from None
-    except OSError as error:
-        raise FileError(f"Cannot read the inputs file '{path}': {error.strerror or error}. {remedy}") from None
-    except Exception as error:  # numpy and zipfile report damage as many types
-        if isinstance(error, zipfile.BadZipFile | zlib.error) or type(error).__module__ in ("builtins", "tokenize"):
-            raise FileError(f"'{path}' is not an .npz file of numeric arrays, or it is damaged. {remedy}") from None
-        raise
-    if list(arrays) == [f"arr_{i}" for i in range(len(arrays))] and "arr_0" not in graph.inputs:
-        if len(arrays) > len(graph.inputs):
-            raise OptionError(f"'{path}' has more arrays than the model has inputs ({_names(graph)}). {remedy}")
-        return dict(zip(graph.inputs, arrays.values()))
-    return arrays
+    """Arrays that `numpy.savez` got without names go to the inputs in order."""
+    arrays = read_npz(path)
+    unnamed = list(arrays) == [f"arr_{position}" for position in range(len(graph.inputs))]
+    return dict(zip(graph.inputs, arrays.values())) if unnamed and "arr_0" not in graph.inputs else arrays

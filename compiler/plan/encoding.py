@@ -1,0 +1,244 @@
+"""Plans as MessagePack. Kernels and constants go in tables, so each is stored once however often it is used."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from compiler.errors import PlanError
+from compiler.ir import Constant, DType, Format, Graph, Layout, Node, Symbolic
+from compiler.ir.constant import Absent, Derived, Dims, FileSlice, Inline, Recipe, Seeded
+from compiler.kernels.kernel import Kernel
+from compiler.ops import lookup
+from compiler.ops.constants import sources
+from compiler.options import Decision
+from compiler.plan.plan import Address, CopyTask, Elided, KernelTask, Plan, RecordTask, Region, Task, WaitTask
+from compiler.target import Chip
+
+_TASKS: dict[str, Any] = {"copy": CopyTask, "record": RecordTask, "wait": WaitTask}
+
+
+class _Graph(Struct):
+    name: str
+    tensors: list[tuple[str, DType, Any, Layout, int | None]]
+    nodes: list[tuple[str, str, list[int | None], list[int], Any, tuple[str, ...], list[int], str | None, Any, bool]]
+    inputs: dict[str, int]
+    outputs: dict[str, int]
+    metadata: Any
+
+
+class _Plan(Struct):
+    options: Any
+    graph: _Graph
+    tasks: list[tuple[str, dict[str, Any]]]
+    addresses: dict[str, Address]
+    region_bytes: dict[Region, int]
+    elided: list[Elided]
+    decisions: list[Decision]
+    warnings: list[str]
+    estimated_us: float | None
+    gears: list[tuple[dict[str, int], _Plan]]
+    host_tiling: bool
+
+
+class _Document(Struct):
+    chip: Chip
+    kernels: list[Kernel]
+    constants: list[tuple[DType, Any, str, Any]]
+    plan: _Plan
+
+
+def encode_plan(plan: Plan, store: Callable[[Inline | FileSlice], Absent | tuple[int, int]]) -> bytes:
+    """`store` puts a weight's bytes elsewhere, and returns their offset and length or why there are none."""
+    encoder = _Encoder(store)
+    body = encoder.plan(plan)
+    document = _Document(plan.chip, list(encoder.kernels), encoder.constants, body)
+    return msgspec.msgpack.encode(
+        document, enc_hook=lambda value: int(value) if isinstance(value, int) else value.item()
+    )
+
+
+def decode_plan(data: bytes, fetch: Callable[[int, int, DType, int | None], Recipe]) -> Plan:
+    """`fetch(offset, length, dtype, nibbles)` gives back stored bytes; `nibbles` counts values packed two to a byte."""
+    document = msgspec.msgpack.decode(data, type=_Document)
+    constants: list[Constant] = []
+    for dtype, shape, kind, details in document.constants:
+        recipe: Recipe
+        if kind == "derived":
+            op, inputs, attributes, output = _restored(details)
+            recipe = Derived(
+                lookup(op).name, tuple(x if x is None else constants[x] for x in inputs), attributes, output
+            )
+        elif kind in ("inline", "packed"):
+            nibbles = math.prod(shape) if kind == "packed" and dtype.bits < 8 else None
+            recipe = fetch(details[0], details[1], dtype, nibbles)
+        else:
+            recipe = {"seeded": Seeded, "dims": Dims, "absent": Absent}[kind](*_restored(details))
+        constants.append(Constant(dtype, _restored(shape), recipe))
+    return _decode(document.plan, document, constants)
+
+
+class _Encoder:
+    def __init__(self, store: Callable[[Inline | FileSlice], Absent | tuple[int, int]]) -> None:
+        self.store = store
+        self.kernels: dict[Kernel, int] = {}
+        self.constants: list[tuple[DType, Any, str, Any]] = []
+        self.numbers: dict[int, int] = {}
+
+    def plan(self, plan: Plan) -> _Plan:
+        return _Plan(
+            _tagged(plan.options),
+            self.graph(plan.graph),
+            list(map(self.task, plan.tasks)),
+            plan.addresses,
+            plan.region_bytes,
+            plan.elided,
+            plan.decisions,
+            plan.warnings,
+            plan.estimated_us,
+            [(sizes, self.plan(gear)) for sizes, gear in plan.gears],
+            plan.host_tiling,
+        )
+
+    def task(self, task: Task) -> tuple[str, dict[str, Any]]:
+        fields = {name: getattr(task, name) for name in task.__slots__}
+        if isinstance(task, KernelTask):
+            return "kernel", {**fields, "kernel": self.kernels.setdefault(task.kernel, len(self.kernels))}
+        return next(kind for kind, cls in _TASKS.items() if isinstance(task, cls)), fields
+
+    def graph(self, graph: Graph) -> _Graph:
+        tensors = {tensor: number for number, tensor in enumerate(graph.tensors())}
+        nodes = {node: number for number, node in enumerate(graph.nodes)}
+        return _Graph(
+            graph.name,
+            [(x.name, x.dtype, _tagged(x.shape), x.layout, x.constant and self.constant(x.constant)) for x in tensors],
+            [
+                (
+                    node.name,
+                    node.op,
+                    [x and tensors[x] for x in node.inputs],
+                    [tensors[y] for y in node.outputs],
+                    _tagged(node.attributes),
+                    node.layers,
+                    [nodes[other] for other in node.after],
+                    node.stream_label,
+                    node.core_limit,
+                    node.keep,
+                )
+                for node in nodes
+            ],
+            {name: tensors[x] for name, x in graph.inputs.items()},
+            {name: tensors[y] for name, y in graph.outputs.items()},
+            _tagged(graph.metadata),
+        )
+
+    def constant(self, constant: Constant) -> int:
+        for source in () if id(constant) in self.numbers else sources(constant):
+            if id(source) not in self.numbers:
+                kind, details = self.recipe(source.recipe)
+                self.numbers[id(source)] = len(self.constants)
+                self.constants.append((source.dtype, _tagged(source.shape), kind, _tagged(details)))
+        return self.numbers[id(constant)]
+
+    def recipe(self, recipe: Recipe) -> tuple[str, tuple[Any, ...]]:
+        match recipe:
+            case Derived(op, inputs, attributes, output):
+                return "derived", (op, tuple(x and self.numbers[id(x)] for x in inputs), attributes, output)
+            case Seeded(seed, low, high):
+                return "seeded", (seed, low, high)
+            case Dims(values):
+                return "dims", (values,)
+            case Absent(reason):
+                return "absent", (reason,)
+        stored = self.store(recipe)
+        if isinstance(stored, Absent):
+            return self.recipe(stored)
+        return "inline" if isinstance(recipe, Inline) else "packed", stored
+
+
+def _decode(plan: _Plan, document: _Document, constants: list[Constant]) -> Plan:
+    tasks: list[Task] = []
+    for kind, fields in plan.tasks:
+        if kind == "kernel":
+            tasks.append(msgspec.convert({**fields, "kernel": document.kernels[fields["kernel"]]}, KernelTask))
+        else:
+            tasks.append(msgspec.convert(fields, _TASKS[kind]))
+    return Plan(
+        document.chip,
+        _restored(plan.options),
+        _decode_graph(plan.graph, constants),
+        tasks,
+        plan.addresses,
+        plan.region_bytes,
+        plan.elided,
+        plan.decisions,
+        plan.warnings,
+        plan.estimated_us,
+        [(sizes, _decode(gear, document, constants)) for sizes, gear in plan.gears],
+        plan.host_tiling,
+    )
+
+
+def _decode_graph(saved: _Graph, constants: list[Constant]) -> Graph:
+    graph = Graph(saved.name)
+    tensors = []
+    for name, dtype, shape, layout, constant in saved.tensors:
+        tensors.append(graph.new_tensor(name, dtype, _restored(shape), layout))
+        tensors[-1].constant = None if constant is None else constants[constant]
+    nodes: list[Node] = []
+    for name, op, inputs, outputs, attributes, layers, after, label, core_limit, keep in saved.nodes:
+        operands = [None if x is None else tensors[x] for x in inputs]
+        node = Node(name, lookup(op).name, operands, [tensors[y] for y in outputs], _restored(attributes), layers)
+        node.stream_label, node.core_limit, node.keep = label, _restored(core_limit), keep
+        nodes.append(graph.append(node))
+        for other in after:
+            graph.order(nodes[other], node)
+    graph.inputs = {name: tensors[x] for name, x in saved.inputs.items()}
+    graph.outputs = {name: tensors[y] for name, y in saved.outputs.items()}
+    graph.metadata = _restored(saved.metadata)
+    return graph
+
+
+def _tagged(value: Any) -> Any:
+    """A tuple becomes an array. Any other type that MessagePack would lose becomes a map from its name to its parts."""
+    match value:
+        case Symbolic():
+            return {"symbolic": value.terms}
+        case DType():
+            return {"dtype": value.value}
+        case Layout():
+            return {"layout": tuple(value)}
+        case int() if not -(2**63) <= value < 2**64:
+            return {"integer": str(value)}
+        case None | int() | float() | str() | bytes():
+            return value.item() if hasattr(value, "item") else value  # type: ignore[union-attr]
+        case tuple():
+            return list(map(_tagged, value))
+        case list():
+            return {"list": list(map(_tagged, value))}
+        case Mapping():
+            return {"map": [(_tagged(key), _tagged(item)) for key, item in value.items()]}
+    if getattr(value, "ndim", None) == 0:  # a numpy scalar
+        return value.item()
+    raise PlanError(f"A plan holds only plain data, so this one, which has a {type(value).__name__}, cannot be saved.")
+
+
+_RESTORERS: dict[str, Callable[[Any], Any]] = {
+    "symbolic": Symbolic,
+    "dtype": DType,
+    "layout": lambda parts: Layout(Format(parts[0]), *parts[1:]),
+    "integer": int,
+    "list": list,
+    "map": dict,
+}
+
+
+def _restored(value: Any) -> Any:
+    if isinstance(value, dict):
+        ((tag, parts),) = value.items()
+        return _RESTORERS[tag](_restored(parts))
+    return tuple(map(_restored, value)) if isinstance(value, list) else value

@@ -1,0 +1,203 @@
+"""Tensors in host memory and in device memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from compiler.errors import OptionError
+from compiler.ir import DType, Layout, Shape
+from compiler.ops import Array
+from npusim.device.jobs import CopyJob, Span
+from npusim.runtime.context import BLOCKING_STREAM, Context
+from npusim.runtime.errors import ArgumentError, UseAfterFreeError
+from npusim.runtime.hazards import Touch
+from npusim.values import pack, require_room, unpack
+from npusim.values.inputs import as_dtype
+from npusim.values.storage import stored_bytes
+
+MAX_BYTES = 2**63 - 1
+
+
+class Description(NamedTuple):
+    dtype: DType
+    shape: Shape
+    layout: Layout
+
+    @property
+    def nbytes(self) -> int:
+        return stored_bytes(*self)
+
+
+class Tensor:
+    """What host and device tensors have in common."""
+
+    def __init__(self, context: Context, description: Description, name: str | None) -> None:
+        self.name = context.tensor_name(name)
+        self._context = context
+        self._description = description
+        self._freed = False
+
+    @property
+    def dtype(self) -> DType:
+        return self._description.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._description.shape
+
+    @property
+    def format(self) -> str:
+        return self._description.layout.format.value
+
+    @property
+    def nbytes(self) -> int:
+        """Storage elements times their size, rounded up to whole bytes."""
+        return self._description.nbytes
+
+    def __repr__(self) -> str:
+        freed = ", freed" * self._freed
+        return f"<{type(self).__name__} {self.name}: {self.dtype}{list(self.shape)} {self.format}{freed}>"
+
+    def _touch(self, user: str, writes: bool, nbytes: int | None = None) -> Touch:
+        raise NotImplementedError
+
+    def _require_live(self, user: str) -> None:
+        if self._freed:
+            message = f"'{user}' uses '{self.name}', which was freed. Free a tensor only after its last use."
+            raise UseAfterFreeError(message, [user])
+
+    def _require_values(self) -> None:
+        if self._context.memory is None:
+            raise OptionError(f"'{self.name}' has no values, as its session only times. Open it with values=True.")
+
+
+class HostTensor(Tensor):
+    """It has bytes of its own. `numpy` and `write` refuse while an asynchronous copy may be using them."""
+
+    def __init__(self, context: Context, description: Description, pinned: bool, name: str | None = None) -> None:
+        super().__init__(context, description, name)
+        self.pinned = bool(pinned)
+        self._span = context.reserve(min(self.nbytes, MAX_BYTES))
+
+    def numpy(self) -> Array:
+        """A copy of its values."""
+        self._require_values()
+        self._context.hazards.host_touches(self._touch("numpy()", False))
+        return unpack(self._data[: self.nbytes], *self._description).copy()
+
+    def write(self, values: Any) -> None:
+        """Replace its values with these, which may broadcast to its shape."""
+        self._context.hazards.host_touches(self._touch("write()", True))
+        array = as_dtype(values, self.dtype, f"What is written to '{self.name}'")
+        try:
+            array = np.broadcast_to(array, self.shape)
+        except ValueError:
+            raise ArgumentError(f"{self} cannot take values of the shape {list(array.shape)}.") from None
+        if self._context.memory:
+            self._data[: self.nbytes] = pack(array, self._description.layout)
+
+    def free(self) -> None:
+        self._context.hazards.host_touches(self._touch("free()", True), freeing=True)
+        self._freed = True
+        vars(self).pop("_data", None)
+
+    @cached_property
+    def _data(self) -> Array:
+        require_room(self._span.nbytes)
+        return np.zeros(self._span.nbytes, np.uint8)
+
+    def _touch(self, user: str, writes: bool, nbytes: int | None = None) -> Touch:
+        self._require_live(user)
+        return Touch(Span(self._span.address, self._span.nbytes if nbytes is None else nbytes), self.name, writes)
+
+
+class DeviceTensor(Tensor):
+    """It lies in an allocation of its own, or at an offset in another tensor, such as an executor's workspace."""
+
+    def __init__(
+        self,
+        context: Context,
+        description: Description,
+        name: str | None = None,
+        base: Span | DeviceTensor | None = None,
+        offset: int = 0,
+    ) -> None:
+        super().__init__(context, description, name)
+        self._base = base
+        self._offset = offset
+
+    def numpy(self) -> Array:
+        """Its values, by a blocking copy. That waits for no stream, so synchronise those that write it first."""
+        self._require_values()
+        self._context.hazards.host_touches(self._touch("numpy()", False))
+        host = HostTensor(self._context, self._description, pinned=False, name=self.name)
+        copy(host, self, BLOCKING_STREAM)
+        return unpack(host._data, *self._description)
+
+    def free(self) -> None:
+        self._require_live("free()")
+        if not isinstance(self._base, Span):
+            raise ArgumentError(f"'{self.name}' has no allocation of its own. Free the workspace or tensor it lies in.")
+        self._context.free(self._base, self.name)
+        self._freed = True
+
+    def _touch(self, user: str, writes: bool, nbytes: int | None = None) -> Touch:
+        return Touch(Span(self._locate(user).address, self.nbytes if nbytes is None else nbytes), self.name, writes)
+
+    def _locate(self, user: str, substitutes: Mapping[DeviceTensor, DeviceTensor] | None = None) -> Span:
+        place: Span | DeviceTensor | None = self
+        offset = 0
+        while isinstance(place, DeviceTensor):
+            if substitutes and place in substitutes:
+                place, substitutes = substitutes[place], None
+            place._require_live(user)
+            place, offset = place._base, offset + place._offset
+        if place is None and self.nbytes:
+            raise ArgumentError(f"'{user}' uses '{self.name}', which has no address until its executor runs.")
+        return Span(offset + (place.address if place else 0), self.nbytes)
+
+
+def allocate(context: Context, description: Description, name: str | None = None) -> DeviceTensor:
+    name = context.tensor_name(name)
+    if description.nbytes > MAX_BYTES:
+        raise ArgumentError(f"The size of '{name}', {description.dtype}{list(description.shape)}, overflows 64 bits.")
+    return DeviceTensor(context, description, name, context.allocate(description.nbytes, name))
+
+
+def copy(destination: Tensor, source: Tensor, stream: int, staged: bool = False) -> None:
+    """Issue a copy of the source's bytes.
+
+    Pageable memory blocks the host, as does the blocking stream. A `staged` copy instead goes through a pinned buffer,
+    which the host fills at once.
+    """
+    context, nbytes, name = source._context, source.nbytes, f"{source.name} -> {destination.name}"
+    reading, writing = source._touch(name, False, nbytes), destination._touch(name, True, nbytes)
+    host = next((tensor for tensor in (source, destination) if isinstance(tensor, HostTensor)), None)
+    pinned = staged or host is None or host.pinned
+    blocking = not pinned or stream == BLOCKING_STREAM
+    if blocking:
+        context.hazards.require_progress(stream)
+    if staged:
+        context.hazards.host_touches(reading)
+        context.device.host(f"stage {source.name}", nbytes / (context.chip.host.memcpy_gb_s * 1e3))
+    if not nbytes:
+        return
+    on_start = on_end = None
+    if memory := context.memory:
+        old, new = (
+            tensor._data[:nbytes] if isinstance(tensor, HostTensor) else memory.view(*touch.span)
+            for tensor, touch in ((source, reading), (destination, writing))
+        )
+        in_flight = [old.copy()] if staged else []
+        on_start = None if staged else lambda: in_flight.append(old.copy())
+        on_end = lambda: np.copyto(new, in_flight.pop())  # noqa: E731
+    ends = None if source is host else reading.span, None if destination is host else writing.span
+    job = CopyJob(name, *ends, pinned, None, on_start, on_end)
+    record = context.launch(stream, job, [writing] if staged else [reading, writing])
+    if blocking:
+        context.hazards.host_waits_for_streams([stream])
+        context.device.wait_for(record)
