@@ -5,6 +5,7 @@ from compiler.ops import (  # noqa: F401
     elementwise,
     indexing,
     linear,
+    lowered,
     mathematical,
     movement,
     normalisation,

@@ -8,6 +8,7 @@ import numpy as np
 
 from compiler.errors import ModelError
 from compiler.ir import Attributes, Constant, DType
+from compiler.ir.casting import convert
 from compiler.ir.constant import Absent, Derived, Dims, FileSlice, Inline, Seeded
 from compiler.ir.dims import bind
 from compiler.ir.graph import TensorType
@@ -63,7 +64,7 @@ def _read(constant: Constant, sizes: Mapping[str, int]) -> Array:
             return np.array(bind(values, sizes), dtype.numpy)
         case Seeded(seed, low, high):
             uniform = np.random.default_rng(seed).random(count, np.float32) * (high - low) + low
-            return (uniform if dtype.is_float else np.floor(uniform)).astype(dtype.numpy, copy=False)
+            return convert(uniform if dtype.is_float else np.floor(uniform), dtype.numpy)
         case FileSlice(path, offset, length):
             data = _read_slice(Path(path), offset, length)
             return unpack_nibbles(data, dtype, count) if dtype.bits < 8 else np.frombuffer(data, dtype.numpy)

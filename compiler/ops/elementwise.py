@@ -11,6 +11,15 @@ from compiler.ir import Attributes, DType, TensorType
 from compiler.ops.registry import Array, Family, Mix, Op, Trait, register
 from compiler.ops.rules import broadcast
 
+LARGEST = {
+    DType.FP64: float(np.finfo(np.float64).max),
+    DType.FP32: float(np.finfo(np.float32).max),
+    DType.BF16: (2 - 2**-7) * 2.0**127,
+    DType.FP16: 65504.0,
+    DType.FP8_E5M2: 57344.0,
+    DType.FP8_E4M3: 448.0,
+}
+
 
 def pointwise(
     name: str,
@@ -122,11 +131,11 @@ register(
 
 
 def _cast(attributes: Attributes, x: Array) -> Array:
-    if not attributes["saturate"]:
+    if not attributes["saturate"] or not x.size:
         return x
-    import ml_dtypes
-
-    largest = float(ml_dtypes.finfo(attributes["to"].numpy).max)
+    largest = LARGEST[attributes["to"]]
+    if -largest <= float(x.min()) and float(x.max()) <= largest:
+        return x
     return np.where(np.isfinite(x), np.clip(x, -largest, largest), x)
 
 

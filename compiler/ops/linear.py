@@ -55,17 +55,19 @@ def conv(attributes: Attributes, x: Array, w: Array, bias: Array | None = None) 
     return y if bias is None else y + bias.reshape(-1, *(1,) * len(sizes))
 
 
-def _infer_grouped(attributes: Attributes, x: TensorType, w: TensorType, group_sizes: TensorType) -> TensorType:
+def _infer_grouped(
+    attributes: Attributes, x: TensorType, w: TensorType, sizes: TensorType, *scale: object
+) -> TensorType:
     require(len(x.shape) == 2 and len(w.shape) == 3, "it needs rows [rows, K] and weights [groups, K, N].")
-    require(group_sizes.shape == w.shape[:1], f"it needs {w.shape[0]} group sizes.")
+    require(sizes.shape == w.shape[:1], f"it needs {w.shape[0]} group sizes.")
     return infer_matmul(attributes, x, TensorType(w.dtype, w.shape[1:]))
 
 
-def _grouped_matmul(attributes: Attributes, x: Array, w: Array, group_sizes: Array) -> Array:
-    x, w = x.mT if attributes["transpose_a"] else x, w.mT if attributes["transpose_b"] else w
-    y = np.zeros((len(x), w.shape[2]), accumulable(x[:0]).dtype)
-    for weights, (start, end) in zip(w, itertools.pairwise([0, *np.cumsum(group_sizes)])):
-        y[start:end] = accumulable(x[start:end]) @ accumulable(weights)
+def _grouped_matmul(attributes: Attributes, x: Array, w: Array, sizes: Array, scale: Array | None = None) -> Array:
+    x, w = accumulable(x.mT if attributes["transpose_a"] else x), w.mT if attributes["transpose_b"] else w
+    y = np.zeros((len(x), w.shape[2]), x.dtype)
+    for group, (start, end) in enumerate(itertools.pairwise([0, *np.cumsum(sizes)])):
+        y[start:end] = x[start:end] @ accumulable(w[group]) * (1 if scale is None else scale[group])
     return y
 
 
@@ -100,6 +102,7 @@ CONV_DEFAULTS = {"groups": 1, **WINDOW_DEFAULTS, **CUBE_DEFAULTS}
 register(Op("MatMul", Family.MATMUL, infer_matmul, matmul, "MatMulV2", defaults=MATMUL_DEFAULTS))
 register(Op("Conv", Family.CONV, infer_conv, conv, "Conv2D", defaults=CONV_DEFAULTS))
 # Consecutive runs of rows, one for each group, meet that group's weights. Rows past the last run give zeros.
+# For quantised weights, a fourth input holds a scale for each group and column.
 register(Op("GroupedMatMul", Family.MATMUL, _infer_grouped, _grouped_matmul, "GroupedMatmul", defaults=MATMUL_DEFAULTS))
 # The filter is [input channels, output channels / groups, ...]. `pads` crop the result; a negative one extends it.
 register(

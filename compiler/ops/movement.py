@@ -67,11 +67,11 @@ def _infer_pad(attributes: Attributes, x: TensorType, value: TensorType | None =
 
 def _pad(attributes: Attributes, x: Array, value: Array | None = None) -> Array:
     pairs = list(zip(attributes["pads"], attributes["pads"][x.ndim :]))
-    x = x[tuple(slice(max(-a, 0), dim + min(b, 0)) for dim, (a, b) in zip(x.shape, pairs))]
+    crop = tuple(slice(max(-a, 0), b if b < 0 else None) for a, b in pairs)
     widths = [(max(a, 0), max(b, 0)) for a, b in pairs]
     if attributes["mode"] != "constant":
-        return np.pad(x, widths, attributes["mode"])
-    return np.pad(x, widths, constant_values=0 if value is None else value.reshape(()))
+        return np.pad(x[crop], widths, attributes["mode"])
+    return np.pad(x, widths, constant_values=0 if value is None else value.reshape(()))[crop]
 
 
 def _infer_gather(attributes: Attributes, data: TensorType, indices: TensorType) -> TensorType:

@@ -17,7 +17,11 @@ def softmax(x: Array, axes: tuple[int, ...]) -> Array:
 
 def _log_softmax(attributes: Attributes, x: Array) -> Array:
     shifted = x - x.max(attributes["axes"], keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(attributes["axes"], keepdims=True))
+    peaks = shifted == 0  # their 1 is left out of the sum, which keeps the digits of a probability near 1
+    return shifted - np.log1p(
+        np.where(peaks, 0, np.exp(shifted)).sum(attributes["axes"], keepdims=True)
+        + (peaks.sum(attributes["axes"], x.dtype, keepdims=True) - 1)
+    )
 
 
 def _affine(x: Array, scale: Array | None, shift: Array | None) -> Array:

@@ -20,8 +20,8 @@ def _fourier(attributes: Attributes, x: Array) -> Array:
     signal = x[..., 0] + (1j * x[..., 1] if x.shape[-1] == 2 else 0j)
     length, axis = attributes["length"], attributes["axis"]
     if attributes["inverse"] and attributes["onesided"]:
-        return np.fft.irfft(signal.astype(complex), length, axis)[..., None]
-    y = (np.fft.ifft if attributes["inverse"] else np.fft.fft)(signal.astype(complex), length, axis)
+        return np.fft.irfft(signal, length, axis)[..., None]
+    y = (np.fft.ifft if attributes["inverse"] else np.fft.fft)(signal, length, axis)
     y = np.take(y, range(length // 2 + 1), axis) if attributes["onesided"] else y
     return np.stack([y.real, y.imag], -1)
 

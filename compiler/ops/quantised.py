@@ -6,17 +6,16 @@ from typing import Any
 import numpy as np
 
 from compiler.ir import Attributes, DType, TensorType
+from compiler.ops.elementwise import LARGEST
 from compiler.ops.linear import CONV_DEFAULTS, MATMUL_DEFAULTS, accumulable, conv, infer_conv, infer_matmul, matmul
 from compiler.ops.registry import Array, Family, Mix, Op, register
 from compiler.ops.rules import check_axes, require
 
-_LARGEST = {DType.FP8_E4M3: 448.0, DType.FP8_E5M2: 57344.0}
-
 
 def limits(dtype: DType) -> tuple[float, float]:
-    """The range of an integer or fp8 type."""
-    if dtype in _LARGEST:
-        return -_LARGEST[dtype], _LARGEST[dtype]
+    """The lowest and highest finite values."""
+    if dtype.is_float:
+        return -LARGEST[dtype], LARGEST[dtype]
     lowest = 0 if dtype.startswith("u") else -(2 ** (dtype.bits - 1))
     return lowest, lowest + 2**dtype.bits - 1
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from compiler.errors import LimitError, ShapeError, UnsupportedError, suggestion
 from compiler.ir import Attributes, DType, Graph, Node, Tensor, TensorType
+from compiler.ir.casting import convert
 from compiler.ir.dims import bind
 
 Array = np.ndarray[Any, Any]
@@ -109,7 +110,7 @@ def evaluate(op: str, attributes: Attributes, inputs: Sequence[Array | None]) ->
     with np.errstate(all="ignore"):
         results = OPS[op].value(attributes, *(x if x is None else _widened(x) for x in inputs))
         results = results if isinstance(results, list | tuple) else [results]
-        return [np.asarray(y).astype(type_.dtype.numpy, copy=False) for y, type_ in zip(results, types)]
+        return [convert(np.asarray(y), type_.dtype.numpy) for y, type_ in zip(results, types)]
 
 
 def add_node(
@@ -145,5 +146,5 @@ def add_node(
 def _widened(array: Array) -> Array:
     dtype = DType.of(array.dtype)
     if dtype.is_float and dtype.bits < 32:
-        return array.astype(np.float32)
+        return convert(array, np.float32)
     return array.astype(np.int8) if dtype.bits < 8 else array

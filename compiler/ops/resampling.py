@@ -35,9 +35,9 @@ def _sources(kind: str, size: int, count: int, scale: float, start: float, end: 
     """The input coordinate of each of `count` outputs."""
     x, exact = np.arange(count, dtype=np.float64), size * scale
     if kind in ("align_corners", "tf_crop_and_resize"):
-        if exact <= 1 or count == 1:
+        if count == 1:
             return x + (0 if kind == "align_corners" else (start + end) / 2 * (size - 1))
-        return start * (size - 1) + x * (end - start) * (size - 1) / (exact - 1)
+        return start * (size - 1) + x * (end - start) * (size - 1) / (count - 1)
     if kind in ("asymmetric", "tf_half_pixel_for_nn"):
         return (x + 0.5 * (kind != "asymmetric")) / scale
     if kind == "pytorch_half_pixel" and count == 1:

@@ -15,7 +15,7 @@ from compiler.frontends.onnx.importer import Importer
 from compiler.ir import Graph, Shape
 from compiler.ops import Array
 
-__all__ = ["load", "supported_ops"]
+__all__ = ["coverage", "load", "supported_ops"]
 
 
 def load(
@@ -32,3 +32,9 @@ def load(
 def supported_ops() -> list[str]:
     """The ONNX ops that can be imported. One outside the standard domain is written `domain.Name`."""
     return sorted(CONVERTERS, key=lambda name: ("." in name, name))
+
+
+def coverage() -> tuple[list[str], list[str]]:
+    """The standard ops that the installed onnx package defines: those that can be imported, and those that cannot."""
+    names = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain})
+    return [name for name in names if name in CONVERTERS], [name for name in names if name not in CONVERTERS]

@@ -11,7 +11,9 @@ from compiler.ir.dims import dim_min
 @converts("If")
 def if_(call: Call) -> tuple[Any, ...]:
     branches = {way: call.get(f"{way}_branch") for way in ("then", "else")}
-    if (condition := call.known(call[0])) is not None:
+    # Within a standard op's definition, the condition is about a shape operand.
+    condition = call.emitter.evaluate(call[0]) if call.frame.layers else call.known(call[0])
+    if condition is not None:
         way = "then" if condition.item() else "else"
         return tuple(call.importer.inline_graph(call, branches[way]))
     pairs = list(zip(*(call.importer.inline_graph(call, body, label=f"{way}/") for way, body in branches.items())))

@@ -25,12 +25,15 @@ def matmul(call: Call) -> Tensor:
 @converts("Gemm")
 def gemm(call: Call) -> Tensor:
     a, b, alpha, beta = call[0], call[1], call.get("alpha", 1.0), call.get("beta", 1.0)
-    transposes = {"transpose_a": bool(call.get("transA", 0)), "transpose_b": bool(call.get("transB", 0))}
+    transposes = {
+        "transpose_a": bool(call.get("transA", 0)) and len(a.shape) > 1,
+        "transpose_b": bool(call.get("transB", 0)),
+    }
     addend = call.scale(call[2], beta) if call.optional(2) and beta else None
     columns, bias = b.shape[0 if transposes["transpose_b"] else 1], None
     if addend and alpha == 1 and addend.shape in ((columns,), (1, columns)):
         bias, addend = call.reshape(addend, (columns,)), None
-    y = qdq.matmul(call, a, b, bias, **transposes) or call.emit("MatMul", a, b, bias, **transposes)
+    y = qdq.matmul(call, a, b, bias, **transposes) or product(call, "MatMul", a, b, bias, **transposes)
     y = call.scale(y, alpha)
     return call.emit("Add", y, addend) if addend else y
 

@@ -36,7 +36,7 @@ def quantize_by_range(call: Call, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     axes = tuple(range(len(x.shape)))
     low = call.emit("Clip", call.emit("ReduceMin", x, axes=axes), max=0.0)
     span = call.emit("Sub", call.emit("Clip", call.emit("ReduceMax", x, axes=axes), min=0.0), low)
-    scale = call.emit("Div", call.emit("Where", call.emit("Equal", span, 0), 1, span), 255)
+    scale = call.emit("Where", call.emit("Equal", span, 0), 1, call.emit("Div", span, 255))
     zero = call.emit("Quantize", call.emit("Neg", low), scale, to=DType.UINT8)
     return call.emit("Quantize", x, scale, zero, to=DType.UINT8), scale, zero
 
@@ -56,7 +56,7 @@ def integer_product(call: Call) -> Tensor:
 
 @converts("Mul")
 def multiply(call: Call) -> Tensor:
-    """Exports rescale an integer product with a Cast and a Mul. The Cube does that itself; fp16 could not hold the sums."""
+    """A Cast and a Mul that rescale an integer product join it: the Cube does that, and fp16 cannot hold the sums."""
     for converted, scale in (call.inputs, call.inputs[::-1]):
         cast = converted.producer
         source = cast and cast.op == "Cast" and converted.dtype.is_float and cast.input(0).producer

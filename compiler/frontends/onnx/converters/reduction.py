@@ -59,7 +59,7 @@ def position(call: Call) -> Tensor:
 
 @converts("CumSum", "CumProd", "LogCumSumExp")
 def scan(call: Call) -> Tensor:
-    axes = (call.axis(call.numbers(1)[0], len(call[0].shape)),)
+    axes = (call.axis(call.numbers(1, default=(call.get("axis", 0),))[0], len(call[0].shape)),)
     flags = {name: bool(call.get(name, 0)) for name in ("exclusive", "reverse")}
     return call.emit(call.op, call[0], axes=axes, **flags)
 
