@@ -107,11 +107,13 @@ class Timing(Section):
 
     kernel_start_us: Cost = 1.0
     cube_start_us: Cost = 1.0
+    mixed_start_us: Cost = 2.0
     core_start_us: Cost = 0.04
     kernel_gap_us: Cost = 0.5
     event_wait_us: Cost = 1.0
     barrier_us: Cost = 1.0
     dram_efficiency: Share = 0.85
+    dram_turnaround_share: Cost = 0.2
     l2_efficiency: Share = 1.0
     l2_usable_share: Share = 1.0
     load_latency_cycles: Cost = 200.0

@@ -97,13 +97,15 @@ class Device:
     def wait_for(self, record: TaskRecord) -> None:
         self._block(f"wait for {record.name}", lambda: record.end_us is not None)
 
-    def warm(self, jobs: Iterable[Job]) -> None:
-        """Leave L2 as these jobs would, in no time."""
+    def warm(self, jobs: Iterable[Job]) -> list[Residency]:
+        """Leave L2 as these jobs would, in no time. Returns what it did for each kernel."""
+        residencies = []
         for job in jobs:
             if isinstance(job, KernelJob):
-                self._l2.run(job.program.accesses, job.operands)
+                residencies.append(self._l2.run(job.program.accesses, job.operands))
             elif isinstance(job, CopyJob):
                 self._copy_through_l2(job)
+        return residencies
 
     def preload(self, span: Span) -> None:
         self._l2.run([Access(span.nbytes)], [span])
@@ -193,7 +195,7 @@ class Device:
         if (rehearsal := self._rehearsals.get((job.program, residency))) is None:
             rehearsal = self._rehearsals[job.program, residency] = rehearse(job.program, residency, self.chip)
             self.simulation_events += rehearsal.events
-        duration_us, stats, _ = rehearsal
+        duration_us, stats, dram_cost, _ = rehearsal
         if job.detail:
             stats = replace(
                 stats, instructions=rehearse(job.program, residency, self.chip, "exact", True).stats.instructions
@@ -203,7 +205,7 @@ class Device:
             yield self._env.timeout(duration_us)
             return stats
         nbytes = stats.l2_bytes / job.program.cores
-        usage = ((L2, 1.0), (DRAM, stats.dram_bytes / stats.l2_bytes))[: 2 if stats.dram_bytes else 1]
+        usage = ((L2, 1.0), (DRAM, stats.dram_bytes * dram_cost / stats.l2_bytes))[: 2 if stats.dram_bytes else 1]
         yield self._flow(nbytes, nbytes / (duration_us - delay_us), usage, job.program.cores, delay_us)
         extra_us = self.now_us - start_us - duration_us
         return slowed(stats, extra_us, self.chip) if extra_us > 1e-6 else stats

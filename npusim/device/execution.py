@@ -50,11 +50,13 @@ class KernelRun:
     fidelity: Fidelity
     detail: bool = False
     duration_us: float = 0.0
+    traffic: Traffic = field(init=False)
     _phases: list[tuple[Phase, float, list[_Share]]] = field(default_factory=list)
     _spans: list[InstructionSpan] = field(default_factory=list)
 
     def run(self, fabric: Fabric) -> Generator[simpy.Event, Any, KernelStats]:
-        env, traffic = fabric.env, Traffic.of(self.program, self.residency, self.chip)
+        env = fabric.env
+        traffic = self.traffic = Traffic.of(self.program, self.residency, self.chip)
         for index, phase in enumerate(self.program.phases):
             delay_us = self.chip.timing.barrier_us if index else launch_us(self.program, self.chip)
             self.duration_us += delay_us
@@ -96,7 +98,7 @@ class KernelRun:
     def _stats(self, traffic: Traffic) -> KernelStats:
         total_us, causes, activity = self.duration_us, {"launch": self.duration_us}, []
         pipe_us = [0.0] * len(PIPES)
-        dram_us = traffic.dram_bytes / capacities(self.chip)[DRAM]
+        dram_us = traffic.dram_bytes * traffic.dram_cost / capacities(self.chip)[DRAM]
         all_bytes = sum(share.body.nbytes * share.cores for _, _, shares in self._phases for share in shares) or 1
         for phase, start_us, shares in self._phases:
             phase_bytes = sum(share.body.nbytes * share.cores for share in shares)

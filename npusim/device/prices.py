@@ -14,6 +14,7 @@ from compiler.kernels.program import (
     Engine,
     Instruction,
     Loop,
+    Memory,
     Part,
     Phase,
     Pipe,
@@ -62,7 +63,8 @@ def launch_us(program: TileProgram, chip: Chip) -> float:
     if program.engine is Engine.AI_CPU:
         return timing.aicpu_start_us
     uses_cube = totals(program, chip.vectors_per_cube).work[Unit.CUBE_STEP] > 0
-    return timing.kernel_start_us + timing.cube_start_us * uses_cube + timing.core_start_us * program.cores
+    kinds_us = timing.cube_start_us * uses_cube + timing.mixed_start_us * (program.engine is Engine.MIX)
+    return timing.kernel_start_us + kinds_us + timing.core_start_us * program.cores
 
 
 def port_cycles_per_byte(pipe: Pipe, into_l1: bool, chip: Chip) -> float:
@@ -72,6 +74,11 @@ def port_cycles_per_byte(pipe: Pipe, into_l1: bool, chip: Chip) -> float:
     if into_l1:
         return 1 / (core.cube_port_bytes_per_cycle * timing.cube_port_efficiency)
     return 1 / (core.vector_port_bytes_per_cycle * timing.vector_port_efficiency)
+
+
+def loads_l1(transfer: Transfer, phase: Phase) -> bool:
+    targets = transfer.fills + transfer.updates
+    return any(buffer.memory is Memory.L1 and buffer.name in targets for buffer in phase.buffers)
 
 
 def moved_bytes(part: Part) -> float:
@@ -91,6 +98,8 @@ class Traffic(NamedTuple):
     """Bytes written back for each byte that is missed or stored."""
     dram_bytes: float
     l2_bytes: float
+    dram_cost: float
+    """How much of DRAM's time a byte takes, given that turning between reads and writes wastes some."""
 
     @staticmethod
     def of(program: TileProgram, residency: Residency, chip: Chip) -> Traffic:
@@ -103,7 +112,11 @@ class Traffic(NamedTuple):
             missed += shares[-1] * loaded[operand]
         allocated = missed + stored.total()
         share = residency.write_back_bytes / allocated if allocated else 0.0
-        return Traffic(tuple(shares), share, missed + share * allocated, loaded.total() + stored.total())
+        dram_bytes = missed + share * allocated
+        wasted = chip.timing.dram_turnaround_share * min(missed, share * allocated)
+        return Traffic(
+            tuple(shares), share, dram_bytes, loaded.total() + stored.total(), 1 + wasted / (dram_bytes or 1)
+        )
 
 
 @dataclass(slots=True, eq=False)
@@ -184,7 +197,7 @@ class Pricer:
 
     def _price_transfer(self, transfer: Transfer, step: Step) -> None:
         timing, clock, stores = self.chip.timing, self.chip.clock_mhz, transfer.pipe in STORE_PIPES
-        into_l1 = any(self.phase.buffers[number].memory == "l1" for number in step.fills + step.updates)
+        into_l1 = loads_l1(transfer, self.phase)
         moved = missed = cycles = 0.0
         for part in transfer.parts:
             step.nbytes += part.nbytes
@@ -196,7 +209,9 @@ class Pricer:
         cycles += moved * port_cycles_per_byte(transfer.pipe, into_l1, self.chip) + miss_cycles
         step.duration_us, step.miss_us = max(step.duration_us, cycles / clock), miss_cycles / clock
         dram = missed + self.traffic.write_back_share * (step.nbytes if stores else missed)
-        step.usage = ((L2, moved / step.nbytes), (DRAM, dram / step.nbytes))[: 2 if dram else 1]
+        step.usage = ((L2, moved / step.nbytes), (DRAM, dram * self.traffic.dram_cost / step.nbytes))[
+            : 2 if dram else 1
+        ]
         latency = timing.load_latency_cycles + timing.miss_latency_cycles * missed / step.nbytes
         step.latency_us = (timing.store_latency_cycles if stores else latency) / clock
         if self.phase.engine is Engine.MIX and transfer.pipe in VECTOR_PIPES:

@@ -15,6 +15,7 @@ from npusim.device.timeline import KernelStats
 class Rehearsal(NamedTuple):
     duration_us: float
     stats: KernelStats
+    dram_cost: float
     events: int
 
 
@@ -28,4 +29,4 @@ def rehearse(
     while not process.processed:
         env.step()
         events += 1
-    return Rehearsal(run.duration_us, process.value, events)
+    return Rehearsal(run.duration_us, process.value, run.traffic.dram_cost, events)

@@ -1,0 +1,114 @@
+"""Measurements to fit: profiled kernels and whole models, each compiled once and then timed under any parameters."""
+
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+from msgspec.structs import replace
+
+from compiler.errors import Error
+from compiler.plan.plan import Plan
+from compiler.target import Chip
+from compiler.target.chip import Timing
+from npusim.api import compile_with
+from npusim.calibration.device_bench import Bench, Launch, launches
+from npusim.device import Device
+from npusim.device.rehearsal import rehearse
+from npusim.launch.jobs import make_job, region_bases, tensor_spans
+from npusim.models import load_graph
+from npusim.profiles import Latency, Profile, Row
+from npusim.replay.rebuild import rebuild
+
+WHOLE_MODELS = "whole models"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Case:
+    source: str
+    label: str
+    group: str
+    """What its error is reported under."""
+    fold_key: str
+    """Cases with the same key are held out together."""
+    chip: Chip
+    launches: Callable[[Chip], Sequence[Launch]]
+    measured_us: float
+    kind: tuple[str, str] = ("", "")
+    """Its main kernel's family and dtype."""
+    timer_gaps: int = 0
+    kernel_gaps: int = 0
+
+
+def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], int]:
+    """A case for each distinct row, at its median duration; and how many rows cannot be used."""
+    durations: dict[Row, list[float]] = {}
+    for row, measurement in zip(profile.rows, profile.measurements):
+        if measurement.duration_us:
+            durations.setdefault(row, []).append(measurement.duration_us)
+    bench, cases, used = Bench(chip), [], 0
+    for row, times in durations.items():
+        try:
+            subgraphs = rebuild(row, chip).subgraphs
+            kernels = [bench.lowering.lower(subgraph) for subgraph in subgraphs]
+        except Error:
+            continue
+        main = next((kernel for kernel in kernels if kernel.family != "layout"), kernels[0])
+        shapes = ";".join(",".join(map(str, x.shape)) for x in row.inputs if x)
+        case = Case(
+            source,
+            f"{row.type} {main.dtype} {shapes}",
+            row.group or main.family,
+            _fold_key(row, main.family),
+            chip,
+            partial(launches, subgraphs, kernels, row.cache),
+            statistics.median(times),
+            (main.family, main.dtype),
+            timer_gaps=row.timer == "events",
+        )
+        cases.append(case)
+        used += len(times)
+    return cases, len(profile.rows) - used
+
+
+def of_latency(latency: Latency, source: str, chip: Chip) -> Case:
+    settings = {"soc": chip, "input_shapes": latency.input_shape or None, "allow_oversize": True}
+    settings |= {"aipp": latency.aipp, "small_channel": latency.small_channel}
+    plan = compile_with(latency.model, settings, load_graph)
+    warm = _warm_launches(plan)
+    label = f"{latency.name} {latency.input_shape.partition(';')[0]}"
+    return Case(
+        source, label, WHOLE_MODELS, latency.name, chip, lambda _: warm, latency.latency_us, kernel_gaps=len(warm) - 1
+    )
+
+
+def simulate(cases: Iterable[Case], timing: Timing) -> list[float]:
+    """Each case's time on its chip with these parameters."""
+    chip_with = cache(lambda chip: replace(chip, timing=timing))
+    duration_us = cache(lambda launch, chip: rehearse(*launch, chip).duration_us)
+    return [
+        sum(duration_us(launch, chip_with(case.chip)) for launch in case.launches(chip_with(case.chip)))
+        + gaps_us(case, timing)
+        for case in cases
+    ]
+
+
+def gaps_us(case: Case, timing: Timing) -> float:
+    return case.timer_gaps * timing.timer_gap_us + case.kernel_gaps * timing.kernel_gap_us
+
+
+def _fold_key(row: Row, family: str) -> str:
+    """Products are held out by weight shape and attention by head counts, so a fold has no near twin in the fit."""
+    shapes = [x.shape for x in row.inputs if x]
+    if family == "attention":
+        return str([shape[2:] for shape in shapes[:2]])
+    return str(shapes[1:2] if family in ("matmul", "conv") else shapes)
+
+
+def _warm_launches(plan: Plan) -> list[Launch]:
+    bases = region_bases(plan)
+    spans = tensor_spans(plan, bases)
+    jobs = [make_job(task, spans, bases) for task in plan.tasks]
+    device = Device(plan.chip)
+    device.warm(jobs)
+    return list(zip((task.kernel.program for task in plan.kernel_tasks), device.warm(jobs)))
