@@ -24,7 +24,7 @@ _PIPE_COLUMN = re.compile(r"(aic|aiv)?(mac|vec|scalar|mte[123]|fixpipe)(?:exe)?t
 _PIPES = {"mac": Pipe.CUBE, "vec": Pipe.VECTOR}
 _BESIDE_CUBE = {Pipe.SCALAR: Pipe.VECTOR_SCALAR, Pipe.MTE2: Pipe.VECTOR_MTE2}
 _EXPECTED = "Give the profiler's kernel_details.csv or op_summary_*.csv, which have a 'Type' or 'OP Type' column."
-_RECORD_SHAPES = (
+HOW_TO_RECORD_SHAPES = (
     "Profile again at level 1 or above: torch_npu.profiler with ProfilerLevel.Level1 and record_shapes=True, "
     "or msprof --task-time=l1."
 )
@@ -39,7 +39,7 @@ def read_profile(path: PathLike) -> Profile:
     if not table.records:
         raise FileError(f"'{table.path}' has a header but no rows. {_EXPECTED}")
     if table.column("inputshapes") is None:
-        raise FileError(f"'{table.path}' has no 'Input Shapes' column, so there is nothing to replay. {_RECORD_SHAPES}")
+        raise FileError(f"'{table.path}' has no 'Input Shapes', so nothing to replay. {HOW_TO_RECORD_SHAPES}")
     for key, title in (("inputdatatypes", "Input Data Types"), ("outputshapes", "Output Shapes")):
         if table.column(key) is None:
             raise FileError(f"'{table.path}' has no '{title}' column. Keep all of the profiler's operand columns.")

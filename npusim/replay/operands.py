@@ -57,7 +57,8 @@ def padded_view(operand: Operand) -> View:
     shape, kind = operand.shape, format_of(operand)
     if kind is Format.ND:
         return View(shape)
-    if len(shape) < (3 if kind is Format.NC1HWC0 else 4) or (kind is not Format.NC1HWC0 and shape[-2] != FRACTAL):
+    fits = len(shape) >= 3 if kind is Format.NC1HWC0 else len(shape) >= 4 and shape[-2] == FRACTAL
+    if not fits or not shape[-1]:
         raise ShapeError(f"{list(shape)} is not a shape of the format {operand.format}")
     layout = Layout(kind, c0 := shape[-1])
     if operand.format.startswith("NDC1HWC0"):

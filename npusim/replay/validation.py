@@ -36,7 +36,7 @@ class Checked(NamedTuple):
 
 def validate(chip: Chip, kernels: Iterable[tuple[str, str, float]], record: PathLike = RECORD) -> Validation:
     """`kernels` holds each one's family, dtype and duration."""
-    known = _load(record).get(str(chip.architecture), {})
+    known = _load(Path(record)).get(str(chip.architecture), {})
     total = validated = median = p90 = 0.0
     for family, dtype, duration_us in kernels:
         total += duration_us
@@ -65,5 +65,5 @@ def write_record(checks: Iterable[Checked], path: PathLike = RECORD) -> None:
 
 
 @cache
-def _load(path: PathLike) -> dict[str, dict[str, dict[str, float]]]:
+def _load(path: Path) -> dict[str, dict[str, dict[str, float]]]:
     return read_toml(path)

@@ -93,7 +93,7 @@ def test_any_square_convolution_keeps_its_multiplications(size, kernel, stride, 
 
 def test_fused_inputs_and_activations_stay_in_the_kernel():
     image = "1,4,8,8,16 5d"
-    assert ops(rebuilt("Conv2D", f"{image}; 4,4,16,16 z; 64; {image}", image, fused="silu")) == ["Conv Add Silu"]
+    assert ops(rebuilt("Conv2D", f"{image}; 4,4,16,16 z; 64; {image}", image, fused="silu")) == ["Conv Silu Add"]
 
 
 def test_a_convolution_call_on_plain_tensors_includes_its_conversions():
@@ -125,6 +125,8 @@ def test_a_topk_call_depends_on_axis_dtype_and_chip(soc, dtype, output, kernels)
         ("ReduceSumD", "32,256,169", "256", "axes", (0, 2)),
         ("ReduceSum", "8,8,768; 1 INT64", "8,768", "axes", (0,)),
         ("ReduceMean", "2,4,7,7,16 5d", "2,4,1,1,16 5d", "axes", (2, 3)),
+        ("ReduceSum", "63,8,16,16 nz", "1001", "axes", (0,)),
+        ("ReduceMax", "63,8,16,16 nz", "1,8,16,16 nz", "axes", (1,)),
         ("LayerNormV3", "4,6,8; 6,8; 6,8", "4,6,8; 4,1,1; 4,1,1", "axes", (1, 2)),
         ("Transpose", "2,5,3,7; 4 INT32", "2,3,5,7", "perm", (0, 2, 1, 3)),
         ("TransposeD", "2,5,5", "2,5,5", "perm", (0, 2, 1)),
@@ -148,6 +150,20 @@ def test_a_conversion_takes_its_origin_from_the_plain_side():
     assert subgraph.inputs[0].shape == (32, 50, 55, 55) and subgraph.inputs[0].storage_shape == (32, 4, 55, 55, 16)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "output", "sizes", "noted"),
+    [
+        ("63,8,16,16 nz; 1001", "63,8,16,16 nz", [128 * 1008, 1008], False),
+        ("2,4,5,5,16 5d; 64", "2,4,5,5,16 5d", [3200, 64], False),
+        ("8,3; 700", "8,3", [24, 700], True),
+    ],
+)
+def test_every_input_of_an_addition_is_read(inputs, output, sizes, noted):
+    result = rebuilt("Add", inputs, output)
+    assert [x.elements for x in result.subgraphs[0].inputs] == sizes
+    assert ("do not broadcast" in result.note) == noted
+
+
 def test_a_dtype_that_the_chip_lacks_becomes_fp16():
     result = rebuilt("MatMulV2", "8,64 BF16; 64,32 BF16", "8,32 BF16", "310P3")
     assert {x.dtype for x in (*result.subgraphs[0].inputs, *result.subgraphs[0].outputs)} == {DType.FP16}
@@ -160,9 +176,10 @@ def test_a_dtype_that_the_chip_lacks_becomes_fp16():
         ("hcom_allReduce_", "8", "8", "between chips"),
         ("Mystery", "8", "8", "no model of the type 'Mystery'"),
         ("MatMulV2", "80,64; 65,32", "80,32", "no product"),
-        ("MatMulV2", "80,64", "80,32", "not those of a MatMulV2"),
-        ("Add", "8,3; 700", "8,3", "does not broadcast"),
+        ("MatMulV2", "80,64", "80,32", "no product"),
+        ("Transpose", "8,3", "8,4", "not a permutation"),
         ("Abs", "8 COMPLEX64", "8 FLOAT", "COMPLEX64"),
+        ("Conv2D", "1,3,8,8", "1,3,8,8", "not those of a Conv2D"),
         ("Abs", "0", "0", "empty"),
         ("IncreFlashAttention", "4,8,1,128; 900,8,128,128; 900,8,128,128", "4,8,1,128", "paged cache"),
     ],

@@ -7,15 +7,17 @@ from compiler.errors import UnsupportedError
 from compiler.ops import OPS
 from npusim.profiles import Row
 from npusim.replay.draft import Rebuilder
-from npusim.replay.rebuilders import attention, elementwise, indexing, matmul, movement, rows, topk, windows
+from npusim.replay.rebuilders import attention, elementwise, indexing, listed, matmul, movement, rows, topk, windows
 
-_MODULES = (attention, elementwise, indexing, matmul, movement, rows, topk, windows)
+_MODULES = (attention, elementwise, indexing, listed, matmul, movement, rows, topk, windows)
 _BY_FAMILY = {family: rebuilder for module in _MODULES for family, rebuilder in module.BY_FAMILY.items()}
 _VERSION = re.compile(r"(v\d+)?d?$")
 _OUT_OF_SCOPE = {
     r"hcom|hccl|.*(allreduce|allgather|reducescatter|alltoall)": "communication between chips is not modelled",
     r"dsa": "the random-number accelerator is not modelled",
     r"memset|atomicaddrclean|dynamicatomicaddrclean": "the profile does not say how much memory it clears",
+    r"pagedattention": "its keys lie in a paged cache, and the profile does not hold their number",
+    r"flashattentionscoregrad": "the backward pass of attention is not modelled",
     r"_z\d": "it is a custom kernel, whose work the profile does not describe",
 }
 

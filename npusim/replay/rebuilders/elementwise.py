@@ -7,12 +7,14 @@ from functools import cache, partial
 import numpy as np
 
 from compiler.errors import ShapeError, UnsupportedError
-from compiler.ir import Format, Shape, Tensor, TensorType
+from compiler.ir import Format, Shape, Tensor
 from compiler.ops import OPS, Family, Trait
+from compiler.ops.rules import broadcast
 from npusim.profiles import Operand
 from npusim.replay.draft import Draft, Rebuilder
 from npusim.replay.geometry import differing_axis
 from npusim.replay.operands import View, format_of, padded_view
+from npusim.replay.rebuilders.listed import as_listed
 
 _CHAINS = {
     "AddN": "Add",
@@ -65,7 +67,14 @@ def chain(draft: Draft, op: str) -> None:
     """`op` names one op, or several with spaces between."""
     output = draft.outputs[0]
     view = padded_view(output)
-    pending = [draft.take(operand, _beside(operand, output, view)) for operand in draft.inputs]
+    try:
+        pending = [draft.take(operand, _beside(operand, output, view)) for operand in draft.inputs]
+    except ShapeError:
+        pending = []
+    if not pending or math.prod(broadcast(*(x.shape for x in pending))) < math.prod(view.shape):
+        draft.note("its inputs do not broadcast to its output: priced by their sizes")
+        as_listed(draft, op.split()[0])
+        return
     lead = next((x for x in pending if x.shape == view.shape), pending[0])
     pending.remove(lead)
     pending.sort(key=lambda x: x.elements == 1)
@@ -74,7 +83,9 @@ def chain(draft: Draft, op: str) -> None:
         value = _step(draft, name, value, pending, output)
     if " " in op:
         draft.note(f"modelled as {op.replace(' ', ', ')}")
-    give_all(draft, _absorb(draft, value, pending, op == "Add"), view)
+    while op == "Add" and pending:
+        value = _step(draft, op, value, pending, output)
+    _store(draft, value, pending, view)
 
 
 def finish(draft: Draft, value: Tensor, fused: Sequence[Operand], view: View | None = None) -> None:
@@ -82,14 +93,18 @@ def finish(draft: Draft, value: Tensor, fused: Sequence[Operand], view: View | N
     output = draft.outputs[0]
     view = View(value.shape, (view or padded_view(output)).layout)
     value.layout = view.layout
-    give_all(draft, _absorb(draft, value, [draft.take(x, _beside(x, output, view)) for x in fused]), view)
+    _store(draft, value, [draft.take(x, _beside(x, output, view)) for x in fused], view)
 
 
-def give_all(draft: Draft, value: Tensor, view: View) -> None:
+def _store(draft: Draft, value: Tensor, pending: list[Tensor], view: View) -> None:
     """Further outputs of the first's size each cost an op. Smaller ones (statistics, masks) are left out."""
     names = draft.attribute("fused", default=[])
     for name in names.replace("+", ",").split(",") if isinstance(names, str) else names:
-        value = _step(draft, _activation(str(name)), value, [], draft.outputs[0])
+        value = _step(draft, _activation(str(name)), value, pending, draft.outputs[0])
+    for x in pending:
+        if x.elements > 1:
+            draft.note("further inputs taken as fused additions")
+            value = _step(draft, "Add", value, [x], draft.outputs[0])
     first, *others = draft.outputs
     draft.give(value, first, view)
     for other in others:
@@ -105,15 +120,6 @@ def _activation(name: str) -> str:
     if wanted == "relu6":
         return "Clip"
     raise UnsupportedError(f"there is no model of the fused op '{name[:40]}'")
-
-
-def _absorb(draft: Draft, value: Tensor, pending: list[Tensor], expected: bool = False) -> Tensor:
-    if not expected and any(x.elements > 1 for x in pending):
-        draft.note("further inputs taken as fused additions")
-    for x in pending:
-        if x.elements > 1 or expected:
-            value = _step(draft, "Add", value, [x], draft.outputs[0])
-    return value
 
 
 def _step(draft: Draft, op: str, value: Tensor, pending: list[Tensor], output: Operand) -> Tensor:
@@ -165,12 +171,12 @@ def _broadcasts(shape: Shape, full: Shape) -> bool:
 
 def _by_op(draft: Draft, op: str) -> None:
     """An op of the IR. One that is not pointwise is given the row's inputs as they are."""
-    if Trait.POINTWISE in OPS[op].traits:
-        chain(draft, op)
-        return
-    view = padded_view(draft.outputs[0])
-    result = TensorType(draft.dtype(draft.outputs[0]), view.shape)
-    draft.give(draft.declare(op, [draft.take(x) for x in draft.inputs], [result]).outputs[0], draft.outputs[0])
+    (chain if Trait.POINTWISE in OPS[op].traits else as_listed)(draft, op)
+
+
+def _unnamed_fusion(draft: Draft) -> None:
+    draft.note("the profile does not name its ops: took one for each input")
+    chain(draft, "Add")
 
 
 def _fill(draft: Draft) -> None:
@@ -183,7 +189,7 @@ def _where(draft: Draft) -> None:
     output = draft.outputs[0]
     view = padded_view(output)
     condition, a, b, *fused = (draft.take(operand, _beside(operand, output, view)) for operand in draft.inputs)
-    give_all(draft, _absorb(draft, draft.apply("Where", condition, a, draft.cast(b, a.dtype)), fused), view)
+    _store(draft, draft.apply("Where", condition, a, draft.cast(b, a.dtype)), fused, view)
 
 
 def _swiglu(draft: Draft) -> None:
@@ -207,9 +213,9 @@ def _rotary_pair(draft: Draft) -> None:
 BY_FAMILY = {Family.ELEMENTWISE: _by_op}
 BY_TYPE: dict[str, Rebuilder] = {
     **{name: partial(chain, op=ops) for name, ops in _CHAINS.items()},
-    **dict.fromkeys(("Fill", "FillV2", "Fills", "ZerosLike", "OnesLike"), _fill),
+    **dict.fromkeys(("Fill", "FillV2", "Fills", "ZerosLike", "OnesLike", "NLLLossGrad"), _fill),
     **dict.fromkeys(("Where", "Select", "SelectV2"), _where),
+    "AutomaticBufferFusionOp": _unnamed_fusion,
     "SwiGlu": _swiglu,
-    "RotaryPositionEmbedding": partial(_by_op, op="Rotary"),
     "ApplyRotaryPosEmb": _rotary_pair,
 }

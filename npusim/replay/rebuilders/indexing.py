@@ -6,7 +6,6 @@ from compiler.ops import Family
 from npusim.profiles import Operand
 from npusim.replay.draft import Draft, Rebuilder
 from npusim.replay.operands import View, dtype_of
-from npusim.replay.rebuilders.movement import as_listed
 
 
 def _indices(operands: list[Operand]) -> Operand:
@@ -31,12 +30,17 @@ def _gather(draft: Draft) -> None:
 def _gather_runs(draft: Draft) -> None:
     (data, *others), output = draft.inputs, draft.outputs[0]
     indices = _indices(sorted(others, key=lambda operand: -operand.elements))
-    count = indices.elements // (indices.shape[-1] if draft.row.type.lower() == "gathernd" else 1)
-    run = output.elements // count if output.elements % count == 0 else 1
+    run = output.elements // indices.elements if output.elements % indices.elements == 0 else 1
     draft.note(f"taken as a gather of runs of {run} elements")
     table = draft.take(data, View((ceil_div(data.elements, run), run)))
     value = draft.apply("Gather", table, draft.take(indices, View((output.elements // run,))))
     draft.give(value, output, View(output.shape))
+
+
+def _picked_losses(draft: Draft) -> None:
+    scores, labels = draft.inputs[:2]
+    draft.note("modelled as a gather of each label's score")
+    draft.apply("Gather", draft.take(scores, View((scores.elements,))), draft.take(labels))
 
 
 def _scatter(draft: Draft, op: str = "ScatterUpdate") -> None:
@@ -55,9 +59,10 @@ def _scatter(draft: Draft, op: str = "ScatterUpdate") -> None:
     draft.apply("ScatterUpdate", *map(draft.take, (data, indices, updates), views), axis=axis)
 
 
-BY_FAMILY = {Family.GATHER: as_listed, Family.SCATTER: _scatter}
+BY_FAMILY = {Family.SCATTER: _scatter}
 BY_TYPE: dict[str, Rebuilder] = {
     **dict.fromkeys(("Gather", "GatherV2", "Embedding"), _gather),
-    **dict.fromkeys(("GatherElements", "GatherNd", "GatherD", "Index"), _gather_runs),
+    "NLLLoss": _picked_losses,
+    **dict.fromkeys(("GatherD", "Index", "IndexSelect"), _gather_runs),
     **dict.fromkeys(("Scatter", "ScatterNdUpdate", "ScatterElements", "ScatterAdd", "ScatterList"), _scatter),
 }

@@ -51,7 +51,7 @@ def _grouped(draft: Draft) -> None:
 
 def _operands(draft: Draft) -> tuple[Tensor, Tensor, dict, View, list[Operand]]:
     """Both matrices, the op's attributes, the result's view, and the inputs that are left."""
-    left, right, *rest = draft.inputs
+    left, right, *rest = draft.inputs * (2 if len(draft.inputs) == 1 else 1)
     output = draft.outputs[0]
     draft.on_cube(left)
     if dtype_of(left).is_float and dtype_of(right) is DType.INT32:  # eight 4-bit weights to a word

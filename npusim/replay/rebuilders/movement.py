@@ -8,6 +8,7 @@ from compiler.ir import ND, Format, Layout, Shape, TensorType
 from compiler.ir.layout import storage_shape
 from compiler.ops import Family
 from npusim.profiles import Operand
+from npusim.profiles.reader import MAX_OPERANDS
 from npusim.replay.draft import Draft, Rebuilder
 from npusim.replay.geometry import differing_axis, divisors, folded_axes, permutation
 from npusim.replay.operands import View, channel_first, format_of, padded_view
@@ -56,6 +57,13 @@ def _transpose(draft: Draft, op: str = "Transpose") -> None:
     draft.give(draft.apply(op, draft.take(source, View(source.shape)), perm=order), target, View(target.shape))
 
 
+def _confusion(draft: Draft) -> None:
+    """A reshape and a transpose of whole rows, on the way from one layout to another."""
+    x, result = draft.take(draft.inputs[0]), padded_view(draft.outputs[0])
+    node = draft.declare("ConfusionTranspose", [x], [TensorType(x.dtype, result.shape)])
+    draft.give(node.outputs[0], draft.outputs[0])
+
+
 def _copy(draft: Draft) -> None:
     source = max(draft.inputs, key=lambda operand: operand.elements)
     draft.give(draft.apply("TensorMove", draft.take(source)), draft.outputs[0], View((), padded_view(source).layout))
@@ -90,9 +98,11 @@ def _strided(draft: Draft) -> None:
 def _parts(whole: Operand, operands: list[Operand]) -> tuple[int, list[tuple[Operand, View]]]:
     """The axis along which operands make up `whole`, and their views. An operand that gives the axis is dropped."""
     full = padded_view(whole).shape
-    parts = [x for x in operands if x.dtype == whole.dtype and x.elements]
+    parts = [x for x in operands if x.elements and (x.dtype == whole.dtype or len(x.shape) == len(whole.shape) > 1)]
     if sum(x.elements for x in parts) > whole.elements:
         parts = [x for x in parts if x.shape] if any(not x.shape for x in parts) else parts[:-1]
+    missing, rest = divmod(whole.elements - sum(x.elements for x in parts), parts[-1].elements)
+    parts += parts[-1:] * missing if 0 < missing < MAX_OPERANDS and not rest else []  # a repeated one is listed once
     views = [padded_view(x) for x in parts]
     if len(views[0].shape) < len(full):  # stacked along a new axis
         (axis,) = folded_axes(full, views[0].shape)
@@ -139,25 +149,13 @@ def _repeat(draft: Draft) -> None:
     draft.give(value, draft.outputs[0])
 
 
-def as_listed(draft: Draft, op: str) -> None:
-    """An op that is priced by the sizes of its operands alone."""
-    results = [TensorType(draft.dtype(y), padded_view(y).shape) for y in draft.outputs]
-    node = draft.declare(op, [draft.take(x) for x in draft.inputs], results)
-    for result, operand in zip(node.outputs, draft.outputs):
-        draft.give(result, operand)
-
-
-BY_FAMILY = {
-    Family.TRANSDATA: _transdata,
-    Family.TRANSPOSE: _transpose,
-    Family.COPY: as_listed,
-    Family.AICPU: as_listed,
-}
+BY_FAMILY = {Family.TRANSDATA: _transdata, Family.TRANSPOSE: _transpose}
 BY_TYPE: dict[str, Rebuilder] = {
     **dict.fromkeys(("TransposeD", "Permute"), _transpose),
     **dict.fromkeys(("TensorMove", "Assign", "Identity", "MemcpyAsync"), _copy),
     **dict.fromkeys(("Slice", "StridedSlice", "StridedSliceD"), _slice),
-    **dict.fromkeys(("AsStrided", "ConfusionTranspose"), _strided),
+    **dict.fromkeys(("ConfusionTranspose", "ConfusionTransposeD"), _confusion),
+    "AsStrided": _strided,
     **dict.fromkeys(("Concat", "ConcatD", "Pack"), _concat),
     **dict.fromkeys(("Split", "SplitV", "SplitVD", "Unpack"), _split),
     **dict.fromkeys(("Pad", "PadV3", "MirrorPad"), _pad),

@@ -5,6 +5,7 @@ from functools import partial
 
 from compiler.errors import ShapeError
 from compiler.ir import ND, DType, Format, Tensor, TensorType
+from compiler.ir.layout import FRACTAL
 from compiler.ops import Family
 from npusim.replay.draft import Draft, Rebuilder
 from npusim.replay.geometry import folded_axes
@@ -15,9 +16,22 @@ from npusim.replay.rebuilders.topk import give_indices
 _USUAL_GROUPS = 32
 
 
+def _unpadded(source: View, result: View) -> tuple[View, View]:
+    """A plain result tells the sizes that its source padded. A blocked one pads the axes that were folded to 1."""
+    if source.layout == ND:
+        return source, result
+    rank, block = len(source.shape), max(source.layout.c0, FRACTAL)
+    padded = (rank - 2, rank - 1) if source.layout.format is Format.FRACTAL_NZ else (1,)
+    if result.layout == ND:
+        true = {a: dim for a in padded for dim in result.shape if dim > 1 and 0 <= source.shape[a] - dim < block}
+        return View(tuple(true.get(axis, dim) for axis, dim in enumerate(source.shape)), source.layout), result
+    folded = [axis for axis in padded if len(result.shape) == rank and result.shape[axis] < source.shape[axis]]
+    return source, View(tuple(1 if axis in folded else dim for axis, dim in enumerate(result.shape)), result.layout)
+
+
 def _fold(draft: Draft, op: str) -> tuple[Tensor, View]:
-    x, result = draft.take(draft.inputs[0]), padded_view(draft.outputs[0])
-    x.shape = x.shape or (1,)
+    source, result = _unpadded(padded_view(draft.inputs[0]), padded_view(draft.outputs[0]))
+    x = draft.take(draft.inputs[0], View(source.shape or (1,), source.layout))
     if not (axes := draft.axes(len(x.shape))):
         axes = folded_axes(x.shape, result.shape)
         if any(x.shape.count(x.shape[axis]) > 1 and x.shape[axis] in result.shape for axis in axes):
@@ -125,7 +139,7 @@ BY_TYPE: dict[str, Rebuilder] = {
     "BNTrainingReduce": _batch_statistics,
     "ScaledMaskedSoftmax": partial(_norm, op="Softmax"),
     "GemmaRmsNorm": partial(_norm, op="RmsNorm"),
-    "InplaceAddRmsNorm": partial(_norm, op="AddRmsNorm"),
+    **dict.fromkeys(("InplaceAddRmsNorm", "AddRmsNormQuant", "AddRmsNormBias"), partial(_norm, op="AddRmsNorm")),
     **dict.fromkeys(("GroupNorm", "GroupNormSilu", "GroupNormSwish"), _group_norm),
     "InstanceNorm": partial(_group_norm, instance=True),
     **dict.fromkeys(("SoftmaxGrad", "LogSoftmaxGrad", "ScaledMaskedSoftmaxGrad"), _softmax_gradient),

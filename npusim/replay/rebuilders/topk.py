@@ -33,13 +33,18 @@ def _selection(draft: Draft) -> tuple[Tensor, int, dict]:
 
 def _kernel(draft: Draft, op: str) -> None:
     x, axis, attributes = _selection(draft)
-    indices = draft.dtype(draft.outputs[1]) if len(draft.outputs) > 1 else DType.INT32
-    node = draft.node(op, [x], axis=axis, indices_dtype=indices, **attributes)
-    for result, operand in zip(node.outputs, draft.outputs):
+    last = draft.dtype(draft.outputs[-1])
+    has_indices = len(draft.outputs) > 1 or last is not x.dtype
+    node = draft.node(op, [x], axis=axis, indices_dtype=last if has_indices else DType.INT32, **attributes)
+    for result, operand in zip(node.outputs[:: -1 if has_indices else 1], draft.outputs[::-1]):
         draft.give(result, operand)
 
 
 def _call(draft: Draft) -> None:
+    """A call has one input and int64 indices. In a profile, `TopK` is the AICPU's kernel."""
+    if len(draft.inputs) > 1 or len(draft.outputs) < 2 or draft.dtype(draft.outputs[1]) is not DType.INT64:
+        _kernel(draft, "TopK")
+        return
     x, axis, attributes = _selection(draft)
     last = len(x.shape) - 1
     if not _on_ai_core(draft, x.dtype):

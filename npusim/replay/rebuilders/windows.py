@@ -160,7 +160,9 @@ BY_FAMILY = {Family.CONV: _conv, Family.POOL: _pool}
 BY_TYPE: dict[str, Rebuilder] = {
     **dict.fromkeys(("Conv2D", "DepthwiseConv2D"), partial(_conv, converts=True)),
     **dict.fromkeys(("Conv2DV2", "Conv3D", "Conv3DV2", "QuantConv2D", "ExtendConv2D"), _conv),
-    **dict.fromkeys(("ConvTranspose", "Conv2DTranspose", "Conv3DTranspose", "Deconvolution"), _conv_transpose),
+    **dict.fromkeys(
+        ("ConvTranspose", "Conv2DTranspose", "Conv2DTransposeD", "Conv3DTranspose", "Deconvolution"), _conv_transpose
+    ),
     **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInput"), _conv_transpose),
     **dict.fromkeys(("Conv2DBackpropFilter", "Conv3DBackpropFilter"), _filter_gradient),
     **dict.fromkeys(("MaxPool3D", "MaxPoolWithArgmax", "Pooling"), partial(_pool, op="MaxPool")),
