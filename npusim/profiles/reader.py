@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import unicodedata
 from functools import cache
 from itertools import zip_longest
 from pathlib import Path
@@ -69,7 +70,8 @@ def _is_numeric(key: str) -> bool:
     return "duration" in key or key.endswith(("timeus", "ratio", "rate"))
 
 
-def _row(type_: str, *cells: str) -> Row:
+def _row(*written: str) -> Row:
+    type_, *cells = (unicodedata.normalize("NFKC", cell) for cell in written)
     attributes, hf32, cache_state, timer, group = ("" if is_blank(cell) else cell for cell in cells[6:])
     try:
         return Row(
@@ -86,7 +88,7 @@ def _row(type_: str, *cells: str) -> Row:
 
 
 def _choice(title: str, cell: str, pattern: str, choices: str) -> str:
-    value = cell.lower().replace(" ", "")
+    value = cell.lower().replace(" ", "").rstrip(".")
     if not re.fullmatch(pattern, value):
         raise ValueError(f"its {title} is '{cell[:40]}', not {choices}")
     return value

@@ -16,6 +16,7 @@ MAX_ROWS = 2_000_000
 _HEADER_WITHIN_LINES = 100
 _DELIMITERS = ",;\t|"
 _BLANKS = frozenset({"", "n/a", "na", "#n/a", "nan", "null", "none", "-", "--", "—"})
+_TOTALS = frozenset({"total", "totals", "grandtotal", "subtotal", "合计", "总计", "小计"})
 _GROUPING = str.maketrans("", "", " '’_")
 _PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _WRITTEN_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
@@ -68,9 +69,10 @@ def read_table(path: PathLike, anchors: Collection[str], is_numeric: Callable[[s
     while not header[-1]:
         header.pop()
     table = Table(str(path), header, [], [])
+    anchor = table.column(*anchors) or 0
     for line, cells in records:
         cells = (cells + [""] * len(header))[: len(header)]
-        if any(cells) and cells != header:  # joined files repeat the header
+        if cells != header and _is_data(cells, anchor):  # joined files repeat the header
             table.records.append(cells)
             table.lines.append(line)
         if len(table.records) > MAX_ROWS:
@@ -84,6 +86,14 @@ def csv_text(records: Iterable[Sequence[str]]) -> str:
     output = io.StringIO()
     csv.writer(output, lineterminator="\n").writerows(map(_inert, record) for record in records)
     return output.getvalue()
+
+
+def _is_data(cells: list[str], anchor: int) -> bool:
+    """False for an empty row, a total, a row of units, and a line of text."""
+    filled = [cell for cell in cells if cell]
+    if len(filled) < 2 or column_key(cells[anchor] or filled[0]) in _TOTALS:
+        return False
+    return bool(cells[anchor]) or any(character.isdigit() for cell in filled for character in cell)
 
 
 def _inert(cell: str) -> str:
@@ -117,26 +127,23 @@ def _use_decimal_points(table: Table, columns: list[int], delimiter: str) -> Non
         return
     for record, i, cell in written:
         record[i] = cell
-    decimal = _decimal_mark((record[i] for record in table.records for i in columns), delimiter, table.path)
-    translation = str.maketrans(",", ".", ".") if decimal == "," else str.maketrans("", "", ",")
-    for record in table.records:
-        for i in columns:
-            if _WRITTEN_NUMBER.fullmatch(record[i]):
-                record[i] = record[i].translate(translation)
+    shown = {i: _marks_shown(record[i] for record in table.records) for i in columns}
+    elsewhere = {mark: example for marks in shown.values() for mark, example in marks.items()}
+    for i in sorted({i for _, i, cell in written if "," in cell} | set(columns if "," in elsewhere else ())):
+        numbers = [record for record in table.records if _WRITTEN_NUMBER.fullmatch(record[i])]
+        marks = shown[i] or elsewhere or ({",": ""} if delimiter == ";" else {})
+        if len(marks) != 1 and (doubtful := next((own[i] for own in numbers if not own[i].isdigit()), "")):
+            examples = " and ".join(f"'{cell}'" for cell in shown[i].values() or [doubtful])
+            raise FileError(
+                f"In '{table.path}', the decimal mark of {examples} under '{table.header[i]}' is unclear. "
+                "Write every number like 1234.5."
+            )
+        translation = str.maketrans(",", ".", ".") if "," in marks else str.maketrans("", "", ",")
+        for record in numbers:
+            record[i] = record[i].translate(translation)
 
 
-def _decimal_mark(cells: Iterable[str], delimiter: str, path: str) -> str:
-    """What the file's numbers show, or else its delimiter. `1,234` by itself shows nothing."""
-    shown, doubtful = {}, ""
-    for cell in filter(_WRITTEN_NUMBER.fullmatch, cells):
-        last = max(".,", key=cell.rfind)
-        if last in cell and not _GROUPED_BY[last].fullmatch(cell):
-            shown[last] = cell
-        elif "," in cell:
-            doubtful = cell
-    if len(shown) == 1:
-        return next(iter(shown))
-    if not shown and (delimiter == ";" or not doubtful):
-        return "," if doubtful else "."
-    examples = " and ".join(f"'{cell}'" for cell in shown.values()) or f"'{doubtful}'"
-    raise FileError(f"In '{path}', the decimal mark of {examples} is unclear. Write every number like 1234.5.")
+def _marks_shown(cells: Iterable[str]) -> dict[str, str]:
+    """The decimal marks that these numbers prove, with an example of each. `1,234` proves nothing."""
+    lasts = ((max(".,", key=cell.rfind), cell) for cell in cells if _WRITTEN_NUMBER.fullmatch(cell))
+    return {mark: cell for mark, cell in lasts if mark in cell and not _GROUPED_BY[mark].fullmatch(cell)}

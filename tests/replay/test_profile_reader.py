@@ -54,6 +54,8 @@ SAVED = {
     "decimal commas": (text_of([HEADER, *RECORDS], ";").replace(".", ",").replace("1234,", "1.234,"), "utf-8"),
     "thousands": (CLEAN.replace("1234.5", '"1,234.5"'), "utf-8"),
     "title and gaps": ("sep=,\nStep 3,,\n\n" + text_of([HEADER, RECORDS[0], [""] * 11, HEADER, RECORDS[1]]), "utf-8"),
+    "units and total": (text_of([HEADER, ["", "", "us"], *RECORDS, ["Total", "", "1236.625"]]), "utf-8"),
+    "full-width letters": (CLEAN.replace("Mul,", "Ｍｕｌ,"), "utf-8"),
     "trailing commas": (CLEAN.replace("\r\n", ",\r\n"), "utf-8"),
     "quoted once": (CLEAN.replace('"""', '"'), "utf-8"),
     "op_summary": (CLEAN.replace("Name,Type,Duration", "Op Name,OP TYPE,Task Duration "), "utf-8"),
@@ -91,7 +93,7 @@ def test_a_bad_cell_spoils_only_its_row(tmp_path, column, value, problem):
         ("Name,Type,Duration(us)\na,Cast,1\n", "record_shapes"),
         (changed("Duration(us)", "fast"), "line 2: 'fast' is not a duration"),
         (changed("Duration(us)", "-3"), "not a duration"),
-        (text_of([HEADER[:9], ["a", "Abs", "1,234", *RECORDS[1][3:9]]]), "decimal mark of '1,234' is unclear"),
+        (text_of([HEADER[:9], ["a", "Abs", "1,234", *RECORDS[1][3:9]]]), "decimal mark of '1,234' under"),
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, text, message):

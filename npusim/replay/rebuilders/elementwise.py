@@ -154,7 +154,7 @@ def _beside(operand: Operand, output: Operand, view: View) -> View:
         return view if same_storage else View(view.shape, own.layout)
     if _broadcasts(own.shape, view.shape):
         return own
-    if _broadcasts(operand.shape[:-1], output.shape[:-1]) and view.layout.format is Format.NC1HWC0:
+    if own.layout.format is view.layout.format is Format.NC1HWC0 and _broadcasts(operand.shape, output.shape):
         return View(tuple(1 if dim == 1 else full for dim, full in zip(own.shape, view.shape)), own.layout)
     rank, size = len(view.shape), math.prod(own.shape)
     for axis in sorted(range(rank), key=lambda axis: (abs(view.shape[axis] - size), axis != 1)):
