@@ -129,7 +129,7 @@ class Builder:
         if target in self._input_of:
             self._written[self._input_of[target]] = value.tensor, self._context
 
-    def output(self, *unnamed: Handle, **named: Handle) -> None:
+    def output(self, /, *unnamed: Handle, **named: Handle) -> None:
         """Declare results. Those without a name are called `output`, `output_1`, ..."""
         outputs = self._graph.outputs
         for name, handle in [*(("", handle) for handle in unnamed), *named.items()]:
@@ -162,6 +162,13 @@ class Builder:
     def wait(self, x: Handle, *dependencies: Handle) -> Handle:
         """`x`, but only once the nodes that make `dependencies` have finished."""
         return self.op("Identity", x, dependencies=dependencies)
+
+    def drop_unused(self) -> None:
+        """Remove the nodes that no output and no written input depends on."""
+        wanted = {*self._graph.outputs.values(), *(value for value, _ in self._written.values())}
+        for node in reversed(self._graph.nodes):
+            if not node.before and not any(tensor.uses or tensor in wanted for tensor in node.outputs):
+                self._graph.remove(node)
 
     @property
     def graph(self) -> Graph:

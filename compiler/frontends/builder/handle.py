@@ -64,13 +64,20 @@ class Handle:
         shape = _spread(shape)
         return self if shape == self.shape else self.builder.op("Reshape", self, shape=shape)
 
-    def transpose(self, *perm: Any) -> Handle:
-        """Takes every axis in its new order, or two axes to swap, or nothing to swap the last two."""
-        order = [from_front(axis, self.rank) for axis in _spread(perm) or (-1, -2)]
-        if len(order) == 2:
-            swap = {order[0]: order[1], order[1]: order[0]}
-            order = [swap.get(axis, axis) for axis in range(self.rank)]
+    def permute(self, *perm: Any) -> Handle:
+        """Takes every axis, in its new order."""
+        order = [from_front(axis, self.rank) for axis in _spread(perm)]
         return self if order == list(range(self.rank)) else self.builder.op("Transpose", self, perm=order)
+
+    def transpose(self, *axes: Any) -> Handle:
+        """Swaps two axes, by default the last two. Given more axes, it is `permute`."""
+        order = [from_front(axis, self.rank) for axis in _spread(axes) or (-1, -2)]
+        swap = dict(zip(order, reversed(order)))
+        return self.permute([swap.get(axis, axis) for axis in range(self.rank)] if len(order) == 2 else order)
+
+    def alias(self) -> Handle:
+        """Another handle on the present value: an in-place op on it leaves this one as it is."""
+        return Handle(self.builder, self.tensor)
 
     def to(self, dtype: Any) -> Handle:
         """A Cast, if the dtype differs."""

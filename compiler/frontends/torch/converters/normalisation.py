@@ -1,0 +1,73 @@
+"""Softmax and the norms."""
+
+from typing import Any
+
+from compiler.frontends.builder import Handle, apply
+from compiler.frontends.torch.converters.common import filled, for_inference, supported
+from compiler.frontends.torch.registry import aten
+from compiler.ir import DType, TensorType
+
+
+def _softmax(op: str) -> Any:
+    return lambda x, dim, *_, meta_outputs, **__: apply(op, x.to(meta_outputs.dtype), axes=dim)
+
+
+def _vectors(x: Handle, *vectors: Handle | None) -> list[Handle | None]:
+    return [None if vector is None else vector.to(x.dtype) for vector in vectors]
+
+
+def _per_channel(x: Handle, weight: Handle | None, bias: Handle | None) -> list[Handle]:
+    pairs = ((weight, 1), (bias, 0))
+    return [filled(x.shape[1:2], plain, x.dtype) if given is None else given.to(x.dtype) for given, plain in pairs]
+
+
+aten("softmax _softmax _safe_softmax")(_softmax("Softmax"))
+aten("log_softmax _log_softmax")(_softmax("LogSoftmax"))
+
+
+@aten("layer_norm")
+def layer_norm(
+    x: Handle, normalized_shape: list[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any, **__: Any
+) -> Handle:
+    return apply("LayerNorm", x, *_vectors(x, weight, bias), axes=range(-len(normalized_shape), 0), epsilon=eps)
+
+
+@aten("rms_norm")
+def rms_norm(x: Handle, normalized_shape: list[int], weight: Any = None, eps: float | None = None) -> Handle:
+    eps = eps if eps is not None else 2.0**-52 if x.dtype is DType.FP64 else 2.0**-23
+    return apply("RmsNorm", x, *_vectors(x, weight), axes=range(-len(normalized_shape), 0), epsilon=eps)
+
+
+@aten("group_norm")
+def group_norm(x: Handle, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Handle:
+    return apply("GroupNorm", x, *_per_channel(x, weight, bias), groups=num_groups, epsilon=eps)
+
+
+@aten("batch_norm")
+def batch_norm(
+    x: Handle, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float, *_: Any
+) -> Handle:
+    supported(mean is not None, "BatchNorm without running statistics")
+    for_inference(training)
+    return apply("BatchNorm", x, *_per_channel(x, weight, bias), *_vectors(x, mean, variance), epsilon=eps)
+
+
+@aten("instance_norm")
+def instance_norm(
+    x: Handle, weight: Any, bias: Any, mean: Any, variance: Any, own: bool, momentum: float, eps: float, *_: Any
+) -> Handle:
+    if own:
+        return group_norm(x, x.shape[1], weight, bias, eps)
+    return batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
+
+
+# The forms that `run_decompositions` leaves. Their other results are statistics that only training reads.
+aten("native_layer_norm")(lambda *arguments: (layer_norm(*arguments), None, None))
+aten("native_group_norm")(lambda x, w, b, n, c, size, groups, eps: (group_norm(x, groups, w, b, eps), None, None))
+
+
+@aten("_native_batch_norm_legit_no_training")
+def batch_norm_with_statistics(x: Handle, *arguments: Any, meta_outputs: list[TensorType]) -> list[Handle | None]:
+    *vectors, momentum, eps = arguments
+    weight, bias, mean, variance = vectors
+    return [batch_norm(x, weight, bias, mean, variance, False, momentum, eps), *[None] * (len(meta_outputs) - 1)]
