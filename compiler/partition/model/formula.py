@@ -1,0 +1,128 @@
+"""The cost model's formula. It is plain arithmetic, so it takes one core's features, or arrays of many for fitting.
+
+    kernel = launch + the sum over its phases of the slowest core + a barrier between phases
+    core   = latencies + (scalar | load | feed | cube) | (fixpipe | side load | vector | store)
+
+`a | b` is a pipeline: one trip through both, then the other trips at the pace of the slower.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from compiler.partition.model.coefficients import Coefficients
+from compiler.partition.model.features import Features
+
+TERMS = ("launch", "cube", "vector", "scalar", "l1", "l2", "dram", "between_cores", "imbalance", "aicpu")
+
+Number = Any
+"""A float, or an array of them."""
+
+
+class Busy(NamedTuple):
+    """How long each station of a core works, in microseconds."""
+
+    scalar: Number
+    load: Number
+    feed: Number
+    cube: Number
+    fixpipe: Number
+    side_load: Number
+    vector: Number
+    store: Number
+    flags: Number
+    aicpu: Number
+
+
+def launch_us(c: Coefficients, cores: Number, uses_cube: Number, on_aicpu: Number) -> Number:
+    on_cores = c.launch_us + c.cube_launch_us * uses_cube + c.core_launch_us * cores
+    return on_aicpu * c.aicpu_launch_us + (1 - on_aicpu) * on_cores
+
+
+def busy_us(c: Coefficients, f: Mapping[str, Number]) -> Busy:
+    """A port is as slow as its own rate, or as its cores' part of L2 and DRAM, whichever is worse."""
+    misses = c.dram * f["shared_misses"]
+    loads, side_loads = _port_us(c, f, "load"), _port_us(c, f, "side_load")
+    fixpipe, stores = _port_us(c, f, "fixpipe"), _port_us(c, f, "store")
+    reading = _slowdown(c, loads + side_loads, c.l2 * f["shared_loads"], misses)
+    writing = _slowdown(c, fixpipe + stores, c.l2 * f["shared_stores"])
+    repeats = c.unary * f["unary"] + c.binary * f["binary"] + c.exp * f["exp"] + c.divide * f["divide"]
+    repeats += c.reduce * f["reduce"] + c.shuffle * f["shuffle"] + c.gather * f["gather"] + c.sort * f["sort"]
+    return Busy(
+        scalar=c.scalar_cycles * f["scalar"],
+        load=loads * reading,
+        feed=c.feed * f["feed"] + c.im2col * f["im2col"] + c.feed_issue_cycles * f["feed_issues"],
+        cube=c.cube * f["cube"] + c.cube_issue_cycles * f["cube_issues"] + c.drain * f["blocking_drain"],
+        fixpipe=_longest(c.sharing, fixpipe * writing, c.drain * f["drain"]),
+        side_load=side_loads * reading,
+        vector=repeats + c.vector_issue_cycles * f["vector_issues"] + c.drain * f["vector_drain"],
+        store=stores * writing,
+        flags=c.flag_cycles * f["flags"],
+        aicpu=c.aicpu_operation_ns * f["aicpu"],
+    )
+
+
+def core_us(c: Coefficients, f: Mapping[str, Number], busy: Busy) -> Number:
+    load_latency = f["cycle"] * (c.load_latency_cycles + c.miss_latency_cycles * f["miss_share"])
+    store_latency = f["cycle"] * c.store_latency_cycles
+    product = _pipeline(c, f["cube_trips"], 0, busy.feed, busy.cube)
+    front = _pipeline(c, f["load_trips"], load_latency, busy.scalar, busy.load, product)
+    vector = _pipeline(c, f["store_trips"], store_latency, busy.side_load, busy.vector, busy.store)
+    back = _pipeline(c, f["tiles"], 0, busy.fixpipe, busy.flags, vector)
+    alone = _pipeline(c, f["tiles"], 0, front, back)
+    l2 = c.l2 * (f["shared_loads"] + f["shared_stores"])
+    crossing = (f["flags"] > 0) * (store_latency + f["cycle"] * c.load_latency_cycles)
+    return _longest(c.sharing, alone, l2, _dram_us(c, f)) + load_latency + store_latency + crossing + busy.aicpu
+
+
+def phase_us(c: Coefficients, classes: Sequence[Features]) -> float:
+    return float(max(core_us(c, f, busy_us(c, f)) for f in classes))
+
+
+def phase_terms(c: Coefficients, classes: Sequence[Features]) -> dict[str, float]:
+    """The slowest core's busiest station counts in full, and the others share the rest of its time.
+
+    The time by which the mean core finishes before the slowest is imbalance.
+    """
+    stations = [busy_us(c, f) for f in classes]
+    times = [core_us(c, f, busy) for f, busy in zip(classes, stations)]
+    slowest = max(times)
+    f, busy = classes[times.index(slowest)], stations[times.index(slowest)]
+    mean = sum(time * each["cores"] for time, each in zip(times, classes)) / sum(each["cores"] for each in classes)
+    memory = max(busy.load + busy.side_load + busy.fixpipe + busy.store, _dram_us(c, f))
+    dram = min(memory, max(_dram_us(c, f), c.miss_cycles_per_byte * f["load_missed"]))
+    crossing = (memory - dram) * f["crossing_share"]
+    terms = {"cube": busy.cube, "vector": busy.vector, "scalar": busy.scalar, "l1": busy.feed, "aicpu": busy.aicpu}
+    terms |= {"dram": dram, "l2": memory - dram - crossing, "between_cores": crossing + busy.flags}
+    top = max(terms, key=terms.__getitem__)
+    others = sum(terms.values()) - terms[top]
+    charged = min(slowest, terms[top]) if others > 1e-12 else slowest
+    terms = {term: time * (slowest - charged) / max(others, 1e-12) for term, time in terms.items()} | {top: charged}
+    return {term: time * mean / (slowest or 1) for term, time in terms.items()} | {"imbalance": slowest - mean}
+
+
+def _port_us(c: Coefficients, f: Mapping[str, Number], port: str) -> Number:
+    moving = c.l1_port * f[port + "_l1"] + c.ub_port * f[port + "_ub"] + c.store_port * f[port + "_out"]
+    bursts = c.burst_cycles * f[port + "_bursts"] + c.unaligned_burst_cycles * f[port + "_unaligned"]
+    issues = c.transfer_issue_cycles * f[port + "_issues"]
+    return moving + bursts + issues + c.miss_cycles_per_byte * f[port + "_missed"]
+
+
+def _dram_us(c: Coefficients, f: Mapping[str, Number]) -> Number:
+    return c.dram * (f["shared_misses"] + c.write_back * f["shared_write_backs"])
+
+
+def _slowdown(c: Coefficients, own: Number, *shared: Number) -> Number:
+    return _longest(c.sharing, own, *shared) / (own + 1e-9)
+
+
+def _pipeline(c: Coefficients, trips: Number, latency: Number, *stations: Number) -> Number:
+    """With two buffers, a trip cannot start until the one before the last has come out at the far end."""
+    serial = sum(stations)
+    steady = _longest(c.overlap, *stations, (serial + trips * latency) / 2)
+    return serial / trips + steady * (1 - 1 / trips)
+
+
+def _longest(sharpness: float, *times: Number) -> Number:
+    """A smooth maximum."""
+    total = sum(times) + 1e-12
+    return total * sum([(time / total) ** sharpness for time in times]) ** (1 / sharpness)
