@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from compiler.plan.file import is_plan_file, load_plan
-
 from compiler.driver import compile_graph
 from compiler.errors import LimitError, OptionError
 from compiler.files import PathLike
@@ -17,6 +15,7 @@ from compiler.kernels.program import instructions
 from compiler.options import Options
 from compiler.plan.binding import bind_plan
 from compiler.plan.checker import check_plan
+from compiler.plan.file import is_plan_file, load_plan
 from compiler.plan.plan import Plan
 from compiler.shapes import parse_shapes
 from compiler.target import DEFAULT_CHIP, Chip, load_chip
@@ -26,7 +25,7 @@ from npusim.launch.jobs import is_chosen
 from npusim.models import load_graph, model_file, model_name, workload_name
 from npusim.runs.build import result_of
 from npusim.runs.result import Result
-from npusim.settings import GEAR_FLAGS, MODEL_SETTINGS, Simulation, checked
+from npusim.settings import GEAR_FLAGS, MODEL_SETTINGS, Simulation, checked, names_of
 
 MAX_DETAIL_INSTRUCTIONS = 300_000
 """As many as fit in a trace of the default size."""
@@ -80,7 +79,7 @@ def simulate(
     source = dict(plan.graph.metadata.get("source", {}))
     if shapes := parse_shapes(input_shapes)[0]:
         plan = bind_plan(plan, shapes)
-    _limit_detail(plan, settings.detail)
+    _limit_detail(plan, settings)
     execution = run_plan(plan, inputs=inputs, values=values, **asdict(settings))
     if execution.plan.host_tiling or execution.plan is not plan or shapes:
         source["run_shapes"] = {name: tensor.shape for name, tensor in execution.plan.graph.inputs.items()}
@@ -102,6 +101,8 @@ def compile_with(model: Any, settings: Mapping[str, Any], load: Callable[..., Gr
     for name in ("overrides", "params"):
         if not isinstance(settings.get(name, {}), Mapping):
             raise OptionError(f"{name} must be a dict from key to value, not {settings[name]!r}.")
+    if misplaced := [name for name in (*names_of(Simulation), "inputs", "values") if name in settings]:
+        raise OptionError(f"'{misplaced[0]}' goes to simulate, not to compile.")
     if isinstance(model, Plan) or _is_saved_plan(model):
         return _saved_plan(model, settings)
     chip = load_chip(settings.get("soc", DEFAULT_CHIP), settings.get("overrides"))
@@ -152,11 +153,12 @@ def _saved_plan(model: Any, settings: Mapping[str, Any]) -> Plan:
     return bound
 
 
-def _limit_detail(plan: Plan, globs: Sequence[str]) -> None:
+def _limit_detail(plan: Plan, settings: Simulation) -> None:
+    """`fast` records one core of each class."""
     count = sum(
-        blocks.count * times
-        for task in (plan.kernel_tasks if globs else ())
-        if is_chosen(task, globs)
+        times * (blocks.count if settings.fidelity == "exact" else 1)
+        for task in (plan.kernel_tasks if settings.detail else ())
+        if is_chosen(task, settings.detail)
         for phase in task.kernel.program.phases
         for blocks in phase.blocks
         for _, times in instructions(blocks.body)
@@ -164,5 +166,5 @@ def _limit_detail(plan: Plan, globs: Sequence[str]) -> None:
     if count > MAX_DETAIL_INSTRUCTIONS:
         raise LimitError(
             f"The kernels chosen for detail run {count:,} instructions, and a trace holds {MAX_DETAIL_INSTRUCTIONS:,}. "
-            "Choose fewer kernels, or a smaller size."
+            "Choose fewer or smaller kernels, or --fidelity fast."
         )

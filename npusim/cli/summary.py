@@ -1,6 +1,6 @@
 """The summary of a run, for a terminal."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -85,20 +85,29 @@ def _trust(summary: Mapping[str, Any], chip: Mapping[str, Any]) -> Iterator[tupl
 
 
 def _top_kernels(result: Result, top: int, width: int) -> RenderableType:
-    kernels = result.rows("kernels")
-    total_us = sum(row["duration_us"] for row in kernels)
-    longest = sorted(kernels, key=lambda row: -row["duration_us"])[:top]
-    rows = [
-        (
-            shortened(row["name"], max(16, min(48, width - 64))),
-            shortened(row["type"], 20) + (f" +{len(row['ops']) - 1}" if len(row["ops"]) > 1 else ""),
-            f"{row['duration_us']:,.1f}",
-            f"{row['duration_us'] / total_us:.1%}",
-            row["blocks"],
-            f"{row['macs'] / row['peak_macs_per_us'] / row['duration_us']:.0%}" if row["macs"] else "",
-            Text(row["bound"], "red" if row["engine"] == "AI_CPU" else "yellow"),
+    """Kernels that do the same work on the same shapes, as a model's repeated layers do, share a line."""
+    kernels, groups = result.rows("kernels"), defaultdict(list)
+    for row in kernels:
+        groups[str([row[key] for key in ("ops", "input_shapes", "input_dtypes", "attributes")])].append(row)
+    times_us = {key: sum(row["duration_us"] for row in rows) for key, rows in groups.items()}
+    total_us, lines = sum(times_us.values()), []
+    for key, time_us in Counter(times_us).most_common(top):
+        first, count, causes = groups[key][0], len(groups[key]), causes_us(groups[key])
+        fused = f" +{len(first['ops']) - 1}" if len(first["ops"]) > 1 else ""
+        lines.append(
+            [
+                first["name"],
+                (first["type"] if width > 100 else first["type"][:14]) + fused,
+                count,
+                f"{time_us / count:,.1f}",
+                f"{time_us / total_us:.1%}",
+                f"{count * first['macs'] / first['peak_macs_per_us'] / time_us:.0%}" if first["macs"] else "",
+                Text(max(causes, key=causes.__getitem__), "red" if first["engine"] == "AI_CPU" else "yellow"),
+            ]
         )
-        for row in longest
-    ]
-    headers = ("Kernel", "Type", ">Time us", ">Share", ">Cores", ">Cube", "Bound")
-    return table(headers, rows, f"Longest {len(longest)} of {len(kernels):,} kernels" if len(kernels) > top else None)
+    headers = ("Kernel", "Type", ">Count", ">Each us", ">Share", ">Cube", "Bound")
+    others = sum(2 + max(len(str(cell)) for cell in column) for column in list(zip(headers, *lines))[1:])
+    for line in lines:
+        line[0] = shortened(line[0], max(12, min(60, width - others)))
+    shown = sum(line[2] for line in lines)
+    return table(headers, lines, f"Top kernels ({shown:,} of {len(kernels):,})" if shown < len(kernels) else None)

@@ -39,7 +39,7 @@ def run_batch(
     columns: Columns,
     stale: Sequence[str] = (),
     finish: Callable[[list[Row]], None] = lambda rows: None,
-    keep_run: Callable[[int, dict[str, bytes]], None] | None = None,
+    runs: Sequence[str] = (),
 ) -> Batch:
     """A point is runnable, or the reason why it is not. Its row is its label, then its figures.
 
@@ -50,7 +50,7 @@ def run_batch(
     runnable = {position: point for position, point in enumerate(points) if not isinstance(point, str)}
     columns = columns | {name: held for name, held in OUTCOME_COLUMNS.items() if name not in columns}
     try:
-        run_points(runnable, pool, outcomes, folder=path, description=kind.capitalize(), keep_run=keep_run)
+        run_points(runnable, pool, outcomes, folder=path, description=kind.capitalize(), runs=runs)
     finally:
         rows = [
             dict.fromkeys(columns) | (outcome.value or {}) | labels[position] | {"error": outcome.error}

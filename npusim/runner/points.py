@@ -1,7 +1,7 @@
 """Models as points for the runner: what suites and sweeps have in common."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import lru_cache
 from pathlib import Path
@@ -17,7 +17,7 @@ from npusim.models import load_graph, model_file
 from npusim.pipeline import run_model
 from npusim.runner.schedule import Outcome, Pool, run_each
 from npusim.runner.shipping import Parcel, file_digest
-from npusim.runs.result import Result, run_files
+from npusim.runs.result import Result, run_files, save_files
 
 JOURNAL_FILE = "points.jsonl"
 _FILE_SETTINGS = ("cost_model", "fusion_switch_file", "inputs")
@@ -44,25 +44,29 @@ def run_points(
     *,
     folder: Path,
     description: str,
-    keep_run: Callable[[int, dict[str, bytes]], None] | None = None,
+    runs: Sequence[str] = (),
 ) -> None:
-    """Adds to `outcomes` as points end, so the caller has them even if interrupted. A value is a run's summary."""
+    """Adds to `outcomes` as points end, so the caller has them even if interrupted. A value is a run's summary.
+
+    With `runs`, each point also writes the run folder of that name, inside `folder`.
+    """
     parcel = Parcel(path for point in points.values() for path in point["files"].values() if pool.scheduler)
     positions = list(points)
 
     def collect(index: int, value: tuple[dict[str, Any], dict[str, bytes]]) -> dict[str, Any]:
-        if keep_run:
-            keep_run(positions[index], value[1])
+        if runs:
+            save_files(folder / runs[positions[index]], value[1])
         return value[0]
 
     with closing(
         run_each(
-            _whole_run if keep_run else _figures,
+            _whole_run if runs else _figures,
             list(points.values()),
             pool,
             shared=parcel,
             journal=folder / JOURNAL_FILE,
             collect=collect,
+            still_valid=lambda index: not runs or (folder / runs[positions[index]] / "run.json").exists(),
             description=description,
         )
     ) as ended:

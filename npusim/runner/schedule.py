@@ -47,18 +47,23 @@ def run_each(
     journal: Path | None = None,
     context: Any = None,
     collect: Callable[[int, Any], Any] = lambda _, value: value,
+    still_valid: Callable[[int], bool] = lambda _: True,
     description: str = "",
 ) -> Generator[tuple[int, Outcome], None, None]:
     """Call the module-level `function(point, shared)` for each point; yield positions and outcomes as they come.
 
     Points are plain data. `collect(position, value)` runs here, and what it returns is the outcome's value, as JSON
     gives it back. That is kept in `journal` under the point and `context`, plain data that must cover whatever in
-    `shared` changes a result. Points that failed are tried again by the next command.
+    `shared` changes a result. Points that failed, or are not `still_valid`, run again in the next command.
     """
     book = Journal(journal) if journal else None
     keys = [digest_of(source_digest(), function.__qualname__, context, point) for point in points] if book else []
     kept = book.read() if book and not pool.fresh else {}
-    resumed = {position: Outcome(kept[key], resumed=True) for position, key in enumerate(keys) if key in kept}
+    resumed = {
+        position: Outcome(kept[key], resumed=True)
+        for position, key in enumerate(keys)
+        if key in kept and still_valid(position)
+    }
     yield from resumed.items()
     waiting = deque((position, point) for position, point in enumerate(points) if position not in resumed)
     with (

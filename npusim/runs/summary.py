@@ -103,4 +103,4 @@ def _shared_first_dimension(plan: Plan) -> int:
 
 def _validation(chip: Chip, kernels: Sequence[Row]) -> dict[str, Any]:
     validation = validate(chip, [(row["family"] or "", row["dtype"] or "", row["duration_us"]) for row in kernels])
-    return {"validated_share": validation.share, "expected_error_percent": validation.expected_error_percent}
+    return {"validated_share": float(validation.share), "expected_error_percent": validation.expected_error_percent}

@@ -6,13 +6,13 @@ from typing import Any
 
 from compiler.errors import Error, OptionError
 from compiler.target import DEFAULT_CHIP, load_chip
+from compiler.target.values import flattened
 from npusim.pipeline import check_settings
 from npusim.runner import Pool
 from npusim.runner.batch import Batch, run_batch
 from npusim.runner.journal import digest_of
 from npusim.runner.points import Point, make_point
 from npusim.runs.folders import folder_name
-from npusim.runs.result import save_files
 from npusim.settings import setting_name
 from workloads import WORKLOADS
 from workloads.suites import SUITES, Entry, Suite, load_suite
@@ -49,13 +49,10 @@ def run_suite(suite: Suite, settings: Mapping[str, Any], pool: Pool, folder: Pat
     runs = [f"runs/{folder_name(entry.name)}-{digest_of(point)[:8]}" for entry, point in zip(suite.entries, points)]
     labels = [{"name": entry.name, "run": run} for entry, run in zip(suite.entries, runs)]
 
-    def forget_missing_runs(rows: list[dict[str, Any]]) -> None:
+    def unlink_failures(rows: list[dict[str, Any]]) -> None:
         for row in rows:
-            if row["error"] is not None or not (folder / row["run"]).is_dir():
+            if row["error"] is not None:
                 row["run"] = None
-
-    def keep_run(position: int, files: dict[str, bytes]) -> None:
-        save_files(folder / runs[position], files)
 
     return run_batch(
         "suite",
@@ -65,8 +62,8 @@ def run_suite(suite: Suite, settings: Mapping[str, Any], pool: Pool, folder: Pat
         pool,
         folder,
         columns={"name": str, "run": str},
-        finish=forget_missing_runs,
-        keep_run=keep_run,
+        finish=unlink_failures,
+        runs=runs,
     )
 
 
@@ -77,17 +74,9 @@ def _settings_of(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
         raise OptionError(
             f"Workload '{entry.name}': write chip values as a table, such as set = {{l2.size_bytes = 1024}}."
         )
-    overrides = _dotted(overrides) | settings.get("overrides", {})
+    overrides = flattened(overrides) | settings.get("overrides", {})
     return own | dict(settings) | {"params": entry.params | params, "overrides": overrides}
 
 
 def _takes(entry: Entry, key: str) -> bool:
     return key in WORKLOADS[entry.model].defaults if entry.model in WORKLOADS else entry.model.endswith(".json")
-
-
-def _dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """TOML reads an unquoted `l2.size_bytes` as a table in a table."""
-    flat = {}
-    for key, value in table.items():
-        flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return flat

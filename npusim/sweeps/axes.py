@@ -1,15 +1,14 @@
 """What `--vary KEY=V1,V2,...` means."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import reduce
 from typing import Any, Literal, NamedTuple
-
-import msgspec
 
 from compiler.errors import ChipError, OptionError, suggestion
 from compiler.options import Options
 from compiler.target import DEFAULT_CHIP, Chip, load_chip
+from compiler.target.values import chip_keys, full_key, values_of
 from npusim.models import model_file, workload_name
 from npusim.pipeline import check_settings
 from npusim.settings import Simulation, names_of, scalar, setting_name
@@ -51,6 +50,7 @@ class Axis(NamedTuple):
 def parse_axes(texts: Sequence[str], model: str, settings: Mapping[str, Any]) -> list[Axis]:
     """A misspelt key, chip or option is refused here. A value that only some points cannot take fails those points."""
     axes: dict[str, Axis] = {}
+    chips_vary = any(setting_name(text.partition("=")[0]) == "soc" for text in texts)
     for text in texts:
         spelling, _, listed = text.partition("=")
         key = spelling.strip().lower().lstrip("-").replace("-", "_")
@@ -59,44 +59,40 @@ def parse_axes(texts: Sequence[str], model: str, settings: Mapping[str, Any]) ->
         ]
         if not key or not values:
             raise OptionError(f"--vary {text} is not KEY=V1,V2,... For example: --vary batch=1,8,64")
-        axis = _axis(key, values, model, settings)
+        axis = _axis(key, values, model, settings, chips_vary)
         if setting_name(axis.key) in axes:
             raise OptionError(f"'{key}' is varied twice. List all its values in one --vary.")
         axes[setting_name(axis.key)] = axis
     return list(axes.values())
 
 
-def _axis(key: str, texts: list[str], model: str, settings: Mapping[str, Any]) -> Axis:
+def _axis(key: str, texts: list[str], model: str, settings: Mapping[str, Any], chips_vary: bool) -> Axis:
     if setting_name(key) == "soc":
         names = [(text, load_chip(text).name) for text in texts]
-        return Axis("soc", "option", _column([text if "." in text else name for text, name in names]))
+        return Axis("soc", "option", _column([text if os.path.isfile(text) else name for text, name in names]))
     if setting_name(key) in _OPTIONS:
         axis = Axis(key, "option", _column([scalar(text) for text in texts]))
         for value in axis.values:
             check_settings(axis.applied({}, value))
         return axis
-    chip = load_chip(settings.get("soc", DEFAULT_CHIP))
-    if key in (chip_keys := _chip_keys(chip)):
+    if key in chip_keys() or "." in key:
+        key, chip = full_key(key), load_chip(settings.get("soc", DEFAULT_CHIP))
+        if chips_vary and any(text.lower().endswith("x") for text in texts):  # 2x is another amount on each chip
+            return Axis(key, "chip", _column(texts))
         return Axis(key, "chip", _column([_chip_value(chip, key, text) for text in texts]))
     name, path = workload_name(model), model_file(model)
     params = list(WORKLOADS[name].defaults) if name else []
-    if key in params or (path and path.suffix.lower() == ".json" and "." not in key):
+    if key in params or (path and path.suffix.lower() == ".json"):
         return Axis(key, "param", _column([scalar(text) for text in texts]))
-    near = suggestion(key, [*params, *_OPTIONS, *chip_keys])
+    near = suggestion(key, [*params, *_OPTIONS, *chip_keys()])
     sizes = f"a parameter ({', '.join(params)})" if params else "input_shape, with | between shapes"
     raise OptionError(f"'{key}' cannot be varied.{near} A key is soc, a chip value, an option's name or {sizes}.")
-
-
-def _chip_keys(chip: Chip) -> list[str]:
-    table = msgspec.to_builtins(chip)
-    nested = [f"{section}.{key}" for section, values in table.items() if isinstance(values, dict) for key in values]
-    return [*nested, *(key for key, value in table.items() if isinstance(value, int | float))]
 
 
 def _chip_value(chip: Chip, key: str, text: str) -> Any:
     """The value as the chip holds it, so that 64MiB becomes a number."""
     with suppress(ChipError):
-        return reduce(getattr, key.split("."), load_chip(chip, {key: text}))
+        return values_of(load_chip(chip, {key: text}))[key]
     if isinstance(value := scalar(text), str):
         load_chip(chip, {key: text})  # no number at all, which the chip loader explains
     return value

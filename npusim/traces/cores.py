@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import groupby
 
 from compiler.kernels.program import Pipe
 from npusim.runs.result import Result
@@ -31,21 +30,19 @@ def pipe_events(result: Result, lanes: Lanes, *, every_core: bool, detail: bool)
     spans: dict[tuple[str, int, str], list[_Span]] = defaultdict(list)
     detailed = set()
     for row in result.rows("instructions") if detail else ():
-        detailed.add(row["task"])
+        detailed.add((row["task"], row["core_kind"], row["core_id"]))
         if every_core or row["core_id"] == 0:
             span = _span(row["start_us"], row["end_us"], row["label"], "instruction")
             spans[row["core_kind"], row["core_id"], _PIPE_NAMES[row["pipe"]]].append(span)
     names = {row["task"]: row["name"] for row in result.rows("kernels")}
-    for task, rows in groupby(result.rows("pipes"), key=lambda row: row["task"]):
-        for row in rows if task not in detailed else ():
-            cores = row["core_ids"] if every_core else [core for core in row["core_ids"] if core == 0]
-            for pipe, column in PIPE_COLUMNS.items():
-                if cores and row[column]:
-                    span = _span(
-                        row["start_us"], min(row["end_us"], row["start_us"] + row[column]), names[task], "busy"
-                    )
-                    for core in cores:
-                        spans[row["core_kind"], core, _PIPE_NAMES[pipe]].append(span)
+    for row in result.rows("pipes"):
+        task, kind, start_us = row["task"], row["core_kind"], row["start_us"]
+        cores = [core for core in row["core_ids"] if (every_core or core == 0) and (task, kind, core) not in detailed]
+        for pipe, column in PIPE_COLUMNS.items():
+            if cores and row[column]:
+                span = _span(start_us, min(row["end_us"], start_us + row[column]), names[task], "busy")
+                for core in cores:
+                    spans[kind, core, _PIPE_NAMES[pipe]].append(span)
     for kind, core, name in sorted(spans, key=lambda key: (key[0], key[1], _ORDER.index(key[2]))):
         label = "AIC" if kind == "cube" else "AIV"
         lane = Lane(PROCESSES[kind], f"{label} {core:02} {name}", core * len(_ORDER) + _ORDER.index(name))

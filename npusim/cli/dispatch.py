@@ -1,0 +1,101 @@
+"""Finding the subcommand, and turning what it raises into an exit status."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import Any, NoReturn
+
+import click
+
+from compiler.errors import Error, suggestion
+from npusim import __version__
+from npusim.process import tune_process
+
+COMMANDS = {
+    "run": "Compile and simulate a model; write a run folder.",
+    "compile": "Compile a model to a plan file.",
+    "suite": "Run many workloads into one table.",
+    "sweep": "Run a model over a grid of chips, sizes and options.",
+    "diff": "Show what changed between two runs.",
+    "export": "Turn a run into a trace, a report or profiler files.",
+    "replay": "Predict the kernels of a real profile.",
+    "calibrate": "Fit a chip or the partition cost model.",
+    "list": "List chips, workloads, suites, ops or passes.",
+}
+CALIBRATIONS = {
+    "device": "Fit a chip's parameters to measured profiles.",
+    "partition": "Fit the partition cost model to the simulator.",
+}
+BAD_INPUT, INTERRUPTED = 2, 130
+
+
+class _LazyGroup(click.Group):
+    def __init__(self, name: str, summaries: Mapping[str, str], prefix: str = "", **settings: Any) -> None:
+        super().__init__(name, **settings)
+        self.summaries = summaries
+        self.prefix = prefix
+
+    def list_commands(self, context: click.Context) -> list[str]:
+        return list(self.summaries)
+
+    def get_command(self, context: click.Context, name: str) -> click.Command | None:
+        if name not in self.summaries:
+            return None
+        if name == "calibrate":
+            return _LazyGroup(name, CALIBRATIONS, "calibrate_", help=COMMANDS[name])
+        return import_module(f"{__package__}.{self.prefix}{name}").command
+
+    def resolve_command(self, context: click.Context, args: list[str]) -> Any:
+        if args[0] not in self.summaries and not context.resilient_parsing:
+            context.fail(f"There is no command '{args[0]}'.{suggestion(args[0], self.summaries)}")
+        return args[0], self.get_command(context, args[0]), args[1:]
+
+    def format_commands(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(self.summaries.items()))
+
+
+def _hyphenated(token: str) -> str:
+    """atc writes `--input_shape` for `--input-shape`."""
+    return token.replace("_", "-")
+
+
+_npusim = click.version_option(__version__, message="npusim %(version)s")(
+    _LazyGroup(
+        "npusim",
+        COMMANDS,
+        help="Simulate neural networks on Ascend-style NPUs: how long they take, and why.",
+        epilog="Start with: npusim run resnet50",
+        context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": _hyphenated},
+    )
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Exit 0 on success, 1 if a check or part of a batch failed, 2 on bad input and 130 if interrupted."""
+    if arguments is None:
+        tune_process()
+    sys.exit(_exit_status(list(sys.argv[1:] if arguments is None else arguments)))
+
+
+def _exit_status(arguments: list[str]) -> int:
+    try:
+        status = _npusim.main(arguments, prog_name="npusim", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        return _refuse(error, error.format_message(), arguments)
+    except click.Abort:
+        click.echo("Interrupted.", err=True)
+        return INTERRUPTED
+    except Error as error:
+        click.echo(f"Error: {error}", err=True)
+        return _refuse(error, str(error), arguments)
+    return status if isinstance(status, int) else 0
+
+
+def _refuse(error: Exception, message: str, arguments: list[str]) -> int:
+    if "--json" in arguments:
+        from npusim.cli.output import print_json
+
+        print_json({"error": message, "error_type": type(error).__name__})
+    return BAD_INPUT
