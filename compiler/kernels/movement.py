@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 
 from compiler.ir import Format, Node, Shape, Tensor, round_up
+from compiler.ir.layout import FRACTAL
 from compiler.kernels.emit import BLOCK_BYTES, Operands
 from compiler.kernels.program import Access, Unit
 from compiler.kernels.streaming import Pipeline, Stream, runs
-from compiler.kernels.vector_work import VectorWork, stored_elements
+from compiler.kernels.vector_work import ROUND_TRIP_OPERATIONS, SHORT_RUN_BYTES, VectorWork, stored_elements
 from compiler.ops import OPS, Family, Trait
 from compiler.target import Chip
 
@@ -33,7 +34,7 @@ def copy(node: Node, operands: Operands, chip: Chip) -> Pipeline:
             stores = [runs(operands[result], result.nbytes, max(_run(source, result, node)[0], 8 * BLOCK_BYTES))]
             work.add(Unit.UNARY_REPEAT, 1, result.nbytes)
     loads, stores = ([_packed(s, work) for s in side if s.nbytes] for side in (loads, stores))
-    return Pipeline(max(map(stored_elements, outputs or inputs)), _merged(loads), _merged(stores), work, slots=2)
+    return Pipeline(max(map(stored_elements, outputs or inputs)), _merged(loads), _merged(stores), work)
 
 
 def transpose(node: Node, operands: Operands, chip: Chip) -> Pipeline:
@@ -41,7 +42,7 @@ def transpose(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     work = VectorWork(chip.core.vector_bytes_per_cycle)
     shape, perm = _coalesced(x.shape, node.attributes["perm"])
     width = x.dtype.bits / 8
-    side = max(1, math.isqrt(int(chip.core.ub_bytes / 6 / width)))
+    side = 1 << max(0, math.isqrt(int(chip.core.ub_bytes / 4 / width)).bit_length() - 1)
     read, written = (0, 0) if len(shape) < 2 else (shape[-1], shape[perm[-1]])
     if read and perm[-1] == len(shape) - 1:  # the last axis stays: whole runs are gathered
         load, store = runs(operands[x], x.nbytes, x.dtype.nbytes(read)), Stream(operands[y], y.nbytes)
@@ -61,7 +62,7 @@ def transpose(node: Node, operands: Operands, chip: Chip) -> Pipeline:
         load, store = Stream(operands[x], x.nbytes), Stream(operands[y], y.nbytes)
     if x.layout != y.layout:
         work.add(Unit.SHUFFLE_REPEAT, 1, max(x.nbytes, y.nbytes))
-    return Pipeline(x.elements, [load], [store], work)
+    return Pipeline(x.elements, [load], [store], work, setup=2, least_bytes_per_core=BLOCK_BYTES)
 
 
 def transdata(node: Node, operands: Operands, chip: Chip) -> Pipeline:
@@ -83,14 +84,19 @@ def transdata(node: Node, operands: Operands, chip: Chip) -> Pipeline:
         plain_run = min(row, max(BLOCK_BYTES, tile // 16))
         blocked_run = 16 * BLOCK_BYTES if filters else tile
         work.add(Unit.SHUFFLE_REPEAT, max(1, width / 2) * (2 if filters or row % BLOCK_BYTES else 1), nbytes)
-        work.scalar_operations += stored_elements(blocked) / 256 if filters else 0
+        if filters:  # each block's place in the window is worked out by the scalar unit
+            work.scalar_operations += ROUND_TRIP_OPERATIONS * stored_elements(blocked) / FRACTAL
 
     def stream(tensor: Tensor) -> Stream:
         if tensor.layout.format is not Format.ND:
             return runs(operands[tensor], tensor.nbytes, blocked_run)
         return runs(operands[tensor], tensor.nbytes, tensor.nbytes if plain_run == row else plain_run, row)
 
-    return Pipeline(stored_elements(blocked), [stream(x)], [stream(y)], work)
+    items = stored_elements(blocked)
+    if blocked.layout.groups > 1 and not chip.features.register_vector:  # zeroed first, then filled by one core
+        work.scalar_operations = ROUND_TRIP_OPERATIONS * blocked.shape[0]
+        return Pipeline(items, [stream(x)], [stream(y)], work, together=items, setup=4)
+    return Pipeline(items, [stream(x)], [stream(y)], work, setup=1, least_bytes_per_core=16 * BLOCK_BYTES)
 
 
 def gather(node: Node, operands: Operands, chip: Chip) -> Pipeline:
@@ -158,11 +164,11 @@ def _run(part: Tensor, whole: Tensor, node: Node) -> tuple[int, int]:
 
 
 def _packed(stream: Stream, work: VectorWork) -> Stream:
-    """Runs that are not whole blocks are packed or spread in UB, and the shortest are moved with their neighbours."""
-    if stream.aligned:
+    """Short runs that are not whole blocks are moved with their neighbours, and packed or spread in UB."""
+    if stream.aligned or stream.run_bytes >= SHORT_RUN_BYTES:
         return stream
-    work.add(Unit.SHUFFLE_REPEAT, 2, stream.nbytes * min(4, round_up(stream.run_bytes, BLOCK_BYTES) / stream.run_bytes))
-    return stream._replace(run_bytes=max(stream.run_bytes, BLOCK_BYTES))
+    work.add(Unit.SHUFFLE_REPEAT, 1, stream.nbytes)
+    return Stream(stream.operand, stream.nbytes)
 
 
 def _merged(streams: list[Stream]) -> list[Stream]:

@@ -140,6 +140,8 @@ class Phase(Data):
     engine: Engine
     buffers: tuple[Buffer, ...]
     blocks: tuple[Blocks, ...]
+    setup: int = 0
+    """How much more code and tiling data than a plain loop each core must fetch and decode first, from 0 to 4."""
 
     @property
     def cores(self) -> int:

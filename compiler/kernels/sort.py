@@ -7,7 +7,7 @@ from compiler.ir import Node, round_up
 from compiler.kernels.emit import Operands
 from compiler.kernels.program import Unit
 from compiler.kernels.streaming import Pipeline, Stream
-from compiler.kernels.vector_work import VectorWork, rows_of
+from compiler.kernels.vector_work import ROUND_TRIP_OPERATIONS, VectorWork, rows_of
 from compiler.target import Chip
 
 SORTED_BLOCK = 32
@@ -27,11 +27,11 @@ def pipeline(node: Node, operands: Operands, chip: Chip) -> Pipeline:
         run *= 4
         kept = min(length, math.ceil(length / run) * max(k, SORTED_BLOCK))
     work.add(Unit.SHUFFLE_REPEAT, 2, PAIR_BYTES * rows.count * k)
-    work.add_per_row(rows.count, work.instructions, work.instructions)
+    work.add_per_row(rows.count, work.instructions, work.instructions * ROUND_TRIP_OPERATIONS)
     x = node.input(0)
     loads = [Stream(operands[x], x.nbytes, 0 if rows.inner == 1 else x.dtype.nbytes(min(rows.inner, 16)))]
     loads += [Stream(operands[other], other.nbytes) for other in subgraph.inputs if other is not x]
-    whole = Pipeline(rows.count, loads, [Stream(operands[y], y.nbytes) for y in subgraph.outputs], work)
+    whole = Pipeline(rows.count, loads, [Stream(operands[y], y.nbytes) for y in subgraph.outputs], work, setup=2)
     if whole.capacity(chip):
         return whole
     # A long row is sorted in pieces, which cores may share when only a few of its values are wanted.

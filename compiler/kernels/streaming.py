@@ -49,6 +49,10 @@ class Pipeline:
     together: int = 1
     """Consecutive items that must go to the same core."""
     slots: int = 2
+    setup: int = 0
+    most_items: int = 0
+    """A limit on the items in a tile, where the kernel's loop has one."""
+    least_bytes_per_core: int = LEAST_BYTES_PER_CORE
 
     def item_bytes(self) -> float:
         """UB that one item takes. A plain copy leaves from the buffer that it came into."""
@@ -68,11 +72,12 @@ class Pipeline:
             needed = self.item_bytes() + self._slack_bytes() + sum(stream.nbytes for stream in self.resident)
             raise too_small(chip, "ub_bytes", math.ceil(needed))
         largest = max(stream.nbytes for stream in (*self.loads, *self.stores))
-        cores = min(cores, ceil_div(largest, LEAST_BYTES_PER_CORE))
+        cores = min(cores, ceil_div(largest, self.least_bytes_per_core))
         per_core = round_up(ceil_div(self.items, cores), self.together)
-        tile = even_size(per_core, capacity)
+        tile = even_size(per_core, min(capacity, self.most_items or capacity))
         blocks = tuple(Blocks(count, self._core(items, tile)) for count, items in pieces(self.items, per_core))
-        phase = Phase(Engine.AI_VECTOR_CORE if chip.cores.split else Engine.AI_CORE, self._buffers(tile), blocks)
+        engine = Engine.AI_VECTOR_CORE if chip.cores.split else Engine.AI_CORE
+        phase = Phase(engine, self._buffers(tile), blocks, self.setup)
         return phase, f"{ceil_div(per_core, tile)} x {ceil_div(largest * tile, self.items)} B a core"
 
     def _slack_bytes(self) -> int:

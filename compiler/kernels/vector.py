@@ -4,14 +4,17 @@ import math
 from dataclasses import replace
 
 from compiler.ir import Format, Node, Tensor, ceil_div
-from compiler.kernels.emit import BLOCK_BYTES, Operands
+from compiler.kernels.emit import BLOCK_BYTES, Operands, even_size
 from compiler.kernels.program import Access
-from compiler.kernels.streaming import Pipeline, Stream
-from compiler.kernels.vector_work import VectorWork, rows_of, stored_elements
+from compiler.kernels.streaming import Pipeline, Stream, runs
+from compiler.kernels.vector_work import SHORT_RUN_BYTES, VectorWork, rows_of, stored_elements
 from compiler.ops import OPS, Family
 from compiler.target import Chip
 
 ROW_FAMILIES = (Family.NORM, Family.REDUCE)
+LEAST_STRIP_BYTES = 128
+STRIP_BYTES = 256
+POSITION_STRIP_BYTES = 6144
 
 
 def pipeline(operands: Operands, chip: Chip) -> Pipeline:
@@ -22,9 +25,13 @@ def pipeline(operands: Operands, chip: Chip) -> Pipeline:
     plain = Pipeline(elements, loads, stores, VectorWork.of(subgraph.nodes, chip), resident)
     for node in subgraph.nodes:
         if OPS[node.op].family in ROW_FAMILIES:
-            return _by_rows(plain, node, operands, chip)
+            return _by_rows(replace(plain, setup=1 if "groups" in node.attributes else 2), node, operands, chip)
         if OPS[node.op].family is Family.POOL:
             return _by_windows(plain, node, chip)
+    for node in subgraph.nodes:
+        if "axis" in node.attributes and node.input(0).elements > node.outputs[0].elements:  # it splits its input
+            run = node.outputs[0].dtype.nbytes(math.prod(node.outputs[0].shape[node.attributes["axis"] :]))
+            return replace(_in_runs(plain, run, run), setup=2)
     return plain
 
 
@@ -42,34 +49,43 @@ def split_inputs(
     return [stream for stream in resident if stream.nbytes], [stream for stream in streamed if stream.nbytes]
 
 
+def _in_runs(plain: Pipeline, run_bytes: int, stride_bytes: int) -> Pipeline:
+    loads, stores = ([runs(*s[:2], run_bytes, stride_bytes) for s in side] for side in (plain.loads, plain.stores))
+    return replace(plain, loads=loads, stores=stores)
+
+
 def _by_rows(plain: Pipeline, node: Node, operands: Operands, chip: Chip) -> Pipeline:
     """A tile holds whole rows. Rows along an inner axis lie side by side, so a tile takes a strip of them."""
-    rows, x = rows_of(node), node.input(0)
-    lanes = min(rows.inner, max(1, BLOCK_BYTES * 8 // x.dtype.bits))
+    rows, x, modern = rows_of(node), node.input(0), chip.features.register_vector
+    folds = OPS[node.op].family is Family.REDUCE and len(operands.subgraph.outputs) == 1
+    positions = folds and node.outputs[0].dtype is not x.dtype and not modern
+    if rows.inner > 1 and x.layout.format is Format.ND and not modern and (positions or not folds):
+        plain = replace(plain, slots=1)  # the kernels for inner axes are not double-buffered
     fitting = replace(plain, items=rows.count).capacity(chip)
-    folds_in_place = OPS[node.op].family is Family.REDUCE and len(operands.subgraph.outputs) == 1
-    whole = fitting >= lanes and not (folds_in_place and rows.inner > 1)
-    widest = fitting if whole else int(plain.work.repeat_bytes * 8 * (2 if folds_in_place else 1)) // x.dtype.bits
-    strip = min(rows.inner, max(lanes, widest // lanes * lanes))
+    lanes = min(rows.inner, max(1, LEAST_STRIP_BYTES * 8 // x.dtype.bits))
+    whole = fitting >= lanes and not (folds and rows.inner > 1)
+    widest = fitting if whole else (POSITION_STRIP_BYTES if positions else STRIP_BYTES) * 8 // x.dtype.bits
+    strip = even_size(rows.inner, max(lanes, widest // lanes * lanes), lanes) if widest < rows.inner else rows.inner
     strips = rows.outer * ceil_div(rows.inner, strip)
+    row_bytes = x.dtype.nbytes(rows.length if rows.inner == 1 else rows.inner)
     if strip < rows.inner:
-        run, aligned = x.dtype.nbytes(strip), x.dtype.nbytes(rows.inner) % BLOCK_BYTES == 0
-        loads, stores = (
-            [s._replace(run_bytes=run, aligned=aligned) for s in side] for side in (plain.loads, plain.stores)
-        )
-        plain = replace(plain, loads=loads, stores=stores)
+        plain = _in_runs(plain, x.dtype.nbytes(strip), row_bytes)
+    elif row_bytes % BLOCK_BYTES and row_bytes >= SHORT_RUN_BYTES and x.layout.format is Format.ND and not modern:
+        plain = _in_runs(plain, row_bytes, row_bytes)
     if whole:
         return replace(plain, items=strips)
-    if folds_in_place:  # sums and maxima of one row combine across cores, by atomic stores; positions do not
-        shared = node.outputs[0].dtype is x.dtype
-        return replace(plain, items=strips * rows.length, together=1 if shared else rows.length)
+    if positions:  # they cannot be combined across cores; down an inner axis, each step compares one line with the best
+        one_by_one = replace(plain, items=strips * rows.length, together=rows.length, most_items=int(rows.inner > 1))
+        return one_by_one if one_by_one.capacity(chip) else replace(plain, together=strip * rows.length)
+    if folds:  # partial results combine across cores, by atomic stores
+        return plain
     # Too long for UB: read the rows once for their statistics, and again to write the result.
     in_flight = x.dtype.nbytes(strip * rows.length) * min(strips, chip.vector_cores)
     for tensor in operands.subgraph.inputs:
         if stored_elements(tensor) == plain.items:
-            operands.touch(tensor, Access(tensor.nbytes, rereads=((tensor.nbytes, 2 * in_flight),)))
+            operands.touch(tensor, Access(tensor.nbytes, rereads=((tensor.nbytes, in_flight),)))
     loads = [stream._replace(nbytes=2 * stream.nbytes) for stream in plain.loads]
-    return replace(plain, items=strips * rows.length, loads=loads, together=rows.length)
+    return replace(plain, loads=loads, together=strip * rows.length)
 
 
 def _by_windows(plain: Pipeline, node: Node, chip: Chip) -> Pipeline:

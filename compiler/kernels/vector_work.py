@@ -12,8 +12,14 @@ from compiler.kernels.program import Unit, Work
 from compiler.ops import OPS, Family, Mix
 from compiler.target import Chip
 
-INT64_INSTRUCTIONS = 8
-"""The Vector unit has no 64-bit arithmetic: it splits words, works on the halves with a carry, and joins them."""
+INT64_INSTRUCTIONS = 32
+"""Without 64-bit arithmetic, words are split, worked on in halves with a carry, and joined."""
+REFINEMENT_INSTRUCTIONS = 10
+"""A Taylor or Newton step that takes an approximate exponential or quotient to fp32."""
+ROUND_TRIP_OPERATIONS = 8
+"""The scalar unit waits for the Vector unit, reads a value from UB, and issues an instruction with it."""
+SHORT_RUN_BYTES = 256
+"""Unaligned runs shorter than this are moved together and rearranged in UB; longer ones are moved one by one."""
 SCALAR_OPERATIONS_PER_TILE = 8
 """Addresses, lengths and flags of one trip round a tile loop."""
 
@@ -96,7 +102,7 @@ class VectorWork:
             self.add(Unit.UNARY_REPEAT, max(1, math.log2(max(sizes) // min(sizes))), elements * max(sizes) / 8)
             return
         self.add(Unit.UNARY_REPEAT, sum(x.dtype.bits < 8 * width for x in large), nbytes)
-        times = INT64_INSTRUCTIONS if width == 8 and op.family is not Family.POOL else 1
+        times = INT64_INSTRUCTIONS if width == 8 and not chip.features.register_vector else 1
         if op.family is Family.POOL:
             times = math.prod(node.attributes["kernel"])
             if result.layout.format is Format.ND:  # channels go last, and back
@@ -106,51 +112,56 @@ class VectorWork:
         self.add(Unit.UNARY_REPEAT if with_scalar else Unit.BINARY_REPEAT, mix.binary * times, nbytes)
         self.add(Unit.EXP_REPEAT, mix.exp * times, elements * max(width, 4))  # as many a cycle in fp16 as in fp32
         self.add(Unit.DIV_REPEAT, mix.div * times, elements * max(width, 4))
+        if not chip.features.fp32_exp and result.dtype is DType.FP32:
+            self.add(Unit.BINARY_REPEAT, REFINEMENT_INSTRUCTIONS * (mix.exp + mix.div * bool(mix.exp)), nbytes)
         self.add(Unit.GATHER_REPEAT, mix.gather, elements * 4)
         self.scalar_operations += mix.scalar * elements
         if op.family in (Family.NORM, Family.REDUCE):
-            self._add_rows(node, mix, width)
-        elif op.family is Family.ELEMENTWISE:
+            self._add_rows(node, mix, width, chip.features.register_vector)
+        elif op.family is Family.ELEMENTWISE and not chip.features.register_vector:
             self._add_broadcasts(node, width)
         if node.operands and node.input(0).layout != result.layout and node.input(0) in large:
             self.add(Unit.SHUFFLE_REPEAT, 1, nbytes)
         steps = mix.unary + mix.binary + mix.exp + mix.div + mix.reduce
         self.temporary_bytes = max(self.temporary_bytes, nbytes * min(steps - 1, 2))
 
-    def _add_rows(self, node: Node, mix: Mix, width: int) -> None:
+    def _add_rows(self, node: Node, mix: Mix, width: int, in_registers: bool) -> None:
         """A row is folded with elementwise instructions down to one repeat, which one slow instruction finishes."""
-        rows = rows_of(node)
-        x = node.input(0)
+        rows, x = rows_of(node), node.input(0)
         nbytes = rows.count * rows.length * width
+        self.add(Unit.BINARY_REPEAT, mix.reduce, nbytes)
+        if rows.inner > 1:
+            padding = round_up(rows.inner * width, int(self.repeat_bytes)) / (rows.inner * width) - 1
+            self.amounts[Unit.BINARY_REPEAT] += mix.reduce * padding * nbytes / self.repeat_bytes
+        elif x.layout.format is Format.FRACTAL_NZ:  # what is left of each row is one block, so eight go in a repeat
+            self.add(Unit.REDUCE_REPEAT, mix.reduce, rows.count * BLOCK_BYTES * width / 2)
+        else:
+            self.add(Unit.REDUCE_REPEAT, mix.reduce, rows.count * self.repeat_bytes)
+        if in_registers:
+            return
         if width == 8:
             self.scalar_operations += rows.count * rows.length * mix.reduce
-        self.add(Unit.BINARY_REPEAT, mix.reduce, nbytes)
-        if rows.inner == 1:
-            self.add(Unit.REDUCE_REPEAT, mix.reduce, rows.count * self.repeat_bytes)
-            if rows.length * width > 2 * self.repeat_bytes and x.layout.format is Format.ND:
-                self.add_per_row(rows.count, mix.reduce, mix.reduce)
-        else:
-            lanes = ceil_div(rows.inner * width, int(self.repeat_bytes)) * self.repeat_bytes
-            self.amounts[Unit.BINARY_REPEAT] += (
-                mix.reduce * (rows.outer * rows.length * lanes - nbytes) / self.repeat_bytes
-            )
+        if rows.inner == 1 and rows.length * width > 2 * self.repeat_bytes and x.layout.format is Format.ND:
+            self.add_per_row(rows.count, mix.reduce, mix.reduce * ROUND_TRIP_OPERATIONS)
+        if "groups" in node.attributes and x.elements > x.shape[0] * x.shape[1]:  # a scale and a shift per channel
+            self.add_per_row(x.shape[0] * x.shape[1], 2, 2 * ROUND_TRIP_OPERATIONS)
         run = x.dtype.nbytes(rows.length if rows.inner == 1 else rows.inner)
-        if run % BLOCK_BYTES and x.layout.format is Format.ND:  # rows are padded to whole blocks, and packed again
+        if run % BLOCK_BYTES and run < SHORT_RUN_BYTES and x.layout.format is Format.ND:
             self.add(Unit.SHUFFLE_REPEAT, 2, nbytes * min(2, round_up(run, BLOCK_BYTES) / run))
 
     def _add_broadcasts(self, node: Node, width: int) -> None:
         result = node.outputs[0]
-        if result.layout.format is not Format.ND:
-            return
-        for x in node.operands:
+        nbytes = result.elements * width
+        for x in node.operands if result.layout.format is Format.ND else ():
             if 1 < x.elements < result.elements and len(x.shape) <= len(result.shape):
                 run, repeated = _inner_run(x.shape, result.shape)
-                if repeated:  # each value is read by the scalar unit and spread over its run
-                    self.add(Unit.UNARY_REPEAT, 1, result.elements * width)
-                    self.scalar_operations += result.elements // run if run * width >= BLOCK_BYTES else 0
-                    self.add(Unit.SHUFFLE_REPEAT, 2 * bool(run * width % BLOCK_BYTES), result.elements * width)
-                elif run * width % BLOCK_BYTES:
-                    self.add(Unit.SHUFFLE_REPEAT, 2, result.elements * width)
+                if (
+                    repeated and run * width >= BLOCK_BYTES
+                ):  # the scalar unit reads each value, to spread it over its run
+                    self.add(Unit.UNARY_REPEAT, 1, nbytes)
+                    self.scalar_operations += 2 * result.elements / run
+                if run * width % BLOCK_BYTES and run * width < 4 * SHORT_RUN_BYTES and (repeated or run < x.elements):
+                    self.add(Unit.SHUFFLE_REPEAT, 2, nbytes * round_up(run * width, BLOCK_BYTES) / (run * width))
 
 
 def _compute_bytes(dtype: DType, mix: Mix, chip: Chip) -> int:

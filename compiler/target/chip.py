@@ -68,6 +68,10 @@ class Features(Section):
     flash_attention: bool
     vector_bf16: bool
     """The Vector unit does bf16 arithmetic without widening."""
+    register_vector: bool = False
+    """The Vector unit works on registers: it takes 64-bit and unaligned data, and keeps row statistics to itself."""
+    fp32_exp: bool = True
+    """Its exponential and division are good to fp32. If not, kernels refine them with more instructions."""
 
 
 class L2(Section):
@@ -107,13 +111,15 @@ class Timing(Section):
 
     kernel_start_us: Cost = 1.0
     cube_start_us: Cost = 1.0
-    mixed_start_us: Cost = 2.0
     core_start_us: Cost = 0.04
+    setup_us: Cost = 0.5
+    setup_core_us: Cost = 0.02
     kernel_gap_us: Cost = 0.5
     event_wait_us: Cost = 1.0
     barrier_us: Cost = 1.0
     dram_efficiency: Share = 0.85
     dram_turnaround_share: Cost = 0.2
+    dram_burst_bytes: Cost = 32.0
     l2_efficiency: Share = 1.0
     l2_usable_share: Share = 1.0
     load_latency_cycles: Cost = 200.0
@@ -135,7 +141,6 @@ class Timing(Section):
     unary_cycles: Rate = 1.0
     binary_cycles: Rate = 1.5
     exp_cycles: Rate = 2.0
-    div_cycles: Rate = 2.0
     reduce_cycles: Rate = 7.0
     shuffle_cycles: Rate = 1.0
     gather_cycles: Rate = 12.0
@@ -146,8 +151,8 @@ class Timing(Section):
     aicpu_operation_ns: Rate = 1.0
     # How replay sets the scene for a kernel measured inside a model, or in a loop timed by events.
     in_model_hit_share: Share = 0.7
-    in_model_rewrite_share: Share = 0.7
-    timer_gap_us: Cost = 2.0
+    in_model_partial_share: Share = 0.3
+    timer_gap_us: Cost = 1.0
 
 
 class Chip(Section):

@@ -16,11 +16,13 @@ from npusim.calibration.device_surrogate import Array, Surrogate
 BOUNDS = {
     "kernel_start_us": (0.1, 20),
     "cube_start_us": (0.05, 30),
-    "mixed_start_us": (0.05, 60),
+    "setup_us": (0.02, 20),
+    "setup_core_us": (0.001, 0.5),
     "core_start_us": (0.002, 0.5),
     "kernel_gap_us": (0.05, 5),
     "dram_efficiency": (0.3, 1.05),
     "dram_turnaround_share": (0.01, 2),
+    "dram_burst_bytes": (1, 512),
     "l2_efficiency": (0.2, 1.5),
     "load_latency_cycles": (40, 2000),
     "cube_port_efficiency": (0.1, 1),
@@ -42,8 +44,7 @@ BOUNDS = {
     "scalar_cycles": (1, 100),
     "aicpu_operation_ns": (0.05, 20),
     "in_model_hit_share": (0.02, 1),
-    "in_model_rewrite_share": (0.02, 1),
-    "timer_gap_us": (0.05, 10),
+    "in_model_partial_share": (0.02, 1),
 }
 """The parameters that are fitted, each within its physical limits."""
 

@@ -17,12 +17,20 @@ from compiler.target.chip import Timing
 from npusim.calibration.device_bench import Launch
 from npusim.calibration.device_cases import Case
 from npusim.device.fabric import capacities
-from npusim.device.prices import PIPES, Traffic, loads_l1, moved_bytes, port_cycles_per_byte, unit_cycles
+from npusim.device.prices import (
+    PIPES,
+    Traffic,
+    bursts_per_byte,
+    loads_l1,
+    moved_bytes,
+    port_cycles_per_byte,
+    unit_cycles,
+)
 
 Array = np.ndarray[Any, Any]
 _UNITS = {unit: column for column, unit in enumerate(Unit)}
 _PORTS = ((PIPES[1], True), (PIPES[1], False), (PIPES[-1], False))  # loads into L1, loads into UB, stores
-_PORT, _ISSUES, _BURSTS, _UNALIGNED, _MISSED, _COLUMNS = (len(_UNITS) + offset for offset in (0, 3, 4, 5, 6, 8))
+_PORT, _ISSUES, _BURSTS, _UNALIGNED, _MISSED, _COLUMNS = (len(_UNITS) + offset for offset in (0, 3, 4, 5, 6, 9))
 _SHARPNESS = 6
 """The power of the norm that stands in for the maximum over pipes."""
 _LEAST_EXPOSED = 0.05
@@ -40,13 +48,13 @@ class Surrogate:
 
 
 class _OnChip:
-    """The distinct launches on one chip, each with L2 at its least and its most helpful inside a model."""
+    """The distinct launches on one chip, each at three states of L2 inside a model, which any other is a blend of."""
 
     def __init__(self, cases: Sequence[Case], chip: Chip) -> None:
         self.chip = chip
         extremes = [
-            replace(chip, timing=replace(chip.timing, in_model_hit_share=share, in_model_rewrite_share=share))
-            for share in (0.0, 1.0)
+            replace(chip, timing=replace(chip.timing, in_model_hit_share=hit, in_model_partial_share=partial))
+            for hit, partial in ((0.0, 0.0), (1.0, 0.0), (0.0, 1.0))
         ]
         columns: dict[tuple[Launch, ...], int] = {}
         entries = [
@@ -61,24 +69,25 @@ class _OnChip:
 
     def __call__(self, timing: Timing) -> Array:
         chip = replace(self.chip, timing=timing)
-        hit, rewrite = timing.in_model_hit_share, timing.in_model_rewrite_share
+        hit, partial = timing.in_model_hit_share, timing.in_model_partial_share
+        blend = np.array([1 - hit - partial, hit, partial])
         prices = [
             *map(unit_cycles(chip).__getitem__, _UNITS),
             *(port_cycles_per_byte(*port, chip) for port in _PORTS),
             *(timing.transfer_issue_cycles, timing.burst_cycles, timing.unaligned_burst_cycles),
-            *(timing.miss_cycles_per_byte * (1 - hit), timing.miss_cycles_per_byte * hit),
+            *timing.miss_cycles_per_byte * blend,
         ]
-        cores, cube, mixed, aicpu, trips, l2_bytes, least_hit, most_hit, least_rewrite, most_rewrite = self.whole
-        missed = least_hit * (1 - hit) + most_hit * hit
-        written_back = least_rewrite * (1 - rewrite) + most_rewrite * rewrite
-        dram_bytes = missed + written_back + timing.dram_turnaround_share * np.minimum(missed, written_back)
+        cores, cube, setup, aicpu, trips, l2_bytes, bursts = self.whole[:7]
+        missed, written_back = blend @ self.whole[7:10], blend @ self.whole[10:]
+        dram_bytes = (missed + written_back) * (1 + timing.dram_burst_bytes * bursts)
+        dram_bytes += timing.dram_turnaround_share * np.minimum(missed, written_back)
         l2, dram, *_ = capacities(chip)
         busy = self.pipes @ np.array(prices) / chip.clock_mhz
         bounds = np.column_stack([busy, l2_bytes / l2, dram_bytes / dram])
         exposed = (busy.sum(1) - busy.max(1)) * np.maximum(1 / trips, _LEAST_EXPOSED)
         latency = timing.load_latency_cycles + timing.store_latency_cycles + timing.miss_latency_cycles * (missed > 0)
         start = timing.kernel_start_us + timing.core_start_us * cores + timing.cube_start_us * cube
-        start = np.where(aicpu, timing.aicpu_start_us, start + timing.mixed_start_us * mixed)
+        start = np.where(aicpu, timing.aicpu_start_us, start + setup * (timing.setup_us + timing.setup_core_us * cores))
         return self.counts @ (start + np.linalg.norm(bounds, _SHARPNESS, axis=1) + exposed + latency / chip.clock_mhz)
 
 
@@ -93,8 +102,8 @@ def _features(pair: tuple[Launch, ...], chip: Chip) -> tuple[Array, tuple[float,
     written_back = [residency.write_back_bytes for _, residency in pair]
     missed = [traffic.dram_bytes - nbytes for traffic, nbytes in zip(traffics, written_back)]
     cube = totals(program, chip.vectors_per_cube).work[Unit.CUBE_STEP] > 0
-    engines = program.engine is Engine.MIX, program.engine is Engine.AI_CPU
-    return pipes, (program.cores, cube, *engines, trips, traffics[0].l2_bytes, *missed, *written_back)
+    launch = program.cores, cube, program.phases[0].setup, program.engine is Engine.AI_CPU
+    return pipes, (*launch, trips, traffics[0].l2_bytes, bursts_per_byte(program), *missed, *written_back)
 
 
 def _pipe_features(body: Body, phase: Phase, traffics: list[Traffic]) -> Array:

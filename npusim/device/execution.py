@@ -27,6 +27,8 @@ _CAUSES = {
     Pipe.SCALAR: "scalar",
     Pipe.VECTOR_SCALAR: "scalar",
 }
+_PRECEDENCE = {Pipe.CUBE: 1.25, Pipe.VECTOR: 1.25}
+"""Loads run ahead of the arithmetic, so a unit that is nearly as busy as they are is what sets the pace."""
 _MEMORY_PIPES = [PIPES.index(pipe) for pipe in (Pipe.MTE2, Pipe.VECTOR_MTE2, *sorted(STORE_PIPES))]
 
 
@@ -172,7 +174,7 @@ def _causes(shares: list[_Share], dram_us: float) -> dict[str, float]:
     slowest = max(shares, key=lambda share: share.duration_us)
     mean_us = sum(share.duration_us * share.cores for share in shares) / sum(share.cores for share in shares)
     busy_us = slowest.busy_us
-    top = busy_us.index(max(busy_us))
+    top = max(range(len(PIPES)), key=lambda pipe: busy_us[pipe] * _PRECEDENCE.get(PIPES[pipe], 1))
     others_us, idle_us = sum(busy_us) - busy_us[top], slowest.duration_us - busy_us[top]
     charged = [time_us * idle_us / others_us if others_us > 1e-12 else 0.0 for time_us in busy_us]
     charged[top] = busy_us[top] if others_us > 1e-12 else slowest.duration_us

@@ -21,6 +21,7 @@ from compiler.kernels.program import (
     TileProgram,
     Transfer,
     Unit,
+    instructions,
 )
 from compiler.target import Chip
 from npusim.device.fabric import DRAM, L2, Usage
@@ -29,6 +30,7 @@ from npusim.device.l2 import Residency, surviving_share
 PIPES = tuple(Pipe)
 SECTOR_BYTES = 32
 """A burst moves whole sectors."""
+LINE_BYTES = 128
 
 
 @lru_cache(maxsize=64)
@@ -46,7 +48,7 @@ def unit_cycles(chip: Chip) -> dict[Unit, float]:
         Unit.UNARY_REPEAT: timing.unary_cycles,
         Unit.BINARY_REPEAT: timing.binary_cycles,
         Unit.EXP_REPEAT: timing.exp_cycles,
-        Unit.DIV_REPEAT: timing.div_cycles,
+        Unit.DIV_REPEAT: timing.exp_cycles,
         Unit.REDUCE_REPEAT: timing.reduce_cycles,
         Unit.SHUFFLE_REPEAT: timing.shuffle_cycles,
         Unit.GATHER_REPEAT: timing.gather_cycles,
@@ -63,8 +65,8 @@ def launch_us(program: TileProgram, chip: Chip) -> float:
     if program.engine is Engine.AI_CPU:
         return timing.aicpu_start_us
     uses_cube = totals(program, chip.vectors_per_cube).work[Unit.CUBE_STEP] > 0
-    kinds_us = timing.cube_start_us * uses_cube + timing.mixed_start_us * (program.engine is Engine.MIX)
-    return timing.kernel_start_us + kinds_us + timing.core_start_us * program.cores
+    start_us = timing.kernel_start_us + timing.cube_start_us * uses_cube + timing.core_start_us * program.cores
+    return start_us + program.phases[0].setup * (timing.setup_us + timing.setup_core_us * program.cores)
 
 
 def port_cycles_per_byte(pipe: Pipe, into_l1: bool, chip: Chip) -> float:
@@ -89,6 +91,19 @@ def moved_bytes(part: Part) -> float:
     return part.nbytes / part.burst_bytes * sectors * SECTOR_BYTES
 
 
+@lru_cache(maxsize=4096)
+def bursts_per_byte(program: TileProgram) -> float:
+    """Over its operands; the workspace stays in L2. Bursts shorter than a line share it with their neighbours."""
+    bursts = nbytes = 0.0
+    for blocks in (blocks for phase in program.phases for blocks in phase.blocks):
+        for instruction, times in instructions(blocks.body, blocks.count):
+            for part in instruction.parts if isinstance(instruction, Transfer) else ():
+                if part.nbytes and part.operand < len(program.accesses) - 1:
+                    nbytes += times * part.nbytes
+                    bursts += times * part.nbytes / max(part.burst_bytes, LINE_BYTES)
+    return bursts / nbytes if nbytes else 0.0
+
+
 class Traffic(NamedTuple):
     """A kernel's dealings with DRAM, spread evenly over its transfers."""
 
@@ -99,11 +114,11 @@ class Traffic(NamedTuple):
     dram_bytes: float
     l2_bytes: float
     dram_cost: float
-    """How much of DRAM's time a byte takes, given that turning between reads and writes wastes some."""
+    """How much of DRAM's time a byte takes: some is lost at each burst, and in turning between reads and writes."""
 
     @staticmethod
     def of(program: TileProgram, residency: Residency, chip: Chip) -> Traffic:
-        loaded, stored, _ = totals(program, chip.vectors_per_cube)
+        loaded, stored, *_ = totals(program, chip.vectors_per_cube)
         shares, missed = [], 0.0
         for operand, (access, hits) in enumerate(zip(program.accesses, residency.hit_shares)):
             misses = access.read_bytes * (1 - hits)
@@ -114,6 +129,7 @@ class Traffic(NamedTuple):
         share = residency.write_back_bytes / allocated if allocated else 0.0
         dram_bytes = missed + share * allocated
         wasted = chip.timing.dram_turnaround_share * min(missed, share * allocated)
+        wasted += chip.timing.dram_burst_bytes * dram_bytes * bursts_per_byte(program)
         return Traffic(
             tuple(shares), share, dram_bytes, loaded.total() + stored.total(), 1 + wasted / (dram_bytes or 1)
         )

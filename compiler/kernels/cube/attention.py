@@ -92,7 +92,7 @@ class AttentionEmitter:
             *(Buffer(name, Memory.GM, scores) for name in ("scores", "weights", "sums")),
         )
         engine = Engine.MIX if self.chip.cores.split else Engine.AI_CORE
-        return Phase(engine, buffers, deal(bodies, self.cores, in_sequence))
+        return Phase(engine, buffers, deal(bodies, self.cores, in_sequence), setup=4)
 
     def _key_lengths(self, first: int, count: int, sequences: int) -> list[tuple[int, int]]:
         """(query blocks, keys that each sees) for `count` blocks from the `first`."""
@@ -109,8 +109,11 @@ class AttentionEmitter:
 
     def _queries(self, rows: int, keys: int) -> Body:
         body: Body = (Transfer(Pipe.MTE2, (self._rows_of(0, rows),), fills=("q",)),)
-        previous = 0
-        for count, size in pieces(keys, even_size(keys, self.block, 16)):
+        sizes = pieces(keys, even_size(keys, self.block, 16))
+        # With a direct path from L0C to UB the stages run on across query blocks; through L2, each block drains them.
+        runs_on = self.chip.features.l0c_to_ub
+        previous = sizes[-1][1] if runs_on else 0
+        for count, size in sizes:
             if previous != size:
                 body += self._step(rows, size, previous)
             body += loop(count - (previous != size), self._step(rows, size, size))
@@ -118,7 +121,7 @@ class AttentionEmitter:
         result = self.node.outputs[0]
         nbytes = ceil_div(result.dtype.nbytes(rows * result.shape[3]), self.lanes)
         store = Part(self.operands[result], nbytes, min(nbytes, self._run_bytes(result.shape[3], self.heads, nbytes)))
-        return (*body, *self._step(rows, 0, previous), Transfer(Pipe.MTE3, (store,), uses=("out",)))
+        return (*body, *self._step(rows, 0, 0 if runs_on else previous), Transfer(Pipe.MTE3, (store,), uses=("out",)))
 
     def _step(self, rows: int, keys: int, previous: int) -> Body:
         """Scores and softmax for this block of keys; weighted sum and rescaling for the one before."""

@@ -23,6 +23,14 @@ def cube_steps(m: int, n: int, k: int, depth: int) -> int:
     return ceil_div(m, FRACTAL) * ceil_div(n, FRACTAL) * ceil_div(k, depth)
 
 
+def _cores_for_images(images: int, cores: int, chip: Chip) -> int:
+    """Given enough images, a convolution deals them out whole; on coupled cores, the same number to each."""
+    if 2 * images <= cores:
+        return cores
+    even = max(count for count in range(1, cores + 1) if images % count == 0)
+    return even if 2 * even > cores and not chip.cores.split else ceil_div(images, ceil_div(images, cores))
+
+
 class ProductEmitter:
     def __init__(
         self, anchor: Node, followers: Sequence[Node], product: Product, operands: Operands, chip: Chip, cores: int
@@ -30,6 +38,8 @@ class ProductEmitter:
         self.product, self.operands, self.chip = product, operands, chip
         self.epilogue = Epilogue(anchor, followers, product, operands, chip)
         self.cores = min(cores, chip.cores.vector) if self.epilogue.mixed else cores
+        if OPS[anchor.op].family is Family.CONV:
+            self.cores = _cores_for_images(anchor.input(0).shape[0], self.cores, chip)
         whole_rows = any(OPS[node.op].family in (Family.NORM, Family.REDUCE) for node in followers)
         self.tiling = choose(product, chip, self.cores, whole_rows and OPS[anchor.op].family is Family.MATMUL)
 
