@@ -17,9 +17,9 @@ def read_chip_file(path: PathLike) -> tuple[Values, str | None]:
     table = {key.lower(): value for key, value in read_toml(path).items()}
     version, base = table.pop("format_version", FORMAT_VERSION), table.pop("base", None)
     table.pop("overridden", None)
-    if type(version) is not int or version < 1:
+    if not str(version).isdecimal() or int(version) < 1:
         raise ChipError(f"format_version must be a whole number such as {FORMAT_VERSION}, not '{version}'.")
-    if version > FORMAT_VERSION:
+    if int(version) > FORMAT_VERSION:
         raise ChipError(f"Its format version is {version}, and this npusim reads up to {FORMAT_VERSION}. Upgrade it.")
     if base is not None:
         base = preset_named(str(base))

@@ -91,9 +91,10 @@ def csv_text(records: Iterable[Sequence[str]]) -> str:
 def _is_data(cells: list[str], anchor: int) -> bool:
     """False for an empty row, a total, a row of units, and a line of text."""
     filled = [cell for cell in cells if cell]
-    if len(filled) < 2 or column_key(cells[anchor] or filled[0]) in _TOTALS:
+    label = cells[anchor] if cells[anchor][:1].isalpha() else "".join(filled[:1])
+    if column_key(label) in _TOTALS:
         return False
-    return bool(cells[anchor]) or any(character.isdigit() for cell in filled for character in cell)
+    return cells[anchor].isidentifier() or (len(filled) > 1 and any(map(str.isdigit, "".join(filled))))
 
 
 def _inert(cell: str) -> str:
@@ -132,6 +133,8 @@ def _use_decimal_points(table: Table, columns: list[int], delimiter: str) -> Non
     for i in sorted({i for _, i, cell in written if "," in cell} | set(columns if "," in elsewhere else ())):
         numbers = [record for record in table.records if _WRITTEN_NUMBER.fullmatch(record[i])]
         marks = shown[i] or elsewhere or ({",": ""} if delimiter == ";" else {})
+        if not shown[i] and len(marks) > 1:  # each column keeps its own mark
+            marks = {"," if any("," in record[i] for record in numbers) else ".": ""}
         if len(marks) != 1 and (doubtful := next((own[i] for own in numbers if not own[i].isdigit()), "")):
             examples = " and ".join(f"'{cell}'" for cell in shown[i].values() or [doubtful])
             raise FileError(

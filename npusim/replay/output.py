@@ -1,6 +1,6 @@
 """The files that a replay writes: the profile with its predictions, and the plot."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from compiler.errors import OptionError
@@ -41,10 +41,16 @@ def plot_format(path: PathLike) -> str:
 
 
 def draw(path: PathLike, entries: Sequence[Entry], title: str) -> None:
-    """Predicted against measured time, by family, on logarithmic axes. At least one entry must have both."""
+    """At least one entry must have both times."""
+    compared = (entry for entry in entries if entry.measured_us and entry.predicted_us)
+    draw_points(path, ((entry.family, entry.measured_us, entry.predicted_us) for entry in compared), title)
+
+
+def draw_points(path: PathLike, points: Iterable[tuple[str, float, float]], title: str) -> None:
+    """Predicted against measured time on logarithmic axes. A point is a family, a measured and a predicted time."""
     from matplotlib.figure import Figure
 
-    points = sorted({(e.family, e.measured_us, e.predicted_us) for e in entries if e.measured_us and e.predicted_us})
+    points = sorted(set(points))
     times = [time for point in points for time in point[1:]]
     limits = (min(times) / 1.5, max(times) * 1.5)
     figure = Figure(figsize=(6.4, 6.4), layout="constrained")
