@@ -1,17 +1,19 @@
 """An address for every tensor that lies in global memory, and a workspace for every kernel that needs one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from compiler.errors import LimitError
 from compiler.ir import Graph, Tensor, round_up
 from compiler.plan.aliases import Aliases
-from compiler.plan.packing import Block, pack
+from compiler.plan.packing import BLOCK_ALIGNMENT_BYTES, Block, Life, Piece, pack
 from compiler.plan.plan import Address, KernelTask, Plan, Region, Task
 from compiler.plan.steps import Step, state_tensors
 
-BLOCK_ALIGNMENT_BYTES = 512
 GUARD_BYTES = 32
+_MOST_PIECES = 32
+"""A block in more pieces than this has one lifetime."""
 
 
 def block_bytes(nbytes: int) -> int:
@@ -34,18 +36,9 @@ def plan_memory(graph: Graph, steps: Sequence[Step], aliases: Aliases) -> tuple[
             places[root] = region, region_bytes[region]
             region_bytes[region] += block_bytes(root.nbytes)
 
-    blocks: dict[Tensor, Block] = {}
-    for index, step in enumerate(steps):
-        for root in map(aliases.root, (*step.reads, *step.writes)):
-            if root not in places:
-                if (block := blocks.get(root)) is None:
-                    block = blocks[root] = Block(block_bytes(root.nbytes), index, step.seen)
-                elif len(step.seen) > 1:
-                    block.born = tuple(map(min, block.born, step.seen))
-                block.last, block.released[step.stream] = index, step.position
-    for (root, block), offset in zip(blocks.items(), pack(list(blocks.values()))):
-        places[root] = Region.ACTIVATIONS, offset
-        region_bytes[Region.ACTIVATIONS] = max(region_bytes[Region.ACTIVATIONS], offset + block.nbytes)
+    blocks = _activation_blocks(steps, aliases, places)
+    region_bytes[Region.ACTIVATIONS] = pack(list(blocks.values()))
+    places |= {root: (Region.ACTIVATIONS, block.offset) for root, block in blocks.items()}
 
     addresses = {}
     for tensor in tensors:
@@ -54,6 +47,28 @@ def plan_memory(graph: Graph, steps: Sequence[Step], aliases: Aliases) -> tuple[
             region, offset = places.get(root, (Region.ACTIVATIONS, 0))
             addresses[tensor.name] = Address(region, offset + inner_offset, tensor.nbytes)
     return addresses, region_bytes
+
+
+def _activation_blocks(steps: Sequence[Step], aliases: Aliases, placed: Container[Tensor]) -> dict[Tensor, Block]:
+    uses: dict[Tensor, list[tuple[int, int, int, Step]]] = {}
+    for index, step in enumerate(steps):
+        for tensor in (*step.reads, *step.writes):
+            root, start = aliases.locate(tensor)
+            if root not in placed:
+                uses.setdefault(root, []).append((start, start + tensor.nbytes, index, step))
+    blocks = {}
+    for root, root_uses in uses.items():
+        block = blocks[root] = Block(block_bytes(root.nbytes))
+        cuts = sorted({at for use in root_uses for at in use[:2]} - {0, root.nbytes})
+        if 0 < len(cuts) < _MOST_PIECES:
+            block.pieces = [Piece(block, *ends, Life()) for ends in pairwise([0, *cuts, block.nbytes])]
+        for start, end, index, step in root_uses:
+            for life in (
+                block.life,
+                *(piece.life for piece in block.pieces if start < piece.end and piece.start < end),
+            ):
+                life.use(index, step.stream, step.position, step.seen)
+    return blocks
 
 
 def with_workspaces(tasks: Iterable[Task]) -> tuple[list[Task], int]:

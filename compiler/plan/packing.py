@@ -1,145 +1,186 @@
 """Offsets for blocks with lifetimes, so that the total is small and no two live blocks overlap.
 
 Time is a partial order: a block may take another's bytes only if streams and events put every use of the old block
-before every use of the new one.
+before every use of the new one. The pieces of a task-free Concat or Split have lifetimes of their own, and move as one.
 """
+
+from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-_COMPARISONS_PER_BLOCK = 48
+from compiler.ir import round_up
+
+BLOCK_ALIGNMENT_BYTES = 512
+_COMPARISONS_PER_PIECE = 48
 _COMPARISONS = 500_000
-"""With the above, the work allowed for finding exactly which blocks are live together."""
+"""With the above, the work allowed for finding exactly which pieces are live together, and again for trying orders."""
 _LOOK_BACK = 8
 """How many recently freed blocks a new one considers."""
+_GOOD_ENOUGH = 1.01
+
+
+@dataclass(slots=True, eq=False)
+class Life:
+    first: int = -1
+    """The issue order of the first step that uses the bytes; `last` is that of the last."""
+    last: int = -1
+    born: tuple[int, ...] = ()
+    """For each stream, how many of its steps end before any use."""
+    released: dict[int, int] = field(default_factory=dict)
+    """For each stream that uses them, how many of its steps must end before they are free."""
+
+    def use(self, index: int, stream: int, position: int, seen: tuple[int, ...]) -> None:
+        """Note a step, in issue order. `seen` is what ends before it, and `position` its place in its stream."""
+        if self.first < 0:
+            self.first, self.born = index, seen
+        elif len(seen) > 1:
+            self.born = tuple(map(min, self.born, seen))
+        self.last, self.released[stream] = index, position
+
+    def over_by(self, ended: Sequence[int]) -> bool:
+        return all(ended[stream] >= count for stream, count in self.released.items())
+
+
+@dataclass(slots=True, eq=False)
+class Piece:
+    block: Block
+    start: int
+    end: int
+    life: Life
+    conflicts: list[Piece] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
 class Block:
     nbytes: int
-    first: int
-    """The issue order of the first step that uses it; `last` is that of the last."""
-    born: tuple[int, ...]
-    """For each stream, how many of its steps end before any use of this block."""
-    last: int = 0
-    released: dict[int, int] = field(default_factory=dict)
-    """For each stream that uses it, how many of its steps must end before it is free."""
-
-    def free_by(self, ended: Sequence[int]) -> bool:
-        return all(ended[stream] >= count for stream, count in self.released.items())
+    life: Life = field(default_factory=Life)
+    pieces: list[Piece] = field(default_factory=list)
+    """Left empty if all its bytes live and die together."""
+    offset: int = -1
 
 
-def pack(blocks: Sequence[Block]) -> list[int]:
-    """An offset for each block. The blocks must be in order of `first`."""
-    conflicts = _conflicts(blocks)
-    if conflicts is None:
+_ORDERS: tuple[Callable[[Block], tuple[int, ...]], ...] = (
+    lambda block: (-block.nbytes, block.life.first),
+    lambda block: (block.nbytes * (block.life.first - block.life.last),),
+    lambda block: (block.life.first - block.life.last, -block.nbytes),
+    lambda block: (-block.nbytes.bit_length(), block.life.first),
+    lambda block: (-block.nbytes, -block.life.first),
+)
+
+
+def pack(blocks: Sequence[Block]) -> int:
+    """Give each block its offset, and return the total. The blocks must be in order of their first use."""
+    for block in blocks:
+        block.pieces = block.pieces or [Piece(block, 0, block.nbytes, block.life)]
+    pieces = sorted((p for block in blocks for p in block.pieces if p.life.released), key=lambda p: p.life.first)
+    if not _find_conflicts(pieces):
         return _recycle(blocks)
-    sizes = [block.nbytes for block in blocks]
-    floor = _largest_live_bytes(blocks)
-    orders: list[Callable[[int], tuple[int, ...]]] = [
-        lambda i: (-sizes[i], i),
-        lambda i: (-sizes[i] * (blocks[i].last - blocks[i].first), i),
-        lambda i: (blocks[i].first - blocks[i].last, -sizes[i]),
-        lambda i: (-sizes[i].bit_length(), i),
-        lambda i: (-sizes[i], -i),
-    ]
-    best: list[int] = []
-    total = 0
-    for key in orders:
-        order = sorted(range(len(blocks)), key=key)
-        for _ in range(3):
-            offsets = _lowest_fit(order, sizes, conflicts)
-            height = max(map(int.__add__, offsets, sizes), default=0)
-            if not best or height < total:
-                best, total = offsets, height
-            if total <= floor * 1.01:
-                return _prefer_recent(blocks, best, total, conflicts)
-            order.sort(key=lambda i: offsets[i] + sizes[i] <= floor)  # what stuck out goes first next time
-    return _prefer_recent(blocks, best, total, conflicts)
+    total, offsets = min(_layouts(blocks, pieces), key=lambda layout: layout[0])
+    for block, offset in zip(blocks, offsets):
+        block.offset = offset
+    _prefer_recent(blocks, total)
+    return total
 
 
-def _largest_live_bytes(blocks: Sequence[Block]) -> int:
-    changes = sorted(change for b in blocks for change in ((b.first, b.nbytes), (b.last + 1, -b.nbytes)))
-    return max(itertools.accumulate(change for _, change in changes), default=0)
-
-
-def _conflicts(blocks: Sequence[Block]) -> list[list[int]] | None:
-    """For each block, those that may be live with it; None if there are too many to list in linear time."""
-    floors = list(itertools.accumulate((b.born for b in reversed(blocks)), lambda a, b: tuple(map(min, a, b))))[::-1]
-    budget = _COMPARISONS + _COMPARISONS_PER_BLOCK * len(blocks)
-    conflicts: list[list[int]] = []
-    active: list[int] = []
-    for index, block in enumerate(blocks):
+def _find_conflicts(pieces: Sequence[Piece]) -> bool:
+    """List for each piece those that may be live with it. False if there are too many to list in linear time."""
+    floors = list(itertools.accumulate((p.life.born for p in reversed(pieces)), lambda a, b: tuple(map(min, a, b))))
+    budget = _COMPARISONS + _COMPARISONS_PER_PIECE * len(pieces)
+    active: list[Piece] = []
+    for piece, floor in zip(pieces, reversed(floors)):
         if (budget := budget - len(active)) < 0:
-            return None
-        active = [i for i in active if blocks[i].last >= block.first or not blocks[i].free_by(floors[index])]
-        conflicts.append([i for i in active if blocks[i].last >= block.first or not blocks[i].free_by(block.born)])
-        for other in conflicts[index]:
-            conflicts[other].append(index)
-        active.append(index)
-    return conflicts
+            return False
+        life = piece.life
+        active = [other for other in active if other.life.last >= life.first or not other.life.over_by(floor)]
+        for other in active:
+            if other.block is not piece.block and (other.life.last >= life.first or not other.life.over_by(life.born)):
+                piece.conflicts.append(other)
+                other.conflicts.append(piece)
+        active.append(piece)
+    return True
 
 
-def _lowest_fit(order: Sequence[int], sizes: Sequence[int], conflicts: Sequence[Sequence[int]]) -> list[int]:
-    offsets = [-1] * len(sizes)
-    for index in order:
-        offset = 0
-        for start, size in sorted([(offsets[i], sizes[i]) for i in conflicts[index] if offsets[i] >= 0]):
-            if start - offset >= sizes[index]:
-                break
-            offset = max(offset, start + size)
-        offsets[index] = offset
-    return offsets
+def _layouts(blocks: Sequence[Block], pieces: Sequence[Piece]) -> Iterator[tuple[int, list[int]]]:
+    """Totals and offsets from placing blocks as low as they go, in several orders, until one is as good as can be."""
+    changes = [(p.life.first, p.end - p.start) for p in pieces] + [(p.life.last + 1, p.start - p.end) for p in pieces]
+    largest_live = max(itertools.accumulate(change for _, change in sorted(changes)), default=0)
+    budget, work = _COMPARISONS, sum(1 + len(piece.conflicts) for piece in pieces)
+    for key in _ORDERS:
+        order = sorted(blocks, key=key)
+        for _ in range(4):
+            for block in blocks:
+                block.offset = -1
+            for block in order:
+                block.offset = _lowest_offset(_forbidden(block))
+            total = max((block.offset + block.nbytes for block in blocks), default=0)
+            yield total, [block.offset for block in blocks]
+            if total <= largest_live * _GOOD_ENOUGH or (budget := budget - work) < 0:
+                return
+            order.sort(key=lambda block: block.offset + block.nbytes <= largest_live)  # what stuck out goes first
 
 
-def _prefer_recent(
-    blocks: Sequence[Block], offsets: list[int], total: int, conflicts: Sequence[Sequence[int]]
-) -> list[int]:
+def _forbidden(block: Block) -> list[tuple[int, int]]:
+    """The open intervals of offsets at which it would overlap a block that is placed."""
+    return [
+        (other.block.offset + other.start - piece.end, other.block.offset + other.end - piece.start)
+        for piece in block.pieces
+        for other in piece.conflicts
+        if other.block.offset >= 0
+    ]
+
+
+def _lowest_offset(forbidden: Iterable[tuple[int, int]]) -> int:
+    offset = 0
+    for low, high in sorted(forbidden):
+        if low >= offset:
+            break
+        if high > offset:
+            offset = round_up(high, BLOCK_ALIGNMENT_BYTES)
+    return offset
+
+
+def _prefer_recent(blocks: Sequence[Block], total: int) -> None:
     """Move each block onto the most recently freed one that costs no memory: those bytes are likely to be in L2."""
-    freed = sorted(range(len(blocks)), key=lambda i: (blocks[i].last, blocks[i].nbytes))
+    freed = sorted(blocks, key=lambda block: (block.life.last, block.nbytes))
     count = 0
-    for index, block in enumerate(blocks):
-        while blocks[freed[count]].last < block.first:
+    for block in blocks:
+        while freed[count].life.last < block.life.first:
             count += 1
+        forbidden = _forbidden(block)
         for old in reversed(freed[max(0, count - _LOOK_BACK) : count]):
-            start, end = offsets[old], offsets[old] + block.nbytes
-            if start == offsets[index]:
+            fits = block.nbytes <= 2 * old.nbytes and old.offset + block.nbytes <= total
+            if fits and not any(low < old.offset < high for low, high in forbidden):
+                block.offset = old.offset
                 break
-            if 2 * blocks[old].nbytes < block.nbytes or end > total:
-                continue
-            if all(offsets[i] >= end or offsets[i] + blocks[i].nbytes <= start for i in conflicts[index]):
-                offsets[index] = start
-                break
-    return offsets
 
 
-def _recycle(blocks: Sequence[Block]) -> list[int]:
+def _recycle(blocks: Sequence[Block]) -> int:
     """For very wide graphs: reuse whole slots, the smallest that fits and then the most recently freed."""
-    freed = sorted(range(len(blocks)), key=lambda i: blocks[i].last)
-    offsets: list[int] = []
+    freed = sorted(range(len(blocks)), key=lambda number: blocks[number].life.last)
     slot_bytes: list[int] = []
-    pools: dict[int, list[tuple[int, int, int]]] = {}  # by a stream that last used it: (bytes, -last use, block)
+    pools: dict[int, list[tuple[int, int, int]]] = {}  # by a stream that used it: (bytes, -last use, block)
     total = count = 0
     for block in blocks:
-        while blocks[old := freed[count]].last < block.first:
-            bisect.insort(pools.setdefault(min(blocks[old].released), []), (slot_bytes[old], -blocks[old].last, old))
+        while (life := blocks[old := freed[count]].life).last < block.life.first:
+            bisect.insort(pools.setdefault(min(life.released), []), (slot_bytes[old], -life.last, old))
             count += 1
         candidates = [
             (slot, pool)
             for pool in pools.values()
             for start in [bisect.bisect_left(pool, (block.nbytes,))]
             for slot in pool[start : start + _LOOK_BACK]
-            if blocks[slot[2]].free_by(block.born)
+            if blocks[slot[2]].life.over_by(block.life.born)
         ]
         if candidates:
             slot, pool = min(candidates, key=lambda candidate: candidate[0])
             del pool[bisect.bisect_left(pool, slot)]
-            offsets.append(offsets[slot[2]])
+            block.offset = blocks[slot[2]].offset
             slot_bytes.append(slot[0])
         else:
-            offsets.append(total)
+            block.offset = total
             slot_bytes.append(block.nbytes)
             total += block.nbytes
-    return offsets
+    return total

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from compiler.ir import round_up
-from compiler.plan.memory import BLOCK_ALIGNMENT_BYTES, size_text
+from compiler.plan.memory import size_text
+from compiler.plan.packing import BLOCK_ALIGNMENT_BYTES
 from compiler.target import Chip
 from npusim.device import Device
 from npusim.device.jobs import Job, RecordJob, Span, WaitJob

@@ -19,16 +19,19 @@ BLOCK_BYTES = 8 * 256 * 4 + 512
 
 
 def largest_live_bytes(plan):
-    """From the graph alone: the most bytes of intermediate results, views counted once, that one kernel sees live."""
-    source = {}
+    """From the graph alone: the most bytes of intermediate results that are live during one kernel, each once."""
+    elided, parts = {entry.node for entry in plan.elided}, {}
     for node in plan.graph.nodes:
-        if node.op in ("Reshape", "Identity", "Assign", "ScatterUpdate"):
-            source[node.outputs[0].name] = source.get(node.input(0).name, node.input(0).name)
+        if (node.name in elided and node.op != "Split") or node.op in ("Assign", "ScatterUpdate"):
+            sources = node.operands if node.op == "Concat" else node.operands[:1]
+            parts[node.outputs[0].name] = [part for x in sources for part in parts.get(x.name, [x.name])]
+        elif node.name in elided:
+            parts |= {y.name: parts.get(node.input(0).name, [node.input(0).name]) for y in node.outputs}
     lives = {}
     for index, task in enumerate(plan.kernel_tasks):
         for name in (*task.inputs, *task.outputs):
-            if plan.addresses[name].region is Region.ACTIVATIONS:
-                lives.setdefault(source.get(name, name), [index, index])[1] = index
+            for part in parts.get(name, [name]) if plan.addresses[name].region is Region.ACTIVATIONS else ():
+                lives.setdefault(part, [index, index])[1] = index
     live = np.zeros(len(plan.kernel_tasks), np.int64)
     for name, (first, last) in lives.items():
         live[first : last + 1] += plan.addresses[name].nbytes
@@ -63,7 +66,7 @@ def test_unordered_streams_share_no_block_but_each_reuses_its_own():
     assert plan_of(graph).region_bytes[Region.ACTIVATIONS] == 4 * BLOCK_BYTES
 
 
-@pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2", "bert_base", "vit_b_16"])
+@pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2", "bert_base", "vit_b_16", "unet", "llama3_2_1b"])
 def test_peak_activations_are_near_the_largest_live_set(name):
     plan = npusim.compile(name)
     assert plan.region_bytes[Region.ACTIVATIONS] <= 1.1 * largest_live_bytes(plan)
@@ -82,9 +85,10 @@ def test_blocks_that_are_live_together_never_overlap(seed):
     chance, blocks = random.Random(seed), []
     for first in range(40):
         last = first + chance.choice([1, 1, 2, 3, 10])
-        blocks.append(packing.Block(512 * chance.randint(1, 30), first, (first,), last, {0: last + 1}))
-    for (a, at), (b, other) in itertools.combinations(zip(blocks, packing.pack(blocks)), 2):
-        assert a.last < b.first or at + a.nbytes <= other or other + b.nbytes <= at
+        blocks.append(packing.Block(512 * chance.randint(1, 30), packing.Life(first, last, (first,), {0: last + 1})))
+    assert packing.pack(blocks) >= max(block.offset + block.nbytes for block in blocks)
+    for a, b in itertools.combinations(blocks, 2):
+        assert a.life.last < b.life.first or a.offset + a.nbytes <= b.offset or b.offset + b.nbytes <= a.offset
 
 
 def test_an_overlapping_offset_is_caught_and_gives_wrong_values():
