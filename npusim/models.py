@@ -60,7 +60,7 @@ def load_graph(
     if name or suffix == ".json":
         if input_shapes:
             raise OptionError(f"'{model}' takes its sizes from --param, such as --param batch=8, not --input-shape.")
-        return workloads.from_config(path, params) if path else workloads.build(name, params)
+        return workloads.from_config(path, params) if path else workloads.build(str(name), params)
     if params:
         raise OptionError(
             f"--param {next(iter(params))} goes with a built-in workload or a config.json. "

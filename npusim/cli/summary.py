@@ -90,7 +90,8 @@ def _top_kernels(result: Result, top: int, width: int) -> RenderableType:
     for row in kernels:
         groups[str([row[key] for key in ("ops", "input_shapes", "input_dtypes", "attributes")])].append(row)
     times_us = {key: sum(row["duration_us"] for row in rows) for key, rows in groups.items()}
-    total_us, lines = sum(times_us.values()), []
+    total_us = sum(times_us.values())
+    lines: list[list[Any]] = []
     for key, time_us in Counter(times_us).most_common(top):
         first, count, causes = groups[key][0], len(groups[key]), causes_us(groups[key])
         fused = f" +{len(first['ops']) - 1}" if len(first["ops"]) > 1 else ""

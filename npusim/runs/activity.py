@@ -50,7 +50,7 @@ def bandwidth_rows(timeline: Timeline) -> list[Row]:
 
 
 def pipe_rows(timeline: Timeline) -> list[Row]:
-    rows = []
+    rows: list[Row] = []
     for task, stats, start_us, end_us in finished_kernels(timeline):
         duration_us = end_us - start_us
         for activity in stats.activity if not task.aicpu_cores else ():

@@ -54,7 +54,8 @@ def mark_front(rows: Sequence[Row], axes: Sequence[Axis], objectives: Sequence[O
 
 def front(costs: Sequence[Sequence[float]]) -> list[int]:
     """In sorted order a point can be beaten only by an earlier one, and then by one that is on the front."""
-    values = np.array(costs, dtype=float)
+    costs = [[float(f"{cost:.9g}") for cost in point] for point in costs]  # rounding noise is no advantage
+    values = np.array(costs)
     best, kept = np.empty_like(values), []  # type: ignore[var-annotated]
     for position in sorted(range(len(costs)), key=lambda at: tuple(costs[at])):
         rivals, point = best[: len(kept)], values[position]

@@ -10,7 +10,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from npusim.runs.schema import Row
 from npusim.sweeps.axes import Axis
@@ -20,6 +20,7 @@ from npusim.units import labelled
 _MOST_LABELLED_LINES = 8
 _MOST_TICKS = 10
 _FRONT_COLOUR = "#d1495b"
+_BESIDE: Any = {"frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1), "alignment": "left"}
 _STYLE: Any = {
     "text.parse_math": False,
     "axes.spines.top": False,
@@ -34,9 +35,9 @@ _STYLE: Any = {
 def plot_png(rows: Sequence[Row], axes: Sequence[Axis], objectives: Sequence[Objective]) -> bytes:
     varied = [axis for axis in axes if len(axis.values) > 1] or list(axes[:1])
     count = len(varied) + (len(objectives) > 1)
-    columns = 2 if count == 4 else min(count, 3)
+    columns = min(count, 2)
     with rc_context(_STYLE):
-        figure = Figure(figsize=(5 * columns, 3.8 * math.ceil(count / columns)), layout="constrained")
+        figure = Figure(figsize=(6.2 * columns, 3.8 * math.ceil(count / columns)), layout="constrained")
         panels = [figure.add_subplot(math.ceil(count / columns), columns, number + 1) for number in range(count)]
         for panel, axis in zip(panels, varied):
             _along(panel, rows, axis, [other for other in varied if other is not axis])
@@ -54,18 +55,18 @@ def _along(panel: Axes, rows: Sequence[Row], axis: Axis, others: Sequence[Axis])
     places = {value: value if axis.is_numeric else position for position, value in enumerate(axis.values)}
     lines = defaultdict(list)
     for row in sorted(rows, key=lambda row: places[row[axis.key]]):
-        name = ", ".join(f"{other.key}={labelled(other.key, row[other.key])}" for other in others)
+        name = ", ".join(labelled(other.key, row[other.key]) for other in others)
         lines[name].append((places[row[axis.key]], row["latency_us"]))
     if len(lines) > _MOST_LABELLED_LINES:
         panel.add_collection(LineCollection(list(lines.values()), colors="0.7", linewidths=0.6))
         lowest = dict(
             sorted((point for line in lines.values() for point in line), key=lambda point: (point[0], -point[1]))
         )
-        lines = defaultdict(list, {"lowest over the other keys": list(lowest.items())})
+        lines = defaultdict(list, {"lowest": list(lowest.items())})
     for name, points in lines.items():
         panel.plot(*zip(*points), marker="o", markersize=4, linestyle="-" if axis.is_numeric else ":", label=name)
     if others:
-        panel.legend(frameon=False)
+        panel.legend(title=",\n".join(other.key for other in others), **_BESIDE)
     _scale(panel, "y", "latency_us", [row["latency_us"] for row in rows])
     _scale(panel, "x", axis.key, list(places.values()))
     if len(places) <= _MOST_TICKS or not axis.is_numeric:
@@ -84,7 +85,7 @@ def _front(panel: Axes, rows: Sequence[Row], objectives: Sequence[Objective]) ->
     if len(objectives) > 2:
         panel.set_title(f"the front also weighs {', '.join(objective.column for objective in objectives[2:])}", size=8)
     if rows:
-        panel.legend(frameon=False)
+        panel.legend(**_BESIDE)
         _scale(panel, "x", x, [row[x] for row in rows])
         _scale(panel, "y", y, [row[y] for row in rows])
 
@@ -97,5 +98,5 @@ def _scale(panel: Axes, direction: str, column: str, values: Sequence[float]) ->
         (panel.set_xscale if direction == "x" else panel.set_yscale)("log")
         binary = column.endswith("_bytes")
         axis.set_major_locator(LogLocator(2, numticks=7) if binary else LogLocator(10, (1, 2, 5), numticks=12))
-        axis.set_minor_formatter(NullFormatter())
+        axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: labelled(column, value)))

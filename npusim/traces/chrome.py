@@ -42,8 +42,7 @@ def _trace(result: Result, max_mb: float) -> tuple[bytes, list[str]]:
     budget.add([(None, lanes.process_names())])
     budget.add([(None, counters.counter_events(result, lanes, int(max_mb * 1e6) // _BYTES_PER_COUNTER_SAMPLE))])
     left_out = budget.add(_task_forms(tasks, lanes, budget.remaining))
-    if left_out in (None, "slice arguments"):
-        budget.add([(None, tasks.arrows(lanes)), ("arrows", ())])
+    budget.add([*([] if left_out else [(None, tasks.arrows(lanes))]), ("arrows", ())])
     budget.add(_pipe_forms(result, lanes, budget.remaining))
     about = {key: result.summary[key][:200] for key in ("model", "soc")} | {"omitted": budget.omitted}
     head = f'{{"displayTimeUnit":"ns","otherData":{json_text(about)},"traceEvents":[\n'
