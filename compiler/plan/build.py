@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from compiler.errors import PlanError
 from compiler.ir import Graph, Node
 from compiler.kernels.kernel import Subgraph
+from compiler.kernels.stages import stages_of
 from compiler.options import Log, Options
 from compiler.passes.selection import enabled_passes
 from compiler.plan.aliases import Aliases
@@ -80,6 +81,7 @@ def _tasks(steps: Sequence[Step]) -> Iterator[Task]:
                 tuple(tensor.name for tensor in step.writes),
                 core_limit=step.subgraph.cores,
                 reason=step.subgraph.reason,
+                stages=stages_of(step.subgraph),
             )
         else:
             yield CopyTask(step.name, step.stream, (step.reads or step.writes)[0].name, bool(step.writes))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from compiler.ir import Graph
 from compiler.kernels.kernel import Kernel, Subgraph
+from compiler.kernels.stages import StagedSubgraph, Stages
 from compiler.options import Decision
 from compiler.target import Chip
 
@@ -44,6 +45,8 @@ class KernelTask:
     reason: str = ""
     estimate_us: dict[str, float] = field(default_factory=dict)
     """The partition cost model's estimate, by term."""
+    stages: Stages = ()
+    """How its nodes divide into phases, where a partitioner has joined several kernels."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,13 +110,14 @@ class Plan:
         nodes = {node.name: node for node in self.graph.nodes}
         tensors = {tensor.name: tensor for tensor in self.graph.tensors()}
         return {
-            task.name: Subgraph(
+            task.name: StagedSubgraph(
                 tuple(nodes[name] for name in task.nodes),
                 tuple(tensors[name] for name in task.inputs),
                 tuple(tensors[name] for name in task.outputs),
                 task.core_limit,
                 task.stream,
                 task.reason,
+                task.stages,
             )
             for task in self.kernel_tasks
         }
