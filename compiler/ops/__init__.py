@@ -1,6 +1,7 @@
 """Every op, one module per family. Importing a module registers its ops."""
 
 from compiler.ops import (  # noqa: F401
+    custom,
     detection,
     elementwise,
     indexing,

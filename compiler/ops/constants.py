@@ -18,7 +18,7 @@ from compiler.ops.registry import Array, evaluate, infer, lookup
 def derive(op: str, inputs: Sequence[Constant | None], attributes: Attributes | None = None) -> list[Constant]:
     """The op's results as recipes; nothing is evaluated."""
     attributes = {**lookup(op).defaults, **(attributes or {})}
-    types = infer(op, attributes, [x and TensorType(x.dtype, x.shape) for x in inputs])
+    types = infer(op, attributes, [TensorType(x.dtype, x.shape) if x else None for x in inputs])
     return [Constant(*type_, Derived(op, tuple(inputs), attributes, index)) for index, type_ in enumerate(types)]
 
 
@@ -43,7 +43,7 @@ def materialise(constant: Constant, sizes: Mapping[str, int] | None = None) -> A
     for source in sources(constant):
         recipe = source.recipe
         if isinstance(recipe, Derived):
-            inputs = [x and values[id(x)] for x in recipe.inputs]
+            inputs = [values[id(x)] if x else None for x in recipe.inputs]
             values[id(source)] = evaluate(recipe.op, bind(recipe.attributes, sizes or {}), inputs)[recipe.output]
         else:
             values[id(source)] = _read(source, sizes or {}).reshape(bind(source.shape, sizes or {}))

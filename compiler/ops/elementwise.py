@@ -1,5 +1,6 @@
 """Ops that work position by position, with numpy broadcasting."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +33,11 @@ def pointwise(
 ) -> None:
     """Register an op over inputs of one dtype. `value` takes the arrays, then `defaults`' attributes by keyword."""
 
+    arity = value.nin if isinstance(value, np.ufunc) else len(inspect.signature(value).parameters) - len(defaults)
+
     def infer(attributes: Attributes, *inputs: TensorType) -> TensorType:
+        if len(inputs) != arity:
+            raise ShapeError(f"it takes {arity} input(s).")
         if any(x.dtype is not inputs[0].dtype for x in inputs):
             raise ShapeError("its inputs differ in dtype; cast one of them.")
         return TensorType(dtype or inputs[0].dtype, broadcast(*(x.shape for x in inputs)))

@@ -12,11 +12,11 @@ from compiler.ir import Attributes, DType, TensorType
 from compiler.ops.registry import Array, Family, Mix, Op, Trait, register
 from compiler.ops.rules import check_axes, require, with_dim
 
-_COMBINE = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_COMBINE = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "mean": np.add}
 
 
 def _along(indices: Array, axis: int) -> tuple[Array, ...]:
-    grid = list(np.indices(indices.shape, sparse=True))
+    grid: list[Array] = list(np.indices(indices.shape, sparse=True))
     grid[axis] = indices
     return tuple(grid)
 
@@ -48,11 +48,16 @@ def _scatter(name: str, infer_read: Any, places: Any, **defaults: Any) -> None:
         return data
 
     def value(attributes: Attributes, data: Array, indices: Array, updates: Array) -> Array:
-        result = data.copy()
+        averages = attributes["reduction"] == "mean"
+        result = data.astype(object if data.dtype.kind != "f" else np.float64) if averages else data.copy()
         if attributes["reduction"] == "none":
             result[places(attributes, indices)] = updates
         else:
             _COMBINE[attributes["reduction"]].at(result, places(attributes, indices), updates)
+        if averages:
+            counts = np.ones(data.shape, np.int64)
+            np.add.at(counts, places(attributes, indices), 1)
+            return result / counts if data.dtype.kind == "f" else result // counts
         return result
 
     register(Op(name, Family.SCATTER, infer, value, defaults={"reduction": "none", **defaults}))
@@ -81,7 +86,7 @@ register(
     )
 )
 register(Op("GatherND", Family.GATHER, _infer_nd, _gather_nd, "GatherNd", defaults={"batch_dims": 0}))
-# These two return an updated copy of their data. `reduction` is none, add, mul, max or min.
+# These two return an updated copy of their data. `reduction` is none, add, mul, max, min or mean.
 _scatter("ScatterElements", _infer_elements, lambda attributes, indices: _along(indices, attributes["axis"]), axis=0)
 _scatter("ScatterND", _infer_nd, lambda _, indices: tuple(np.moveaxis(indices, -1, 0)))
 

@@ -28,7 +28,7 @@ _HYPERBOLIC = Mix(unary=2, binary=1, exp=1, div=1, fp32=True)
 
 pointwise("Floor", np.floor, _ROUNDING)
 pointwise("Ceil", np.ceil, _ROUNDING)
-pointwise("Round", np.round, _ROUNDING)
+pointwise("Round", np.rint, _ROUNDING)
 pointwise("Sign", np.sign, Mix(unary=2, binary=3))
 pointwise("Mod", lambda a, b, fmod: np.fmod(a, b) if fmod else a % b, Mix(unary=2, binary=2, div=1, fp32=True), fmod=0)
 pointwise("Expm1", np.expm1, Mix(unary=5, binary=5, exp=1, fp32=True), traits=Trait.NEEDS_FP32)

@@ -36,6 +36,7 @@ class Family(Enum):
     SORT = auto()  # `axis`, `k`
     ATTENTION = auto()  # inputs q, k, v; `layout`, `causal`, `paged`
     AICPU = auto()  # no AI Core kernel
+    CUSTOM = auto()  # a user's kernel, which brings its own tile program
 
 
 class Trait(Flag):
@@ -80,6 +81,8 @@ class Op:
     mix: Mix | Callable[[Attributes], Mix] = Mix()
     traits: Trait = Trait.NONE
     defaults: Attributes = field(default_factory=dict)
+    lower: Callable[..., Any] | None = None
+    """For CUSTOM: `lower(subgraph, chip)` gives its Kernel."""
 
     def mix_for(self, attributes: Attributes) -> Mix:
         return self.mix if isinstance(self.mix, Mix) else self.mix(attributes)
@@ -127,7 +130,7 @@ def add_node(
     name = name or (like.name if like else op)
     attributes = {**lookup(op).defaults, **(attributes or {})}
     try:
-        types = infer(op, attributes, [tensor and tensor.type for tensor in inputs])
+        types = infer(op, attributes, [tensor.type if tensor else None for tensor in inputs])
     except ShapeError as error:
         raise ShapeError(f"Node '{name}' ({op}) with inputs {[t for t in inputs if t]}: {error}") from None
     for _, shape in types:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,11 +12,12 @@ from compiler.ops.rules import require
 from compiler.ops.windows import WINDOW_DEFAULTS, Window
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
-_ROUNDING = {
+_ROUNDING: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
     "ceil": np.ceil,
+    "by_scale": np.floor,  # but ceil along an axis that shrinks
 }
 _COORDINATES = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
@@ -65,7 +67,8 @@ def _resize(attributes: Attributes, x: Array) -> Array:
         if kind == "tf_crop_and_resize":
             outside = outside | ((at < 0) | (at > size - 1)).reshape(column)
         if mode == "nearest":
-            x = np.take(x, _ROUNDING[attributes["rounding"]](at.round(9)).astype(int), axis, mode="clip")
+            rounding = "ceil" if attributes["rounding"] == "by_scale" and scale < 1 else attributes["rounding"]
+            x = np.take(x, _ROUNDING[rounding](at.round(9)).astype(int), axis, mode="clip")
             continue
         squeeze = min(scale, 1) if attributes["antialias"] else 1
         reach = math.ceil(_TAPS[mode] / 2 / squeeze)

@@ -55,7 +55,13 @@ class Window(NamedTuple):
             x = np.pad(x, [(0, 0), (0, 0), *pads], constant_values=fill)
         for offsets in itertools.product(*map(range, self.kernel)):
             axes = zip(offsets, self.dilations, output_sizes, self.strides)
-            yield x[(..., *(slice(i * d, i * d + (n - 1) * stride + 1, stride) for i, d, n, stride in axes))]
+            yield x[
+                (
+                    slice(None),
+                    slice(None),
+                    *(slice(i * d, i * d + (n - 1) * stride + 1, stride) for i, d, n, stride in axes),
+                )
+            ]
 
     def overlap_add(self, columns: Array, sizes: Shape) -> Array:
         """The transpose of `taps`: sums [batch, channels, window positions, ...] into an image of `sizes`."""
@@ -66,4 +72,4 @@ class Window(NamedTuple):
             tap += columns[:, :, position]
         pads = [(max(-lead, 0), max(lead + size - n, 0)) for lead, size, n in zip(self.leading, sizes, reach)]
         kept = (slice(max(lead, 0), max(lead, 0) + size) for lead, size in zip(self.leading, sizes))
-        return np.pad(y, [(0, 0), (0, 0), *pads])[(..., *kept)]
+        return np.pad(y, [(0, 0), (0, 0), *pads])[(slice(None), slice(None), *kept)]

@@ -38,7 +38,7 @@ class Emitter:
             return [self.graph.add_constant(f"{name}:value", value) for value in folded]
         if self._sized_by:
             self._order_after_sizes(node)
-        if not node.keep and all(map(self.is_constant, node.operands)) and constant:
+        if constant and not node.keep and all(map(self.is_constant, node.operands)):
             self._from_constants.update(node.outputs)
         return node.outputs
 
@@ -63,7 +63,7 @@ class Emitter:
                 self._worked_out[current] = Constant.of(self._shape_operands[current.name], current.dtype)
             elif missing := [x for x in node.operands if x not in self._worked_out]:
                 pending += missing
-            elif results := self._fold(node, [x and self._worked_out[x] for x in node.inputs]):
+            elif results := self._fold(node, [self._worked_out[x] if x else None for x in node.inputs]):
                 self._worked_out.update(zip(node.outputs, results))
                 self.absorbed.add(node)
             else:
@@ -97,12 +97,13 @@ class Emitter:
         inline = all(x.constant and isinstance(x.constant.recipe, Inline | Dims) for x in node.operands)
         small = all(math.prod(x.shape) <= SMALL for x in (*node.operands, *node.outputs))
         if inline and small and node.op != "Dequantize":  # products look through it for their quantised operand
-            return self._fold(node, [x and x.constant for x in node.inputs])
+            return self._fold(node, [x.constant if x else None for x in node.inputs])
         return None
 
     def _fold(self, node: Node, inputs: list[Constant | None]) -> list[Constant] | None:
+        arrays = [array_of(x) if x else None for x in inputs]
         try:
-            return fold(node.op, node.attributes, [x and array_of(x) for x in inputs], [y.type for y in node.outputs])
+            return fold(node.op, node.attributes, arrays, [y.type for y in node.outputs])
         except IndexError as error:
             raise ShapeError(f"Node '{node.name}' ({node.op}): {error}.") from None
 

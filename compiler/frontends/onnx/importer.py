@@ -6,7 +6,7 @@ from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from onnx import FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, defs
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, defs
 
 from compiler.errors import LimitError, ModelError, UnsupportedError
 from compiler.frontends.onnx.call import CONVERTERS, Call, Frame, Scope
@@ -39,6 +39,8 @@ class Importer:
         if not model.graph.output or not model.opset_import:
             source = f"'{self.file.path}'" if self.file.path else "The model"
             raise ModelError(f"{source} has no outputs or no opset: it is truncated, or is not an ONNX model.")
+        if any(isinstance(text, bytes) for text in _texts(model)):  # what protobuf gives for bad UTF-8
+            raise ModelError("The model holds names that are not text: it is damaged. Download or export it again.")
         frame = Frame({}, _opset(model.opset_import, NEWEST_OPSET))
         self._check_ops(frame.opset)
         stored = {x.name for x in model.graph.initializer} | {x.values.name for x in model.graph.sparse_initializer}
@@ -189,6 +191,17 @@ def _with_bodies(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
         yield proto
         for body in _bodies(proto):
             yield from _with_bodies(body.node)
+
+
+def _texts(model: ModelProto) -> Iterator[str | bytes]:
+    graph = model.graph
+    yield graph.name
+    for node in _with_bodies([*graph.node, *(node for function in model.functions for node in function.node)]):
+        yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
+    for info in (*graph.input, *graph.output):
+        yield from (info.name, *(dim.dim_param for dim in info.type.tensor_type.shape.dim))
+    for tensor in graph.initializer:
+        yield from (tensor.name, *(entry.value for entry in tensor.external_data))
 
 
 def _reads(proto: NodeProto) -> Iterator[str]:

@@ -7,11 +7,12 @@ from compiler.frontends.onnx.call import Call, converts
 from compiler.frontends.onnx.converters.linear import window_attributes
 from compiler.frontends.onnx.converters.reduction import norm, power
 from compiler.ir import Tensor
+from compiler.ops.windows import Window
 
 
 def _attributes(call: Call) -> dict[str, Any]:
     kernel = call.get("kernel_shape")
-    ceil_mode = bool(call.get("ceil_mode", 0)) and call.get("auto_pad", "NOTSET") in ("NOTSET", "")
+    ceil_mode = bool(call.get("ceil_mode", 0))
     return {"kernel": kernel, "ceil_mode": ceil_mode, **window_attributes(call, call[0].shape[2:], kernel)}
 
 
@@ -25,8 +26,12 @@ def max_pool(call: Call) -> tuple[Tensor, ...]:
 
 @converts("AveragePool")
 def average_pool(call: Call) -> Tensor:
-    include = bool(call.get("count_include_pad", 0))
-    return call.emit("AveragePool", call[0], count_include_pad=include, **_attributes(call))
+    include, attributes = bool(call.get("count_include_pad", 0)), _attributes(call)
+    if include and max(attributes["dilations"]) > 1:
+        window, sizes = Window.of(attributes, attributes["kernel"]), call[0].shape[2:]
+        if window.output_sizes(sizes, attributes["ceil_mode"]) != window.output_sizes(sizes):
+            call.refuse("runtimes disagree on the divisor of a dilated window that ceil_mode pushes past the padding")
+    return call.emit("AveragePool", call[0], count_include_pad=include, **attributes)
 
 
 @converts("LpPool")

@@ -47,6 +47,10 @@ def _both_on_cube(a: Quantised, b: Quantised, channel_axis: int) -> bool:
 
 
 def matmul(call: Call, a: Tensor, b: Tensor, bias: Tensor | None, **transposes: bool) -> Tensor | None:
+    node = b.producer
+    if node and node.op == "Transpose" and len(b.shape) == 2 and _source(call, node.input(0)):
+        call.emitter.absorbed.add(node)  # PyTorch writes a linear layer's weights this way
+        b, transposes = node.input(0), {**transposes, "transpose_b": not transposes.get("transpose_b")}
     left, right, rank = _source(call, a), _source(call, b), len(b.shape)
     if right is None or len(a.shape) < 2:
         return None

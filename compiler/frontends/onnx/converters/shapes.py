@@ -123,7 +123,7 @@ def slice_(call: Call) -> Tensor:
     for axis, first, end, step in zip(axes, firsts, ends, strides, strict=True):
         axis = call.axis(axis, rank)
         dim, back = x.shape[axis], int(step < 0)
-        first, end = (index + dim if bounds(index)[1] < 0 else index for index in (first, end))
+        first, end = (index + dim if index < 0 else index for index in (first, end))
         first, end = dim_min(dim_max(first, 0), dim - back), dim_min(dim_max(end, -back), dim - back)
         size = dim_max(ceil_div(first - end, -step) if back else ceil_div(end - first, step), 0)
         starts[axis], sizes[axis], steps[axis] = dim_max(first, 0), size, 1 if size in (0, 1) else step

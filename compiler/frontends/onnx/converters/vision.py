@@ -46,7 +46,6 @@ def resize(call: Call) -> Tensor:
     if coordinates == "tf_crop_and_resize":
         for place, edge in zip([*axes, *(rank + axis for axis in axes)], _operand(call, 1), strict=True):
             region[place] = edge
-    shrinks = old and min(scales) < 1
     return call.emit(
         "Resize",
         x,
@@ -55,7 +54,7 @@ def resize(call: Call) -> Tensor:
         region=tuple(region),
         mode=_MODES.get(mode := call.get("mode", "nearest"), mode),
         coordinates=coordinates,
-        rounding=call.get("nearest_mode", "ceil" if shrinks else "floor" if old else "round_prefer_floor"),
+        rounding=call.get("nearest_mode", "by_scale" if old else "round_prefer_floor"),
         cubic_a=call.get("cubic_coeff_a", -0.75),
         antialias=bool(call.get("antialias", 0)),
         exclude_outside=bool(call.get("exclude_outside", 0)),
