@@ -60,6 +60,8 @@ class Table:
 
 def read_table(path: PathLike, anchors: Collection[str], is_numeric: Callable[[str], object], expected: str) -> Table:
     """The header is the first line with one of the `anchors` among its keys. `expected` describes a good file."""
+    if str(path).lower().endswith((".xlsx", ".xls", ".ods")):
+        raise FileError(f"'{path}' is a workbook. Save its sheet as CSV.")
     text = read_text(path)
     delimiter, skipped = _find_header(text, anchors) or ("", 0)
     if not delimiter:

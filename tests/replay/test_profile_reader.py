@@ -101,6 +101,12 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
         read(tmp_path, text)
 
 
+def test_a_workbook_is_sent_back_for_saving_as_csv(tmp_path):
+    (tmp_path / "profile.xlsx").write_bytes(b"PK\3\4\0")
+    with pytest.raises(FileError, match="as CSV"):
+        read_profile(tmp_path / "profile.xlsx")
+
+
 def test_a_profilers_folder_will_do(tmp_path):
     (tmp_path / "ASCEND_PROFILER_OUTPUT").mkdir()
     (tmp_path / "ASCEND_PROFILER_OUTPUT" / "kernel_details.csv").write_bytes(CLEAN.encode())
