@@ -21,6 +21,7 @@ def merge_equal_nodes(context: Context, nodes: Iterable[Node], rule: str) -> Non
     """`nodes` are in topological order, so that a merge cascades to their readers."""
     graph = context.graph
     first: dict[Hashable, Node] = {}
+    merged: dict[Node, list[Node]] = {}
     for node in nodes:
         if OPS[node.op].traits & (Trait.STATEFUL | Trait.MUTATES) or node.keep:
             continue
@@ -33,11 +34,13 @@ def merge_equal_nodes(context: Context, nodes: Iterable[Node], rule: str) -> Non
             context.declined(rule, [twin, node], "an in-place op writes their input or result")
             continue
         context.applied(rule, [node], f"{node.op} repeats '{twin.name}'")
-        twin.layers = layers_of([twin, node])
+        merged.setdefault(twin, [twin]).append(node)
         for old, new in zip(node.outputs, twin.outputs):
             graph.replace_uses(old, new)
         graph.move_control_edges([node], twin)
         graph.remove(node)
+    for twin, group in merged.items():
+        twin.layers = layers_of(group)
 
 
 def _merge_constants(context: Context) -> None:

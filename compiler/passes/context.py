@@ -31,11 +31,12 @@ class Context:
     def __init__(self, graph: Graph, chip: Chip, options: Options, log: Log, enabled: frozenset[str]) -> None:
         self.graph, self.chip, self.options, self.log, self.enabled = graph, chip, options, log, enabled
         self.stage = ""
-        self.has_writes = any(mutates(node) for node in graph.nodes)
+        self._writers = [node for node in graph.nodes if mutates(node)]
+        self._overwritten: set[Tensor] = set()
         self.memo: dict[Any, Any] = {}
         """Results that a pass would otherwise work out again for each match."""
         self._sorted = False
-        self._edited: dict[Node, None] = {}
+        self._edited = dict.fromkeys(graph.nodes)
 
     def sorted_nodes(self) -> list[Node]:
         """The nodes in topological order. Sorts only if something has changed."""
@@ -51,6 +52,10 @@ class Context:
         edited, self._edited = self._edited, {}
         if edited:
             verify(self.graph, edited, self.stage)
+            self._overwritten = set()
+            for node in self._writers:
+                if node in self.graph and mutates(node):
+                    self.note_overwritten(node.input(0))
         return bool(edited)
 
     def _collect_edits(self) -> None:
@@ -74,10 +79,14 @@ class Context:
 
     def is_overwritten(self, tensor: Tensor) -> bool:
         """Whether an in-place op writes over this value, so that it matters when, and through what, it is read."""
-        return self.has_writes and any(writers_of(view_source(tensor)))
+        return tensor in self._overwritten
+
+    def note_overwritten(self, tensor: Tensor) -> None:
+        """Record that an in-place op now writes the tensor's memory. Between passes this is worked out afresh."""
+        self._overwritten.update(views_of(view_source(tensor)))
 
     def touches_overwritten(self, node: Node) -> bool:
-        return self.has_writes and any(map(self.is_overwritten, (*node.operands, *node.outputs)))
+        return bool(self._overwritten) and not self._overwritten.isdisjoint((*node.operands, *node.outputs))
 
     def is_free(self, node: Node) -> bool:
         """Whether nothing but data flow ties the node down, so that it may be moved, merged or removed."""
@@ -119,8 +128,8 @@ class Context:
     def bypass(self, node: Node, source: Tensor) -> None:
         """Let the node's readers read `source`, and drop it. Its layer names pass to the producer of `source`."""
         self.graph.replace_uses(node.outputs[0], source)
-        if source.producer and len(source.producer.layers) < _MOST_INHERITED_LAYERS:
-            source.producer.layers = layers_of([source.producer, node])
+        if source.producer:
+            inherit_layers(source.producer, [node])
         self.sweep([node])
 
     def sweep(self, nodes: Iterable[Node]) -> None:
@@ -140,6 +149,10 @@ _MOST_INHERITED_LAYERS = 64
 
 def layers_of(nodes: Iterable[Node]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(layer for node in nodes for layer in node.layers))
+
+
+def inherit_layers(heir: Node, removed: Iterable[Node]) -> None:
+    heir.layers = layers_of([heir, *removed])[: max(len(heir.layers), _MOST_INHERITED_LAYERS)]
 
 
 def same_scope(a: Node, b: Node) -> bool:

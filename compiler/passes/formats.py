@@ -117,9 +117,16 @@ def _matmul(context: Context, node: Node) -> Choice:
     if chip.features.nd_to_nz:
         return _PLAIN
     wanted = {position: blocked(Format.FRACTAL_NZ, node.input(position).dtype, chip) for position in (0, 1)}
-    if view_source(node.input(0)).layout.format is Format.NC1HWC0 and node.input(0).layout == ND:
-        wanted[0] = ND  # CANN's FullyConnection reads pooled channels where they lie
+    if _is_flattened_image(node.input(0)):
+        wanted[0] = ND  # CANN's FullyConnection takes a feature map without a conversion to fractals
     return wanted, blocked(Format.FRACTAL_NZ, node.outputs[0].dtype, chip)
+
+
+def _is_flattened_image(x: Tensor) -> bool:
+    source = view_source(x)
+    if source.producer and source.producer.op == "TransData":
+        source = source.producer.input(0)
+    return len(x.shape) == 2 and x.layout == ND and source.layout.format is Format.NC1HWC0
 
 
 def _elementwise(context: Context, node: Node) -> Choice:
@@ -163,7 +170,7 @@ def _works_in_fractals(node: Node, x: Tensor) -> bool:
     last = len(x.shape) - 1
     if x.layout.format is not Format.FRACTAL_NZ or x not in node.inputs[: _data_inputs(node)]:
         return False
-    if node.op == "Split":
+    if node.op in ("Split", "SwiGlu"):
         return node.attributes["axis"] == last and all(y.shape[-1] % x.layout.c0 == 0 for y in node.outputs)
     if node.op not in _ROW_NORMS or node.attributes["axes"] != (last,):
         return False

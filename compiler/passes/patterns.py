@@ -1,14 +1,18 @@
 """Patterns: trees of ops over named tensors, matched upwards from a result, with backtracking."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from compiler.errors import ModelError, OptionError
-from compiler.ir import Node, Tensor
-from compiler.ir.constant import Dims
+from compiler.ir import DType, Node, Symbolic, Tensor
+from compiler.ir.constant import Derived, Dims
+from compiler.ir.dims import symbols_in
 from compiler.ops import Array, Trait, lookup
-from compiler.ops.constants import materialise, sources
+from compiler.ops.constants import materialise
+
+_MOST_EVALUATED_STEPS = 64
 
 Bindings = dict[Any, Tensor]
 """Tensors by the name that the pattern gave them. Each matched node is a key too, for its first result."""
@@ -118,10 +122,16 @@ def known_values(candidate: Tensor, most_elements: int) -> Array | None:
     """The values of a constant, if they are present, few, and the same for every size of a dynamic shape."""
     if candidate.constant is None or candidate.elements > most_elements:
         return None
-    for source in sources(candidate.constant):
-        symbolic = isinstance(source.recipe, Dims) or any(type(dim) is not int for dim in source.shape)
-        if symbolic or math.prod(source.shape) > max(most_elements, 1024):
+    pending = [candidate.constant]
+    for source in pending:
+        recipe = source.recipe
+        symbolic = isinstance(recipe, Dims) or any(isinstance(dim, Symbolic) for dim in source.shape)
+        if symbolic or math.prod(source.shape) > max(most_elements, 1024) or len(pending) > _MOST_EVALUATED_STEPS:
             return None
+        if isinstance(recipe, Derived):
+            if symbols_in(recipe.attributes):
+                return None
+            pending += filter(None, recipe.inputs)
     try:
         return materialise(candidate.constant)
     except ModelError:
@@ -129,5 +139,8 @@ def known_values(candidate: Tensor, most_elements: int) -> Array | None:
 
 
 def scalar_value(candidate: Tensor) -> float | None:
+    recipe = candidate.constant and candidate.constant.recipe
+    if candidate.dtype is DType.BF16 and isinstance(recipe, Derived) and recipe.op == "Cast":
+        candidate = dataclasses.replace(candidate, constant=recipe.inputs[0])  # spares the slow import of ml_dtypes
     values = known_values(candidate, 1)
     return float(values.reshape(())) if values is not None and values.size else None

@@ -13,7 +13,14 @@ _CUBE = (Family.MATMUL, Family.CONV, Family.ATTENTION)
 _NARROWED_WHEN_MIXED = (*_CUBE, Family.POOL)
 _FLOATS = (DType.FP32, DType.FP16, DType.BF16)
 _DTYPE_ATTRIBUTES = ("to", "out_dtype", "dtype")
-_KEPT_INPUTS = {"QuantMatMul": (2,), "QuantConv": (2,), "Quantize": (1,), "Dequantize": (1,), "TopKD": (1,)}
+_KEPT_INPUTS = {
+    "QuantMatMul": (2,),
+    "QuantConv": (2,),
+    "GroupedMatMul": (3,),
+    "Quantize": (1,),
+    "Dequantize": (1,),
+    "TopKD": (1,),
+}
 """Inputs that keep their dtype: a quantisation scale is often too small for fp16, and indices too large for bf16."""
 
 
@@ -102,7 +109,7 @@ class _Lowering:
 
     def _narrows(self, node: Node) -> bool:
         op = OPS[node.op]
-        if op.family is Family.AICPU:
+        if op.family in (Family.AICPU, Family.CUSTOM):
             return False
         if self.context.options.precision != "mixed" or op.family in _NARROWED_WHEN_MIXED:
             return True

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from compiler.ir import DType, Node, Tensor
-from compiler.passes.context import Context, layers_of, same_scope
+from compiler.passes.context import Context, inherit_layers, same_scope
 from compiler.passes.patterns import scalar_value
 
 _SAME_IF_SAME_TYPE = ("Identity", "Reshape", "Cast", "Expand", "Tile")
@@ -42,22 +42,24 @@ def _skip(context: Context, node: Node, source: Tensor, rule: str, *skipped: Nod
     context.applied(rule, [*skipped, node])
     context.graph.set_input(node, 0, source)
     context.sweep(skipped)
-    node.layers = layers_of([*(other for other in skipped if other not in context.graph), node])[-64:]
+    inherit_layers(node, [other for other in skipped if other not in context.graph])
 
 
 def _merge_reshapes(context: Context, node: Node) -> None:
     if earlier := _earlier(context, node, "Reshape"):
         _skip(context, node, earlier.input(0), "reshape_chain", earlier)
-    # Reshape, swap the last two axes, reshape back: exporters write a transposed key like this.
-    swap = _earlier(context, node, "Transpose")
+    # Flatten the batch axes, swap the last two and restore the batch axes: exporters write a transposed key like this.
+    swap, shape = _earlier(context, node, "Transpose"), node.outputs[0].shape
     flatten = swap and _earlier(context, swap, "Reshape")
-    if swap and flatten and context.sole_reader(swap.outputs[0]) and len(source := flatten.input(0).shape) >= 2:
-        keeps_matrices = flatten.outputs[0].shape[-2:] == source[-2:]
-        swaps_back = node.outputs[0].shape == (*source[:-2], source[-1], source[-2])
-        if keeps_matrices and swaps_back and swap.attributes["perm"] == last_two_swapped(len(swap.input(0).shape)):
-            node.op, node.attributes = "Transpose", {"perm": last_two_swapped(len(source))}
-            _skip(context, node, flatten.input(0), "reshaped_transpose", flatten, swap)
-            _merge_transposes(context, node)
+    if not swap or not flatten or not context.sole_reader(swap.outputs[0]) or swap.outputs[0].shape[-2:] != shape[-2:]:
+        return
+    if len(shape) > len(swap.attributes["perm"]) and swap.attributes["perm"] == last_two_swapped(3):
+        source, unswapped = flatten.input(0), (*shape[:-2], shape[-1], shape[-2])
+        if source.shape != unswapped:
+            source = context.compute("Reshape", [source], flatten, shape=unswapped)
+        node.op, node.attributes = "Transpose", {"perm": last_two_swapped(len(shape))}
+        _skip(context, node, source, "reshaped_transpose", flatten, swap)
+        _merge_transposes(context, node)
 
 
 def _merge_transposes(context: Context, node: Node) -> None:

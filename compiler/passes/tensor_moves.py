@@ -5,42 +5,41 @@ from compiler.passes.context import Context, is_view, mutates, view_source, view
 
 
 def remove_tensor_moves(context: Context) -> None:
-    copies = [node for node in context.graph.nodes if node.op == "TensorMove"]
-    if not copies:
+    if not any(node.op == "TensorMove" for node in context.graph.nodes):
         return
-    order = _Order(context)
-    for copy in copies:
-        if reason := _refusal(context, copy) or _order_readers(context, order, copy):
-            context.declined("tensor_move", [copy], reason)
+    order, owners = _Order(context), dict[Tensor, Tensor]()
+    returned = {_owner(tensor, {}) for tensor in context.graph.outputs.values()}
+    for copy in [node for node in order.position if node.op == "TensorMove"]:
+        source, result = copy.input(0), copy.outputs[0]
+        owner = _owner(source, owners)
+        if reason := _refusal(context, copy, owner, returned) or _order_readers(context, order, copy):
+            protects_input = not source.producer and context.is_overwritten(source)
+            if not (protects_input and "input_copy_removal" in context.enabled):  # that pass says what becomes of it
+                context.declined("tensor_move", [copy], reason)
             continue
         context.applied("tensor_move", [copy], "its readers use its source")
         if copy.after or copy.before:  # a view keeps its place in the order
             copy.op = "Identity"
             context.edited(copy)
         else:
-            context.bypass(copy, copy.input(0))
+            context.bypass(copy, source)
+        if context.is_overwritten(source) or context.is_overwritten(result):
+            context.note_overwritten(source)
+        if result in returned:
+            returned.add(owner)
 
 
-def _owner(tensor: Tensor) -> Tensor:
-    while (node := tensor.producer) and (is_view(node) or mutates(node)):
-        tensor = node.input(0)
-    return tensor
+def _owner(tensor: Tensor, known: dict[Tensor, Tensor]) -> Tensor:
+    """The tensor for which this one's memory was first allocated."""
+    owner = tensor
+    while owner not in known and (node := owner.producer) and (is_view(node) or mutates(node)):
+        owner = node.input(0)
+    return known.setdefault(tensor, known.get(owner, owner))
 
 
-def _versions(tensor: Tensor) -> list[Tensor]:
-    """The tensor, and whatever views and in-place ops make of its memory."""
-    found = [tensor]
-    for version in found:
-        found += [
-            node.outputs[0] for node, position in version.uses if not position and (is_view(node) or mutates(node))
-        ]
-    return found
-
-
-def _refusal(context: Context, copy: Node) -> str | None:
+def _refusal(context: Context, copy: Node, owner: Tensor, returned_owners: set[Tensor]) -> str | None:
     graph, source, result = context.graph, copy.input(0), copy.outputs[0]
-    owner, written = _owner(source), context.is_overwritten(result)
-    returned = any(map(graph.is_output, _versions(result)))
+    written, returned = context.is_overwritten(result), result in returned_owners
     if copy.keep:
         return "it is marked to be kept"
     if owner.constant and (written or returned):
@@ -48,9 +47,9 @@ def _refusal(context: Context, copy: Node) -> str | None:
     if not owner.constant and not owner.producer:
         if not any(graph.inputs.get(name) is owner for name in context.options.reusable_inputs):
             return "its source is a graph input that is not declared reusable"
-        if written and any(mutates(x.producer) for x in _versions(owner) if x.producer):
+        if written and context.is_overwritten(owner):
             return "its source is a graph input that the model updates"
-    if (written or returned) and any(map(graph.is_output, _versions(owner))):
+    if (written or returned) and owner in returned_owners:
         return "its source is a graph output"
     if context.is_overwritten(source) and (written or returned):
         return "another node overwrites its source"

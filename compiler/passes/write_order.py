@@ -10,9 +10,9 @@ from compiler.passes.context import Context, is_view, mutates, view_source
 
 
 def order_writes(context: Context) -> None:
-    if not context.has_writes:
-        return
     graph = context.graph
+    if not any(map(mutates, graph.nodes)):
+        return
     owners: dict[Tensor, Tensor] = {}
     last_writer: dict[Tensor, Node] = {}
     readers: dict[Tensor, list[Node]] = defaultdict(list)

@@ -5,7 +5,7 @@ from compiler.ops import OPS, Family
 from compiler.passes.patterns import constant, op
 from compiler.passes.rewriting import Match, Rule, rewriter
 
-_BIAS_POSITIONS = {"MatMul": 2, "Conv": 2, "ConvTranspose": 2, "QuantMatMul": 3, "WeightQuantMatMul": 4}
+_BIAS_POSITIONS = {"MatMul": 2, "Conv": 2, "ConvTranspose": 2, "QuantMatMul": 3, "QuantConv": 3, "WeightQuantMatMul": 4}
 
 
 def is_per_output(vector: Tensor, result: Tensor, axis: int) -> bool:
@@ -31,6 +31,8 @@ def _check(match: Match) -> str | None:
     product, axis = match.node("product"), _output_axis(match)
     if not is_per_output(match["bias"], match["product"], axis) or type(match["product"].shape[axis]) is not int:
         return "the constant is not one value per output channel"
+    if product.op.startswith("Quant") and product.optional_input(2) and not match["bias"].dtype.is_float:
+        return "an integer bias would be added before the scale"
     earlier = product.optional_input(_BIAS_POSITIONS[product.op])
     if earlier and (not earlier.constant or earlier.dtype is not match["bias"].dtype):
         return "it has a bias already"
@@ -43,7 +45,8 @@ def _rewrite(match: Match) -> Tensor:
     bias = as_vector(match, match["bias"], match["product"].shape[_output_axis(match)])
     if earlier := product.optional_input(position):
         bias = match.add("Add", earlier, bias)
-    return match.add(product.op, *map(product.optional_input, range(position)), bias, **product.attributes)
+    inputs = [*map(product.optional_input, range(position)), bias, *product.inputs[position + 1 :]]
+    return match.add(product.op, *inputs, **product.attributes)
 
 
 fuse_bias = rewriter(
