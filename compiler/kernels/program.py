@@ -64,6 +64,7 @@ class Unit(StrEnum):
     DIV_REPEAT = "div_repeat"
     REDUCE_REPEAT = "reduce_repeat"
     SHUFFLE_REPEAT = "shuffle_repeat"
+    WINDOW_REPEAT = "window_repeat"
     GATHER_REPEAT = "gather_repeat"
     SORT_REPEAT = "sort_repeat"
     SCALAR_OPERATION = "scalar_operation"

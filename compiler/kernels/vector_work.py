@@ -15,7 +15,7 @@ from compiler.target import Chip
 INT64_INSTRUCTIONS = 32
 """Without 64-bit arithmetic, words are split, worked on in halves with a carry, and joined."""
 REFINEMENT_INSTRUCTIONS = 10
-"""A Taylor or Newton step that takes an approximate exponential or quotient to fp32."""
+"""A Taylor or Newton step that takes an approximate exponential or quotient to fp32. A sigmoid needs it even in fp16."""
 ROUND_TRIP_OPERATIONS = 8
 """The scalar unit waits for the Vector unit, reads a value from UB, and issues an instruction with it."""
 SHORT_RUN_BYTES = 256
@@ -105,6 +105,7 @@ class VectorWork:
         times = INT64_INSTRUCTIONS if width == 8 and not chip.features.register_vector else 1
         if op.family is Family.POOL:
             times = math.prod(node.attributes["kernel"])
+            self.add(Unit.WINDOW_REPEAT, times, nbytes)
             if result.layout.format is Format.ND:  # channels go last, and back
                 self.add(Unit.SHUFFLE_REPEAT, 2, nbytes + node.input(0).nbytes)
         with_scalar = len(node.operands) == 2 and any(x.elements == 1 for x in node.operands)
@@ -112,8 +113,8 @@ class VectorWork:
         self.add(Unit.UNARY_REPEAT if with_scalar else Unit.BINARY_REPEAT, mix.binary * times, nbytes)
         self.add(Unit.EXP_REPEAT, mix.exp * times, elements * max(width, 4))  # as many a cycle in fp16 as in fp32
         self.add(Unit.DIV_REPEAT, mix.div * times, elements * max(width, 4))
-        if not chip.features.fp32_exp and result.dtype is DType.FP32:
-            self.add(Unit.BINARY_REPEAT, REFINEMENT_INSTRUCTIONS * (mix.exp + mix.div * bool(mix.exp)), nbytes)
+        if not chip.features.fp32_exp and mix.exp and (result.dtype is DType.FP32 or (mix.div and not mix.fp32)):
+            self.add(Unit.BINARY_REPEAT, REFINEMENT_INSTRUCTIONS * (mix.exp + mix.div), elements * 4)
         self.add(Unit.GATHER_REPEAT, mix.gather, elements * 4)
         self.scalar_operations += mix.scalar * elements
         if op.family in (Family.NORM, Family.REDUCE):

@@ -68,6 +68,8 @@ class Features(Section):
     flash_attention: bool
     vector_bf16: bool
     """The Vector unit does bf16 arithmetic without widening."""
+    l2_fusion: bool = False
+    """The compiler runs a large batch in slices, so that activations stay in L2."""
     register_vector: bool = False
     """The Vector unit works on registers: it takes 64-bit and unaligned data, and keeps row statistics to itself."""
     fp32_exp: bool = True
@@ -143,6 +145,7 @@ class Timing(Section):
     exp_cycles: Rate = 2.0
     reduce_cycles: Rate = 7.0
     shuffle_cycles: Rate = 1.0
+    window_cycles: Rate = 2.0
     gather_cycles: Rate = 12.0
     sort_cycles: Rate = 32.0
     scalar_cycles: Rate = 8.0
@@ -152,6 +155,7 @@ class Timing(Section):
     # How replay sets the scene for a kernel measured inside a model, or in a loop timed by events.
     in_model_hit_share: Share = 0.7
     in_model_partial_share: Share = 0.3
+    profiler_us: Cost = 0.1
     timer_gap_us: Cost = 1.0
 
 

@@ -38,6 +38,7 @@ class Case:
     """Its main kernel's family and dtype."""
     timer_gaps: int = 0
     kernel_gaps: int = 0
+    profiled_kernels: int = 0
 
 
 def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], int]:
@@ -65,6 +66,7 @@ def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], i
             statistics.median(times),
             (main.family, main.dtype),
             timer_gaps=row.timer == "events",
+            profiled_kernels=0 if row.timer == "events" else len(kernels),
         )
         cases.append(case)
         used += len(times)
@@ -94,7 +96,8 @@ def simulate(cases: Iterable[Case], timing: Timing) -> list[float]:
 
 
 def gaps_us(case: Case, timing: Timing) -> float:
-    return case.timer_gaps * timing.timer_gap_us + case.kernel_gaps * timing.kernel_gap_us
+    measuring_us = case.timer_gaps * timing.timer_gap_us + case.profiled_kernels * timing.profiler_us
+    return measuring_us + case.kernel_gaps * timing.kernel_gap_us
 
 
 def _fold_key(row: Row, family: str) -> str:

@@ -30,19 +30,21 @@ BOUNDS = {
     "store_port_efficiency": (0.1, 1),
     "miss_cycles_per_byte": (0.0005, 0.2),
     "burst_cycles": (0.1, 40),
-    "unaligned_burst_cycles": (0.2, 200),
+    "unaligned_burst_cycles": (0.2, 60),
     "cube_cycles_per_step": (1, 2),
     "mte1_efficiency": (0.25, 1),
     "im2col_efficiency": (0.1, 1),
     "vector_issue_cycles": (5, 200),
-    "unary_cycles": (0.5, 4),
-    "binary_cycles": (0.5, 4),
-    "exp_cycles": (0.5, 30),
-    "reduce_cycles": (1, 60),
+    "unary_cycles": (0.5, 2),
+    "binary_cycles": (0.5, 2.5),
+    "exp_cycles": (1, 8),
+    "reduce_cycles": (1, 28),
     "shuffle_cycles": (0.5, 30),
+    "window_cycles": (0.5, 16),
     "sort_cycles": (4, 300),
-    "scalar_cycles": (1, 100),
+    "scalar_cycles": (2, 40),
     "aicpu_operation_ns": (0.05, 20),
+    "profiler_us": (0.02, 5),
     "in_model_hit_share": (0.02, 1),
     "in_model_partial_share": (0.02, 1),
 }
@@ -50,7 +52,7 @@ BOUNDS = {
 
 NOISE = 0.1
 """Log errors beyond this count less than in proportion, so that slow fallback paths do not drag the fit."""
-PRIOR_WEIGHT = 0.1
+PRIOR_WEIGHT = 0.15
 """The pull towards the starting value, per e-fold; it decides only what the data leaves open."""
 UNDETERMINED_SPREAD = 0.35
 """A parameter is undetermined if the data alone leaves its logarithm this uncertain."""

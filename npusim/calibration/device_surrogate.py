@@ -38,12 +38,11 @@ _LEAST_EXPOSED = 0.05
 
 class Surrogate:
     def __init__(self, cases: Sequence[Case]) -> None:
-        self._timer_gaps = np.array([case.timer_gaps for case in cases])
-        self._kernel_gaps = np.array([case.kernel_gaps for case in cases])
+        self._gaps = np.array([(case.timer_gaps, case.kernel_gaps, case.profiled_kernels) for case in cases])
         self._chips = [_OnChip(cases, chip) for chip in dict.fromkeys(case.chip for case in cases)]
 
     def __call__(self, timing: Timing) -> Array:
-        gaps = self._timer_gaps * timing.timer_gap_us + self._kernel_gaps * timing.kernel_gap_us
+        gaps = self._gaps @ (timing.timer_gap_us, timing.kernel_gap_us, timing.profiler_us)
         return gaps + sum(on_chip(timing) for on_chip in self._chips)
 
 

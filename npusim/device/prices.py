@@ -51,6 +51,7 @@ def unit_cycles(chip: Chip) -> dict[Unit, float]:
         Unit.DIV_REPEAT: timing.exp_cycles,
         Unit.REDUCE_REPEAT: timing.reduce_cycles,
         Unit.SHUFFLE_REPEAT: timing.shuffle_cycles,
+        Unit.WINDOW_REPEAT: timing.window_cycles,
         Unit.GATHER_REPEAT: timing.gather_cycles,
         Unit.SORT_REPEAT: timing.sort_cycles,
         Unit.SCALAR_OPERATION: timing.scalar_cycles,

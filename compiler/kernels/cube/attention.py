@@ -17,6 +17,7 @@ from compiler.target import Chip
 QUERY_ROWS = 128
 KEY_ROWS = 512
 SCORE_BYTES = 4
+MASK_OPERATIONS = 400
 CAUSAL_BANDS = 8
 """Query blocks under a causal mask are timed in at most this many bands, each at its mean length."""
 
@@ -48,7 +49,7 @@ class AttentionEmitter:
         def needs() -> dict[str, int]:
             padded = round_up(rows, 16)
             return {
-                "l1_bytes": padded * row_bytes + 2 * block * (row_bytes + padded * self.width),
+                "l1_bytes": padded * row_bytes + block * (2 * row_bytes + padded * self.width),
                 "l0c_bytes": padded * 16 * SCORE_BYTES,
                 "l0a_bytes": 2 * padded * BLOCK_BYTES,
                 "l0b_bytes": 2 * 16 * BLOCK_BYTES,
@@ -83,7 +84,8 @@ class AttentionEmitter:
         padded, row_bytes = round_up(self.rows, 16), round_up(self.head, 16) * self.width
         buffers = (
             Buffer("q", Memory.L1, padded * row_bytes, 1),
-            Buffer("l1", Memory.L1, self.block * (row_bytes + padded * self.width)),
+            Buffer("l1", Memory.L1, self.block * row_bytes),
+            Buffer("p", Memory.L1, self.block * padded * self.width, 1),
             Buffer("a", Memory.L0A, core.l0a_bytes // 2),
             Buffer("b", Memory.L0B, core.l0b_bytes // 2),
             Buffer("c", Memory.L0C, core.l0c_bytes // 2),
@@ -110,8 +112,8 @@ class AttentionEmitter:
     def _queries(self, rows: int, keys: int) -> Body:
         body: Body = (Transfer(Pipe.MTE2, (self._rows_of(0, rows),), fills=("q",)),)
         sizes = pieces(keys, even_size(keys, self.block, 16))
-        # With a direct path from L0C to UB the stages run on across query blocks; through L2, each block drains them.
-        runs_on = self.chip.features.l0c_to_ub
+        # The stages run on from one query block into the next, unless a diagonal block must be masked in between.
+        runs_on = self.chip.features.register_vector or self.queries < 16 or not self.node.attributes["causal"]
         previous = sizes[-1][1] if runs_on else 0
         for count, size in sizes:
             if previous != size:
@@ -121,7 +123,16 @@ class AttentionEmitter:
         result = self.node.outputs[0]
         nbytes = ceil_div(result.dtype.nbytes(rows * result.shape[3]), self.lanes)
         store = Part(self.operands[result], nbytes, min(nbytes, self._run_bytes(result.shape[3], self.heads, nbytes)))
-        return (*body, *self._step(rows, 0, 0 if runs_on else previous), Transfer(Pipe.MTE3, (store,), uses=("out",)))
+        return (*body, *(() if runs_on else self._mask(rows) + self._step(rows, 0, previous)), Transfer(Pipe.MTE3, (store,), uses=("out",)))
+
+    def _mask(self, rows: int) -> Body:
+        """The scalar unit places the diagonal; the mask for a whole block of keys is widened, scaled and added."""
+        masking = VectorWork(self.chip.core.vector_bytes_per_cycle)
+        masking.add(Unit.BINARY_REPEAT, 3, rows * KEY_ROWS * SCORE_BYTES / self.lanes)
+        return (
+            Compute(self.flag_pipe, ((Unit.SCALAR_OPERATION, MASK_OPERATIONS),), uses=("scores",), updates=("weights",)),
+            Compute(Pipe.VECTOR, masking.vector(1), updates=("weights",)),
+        )
 
     def _step(self, rows: int, keys: int, previous: int) -> Body:
         """Scores and softmax for this block of keys; weighted sum and rescaling for the one before."""
