@@ -22,8 +22,16 @@ def _plain(value: Any) -> Any:
 
 
 _ENCODER = msgspec.json.Encoder(enc_hook=_plain)
-json_bytes = _ENCODER.encode
 json_lines = _ENCODER.encode_lines
+
+
+def json_bytes(value: Any) -> bytes:
+    try:
+        return _ENCODER.encode(value)
+    except UnicodeEncodeError:  # a file's name that is not UTF-8
+        import json
+
+        return json.dumps(msgspec.to_builtins(value, enc_hook=_plain), ensure_ascii=False).encode("utf-8", "replace")
 
 
 def json_text(value: Any) -> str:

@@ -26,7 +26,7 @@ CALIBRATIONS = {
     "device": "Fit a chip's parameters to measured profiles.",
     "partition": "Fit the partition cost model to the simulator.",
 }
-BAD_INPUT, INTERRUPTED = 2, 130
+BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 2, 70, 130
 
 
 class _LazyGroup(click.Group):
@@ -72,7 +72,7 @@ _npusim = click.version_option(__version__, message="npusim %(version)s")(
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Exit 0 on success, 1 if a check or part of a batch failed, 2 on bad input and 130 if interrupted."""
+    """Exits with the command's own status: 0, or 1 if a check or part of a batch failed; else with one of the above."""
     if arguments is None:
         tune_process()
     sys.exit(_exit_status(list(sys.argv[1:] if arguments is None else arguments)))
@@ -90,6 +90,10 @@ def _exit_status(arguments: list[str]) -> int:
     except Error as error:
         click.echo(f"Error: {error}", err=True)
         return _refuse(error, str(error), arguments)
+    except Exception:  # Python's own status would be 1, which means that a check failed
+        sys.excepthook(*sys.exc_info())
+        click.echo("This is a fault in npusim. Please report it, with the command and the lines above.", err=True)
+        return INTERNAL_ERROR
     return status if isinstance(status, int) else 0
 
 

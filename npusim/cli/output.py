@@ -68,7 +68,14 @@ def printable(value: Any) -> str:
 
 def shortened(text: str, width: int) -> str:
     """Keeps the end, where layer names differ."""
-    return text if len(text) <= width else f"...{text[3 - width :]}"
+    from rich.cells import cell_len
+
+    if cell_len(text) <= width:
+        return text
+    tail = text[3 - width :]
+    while cell_len(tail) > width - 3:
+        tail = tail[1:]
+    return f"...{tail}"
 
 
 def memory_parts(sizes: Mapping[str, Any]) -> str:

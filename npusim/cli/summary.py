@@ -52,7 +52,7 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
             size(summary["dram_bytes"]),
             f" at {dram_gb_s:,.0f} of {result.chip['dram']['bandwidth_gb_s']:,.0f} GB/s",
         )
-    yield "Memory", size(summary["peak_memory_bytes"]), f": {memory_parts(summary)}"
+    yield "Memory", size(summary["peak_memory_bytes"]), f": {memory_parts(summary)}".removesuffix(": ")
     if not summary["fits"]:
         yield "", "Does not fit", f" in the chip's {size(result.chip['dram']['usable_bytes'])}"
     if total_us := sum((causes := causes_us(result.rows("kernels"))).values()):
