@@ -9,6 +9,8 @@ from compiler.ops import OPS, Family, Trait
 from compiler.options import Decision, Log
 
 PIECE_ALIGNMENT_BYTES = 32
+MAX_WRITERS = 64
+"""Every reader of a task-free Concat waits for all of its writers, so their number is bounded."""
 
 
 def is_view(node: Node) -> bool:
@@ -49,6 +51,7 @@ class Aliases:
 
     def __init__(self, graph: Graph, subgraphs: Sequence[Subgraph], task_free_concat: bool, log: Log) -> None:
         self._parents: dict[Tensor, tuple[Tensor, int]] = {}
+        self._writers: dict[Tensor, int] = {}
         self.elided: dict[Node, str] = {}
         """The nodes that need no task, and why."""
         nodes = [node for subgraph in subgraphs for node in subgraph.nodes]
@@ -102,13 +105,16 @@ class Aliases:
             return "an input is a constant or a graph input"
         if len(set(roots)) < len(roots) or any(root.nbytes != piece.nbytes for root, piece in zip(roots, pieces)):
             return "an input is repeated, or already lies inside another tensor"
+        if sum(self._writers.get(root, 1) for root in roots) > MAX_WRITERS:
+            return f"it joins the results of more than {MAX_WRITERS} kernels"
         return None
 
     def _join(self, node: Node) -> None:
         whole, pieces = whole_and_pieces(node)
-        offset = 0
+        offset, concat = 0, node.op == "Concat"
+        if concat:
+            self._writers[whole] = sum(self._writers.get(self.root(piece), 1) for piece in pieces)
         for piece in pieces:
             self._parents[self.root(piece)] = whole, offset
             offset += piece.nbytes
-        concat = node.op == "Concat"
         self.elided[node] = "its producers write into its output" if concat else "its consumers read from its input"

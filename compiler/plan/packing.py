@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from compiler.ir import round_up
 
 BLOCK_ALIGNMENT_BYTES = 512
-_COMPARISONS_PER_PIECE = 48
+_COMPARISONS_PER_PIECE = 24
 _COMPARISONS = 500_000
 """With the above, the work allowed for finding exactly which pieces are live together, and again for trying orders."""
 _LOOK_BACK = 8
