@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from compiler.frontends.torch import supported_ops
 from compiler.frontends.torch.exported import target_name
-from compiler.frontends.torch.registry import CONVERTERS, Function, register
+from compiler.frontends.torch.registry import Function, register
 
 __all__ = ["register_converter", "register_fx_node_ge_converter", "supported_ops"]
 
@@ -26,8 +27,3 @@ def register_converter(op: Any) -> Callable[[Function], Function]:
 
 
 register_fx_node_ge_converter = register_converter
-
-
-def supported_ops() -> list[str]:
-    """The ops that have a converter. Their in-place forms, such as `aten.add_`, work too."""
-    return sorted(CONVERTERS)

@@ -1,11 +1,10 @@
 """Workloads of one operator each."""
 
-import numpy as np
-
 from compiler.errors import ModelError, OptionError
 from compiler.frontends.builder import Builder, Handle, apply
 from compiler.frontends.builder.spelling import find_op
-from compiler.ops import OPS, Trait, evaluate
+from compiler.ir import DType, TensorType
+from compiler.ops import OPS, Trait, infer
 from workloads import layers
 
 
@@ -90,7 +89,6 @@ def rms_norm(builder: Builder, rows: int, columns: int, dtype: str) -> None:
 
 
 def elementwise(builder: Builder, op: str, rows: int, columns: int, dtype: str) -> None:
-    """Whether the op takes one tensor or two is found by evaluating it on a single element."""
     choices = {name.lower(): name for name, entry in OPS.items() if Trait.POINTWISE in entry.traits}
     name = choices.get(op.lower()) or find_op(op).name
     count = next((count for count in (1, 2) if name.lower() in choices and _takes(name, count)), 0)
@@ -131,7 +129,7 @@ def _float(dtype: str) -> str:
 
 def _takes(op: str, count: int) -> bool:
     try:
-        evaluate(op, OPS[op].defaults, [np.ones(1, np.float32) for _ in range(count)])
+        infer(op, OPS[op].defaults, [TensorType(DType.FP16, ())] * count)
     except (TypeError, KeyError, ModelError):
         return False
     return True

@@ -94,7 +94,13 @@ def reductions(x, y, i):
         *(x.max(), *x.min(2), x.argmax(), x.argmin(1, keepdim=True), (x > 1).any(3), (x > -1).all(1), x.cumsum(2)),
         *(x.cumprod(1), x.var(1), x.var(), x.var(False), x.std((2, 3), correction=0, keepdim=True), x.norm(dim=1)),
         *(x.norm(1), x.norm(3, 2), x.norm(float("inf")), *x.topk(3), *x.topk(2, 1, largest=False)),
-        *(*x.sort(2, descending=True), x.argsort(), *x.sort(stable=True, dim=1)),
+        *(
+            *x.sort(2, descending=True),
+            x.argsort(),
+            x.histc(5, -1, 1),
+            i.float().histc(4, 0, 3),
+            *x.sort(stable=True, dim=1),
+        ),
     ]
 
 

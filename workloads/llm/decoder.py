@@ -130,8 +130,8 @@ def _attention(x: Handle, index: int, model: Architecture, weights: Projections,
         shape = (step.batch, length, model.kv_heads, model.head_dim)
         cache = x.builder.input(f"{name}_cache.{index}", shape, weights.dtype, state=True)
         caches.append(apply("ScatterUpdate", cache, places, fresh, axis=1))
-    limits = {"window": window} if 0 < window < length else {}
-    y = apply("Attention", q, *caches, layout="BSND", causal=step.new != 1, paged=step.page_size, **limits)
+    window = window if window < length else 0
+    y = apply("Attention", q, *caches, layout="BSND", causal=step.new != 1, paged=step.page_size, window=window)
     return weights.linear(y.reshape(x.shape[0], -1), "o_proj", model.hidden, model.output_bias, RESIDUAL_GAIN)
 
 

@@ -107,7 +107,7 @@ def _resolve_axes(op: Op, attributes: dict[str, Any], rank: int) -> None:
     if op.family in (Family.NORM, Family.REDUCE) and "groups" not in attributes and "axis" not in op.defaults:
         axes = attributes.pop("axis", attributes.get("axes"))
         attributes["axes"] = axes if axes is not None else tuple(range(rank)) if op.family is Family.REDUCE else -1
-    if op.name in _TOP_K or (op.name == "SwiGlu" and rank):
+    if op.family is Family.SORT or op.name in ("TopK", "SwiGlu"):
         attributes.setdefault("axis", -1)
     if attributes.get("axis") is not None:
         attributes["axis"] = from_front(attributes["axis"], rank)
@@ -174,6 +174,6 @@ def _check_names(op: Op, attributes: dict[str, Any], inputs: Sequence[TensorType
         raise ModelError(message) from None
     known = op.defaults.keys() | watched.read
     for key in sorted(attributes.keys() - known):
-        if key not in ("axis", "axes") or op.family not in (Family.NORM, Family.ELEMENTWISE):
+        if key not in ("axis", "axes") or (op.family is not Family.NORM and op.name != "SwiGlu"):
             raise ModelError(f"{op.name} has no attribute '{key}'.{suggestion(key, sorted(known))}")
-        del attributes[key]  # filled in for its family, but this op has no use for it
+        del attributes[key]  # filled in for its kind, but this op has no use for it

@@ -6,6 +6,7 @@ from typing import Any
 
 from compiler.frontends.torch import converters  # noqa: F401
 from compiler.frontends.torch.importer import import_program
+from compiler.frontends.torch.registry import CONVERTERS
 from compiler.ir import Graph, Shape
 
 
@@ -20,3 +21,8 @@ def load(source: Any, example_inputs: Any = None, input_shapes: Mapping[str, Sha
 
         program = read_object(source, example_inputs, input_shapes or {})
     return import_program(program, input_shapes or {})
+
+
+def supported_ops() -> list[str]:
+    """The ops that have a converter. Their in-place forms, such as `aten.add_`, work too."""
+    return sorted(CONVERTERS)

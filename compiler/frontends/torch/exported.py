@@ -42,6 +42,10 @@ def _export(module: Any, example_inputs: Any, input_shapes: Mapping[str, Shape])
         return torch.export.export(module, arguments, keywords, dynamic_shapes=dynamic if len(dynamic) else None)
     except Exception as error:  # it runs the user's own code, which can raise anything
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.400}"
+        if "Cache'> in output" in reason:
+            reason = (
+                "It returns a cache object, which export cannot flatten. Add use_cache=False to the example inputs."
+            )
         raise ModelError(f"torch.export cannot trace {type(module).__name__} with these inputs. {reason}") from error
 
 

@@ -7,6 +7,7 @@ from compiler.frontends.builder import Handle, apply
 from compiler.frontends.torch.converters.common import for_inference, promoted, supported, tensor
 from compiler.frontends.torch.registry import Aliasing, aten
 from compiler.ir import DType, TensorType
+from compiler.ops.elementwise import LARGEST
 
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Expm1 Log Log1p Mish Neg Reciprocal Relu Rsqrt Selu"
 _SAME_NAME += " Sigmoid Sign Silu Sin Sinh Sqrt Square Tan Tanh HardSwish"
@@ -145,9 +146,7 @@ aten("masked_fill")(lambda x, mask, value, *, meta_outputs: where(mask, value, x
 def nan_to_num(x: Handle, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Handle:
     if not x.dtype.is_float:
         return x
-    largest = {DType.FP16: 65504.0, DType.BF16: 3.3895e38, DType.FP64: 1.7976931348623157e308}.get(
-        x.dtype, 3.4028234e38
-    )
+    largest = LARGEST[x.dtype]
     y = apply("Where", apply("IsNaN", x), nan or 0.0, x)
     y = apply("Where", apply("IsInf", x, detect_negative=0), largest if posinf is None else posinf, y)
     return apply("Where", apply("IsInf", x, detect_positive=0), -largest if neginf is None else neginf, y)

@@ -4,8 +4,8 @@ from typing import Any
 
 from compiler.frontends.builder import Handle, apply
 from compiler.frontends.einsum import einsum
-from compiler.frontends.torch.converters.common import arange, expanded, for_inference, optional
-from compiler.frontends.torch.registry import aten
+from compiler.frontends.torch.converters.common import arange, expanded, for_inference, optional, supported
+from compiler.frontends.torch.registry import aten, register
 from compiler.ir import DType, Tensor, TensorType
 
 
@@ -33,6 +33,16 @@ def add_product(x: Handle, a: Handle, b: Handle, beta: Any = 1, alpha: Any = 1, 
 
 
 aten("outer")(lambda a, b, *, meta_outputs: a.to(meta_outputs.dtype)[:, None] * b.to(meta_outputs.dtype))
+
+
+@aten("_grouped_mm")
+def grouped_matmul(x: Handle, weights: Handle, offs: Any = None, bias: Any = None, **_: Any) -> Handle:
+    """`offs` holds the row at which each group ends."""
+    supported(x.rank == 2 and weights.rank == 3 and bias is None, "a form other than rows times a stack of matrices")
+    return apply("GroupedMatMul", x, weights, offs - apply("Pad", offs, pads=(1, -1)))
+
+
+register("transformers.grouped_mm_fallback", grouped_matmul)  # what its expert layers call where torch has no kernel
 
 
 @aten("einsum")

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from compiler.frontends.builder import Handle, apply
-from compiler.frontends.torch.converters.common import supported, tensor
+from compiler.frontends.torch.converters.common import arange, supported, tensor
 from compiler.frontends.torch.registry import aten
 from compiler.ir import DType, TensorType
 
@@ -81,6 +81,14 @@ def vector_norm(x: Handle, ord: float = 2, dim: Any = None, keepdim: bool = Fals
     if ord == 2:
         return apply("Sqrt", _fold("ReduceSum", apply("Square", x), dim, keepdim))
     return _fold("ReduceSum", abs(x) ** ord, dim, keepdim) ** (1 / ord)
+
+
+@aten("histc")
+def histogram(x: Handle, bins: int = 100, min: float = 0, max: float = 0) -> Handle:
+    supported(min < max, "a range taken from the data")
+    x = x.reshape(-1).to(DType.FP32)
+    places = apply("Where", apply("Equal", x, max), bins - 1, apply("Floor", (x - min) * bins / (max - min)))
+    return apply("ReduceSum", apply("Equal", arange(bins, dtype=DType.FP32)[:, None], places).to(DType.INT32), axes=1)
 
 
 @aten("topk")

@@ -1,0 +1,193 @@
+import json
+
+import numpy as np
+import pytest
+
+import npusim
+import workloads
+from compiler.ops.constants import materialise
+from tests.workloads.reference import run_graph
+
+PARAMETERS = {
+    "gpt2": 124_439_808,
+    "llama2_7b": 6_738_415_616,
+    "llama2_13b": 13_015_864_320,
+    "llama3_8b": 8_030_261_248,
+    "llama3_70b": 70_553_706_496,
+    "llama3_2_1b": 1_235_814_400,
+    "mistral_7b": 7_241_732_096,
+    "mixtral_8x7b": 46_702_792_704,
+    "qwen2_5_7b": 7_615_616_512,
+    "qwen3_0_6b": 596_049_920,
+    "qwen3_8b": 8_190_735_360,
+    "qwen3_32b": 32_762_123_264,
+    "qwen3_30b_a3b": 30_532_122_624,
+}
+TINY = {
+    "model_type": "llama",
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 100,
+}
+EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+IDS = np.random.default_rng(0).integers(0, 100, (2, 6))
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(changes=(), base=TINY):
+        (tmp_path / "config.json").write_text(json.dumps(base | dict(changes)))
+        return tmp_path / "config.json"
+
+    return write
+
+
+def inputs_of(graph, ids):
+    return {name: np.ones(tensor.shape) for name, tensor in graph.inputs.items()} | {"input_ids": ids}
+
+
+def with_caches(graph):
+    graph.outputs |= {node.input(0).name: node.input(1) for node in graph.nodes if node.op == "Assign"}
+    return graph
+
+
+def cosine(a, b):
+    a, b = (np.ravel(x).astype(np.float64) for x in (a, b))
+    return a @ b / np.linalg.norm(a) / np.linalg.norm(b)
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_parameter_counts_are_the_published_ones(name):
+    assert workloads.build(name).metadata["parameters"] == PARAMETERS[name]
+
+
+@pytest.mark.parametrize("changes", [{}, EXPERTS])
+def test_logits_match_a_plain_numpy_decoder(config, changes):
+    graph = workloads.from_config(config(changes), {"seq_len": 6, "dtype": "fp32"})
+    w = {x.name.removesuffix(".weight"): materialise(x.constant) for x in graph.tensors() if x.constant}
+
+    def norm(x, name):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * w[name]
+
+    def rotated(x):
+        turned = (x[:, :16] + 1j * x[:, 16:]) * np.exp(1j * np.outer(range(6), 1e4 ** (-np.arange(16) / 16)))
+        return np.hstack([turned.real, turned.imag])
+
+    def mlp(x, gate_up, down):
+        gate, up = np.split(x @ gate_up, 2, -1)
+        return gate / (1 + np.exp(-gate)) * up @ down
+
+    def experts(row, at):
+        scores = np.exp(w[f"{at}.router.gate"] @ row)
+        best, gate_up, down = np.argsort(-scores)[:2], w[f"{at}.experts.gate_up_proj"], w[f"{at}.experts.down_proj"]
+        return sum(scores[e] * mlp(row, gate_up[e], down[e]) for e in best) / scores[best].sum()
+
+    x = w["embed_tokens"][IDS[0]]
+    for at in ("layers.0", "layers.1"):
+        parts = np.split(norm(x, f"{at}.input_layernorm") @ w[f"{at}.self_attn.qkv_proj"].T, 8, -1)
+        scores = [np.tril(np.exp(rotated(parts[h]) @ rotated(parts[4 + h // 2]).T / 32**0.5)) for h in range(4)]
+        heads = [s / s.sum(1, keepdims=True) @ parts[6 + h // 2] for h, s in enumerate(scores)]
+        x = x + np.hstack(heads) @ w[f"{at}.self_attn.o_proj"].T
+        y = norm(x, f"{at}.post_attention_layernorm")
+        if changes:
+            x = x + np.array([experts(row, f"{at}.mlp") for row in y])
+        else:
+            x = x + mlp(y, w[f"{at}.mlp.gate_up_proj"].T, w[f"{at}.mlp.down_proj"].T)
+    logits = w["lm_head"] @ norm(x[-1], "lm_head.norm")
+    outputs = npusim.simulate(npusim.compile(graph), inputs_of(graph, IDS[:1])).outputs
+    np.testing.assert_allclose(outputs["logits"][0], logits, atol=1e-4)
+    assert outputs["next_token"].item() == logits.argmax()  # the noise is even
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
+        {"model_type": "gpt2", "num_key_value_heads": 4},
+        {"model_type": "mistral", "sliding_window": 4},
+        EXPERTS,
+    ],
+)
+def test_decoding_after_a_prefill_equals_a_longer_prefill(config, changes):
+    def build(**params):
+        return with_caches(workloads.from_config(config(changes), {"batch": 2, "dtype": "fp32", **params}))
+
+    whole, prompt, step = build(seq_len=6), build(seq_len=5), build(phase="decode", kv_len=6)
+    filled, inputs = run_graph(prompt, inputs_of(prompt, IDS[:, :5])), inputs_of(step, IDS[:, 5:])
+    for name in step.metadata["state"]:
+        for position in range(5):
+            inputs[name][:, position % inputs[name].shape[1]] = filled[name][:, position]
+    assert inputs[name].shape[1] == changes.get("sliding_window", 6)
+    expected = run_graph(whole, inputs_of(whole, IDS))["logits"]
+    np.testing.assert_allclose(run_graph(step, inputs)["logits"], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("changes", [{}, EXPERTS])
+@pytest.mark.parametrize(("quant", "bits"), [("w8a8", 8), ("w8a16", 8), ("w4a16", 4), ("fp8", 8)])
+def test_quantised_weights_shrink_and_keep_their_values_on_the_device(config, changes, quant, bits):
+    plain, graph = (workloads.from_config(config(changes), {"seq_len": 6, "quant": q}) for q in ("none", quant))
+
+    def projection_bytes(graph):
+        return sum(x.nbytes for x in graph.tensors() if x.name.endswith("_proj.weight"))
+
+    assert projection_bytes(graph) * 16 == projection_bytes(plain) * bits
+    inputs = inputs_of(graph, IDS[:1])
+    logits = npusim.simulate(npusim.compile(graph, "950PR" if quant == "fp8" else "910B2"), inputs).outputs["logits"]
+    assert cosine(logits, run_graph(graph, inputs)["logits"]) > 0.99
+
+
+def test_fp8_is_refused_on_a_chip_without_it(config):
+    with pytest.raises(npusim.Error, match="fp8"):
+        npusim.compile(config(), "910B2", params={"quant": "fp8"})
+
+
+def test_decode_takes_at_least_the_time_to_read_its_weights_and_cache():
+    plan = npusim.compile("llama2_7b", params={"phase": "decode", "layers": 4})
+    result = npusim.simulate(plan)
+    per_layer = 4 * 4096 * 4096 + 3 * 4096 * 11008 + 2 * 2048 * 4096
+    missed_bytes = 2 * (4 * per_layer + 32000 * 4096) - plan.chip.l2.size_bytes
+    assert result.latency_us >= missed_bytes / (plan.chip.dram.bandwidth_gb_s * 1e3)
+    assert result.summary["tpot_us"] >= result.latency_us
+    assert not {"TensorMove", "Assign"} & set(result.kernels.type)
+
+
+def test_a_nested_config_takes_its_class_defaults_and_the_outer_dtype(config):
+    nested = {"model_type": "llava", "torch_dtype": "bfloat16", "text_config": {"model_type": "llama"}}
+    graph = workloads.from_config(config(base=nested).parent)
+    assert (graph.metadata["parameters"], graph.outputs["logits"].dtype) == (PARAMETERS["llama2_7b"], "bf16")
+    assert "Only the language model" in graph.metadata["warnings"][0]
+
+
+def test_a_quantised_checkpoint_sets_the_default_scheme(config):
+    graph = workloads.from_config(config({"quantization_config": {"quant_method": "awq", "bits": 4}}))
+    assert {x.dtype for x in graph.tensors() if x.name.endswith("_proj.weight")} == {"int4"}
+
+
+def test_a_config_as_people_save_it_reads_the_same(config):
+    expected = workloads.from_config(path := config()).metadata
+    path.write_text(
+        json.dumps({key.upper(): str(value) for key, value in TINY.items()}, indent=1), "utf-16", newline="\r\n"
+    )
+    assert workloads.from_config(path).metadata == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "t5"}, "cannot build"),
+        ({"hidden_size": None}, "lacks 'hidden_size'"),
+        ({"num_key_value_heads": None, "num_key_value_head": 2}, "Did you mean 'num_key_value_heads'"),
+        ({"num_key_value_heads": 3}, "divisor"),
+        ({"hidden_size": 4.096}, "whole number"),
+        ({"vocab_size": [1]}, "must be a number"),
+        ({"num_hidden_layers": 10**6}, "limit"),
+        ({"hidden_act": "sillu"}, "Did you mean 'silu'"),
+        (EXPERTS | {"num_experts_per_tok": 9}, "at most the 4 experts"),
+    ],
+)
+def test_a_bad_config_is_named(config, changes, message):
+    with pytest.raises(npusim.Error, match=message):
+        workloads.from_config(config(changes))
