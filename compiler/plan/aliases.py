@@ -1,4 +1,8 @@
-"""Tensors that share memory: views, reference ops, and Concat and Split where they need no task."""
+"""Tensors that share memory: views, reference ops, and Concat and Split where they need no task.
+
+A channel Concat of convolutions needs no task at any batch size, since each can store with a stride; nor does a channel
+Split of one. The long tensor is then held as its pieces one after another, which takes the same bytes and transfers.
+"""
 
 import math
 from collections.abc import Sequence
@@ -26,8 +30,14 @@ def whole_and_pieces(node: Node) -> tuple[Tensor, list[Tensor]]:
     return (node.outputs[0], node.operands) if node.op == "Concat" else (node.input(0), node.outputs)
 
 
+def needs_stride(node: Node) -> bool:
+    """Whether it joins or splits blocked channels over several images, so that its pieces interleave."""
+    whole, _ = whole_and_pieces(node)
+    return whole.layout.format is Format.NC1HWC0 and node.attributes["axis"] == 1 and whole.shape[0] > 1
+
+
 def why_not_contiguous(node: Node) -> str | None:
-    """Why the pieces of a Concat or a Split do not simply lie one after another in the whole."""
+    """Why the pieces of a Concat or a Split do not simply lie one after another in the whole, or in each image."""
     whole, pieces = whole_and_pieces(node)
     axis, rank, (kind, c0, _) = node.attributes["axis"], len(whole.shape), whole.layout
     if any(isinstance(dim, Symbolic) for dim in whole.shape):
@@ -37,7 +47,8 @@ def why_not_contiguous(node: Node) -> str | None:
     if kind is Format.FRACTAL_Z or (kind is Format.FRACTAL_NZ and axis == rank - 2):
         return f"{kind} interleaves its axis"
     blocked = (kind, axis) in ((Format.NC1HWC0, 1), (Format.FRACTAL_NZ, rank - 1))
-    if math.prod(whole.storage_shape[: axis - (blocked and kind is Format.FRACTAL_NZ)]) != 1:
+    leading = whole.storage_shape[: axis - (blocked and kind is Format.FRACTAL_NZ)]
+    if math.prod(leading) != 1 and not needs_stride(node):
         return "a dimension before its axis is not 1"
     if blocked and any(piece.shape[axis] % c0 for piece in pieces):
         return "its axis is padded"
@@ -61,6 +72,10 @@ class Aliases:
         self.mutated = {self.root(node.input(0)) for node in nodes if mutates(node)}
         """Roots that a reference op writes. They are never joined to others."""
         self._returned = {self.root(tensor) for tensor in graph.outputs.values()}
+        self._strided: set[Tensor] = set()
+        self._of_convolutions = {
+            y for each in subgraphs if any(OPS[n.op].family is Family.CONV for n in each.nodes) for y in each.outputs
+        }
         for subgraph in subgraphs:
             node = subgraph.nodes[0]
             if all(map(is_view, subgraph.nodes)):
@@ -68,7 +83,7 @@ class Aliases:
             elif not any(tensor.elements for tensor in subgraph.outputs):
                 self.elided |= dict.fromkeys(subgraph.nodes, "its result is empty")
             elif task_free_concat and len(subgraph.nodes) == 1 and node.op in ("Concat", "Split"):
-                refusal = why_not_contiguous(node) or self._why_not_shared(node)
+                refusal = why_not_contiguous(node) or self._why_not_strided(node) or self._why_not_shared(node)
                 log.decisions.append(
                     Decision("task_free_concat", f"task-free {node.op}", not refusal, node.layers, refusal or "")
                 )
@@ -89,6 +104,18 @@ class Aliases:
 
     def root(self, tensor: Tensor) -> Tensor:
         return self.locate(tensor)[0] if tensor in self._parents else tensor
+
+    def _why_not_strided(self, node: Node) -> str | None:
+        whole, _ = whole_and_pieces(node)
+        if self._strided.intersection(node.operands):
+            return "an input is itself written with a stride"
+        if not needs_stride(node):
+            return None
+        if not all(x in self._of_convolutions and len(x.uses) == 1 for x in node.operands):
+            return "its batch is over 1, and an input is not a convolution's result that it alone reads"
+        if self.root(whole) in self._returned or any(map(is_view, whole.consumers)):
+            return "its batch is over 1, and its long tensor is viewed or is a graph output"
+        return None
 
     def _why_not_shared(self, node: Node) -> str | None:
         whole, pieces = whole_and_pieces(node)
@@ -118,3 +145,6 @@ class Aliases:
             self._parents[self.root(piece)] = whole, offset
             offset += piece.nbytes
         self.elided[node] = "its producers write into its output" if concat else "its consumers read from its input"
+        if needs_stride(node):
+            self._strided.add(whole)
+            self.elided[node] += ", with a stride"

@@ -6,7 +6,7 @@ from itertools import islice
 from compiler.errors import PlanError
 from compiler.ir import Node
 from compiler.kernels import checks
-from compiler.plan.aliases import is_view, mutates, whole_and_pieces, why_not_contiguous
+from compiler.plan.aliases import is_view, mutates, needs_stride, whole_and_pieces, why_not_contiguous
 from compiler.plan.plan import Address, CopyTask, KernelTask, Plan, RecordTask, Region, WaitTask
 from compiler.plan.steps import state_tensors
 from compiler.plan.streams import MAX_STREAMS
@@ -91,7 +91,7 @@ class _Checker:
 
     def _alias_problems(self) -> Iterator[str]:
         elided = {entry.node for entry in self.plan.elided}
-        addresses = self.plan.addresses
+        addresses, returned = self.plan.addresses, set(self.plan.graph.outputs.values())
         for node in self.plan.graph.nodes:
             if mutates(node) or (is_view(node) and node.name in elided):
                 whole, pieces = node.input(0), node.outputs[:1]
@@ -101,6 +101,11 @@ class _Checker:
                 continue
             elif node.op in ("Concat", "Split") and not why_not_contiguous(node):
                 whole, pieces = whole_and_pieces(node)
+                users = [user for user in (whole.producer, *whole.consumers) if user is not node]
+                if needs_stride(node) and (
+                    whole in returned or any(not user or user.name in elided or mutates(user) for user in users)
+                ):
+                    yield f"'{node.name}' holds '{whole.name}' in pieces, which only a kernel can use."
             else:
                 if any(y.name in addresses and y.elements for y in node.outputs):
                     yield f"'{node.name}' ({node.op}) has work to do, but no task."

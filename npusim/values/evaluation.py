@@ -11,6 +11,7 @@ from compiler.ir.dims import bind, symbols_in
 from compiler.kernels.kernel import Subgraph
 from compiler.ops import Array, evaluate
 from compiler.ops.constants import materialise
+from compiler.plan.aliases import needs_stride, whole_and_pieces
 from compiler.plan.plan import CopyTask, KernelTask, Plan
 from compiler.plan.sizes import depends_on_sizes, learn_sizes
 from compiler.plan.steps import state_tensors
@@ -35,6 +36,9 @@ class PlanValues:
         """The data-dependent sizes found so far. A tensor that has one is stored densely at its real shape."""
         self._shapes: dict[Tensor, Shape] = {}
         self._late: set[str] = set()
+        joins = {entry.node for entry in plan.elided if entry.op in ("Concat", "Split")}
+        self._pieces = dict(whole_and_pieces(n) for n in plan.graph.nodes if n.name in joins and needs_stride(n))
+        """Tensors that are held as their runs of channels, one after another."""
 
     def load_weights(self, names: Container[str] | None = None) -> None:
         for tensor in self._graph.tensors():
@@ -81,6 +85,8 @@ class PlanValues:
     def read(self, tensor: Tensor) -> Array:
         if self._sizes and tensor.constant and depends_on_sizes(tensor.constant):
             return materialise(tensor.constant, self._sizes)
+        if tensor in self._pieces and tensor.elements:
+            return np.concatenate([self.read(piece) for piece in self._pieces[tensor]], 1)
         shape = self._shapes[tensor] if tensor in self._shapes else bind(tensor.shape, self._sizes)
         data = self._memory.view(self._spans[tensor.name].address, stored_bytes(tensor.dtype, shape, tensor.layout))
         return unpack(data, tensor.dtype, shape, tensor.layout)
@@ -93,7 +99,13 @@ class PlanValues:
         arrays = {tensor: self.read(tensor) for tensor in subgraph.inputs}
         for node in subgraph.nodes:
             arrays.update(zip(node.outputs, self._results(node, [x and arrays[x] for x in node.inputs])))
-        return {tensor.name: pack(arrays[tensor], tensor.layout).copy() for tensor in subgraph.outputs}
+        return {tensor.name: self._bytes(tensor, arrays[tensor]) for tensor in subgraph.outputs}
+
+    def _bytes(self, tensor: Tensor, array: Array) -> Array:
+        ends = np.cumsum([piece.shape[1] for piece in self._pieces.get(tensor, ())])
+        return np.concatenate(
+            [pack(part, tensor.layout) for part in (np.split(array, ends[:-1], 1) if ends.size else [array])]
+        )
 
     def _results(self, node: Node, operands: list[Array | None]) -> list[Array]:
         try:

@@ -12,6 +12,7 @@ from compiler.plan import packing
 from compiler.plan.checker import check_plan
 from compiler.plan.plan import CopyTask, Elided, Region, WaitTask
 from compiler.target import load_chip
+from npusim import ge
 from npusim.launch import run_plan
 from tests.plan.plans import constant, data, op, plan_of, random_graph, residual, residual_value, start
 
@@ -214,3 +215,22 @@ def test_an_oversize_model_is_told_by_how_much():
         plan_of(residual(), chip)
     plan = plan_of(residual(), chip, allow_oversize=True)
     assert not plan.fits and "3.00 KiB more" in plan.warnings[0]
+
+
+@pytest.mark.parametrize("soc", ["Ascend310P3", "Ascend910B2"])
+@pytest.mark.parametrize("shared", [False, True])
+def test_convolutions_join_and_split_channels_with_a_stride(soc, shared):
+    graph = ge.Graph()
+
+    def conv(x, channels, size=1):
+        return ge.Relu(ge.Conv2D(x, graph.weight([channels, x.shape[1], size, size]), pads=size // 2))
+
+    left, right = ge.Split(conv(graph.input("x", [3, 16, 5, 5]), 48), axis=1, sizes=[16, 32])
+    pieces = [conv(left, 32, 3), conv(right, 16)]
+    graph.output(y=conv(ge.Concat(pieces, axis=1), 16))
+    if shared:
+        graph.output(z=conv(pieces[0], 16, 3))
+    free, copied = (npusim.compile(graph, soc, disable_passes=off) for off in ([], ["task_free_concat"]))
+    assert [entry.op for entry in free.elided if "stride" in entry.reason] == ["Split", "Concat"][: 2 - shared]
+    outputs = [run_plan(plan, values=True).outputs["y"] for plan in (free, copied)]
+    assert outputs[0].any() and (outputs[0] == outputs[1]).all()
