@@ -1,5 +1,6 @@
 """Where points run: in this process, in local processes, or on a Dask cluster."""
 
+import logging
 import os
 import signal
 import sys
@@ -60,6 +61,7 @@ def cluster(address: str, shared: Any) -> Iterator[Place]:
         from distributed import Client
     except ImportError:
         raise OptionError("--scheduler needs Dask. Install npusim with its `cluster` extra.") from None
+    logging.disable(logging.ERROR)  # Dask logs a traceback for each point that is cancelled
     try:
         client = Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
     except (OSError, ValueError) as error:
