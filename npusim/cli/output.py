@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,12 +24,14 @@ if TYPE_CHECKING:
 
 RUNS_FOLDER = "traces"
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 _WIDTH_OF_A_PIPE = 160
 _MOST_ERRORS = 20
 
 
 def print_json(document: Any) -> None:
-    click.echo(msgspec.json.format(json_bytes(document), indent=2))
+    text = msgspec.json.format(json_bytes(document), indent=2).decode()
+    click.echo(_NOT_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], text))  # ASCII survives any terminal's encoding
 
 
 def warn(message: str) -> None:
