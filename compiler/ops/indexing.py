@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from compiler.errors import LimitError
 from compiler.ir import Attributes, DType, TensorType
 from compiler.ops.registry import Array, Family, Mix, Op, Trait, register
 from compiler.ops.rules import check_axes, require, with_dim
@@ -76,6 +77,13 @@ def _unique(attributes: Attributes, x: Array) -> tuple[Array, ...]:
     return np.take(x, first[order], attributes["axis"]), first[order], np.argsort(order)[inverse.ravel()], counts[order]
 
 
+def _bounded_size(attributes: Attributes, size: Array) -> Array:
+    if not 0 <= size.item() <= attributes["limit"]:
+        message = f"The model computed the size {size.item()}, outside its stated bound of {attributes['limit']}."
+        raise LimitError(f"{message} Raise the bound in --input-shape.")
+    return np.zeros(size.item(), bool)
+
+
 register(
     Op(
         "GatherElements",
@@ -110,6 +118,17 @@ register(
         Mix(scalar=40),
         Trait.DATA_SIZED,
         {"axis": 0, "sorted": True},
+    )
+)
+# Turns the one integer that it reads into a data-dependent size: its result is that long.
+register(
+    Op(
+        "BoundedSize",
+        Family.AICPU,
+        lambda attributes, size: TensorType(DType.BOOL, (attributes["count"],)),
+        _bounded_size,
+        mix=Mix(scalar=1),
+        traits=Trait.DATA_SIZED,
     )
 )
 # Writes out data-dependent sizes, or arithmetic on them, for ops that read them as data.

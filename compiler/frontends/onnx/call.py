@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from onnx import AttributeProto, NodeProto, helper
 
 from compiler.errors import ModelError, ShapeError, UnsupportedError
-from compiler.frontends.onnx.folding import constant_of_array
+from compiler.frontends.onnx.folding import SMALL, constant_of_array
 from compiler.ir import DType, Symbolic, Tensor
 from compiler.ops import Array
 
@@ -112,9 +112,22 @@ class Call:
         if values is None:
             self.refuse(
                 f"its input '{self.proto.input[position]}' decides a shape or an axis, but is known only at run time. "
-                "Make it a constant, or give fixed sizes in --input-shape"
+                + self._remedy(self[position])
             )
         return tuple(values.reshape(-1).tolist())
+
+    def _remedy(self, operand: Tensor) -> str:
+        """Follow shape arithmetic back to the one integer that the data decides, if there is one."""
+        names = {value: name for name, value in self.frame.scope.items() if isinstance(value, Tensor)}
+        size, current = None, operand
+        while (node := current.producer) and current.elements <= SMALL and not current.dtype.is_float:
+            size = names.get(current, size) if current.elements == 1 else size
+            if not (live := [x for x in node.operands if not self.emitter.is_constant(x)]):
+                break
+            current = live[0]
+        if size is None or self.frame.depth:
+            return "Make it a constant, or give fixed sizes in --input-shape"
+        return f'State an upper bound for the size behind it by adding "{size}:512" to --input-shape'
 
     def fixed(self, size: int, what: str) -> int:
         if isinstance(size, Symbolic):

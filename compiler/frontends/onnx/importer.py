@@ -13,6 +13,7 @@ from compiler.frontends.onnx.call import CONVERTERS, Call, Frame, Scope
 from compiler.frontends.onnx.emitter import MAX_NODES, Emitter
 from compiler.frontends.onnx.files import ModelFile
 from compiler.frontends.onnx.inputs import input_types
+from compiler.frontends.onnx.run_time_sizes import bounded
 from compiler.frontends.onnx.tensors import constant_of, sparse_constant_of
 from compiler.ir import Graph, Shape, Tensor
 from compiler.ir.constant import FileSlice
@@ -32,6 +33,7 @@ class Importer:
         self.emitter = Emitter(self.graph, shape_operands)
         self._functions = {(f.domain, f.name, f.overload): f for f in file.model.functions}
         self._converted = 0
+        self._size_limits: dict[str, Shape] = {}
         self._warnings: dict[str, None] = {}
 
     def run(self, input_shapes: Mapping[str, Shape]) -> Graph:
@@ -44,6 +46,9 @@ class Importer:
         frame = Frame({}, _opset(model.opset_import, NEWEST_OPSET))
         self._check_ops(frame.opset)
         stored = {x.name for x in model.graph.initializer} | {x.values.name for x in model.graph.sparse_initializer}
+        computed = {name for node in model.graph.node for name in node.output}
+        self._size_limits = {name: shape for name, shape in input_shapes.items() if name in computed}
+        input_shapes = {name: shape for name, shape in input_shapes.items() if name not in computed}
         for name, type_ in input_types([x for x in model.graph.input if x.name not in stored], input_shapes).items():
             frame.scope[name] = graph.add_input(name, *type_)
         self._add_initializers(model.graph, frame.scope, self.file.skipped)
@@ -104,8 +109,10 @@ class Importer:
             if missing := next((name for name in _reads(proto) if name not in scope), None):
                 waiting.setdefault(missing, []).append(proto)
                 continue
-            results = self._convert_node(Call(self, proto, frame))
-            for name, result in zip(proto.output, results):
+            call = Call(self, proto, frame)
+            for name, result in zip(proto.output, self._convert_node(call)):
+                if name in self._size_limits and not frame.depth:
+                    result = bounded(call, name, result, self._size_limits[name])
                 if name:
                     scope[name] = result
                     ready.extendleft(waiting.pop(name, ()))

@@ -3,9 +3,12 @@
 import math
 from fractions import Fraction
 
+import numpy as np
+
 from compiler.frontends.onnx.call import Call, converts
 from compiler.ir import Symbolic, Tensor
 from compiler.ir.dims import dim_min
+from compiler.ops.windows import Window
 
 _MODES = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 
@@ -67,6 +70,26 @@ def grid_sample(call: Call) -> Tensor:
     mode, padding, corners = call.get("mode", "linear"), call.get("padding_mode", "zeros"), call.get("align_corners", 0)
     attributes = {"mode": _MODES.get(mode, mode), "padding": padding, "align_corners": bool(corners)}
     return call.emit("GridSample", call[0], call[1], **attributes)
+
+
+@converts("DeformConv")
+def deformable_conv(call: Call) -> Tensor:
+    """Sample the image at every moved tap, then weigh the samples with a pointwise convolution."""
+    x, w, offsets, mask = call[0], call[1], call[2], call.optional(4)
+    sizes, counts = [call.fixed(size, "image size") for size in x.shape[2:]], offsets.shape[2:]
+    window = Window.of({name: call.get(name, ()) for name in ("strides", "dilations", "pads")}, w.shape[2:])
+    rank, taps, images = len(sizes), math.prod(window.kernel), x.shape[0] * call.get("offset_group", 1)
+    tap, place = np.indices(window.kernel).reshape(rank, -1).T, np.indices(counts).reshape(rank, -1).T
+    unmoved = (tap * window.dilations)[:, None] + place * window.strides - window.leading
+    moves = call.transpose(call.reshape(offsets, (images, taps, rank, -1)), (0, 1, 3, 2))
+    grid = call.emit("Mul", moves, call.constant(2 / np.array(sizes), x.dtype))
+    grid = call.emit("Add", grid, call.constant((2 * unmoved + 1) / sizes - 1, x.dtype))
+    grid = call.reshape(call.narrow(grid, 3, rank - 1, rank, -1), (images, taps, *(1,) * (rank - 2), -1, rank))
+    samples = call.emit("GridSample", call.reshape(x, (images, -1, *sizes)), grid)
+    if mask:
+        samples = call.emit("Mul", samples, call.reshape(mask, (images, 1, *samples.shape[2:])))
+    columns, weights = call.reshape(samples, (x.shape[0], -1, *counts)), call.reshape(w, (w.shape[0], -1, *(1,) * rank))
+    return call.emit("Conv", columns, weights, call.optional(3), groups=call.get("group", 1))
 
 
 @converts("Col2Im")
