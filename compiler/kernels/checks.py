@@ -19,7 +19,7 @@ from compiler.kernels.program import (
 from compiler.ops import OPS, Family, Trait
 from compiler.target import Chip
 
-_READS_PART = (Family.COPY, Family.GATHER, Family.SCATTER, Family.CONV, Family.ATTENTION)
+_READS_PART = (Family.COPY, Family.GATHER, Family.SCATTER, Family.CONV, Family.ATTENTION, Family.CUSTOM)
 
 
 class Totals(NamedTuple):
@@ -67,7 +67,7 @@ def problems(kernel: Kernel, subgraph: Subgraph, chip: Chip) -> list[str]:
     found = list(fit_problems(program, chip))
     loaded, stored, work = totals(program, chip.vectors_per_cube)
     ops = [OPS[node.op] for node in subgraph.nodes]
-    mutates = any(Trait.MUTATES in op.traits for op in ops)
+    mutates = any(Trait.MUTATES in op.traits or op.family is Family.CUSTOM for op in ops)
     empty = any(not x.elements for node in subgraph.nodes for x in (*node.operands, *node.outputs))
     routed = any(op.family is Family.MATMUL and op.name == "GroupedMatMul" for op in ops)
     partial = empty or routed or any(op.family in _READS_PART for op in ops)

@@ -56,8 +56,16 @@ def transpose(node: Node, operands: Operands, chip: Chip) -> Pipeline:
         load = Stream(*load[:2]) if adjacent and columns == read else load
         store = Stream(*store[:2]) if adjacent and rows == written else store
         padding = min(4, round_up(columns, 16) * round_up(rows, 16) / (columns * rows))
-        work.add(Unit.SHUFFLE_REPEAT, max(1, width / 2) + (not load.aligned) + (not store.aligned), x.nbytes * padding)
-        work.scalar_operations += x.elements / 256
+        unaligned = (not load.aligned) + (not store.aligned)
+        passes = max(1, width / 2) + unaligned
+        if chip.features.register_vector:  # it gathers 32-bit lanes, and must unpack narrower elements
+            passes = 4 / width if width >= 4 else 4 + 2 * unaligned
+        work.add(Unit.SHUFFLE_REPEAT, passes, x.nbytes * padding)
+        # Coupled cores cannot turn over wide elements in unaligned rows, and move them one at a time.
+        one_by_one = (
+            width >= 4 and not chip.cores.split and any(x.dtype.nbytes(n) % BLOCK_BYTES for n in (read, written))
+        )
+        work.scalar_operations += x.elements * (1 if one_by_one else 1 / 256)
     else:
         load, store = Stream(operands[x], x.nbytes), Stream(operands[y], y.nbytes)
     if x.layout != y.layout:
@@ -83,7 +91,8 @@ def transdata(node: Node, operands: Operands, chip: Chip) -> Pipeline:
         row = x.dtype.nbytes(math.prod(blocked.shape[1 if filters else 2 :]))
         plain_run = min(row, max(BLOCK_BYTES, tile // 16))
         blocked_run = 16 * BLOCK_BYTES if filters else tile
-        work.add(Unit.SHUFFLE_REPEAT, max(1, width / 2) * (2 if filters or row % BLOCK_BYTES else 1), nbytes)
+        passes = max(1, blocked.layout.c0 * width / BLOCK_BYTES) ** 2  # the instruction turns over 16 blocks
+        work.add(Unit.SHUFFLE_REPEAT, passes * (2 if filters or row % BLOCK_BYTES else 1), nbytes)
         if filters:  # each block's place in the window is worked out by the scalar unit
             work.scalar_operations += ROUND_TRIP_OPERATIONS * stored_elements(blocked) / FRACTAL
 
@@ -94,9 +103,10 @@ def transdata(node: Node, operands: Operands, chip: Chip) -> Pipeline:
 
     items = stored_elements(blocked)
     if blocked.layout.groups > 1 and not chip.features.register_vector:  # zeroed first, then filled by one core
-        work.scalar_operations = ROUND_TRIP_OPERATIONS * blocked.shape[0]
-        return Pipeline(items, [stream(x)], [stream(y)], work, together=items, setup=4)
-    return Pipeline(items, [stream(x)], [stream(y)], work, setup=1, least_bytes_per_core=16 * BLOCK_BYTES)
+        work.scalar_operations = 4 * blocked.shape[0] * math.prod(blocked.shape[2:])
+        return Pipeline(items, [stream(x)], [stream(y)], work, together=items, setup=8)
+    least = 16384 if chip.cores.split else 512  # coupled chips start every core for the smallest conversion
+    return Pipeline(items, [stream(x)], [stream(y)], work, setup=1, least_bytes_per_core=least)
 
 
 def gather(node: Node, operands: Operands, chip: Chip) -> Pipeline:

@@ -69,6 +69,7 @@ class Unit(StrEnum):
     SORT_REPEAT = "sort_repeat"
     SCALAR_OPERATION = "scalar_operation"
     CROSS_CORE_FLAG = "cross_core_flag"
+    SCHEDULER_CYCLE = "scheduler_cycle"
     AICPU_OPERATION = "aicpu_operation"
 
 
@@ -142,7 +143,7 @@ class Phase(Data):
     buffers: tuple[Buffer, ...]
     blocks: tuple[Blocks, ...]
     setup: int = 0
-    """How much more code and tiling data than a plain loop each core must fetch and decode first, from 0 to 4."""
+    """How much more code and tiling data than a plain loop each core must fetch and decode first: 0 to 8."""
 
     @property
     def cores(self) -> int:

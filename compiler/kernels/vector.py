@@ -58,7 +58,7 @@ def _by_rows(plain: Pipeline, node: Node, operands: Operands, chip: Chip) -> Pip
     """A tile holds whole rows. Rows along an inner axis lie side by side, so a tile takes a strip of them."""
     rows, x, modern = rows_of(node), node.input(0), chip.features.register_vector
     folds = OPS[node.op].family is Family.REDUCE and len(operands.subgraph.outputs) == 1
-    positions = folds and node.outputs[0].dtype is not x.dtype and not modern
+    positions = folds and node.op in ("ArgMax", "ArgMin") and not modern
     if rows.inner > 1 and x.layout.format is Format.ND and not modern and (positions or not folds):
         plain = replace(plain, slots=1)  # the kernels for inner axes are not double-buffered
     fitting = replace(plain, items=rows.count).capacity(chip)

@@ -140,8 +140,11 @@ class VectorWork:
             self.add(Unit.REDUCE_REPEAT, mix.reduce, rows.count * self.repeat_bytes)
         if in_registers:
             return
-        if width == 8:
-            self.scalar_operations += rows.count * rows.length * mix.reduce
+        if not x.dtype.is_float and rows.inner == 1:  # no instruction reduces integers, so the scalar unit finishes
+            lanes = rows.length if width == 8 else min(rows.length, self.repeat_bytes / width)
+            self.scalar_operations += 3 * rows.count * lanes * mix.reduce
+        if rows.inner > 1 and OPS[node.op].family is Family.NORM and x.layout.format is Format.ND:
+            self.add_per_row(nbytes / self.repeat_bytes, mix.reduce, 0)  # each line of a strip is an instruction
         if rows.inner == 1 and rows.length * width > 2 * self.repeat_bytes and x.layout.format is Format.ND:
             self.add_per_row(rows.count, mix.reduce, mix.reduce * ROUND_TRIP_OPERATIONS)
         if "groups" in node.attributes and x.elements > x.shape[0] * x.shape[1]:  # a scale and a shift per channel

@@ -118,7 +118,7 @@ class Timing(Section):
     setup_core_us: Cost = 0.02
     kernel_gap_us: Cost = 0.5
     event_wait_us: Cost = 1.0
-    barrier_us: Cost = 1.0
+    barrier_us: Cost = 1.5
     dram_efficiency: Share = 0.85
     dram_turnaround_share: Cost = 0.2
     dram_burst_bytes: Cost = 32.0
@@ -150,6 +150,7 @@ class Timing(Section):
     sort_cycles: Rate = 32.0
     scalar_cycles: Rate = 8.0
     flag_cycles: Cost = 200.0
+    scheduler_cycles: Rate = 1.0
     aicpu_start_us: Cost = 70.0
     aicpu_operation_ns: Rate = 1.0
     # How replay sets the scene for a kernel measured inside a model, or in a loop timed by events.

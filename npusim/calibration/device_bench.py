@@ -26,7 +26,9 @@ class Bench:
 
     def measure(self, subgraphs: Sequence[Subgraph], cache: str = "", timer: str = "profiler") -> Measured:
         kernels = [self.lowering.lower(subgraph) for subgraph in subgraphs]
-        duration_us = self.chip.timing.timer_gap_us if timer == "events" else self.chip.timing.profiler_us * len(kernels)
+        duration_us = (
+            self.chip.timing.timer_gap_us if timer == "events" else self.chip.timing.profiler_us * len(kernels)
+        )
         pipe_us: dict[Pipe, float] = {}
         for program, residency in launches(subgraphs, kernels, cache, self.chip):
             rehearsal = rehearse(program, residency, self.chip)

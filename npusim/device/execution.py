@@ -11,7 +11,7 @@ from compiler.target import Chip
 from npusim.device.core import Core
 from npusim.device.fabric import DRAM, Fabric, capacities
 from npusim.device.l2 import Residency
-from npusim.device.prices import PIPES, Pricer, Repeat, Traffic, launch_us
+from npusim.device.prices import PIPES, Pricer, Repeat, Traffic, launch_us, setup_us
 from npusim.device.skipping import SkippingCore
 from npusim.device.timeline import CoreActivity, InstructionSpan, KernelStats
 
@@ -60,7 +60,8 @@ class KernelRun:
         env = fabric.env
         traffic = self.traffic = Traffic.of(self.program, self.residency, self.chip)
         for index, phase in enumerate(self.program.phases):
-            delay_us = self.chip.timing.barrier_us if index else launch_us(self.program, self.chip)
+            between_us = self.chip.timing.barrier_us + setup_us(phase, self.chip)
+            delay_us = between_us if index else launch_us(self.program, self.chip)
             self.duration_us += delay_us
             start_us = env.now + delay_us
             pricer = Pricer(phase, traffic, self.chip)

@@ -56,6 +56,7 @@ def unit_cycles(chip: Chip) -> dict[Unit, float]:
         Unit.SORT_REPEAT: timing.sort_cycles,
         Unit.SCALAR_OPERATION: timing.scalar_cycles,
         Unit.CROSS_CORE_FLAG: timing.flag_cycles,
+        Unit.SCHEDULER_CYCLE: timing.scheduler_cycles,
         Unit.AICPU_OPERATION: timing.aicpu_operation_ns * chip.clock_mhz / 1000,
     }
 
@@ -67,7 +68,12 @@ def launch_us(program: TileProgram, chip: Chip) -> float:
         return timing.aicpu_start_us
     uses_cube = totals(program, chip.vectors_per_cube).work[Unit.CUBE_STEP] > 0
     start_us = timing.kernel_start_us + timing.cube_start_us * uses_cube + timing.core_start_us * program.cores
-    return start_us + program.phases[0].setup * (timing.setup_us + timing.setup_core_us * program.cores)
+    return start_us + setup_us(program.phases[0], chip)
+
+
+def setup_us(phase: Phase, chip: Chip) -> float:
+    """Cores fetch the same lines of code and tiling data, so they queue for them."""
+    return phase.setup * (chip.timing.setup_us + chip.timing.setup_core_us * phase.cores)
 
 
 def port_cycles_per_byte(pipe: Pipe, into_l1: bool, chip: Chip) -> float:
@@ -101,7 +107,7 @@ def bursts_per_byte(program: TileProgram) -> float:
             for part in instruction.parts if isinstance(instruction, Transfer) else ():
                 if part.nbytes and part.operand < len(program.accesses) - 1:
                     nbytes += times * part.nbytes
-                    bursts += times * part.nbytes / max(part.burst_bytes, LINE_BYTES)
+                    bursts += times * part.nbytes / max(part.burst_bytes, LINE_BYTES) * (1 if part.aligned else 2)
     return bursts / nbytes if nbytes else 0.0
 
 

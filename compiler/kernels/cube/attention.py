@@ -123,14 +123,20 @@ class AttentionEmitter:
         result = self.node.outputs[0]
         nbytes = ceil_div(result.dtype.nbytes(rows * result.shape[3]), self.lanes)
         store = Part(self.operands[result], nbytes, min(nbytes, self._run_bytes(result.shape[3], self.heads, nbytes)))
-        return (*body, *(() if runs_on else self._mask(rows) + self._step(rows, 0, previous)), Transfer(Pipe.MTE3, (store,), uses=("out",)))
+        return (
+            *body,
+            *(() if runs_on else self._mask(rows) + self._step(rows, 0, previous)),
+            Transfer(Pipe.MTE3, (store,), uses=("out",)),
+        )
 
     def _mask(self, rows: int) -> Body:
         """The scalar unit places the diagonal; the mask for a whole block of keys is widened, scaled and added."""
         masking = VectorWork(self.chip.core.vector_bytes_per_cycle)
-        masking.add(Unit.BINARY_REPEAT, 3, rows * KEY_ROWS * SCORE_BYTES / self.lanes)
+        masking.add(Unit.UNARY_REPEAT, 3, rows * KEY_ROWS * SCORE_BYTES / self.lanes)
         return (
-            Compute(self.flag_pipe, ((Unit.SCALAR_OPERATION, MASK_OPERATIONS),), uses=("scores",), updates=("weights",)),
+            Compute(
+                self.flag_pipe, ((Unit.SCALAR_OPERATION, MASK_OPERATIONS),), uses=("scores",), updates=("weights",)
+            ),
             Compute(Pipe.VECTOR, masking.vector(1), updates=("weights",)),
         )
 
@@ -148,7 +154,7 @@ class AttentionEmitter:
             body += self._softmax(rows, keys)
         if previous:
             rescale = VectorWork(self.chip.core.vector_bytes_per_cycle)
-            rescale.add(Unit.BINARY_REPEAT, 2, rows * self.v.shape[3] * SCORE_BYTES)
+            rescale.add(Unit.UNARY_REPEAT, 2, rows * self.v.shape[3] * SCORE_BYTES)
             body += self._on_vector("sums", rows * self.v.shape[3], rescale, ())
         return body
 
@@ -174,8 +180,8 @@ class AttentionEmitter:
     def _softmax(self, rows: int, keys: int) -> Body:
         nbytes = rows * keys * SCORE_BYTES
         softmax = VectorWork(self.chip.core.vector_bytes_per_cycle)
-        softmax.add(Unit.UNARY_REPEAT, 2, nbytes)  # scale, and narrow the result
-        softmax.add(Unit.BINARY_REPEAT, 3 + (self.mask is not None), nbytes)  # maximum, subtract, sum
+        # Scale, maximum, subtract, sum and narrow. Its buffers avoid bank conflicts, so all run at the unary rate.
+        softmax.add(Unit.UNARY_REPEAT, 5 + (self.mask is not None), nbytes)
         softmax.add(Unit.EXP_REPEAT, 1, nbytes)
         softmax.add(Unit.REDUCE_REPEAT, 2, rows * softmax.repeat_bytes)
         extra: tuple[Part, ...] = ()

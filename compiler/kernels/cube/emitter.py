@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from compiler.ir import Node, ceil_div, round_up
+from compiler.ir import Format, Node, ceil_div, round_up
 from compiler.ir.layout import FRACTAL
 from compiler.kernels.cube.epilogue import FLAG, Epilogue
 from compiler.kernels.cube.product import Product, Side
@@ -40,6 +40,8 @@ class ProductEmitter:
         self.cores = min(cores, chip.cores.vector) if self.epilogue.mixed else cores
         if OPS[anchor.op].family is Family.CONV:
             self.cores = _cores_for_images(anchor.input(0).shape[0], self.cores, chip)
+        # A convolution that gathers its blocks from plain tensors is a far larger kernel.
+        self.setup = 4 * (OPS[anchor.op].family is Family.CONV and anchor.input(1).layout.format is Format.ND)
         whole_rows = any(OPS[node.op].family in (Family.NORM, Family.REDUCE) for node in followers)
         self.tiling = choose(product, chip, self.cores, whole_rows and OPS[anchor.op].family is Family.MATMUL)
 
@@ -68,7 +70,7 @@ class ProductEmitter:
         ]
         shapes.sort(key=lambda shape: -math.prod(shape[1]))
         self._record_reuse()
-        return Phase(self.epilogue.engine, buffers, deal(shapes, self.cores, self._core))
+        return Phase(self.epilogue.engine, buffers, deal(shapes, self.cores, self._core), self.setup)
 
     def _core(self, share: list[tuple[int, tuple[int, int]]]) -> Body:
         """A resident operand is loaded during the first of the tiles that share it."""

@@ -13,6 +13,9 @@ from compiler.kernels.program import Unit
 from compiler.ops.windows import Window
 from compiler.target import Chip
 
+BANK_PERIOD_BYTES = 32768
+"""Rows that lie a multiple of this apart fall in the same L2 bank, and each takes two turns at it."""
+
 
 class Side(NamedTuple):
     """One operand of the product. A tile of it is some rows of M, or columns of N, by some of K."""
@@ -95,7 +98,7 @@ def of_conv(node: Node, chip: Chip) -> Product:
 
     unit = Unit.IM2COL_BYTE if taps > 1 or strides[-1] > 1 else Unit.L0A_BYTE
     a = Side(x, read_bytes, x.shape[0] * packs, density, lambda rows, _: math.ceil(rows * pixel_bytes))
-    a = a._replace(feed_unit=unit, feed_factor=min(strides[-1], 8))
+    a = a._replace(feed_unit=unit, feed_factor=min(strides[-1] * min(2, window.dilations[-1]), 8))
     filter_density = max(w.nbytes / (packs * n * k), w.dtype.bits / 8)
     b = Side(w, w.nbytes, packs, lambda _: filter_density, lambda rows, _: rows * BLOCK_BYTES, feed_unit=Unit.L0B_BYTE)
     depth = chip.depth(dtype, node.attributes["hf32"])
@@ -114,7 +117,9 @@ def _matrix(x: Tensor, read_bytes: int, copies: int, elements: int, k_last: bool
         if x.layout.format is not Format.ND:
             whole = outer >= x.shape[-2]
             return x.dtype.nbytes(round_up(outer, FRACTAL) * (inner if whole else x.layout.c0))
-        return x.dtype.nbytes(inner) if chip.features.nd_to_nz else min(BLOCK_BYTES, x.dtype.nbytes(inner))
+        if not chip.features.nd_to_nz:
+            return min(BLOCK_BYTES, x.dtype.nbytes(inner))
+        return ceil_div(x.dtype.nbytes(inner), 1 if x.dtype.nbytes(x.shape[-1]) % BANK_PERIOD_BYTES else 2)
 
     aligned = x.layout.format is not Format.ND or x.dtype.nbytes(x.shape[-1]) % BLOCK_BYTES == 0
     return Side(x, read_bytes, copies, lambda _: density, burst, aligned, feed)

@@ -29,7 +29,7 @@ def _conv(draft: Draft, op: str = "Conv", converts: bool = False) -> None:
     bias = draft.take(rest.pop(0), View(y_view.shape[1:2]), weight=True) if has_bias else None
     x_view, w_view, y_view, groups = _filter(draft, filter_, x_view, y_view)
     x, w = draft.take(image, x_view), draft.take(filter_, w_view, weight=True)
-    converts = converts and x.layout == w.layout == ND
+    converts = converts and x.layout == w.layout == ND and not draft.chip.features.register_vector
     if converts:
         draft.note("a call on plain tensors: its three layout conversions are included")
         x = _converted(draft, x, native_layout(Format.NC1HWC0, x.dtype))

@@ -1,0 +1,106 @@
+"""`npusim calibrate device`: fit a chip's timing parameters to measurements."""
+
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from compiler.errors import FileError
+from compiler.target import Chip, load_chip, save_chip
+from npusim.calibration.device_cases import Case, of_latency, of_profile
+from npusim.calibration.device_fit import BOUNDS, FOLDS, ROUNDS, Fit, fit
+from npusim.calibration.device_report import errors_by_group
+from npusim.cli.options import chip_options, json_option
+from npusim.cli.output import console, print_json, printable, refuse_overwriting, table, warn
+from npusim.profiles import read_latencies, read_profile
+from npusim.profiles.latencies import is_latency_list
+from npusim.profiles.reader import HOW_TO_RECORD_SHAPES
+from npusim.runner.progress import progress
+
+MAX_CASES = 20_000
+
+
+@click.command("device")
+@click.argument("paths", metavar="PROFILE.csv...", nargs=-1, required=True)
+@click.option("--out", "--output", "-o", metavar="CHIP.toml", required=True, help="The chip file to write.")
+@click.option("--folds", type=click.IntRange(0, 20), default=FOLDS, show_default=True, help="0 skips cross-validation.")
+@chip_options
+@json_option
+def command(paths: tuple[str, ...], out: str, folds: int, soc: str, overrides: dict, as_json: bool) -> None:
+    """Fit the timing parameters of the chip named by --soc to profiles measured on it, and write a chip file.
+
+    A file with the columns model and latency_ms is read as a list of whole-model latencies.
+    """
+    refuse_overwriting(out, *paths)
+    chip = load_chip(soc, overrides)
+    cases = [case for path in paths for case in _cases(path, chip)]
+    if not cases:
+        raise FileError(f"No row has both a duration and shapes that can be modelled. {HOW_TO_RECORD_SHAPES}")
+    if len(cases) > MAX_CASES:
+        raise FileError(f"The files hold {len(cases):,} distinct kernels; the limit is {MAX_CASES:,}. Give fewer.")
+    with progress("Fitting", 0, ROUNDS + 2) as advance:
+        found = fit(cases, chip.timing, folds, advance)
+    comments = {f"timing.{name}": "the data does not determine it" for name in found.undetermined}
+    comments[""] = f"{chip.name}, fitted to {len(cases)} measurements."
+    save_chip(replace(chip, timing=found.timing), out, comments)
+    report = _report(cases, found, chip)
+    if as_json:
+        print_json({**report, "out": out})
+    else:
+        _print(report, out)
+
+
+def _cases(path: str, chip: Chip) -> list[Case]:
+    if is_latency_list(path):
+        latencies = read_latencies(path)
+        own = [row for row in latencies if not row.soc or load_chip(row.soc).name == chip.name]
+        if len(own) < len(latencies):
+            warn(f"'{path}': left out {len(latencies) - len(own)} rows measured on other chips than {chip.name}.")
+        return [of_latency(row, path, chip) for row in own]
+    cases, unused = of_profile(read_profile(path), path, chip)
+    if unused:
+        warn(f"'{path}': left out {unused} rows with no duration or no model. `npusim replay` gives the reasons.")
+    return cases
+
+
+def _report(cases: list[Case], found: Fit, chip: Chip) -> dict[str, Any]:
+    errors: dict[str, dict[str, Any]] = {}
+    for stage, times in (("before", found.before_us), ("after", found.after_us), ("held_out", found.held_out_us)):
+        pairs = list(zip(cases, times or ()))
+        for group, figures in (errors_by_group(pairs) | errors_by_group(pairs, lambda _: "all")).items():
+            errors.setdefault(group, {})[stage] = figures._asdict()
+    parameters = {name: {"before": getattr(chip.timing, name), "after": getattr(found.timing, name)} for name in BOUNDS}
+    return {
+        "soc": chip.name,
+        "measurements": len(cases),
+        "errors": errors,
+        "parameters": parameters,
+        "undetermined": found.undetermined,
+        "at_bound": found.at_bound,
+    }
+
+
+def _print(report: dict[str, Any], out: str) -> None:
+    def cell(figures: dict[str, float] | None) -> str:
+        return f"{figures['median_percent']:.1f} / {figures['p90_percent']:.1f}" if figures else "-"
+
+    def remark(name: str) -> str:
+        return (
+            "not determined by the data"
+            if name in report["undetermined"]
+            else "at its limit" * (name in report["at_bound"])
+        )
+
+    errors = (
+        (group, stages["before"]["rows"], *(cell(stages.get(stage)) for stage in ("before", "after", "held_out")))
+        for group, stages in report["errors"].items()
+    )
+    parameters = (
+        (name, f"{values['before']:.4g}", f"{values['after']:.4g}", remark(name))
+        for name, values in report["parameters"].items()
+    )
+    screen = console()
+    screen.print(table(("Group", ">Rows", ">Before", ">After", ">Held out"), errors, "Error in percent, median / p90"))
+    screen.print()
+    screen.print(table(("Parameter", ">Before", ">After", ""), parameters))
+    screen.print(printable(f"Wrote {out}. Use it with --soc {out}"), soft_wrap=True)
