@@ -125,7 +125,7 @@ def _gear_symbols(
             if axis:
                 raise OptionError(f"{flag} allows -1 only in the first position of '{name}'. Use --dynamic_dims.")
         return dict.fromkeys(open_axes, "batch")
-    symbols = {}
+    symbols: dict[tuple[str, int], str] = {}
     for name in dict(open_axes):
         axes = [axis for other, axis in open_axes if other == name]
         if len(ranges[name]) != 4 or axes not in ([2, 3], [1, 2]):

@@ -7,6 +7,7 @@ from compiler.errors import ShapeError, suggestion
 from compiler.ir import Graph, Shape, Symbolic
 from compiler.ir.dims import bind, bounds, symbols_in
 from compiler.kernels import Lowering
+from compiler.partition.estimates import estimate_again
 from compiler.plan.memory import require_fit, with_workspaces
 from compiler.plan.plan import Elided, KernelTask, Plan, Region, Task
 from compiler.plan.sizes import bind_graph, learn_sizes
@@ -80,13 +81,13 @@ def _retile(plan: Plan, sizes: Mapping[str, int]) -> Plan:
         if not isinstance(task, KernelTask):
             tasks.append(task)
         elif any(tensors[name].elements for name in task.outputs):
-            tasks.append(replace(task, kernel=lowering.lower(subgraphs[task.name]), estimate_us={}))
+            tasks.append(replace(task, kernel=lowering.lower(subgraphs[task.name])))
         else:
             bound.elided += [Elided(node.name, node.op, "its result is empty") for node in subgraphs[task.name].nodes]
     bound.tasks, workspace_bytes = with_workspaces(tasks)
     bound.region_bytes = {**plan.region_bytes, Region.WORKSPACE: workspace_bytes}
     bound.addresses = {name: at._replace(nbytes=tensors[name].nbytes) for name, at in plan.addresses.items()}
-    bound.estimated_us = None
+    estimate_again(bound)
     if plan.fits:
         bound.warnings = list(plan.warnings)
         require_fit(bound)

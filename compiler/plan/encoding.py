@@ -115,12 +115,15 @@ class _Encoder:
         nodes = {node: number for number, node in enumerate(graph.nodes)}
         return _Graph(
             graph.name,
-            [(x.name, x.dtype, _tagged(x.shape), x.layout, x.constant and self.constant(x.constant)) for x in tensors],
+            [
+                (x.name, x.dtype, _tagged(x.shape), x.layout, self.constant(x.constant) if x.constant else None)
+                for x in tensors
+            ],
             [
                 (
                     node.name,
                     node.op,
-                    [x and tensors[x] for x in node.inputs],
+                    [tensors[x] if x else None for x in node.inputs],
                     [tensors[y] for y in node.outputs],
                     _tagged(node.attributes),
                     node.layers,

@@ -87,7 +87,7 @@ def _check_shapes(graph: Graph) -> None:
     """Sizes that each lie in their range may still not suit each other, or a window."""
     for node in graph.nodes:
         try:
-            types = infer(node.op, node.attributes, [tensor and tensor.type for tensor in node.inputs])
+            types = infer(node.op, node.attributes, [x.type if x else None for x in node.inputs])
             for tensor, (_, shape) in zip(node.outputs, types):
                 if shape != tensor.shape and not symbols_in((shape, tensor.shape)):
                     raise ShapeError(f"it gives {list(shape)}, where its ranges promised {list(tensor.shape)}.")

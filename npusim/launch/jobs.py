@@ -48,8 +48,8 @@ def make_job(
         return (RecordJob if isinstance(task, RecordTask) else WaitJob)(first_event + task.event, task)
     on_start, on_end = values.callbacks(task) if values else (None, None)
     if isinstance(task, CopyTask):
-        ends = (None, spans[task.tensor]) if task.to_device else (spans[task.tensor], None)
-        return CopyJob(task.name, *ends, True, task, on_start, on_end)
+        source, destination = (None, spans[task.tensor]) if task.to_device else (spans[task.tensor], None)
+        return CopyJob(task.name, source, destination, True, task, on_start, on_end)
     region, offset, nbytes = task.workspace or (Region.WORKSPACE, 0, 0)
     operands = (*(spans[name] for name in (*task.inputs, *task.outputs)), Span(bases[region] + offset, nbytes))
     detailed = bool(detail) and is_chosen(task, detail)

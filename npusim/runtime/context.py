@@ -30,9 +30,7 @@ class Context:
         self.launcher = Launcher(device, chip)
         self.hazards = Hazards()
         self.memory = Memory() if values else None
-        self.allocated_bytes = self.peak_bytes = 0
-        self.usage: list[tuple[float, int]] = []
-        """Allocated bytes over time."""
+        self.allocated_bytes = 0
         self.stream_numbers = itertools.count(BLOCKING_STREAM + 1)
         self.event_numbers = itertools.count()
         self.single_ops: dict[Any, Any] = {}
@@ -59,14 +57,14 @@ class Context:
         span = self.reserve(nbytes)
         if self.memory:
             self.memory.map(span)
-        self._count(round_up(nbytes, BLOCK_ALIGNMENT_BYTES))
+        self.allocated_bytes += round_up(nbytes, BLOCK_ALIGNMENT_BYTES)
         return span
 
     def free(self, span: Span, name: str) -> None:
         self.hazards.host_touches(Touch(span, name, True), freeing=True)
         if self.memory:
             self.memory.unmap(span)
-        self._count(-round_up(span.nbytes, BLOCK_ALIGNMENT_BYTES))
+        self.allocated_bytes -= round_up(span.nbytes, BLOCK_ALIGNMENT_BYTES)
 
     def note(self, stream: int, job: Job, touches: Sequence[Touch] = ()) -> None:
         """Tell the hazard checks of a job that is about to be issued."""
@@ -90,8 +88,3 @@ class Context:
         if vars(value)["_context"] is not self:
             raise ArgumentError(f"{role} belongs to another session. Make it with this one.")
         return value
-
-    def _count(self, change_bytes: int) -> None:
-        self.allocated_bytes += change_bytes
-        self.peak_bytes = max(self.peak_bytes, self.allocated_bytes)
-        self.usage.append((self.device.now_us, self.allocated_bytes))

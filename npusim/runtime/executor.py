@@ -41,7 +41,7 @@ class Executor:
         self._require_open()
         operands = [x for group in inputs for x in (group if _holds_tensors(group) else [group])]
         for x in operands:
-            if isinstance(x, HostTensor) or (not isinstance(x, Tensor) and getattr(x, "ndim", 0)):
+            if isinstance(x, HostTensor) or getattr(x, "ndim", 0) > 0:
                 raise ArgumentError(f"An input of {op} is on the host. Bring it over with copy_to_npu first.")
         sources = [self._use(x, f"An input of {op}", op) for x in operands if isinstance(x, Tensor)]
         resident = load_op(self._context, str(op), operands, attributes)

@@ -20,8 +20,8 @@ from npusim.runtime.hazards import Touch
 from npusim.runtime.resident import Binding, Resident, describe
 from npusim.runtime.streams import Stream
 from npusim.runtime.tensors import DeviceTensor, HostTensor, Tensor, copy
-from npusim.values import PlanValues, complete_inputs, pack
-from npusim.values.inputs import as_dtype
+from npusim.values import PlanValues, pack
+from npusim.values.inputs import as_dtype, random_input
 
 
 class Model:
@@ -141,7 +141,7 @@ class Model:
         if inputs is None and context.memory is None:
             return {name: HostTensor(context, describe(graph.inputs[name]), True, name) for name in needed}
         if inputs is None:
-            inputs = {name: array for name, array in complete_inputs(graph).items() if name in needed}
+            inputs = {name: random_input(graph, name) for name in needed}
         sources = {}
         for name, value in self._named(inputs, graph.inputs, "input").items():
             if not isinstance(value, Tensor):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 from collections.abc import Callable, Mapping, Sequence
 
+from compiler.errors import ModelError
 from compiler.ir import DType, Tensor
 from compiler.ir.layout import ND
 from compiler.plan.plan import Address, CopyTask, KernelTask, Plan, RecordTask, Region
@@ -41,9 +42,9 @@ class Resident:
             spans = tensor_spans(plan, dict.fromkeys(Region, self.weights.address))
             try:
                 PlanValues(plan, context.memory, spans, {}).load_weights()
-            except BaseException:
+            except ModelError as error:
                 context.free(self.weights, "weights")
-                raise
+                raise ModelError(f"{error} For a runtime session, that is values=False.") from None
             self._varying = [x.name for x in plan.graph.tensors() if x.constant and depends_on_sizes(x.constant)]
         if self.weights.nbytes:
             upload = CopyJob(f"weights of {plan.graph.name}", None, self.weights)
@@ -56,7 +57,7 @@ class Resident:
     def enqueue(self, stream: int, binding: Binding, issue: Issuer) -> PlanValues | None:
         """Launch the kernels. The plan's other streams start after the caller's, which then waits for them."""
         context, plan = self.context, binding.plan
-        values = context.memory and PlanValues(plan, context.memory, binding.spans, {})
+        values = PlanValues(plan, context.memory, binding.spans, {}) if context.memory else None
         if values:
             values.reload_when_started(self._varying)
         sides = list(self._side_streams.values())

@@ -28,7 +28,7 @@ def load_op(context: Context, name: str, operands: Sequence[Any], given: Mapping
             x if x is None else x._description if isinstance(x, DeviceTensor) else operand_constant(x, op, partners)
             for x in operands
         )
-        attributes = resolve_attributes(op, given, [x and TensorType(x.dtype, x.shape) for x in inputs])
+        attributes = resolve_attributes(op, given, [TensorType(x.dtype, x.shape) if x else None for x in inputs])
         signature = op.name, inputs, repr(sorted(attributes.items()))
         if signature not in context.single_ops:
             graph = _graph(op.name, inputs, attributes)
@@ -42,7 +42,7 @@ def load_op(context: Context, name: str, operands: Sequence[Any], given: Mapping
 def _graph(op: str, inputs: Sequence[Description | Constant | None], attributes: Mapping[str, Any]) -> Graph:
     graph = Graph(op)
     tensors = [
-        graph.add_input(f"x{i}", *x) if isinstance(x, Description) else x and graph.add_constant(f"x{i}", x)
+        graph.add_input(f"x{i}", *x) if isinstance(x, Description) else graph.add_constant(f"x{i}", x) if x else None
         for i, x in enumerate(inputs)
     ]
     graph.outputs = {f"y{i}": y for i, y in enumerate(add_node(graph, op, tensors, attributes).outputs)}

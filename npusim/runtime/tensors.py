@@ -155,7 +155,8 @@ class DeviceTensor(Tensor):
             if substitutes and place in substitutes:
                 place, substitutes = substitutes[place], None
             place._require_live(user)
-            place, offset = place._base, offset + place._offset
+            offset += place._offset
+            place = place._base
         if place is None and self.nbytes:
             raise ArgumentError(f"'{user}' uses '{self.name}', which has no address until its executor runs.")
         return Span(offset + (place.address if place else 0), self.nbytes)

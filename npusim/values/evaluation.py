@@ -98,7 +98,7 @@ class PlanValues:
         """The bytes of each output, in memory of their own."""
         arrays = {tensor: self.read(tensor) for tensor in subgraph.inputs}
         for node in subgraph.nodes:
-            arrays.update(zip(node.outputs, self._results(node, [x and arrays[x] for x in node.inputs])))
+            arrays.update(zip(node.outputs, self._results(node, [arrays[x] if x else None for x in node.inputs])))
         return {tensor.name: self._bytes(tensor, arrays[tensor]) for tensor in subgraph.outputs}
 
     def _bytes(self, tensor: Tensor, array: Array) -> Array:

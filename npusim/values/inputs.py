@@ -39,19 +39,21 @@ def read_inputs(inputs: Mapping[str, Any] | str | os.PathLike[str], graph: Graph
 
 
 def complete_inputs(graph: Graph, given: Mapping[str, Array] | None = None, seed: int = 0) -> dict[str, Array]:
-    """`given`, and seeded random values for the other inputs. Each depends on the seed and the input's name alone."""
-    arrays = dict(given or {})
-    for name, tensor in graph.inputs.items():
-        if name not in arrays:
-            generator = np.random.default_rng([seed, zlib.crc32(name.encode("utf-8", "replace"))])
-            low, high = graph.metadata.get("input_ranges", {}).get(name) or _default_range(tensor)
-            shape = bind(tensor.shape, {})
-            if tensor.dtype.is_float:
-                drawn = generator.random(shape, np.float32) * np.float32(high - low) + np.float32(low)
-            else:
-                drawn = generator.integers(int(low), max(int(high), int(low) + 1), shape)
-            arrays[name] = convert(np.asarray(drawn), tensor.dtype.numpy)
-    return arrays
+    """`given`, and seeded random values for the other inputs."""
+    return {name: given[name] if given and name in given else random_input(graph, name, seed) for name in graph.inputs}
+
+
+def random_input(graph: Graph, name: str, seed: int = 0) -> Array:
+    """The values do not depend on the graph's other inputs."""
+    tensor = graph.inputs[name]
+    generator = np.random.default_rng([seed, zlib.crc32(name.encode("utf-8", "replace"))])
+    low, high = graph.metadata.get("input_ranges", {}).get(name) or _default_range(tensor)
+    shape = bind(tensor.shape, {})
+    if tensor.dtype.is_float:
+        drawn = generator.random(shape, np.float32) * np.float32(high - low) + np.float32(low)
+    else:
+        drawn = generator.integers(int(low), max(int(high), int(low) + 1), shape)
+    return convert(np.asarray(drawn), tensor.dtype.numpy)
 
 
 def as_array(value: Any, what: str) -> Array:

@@ -16,7 +16,8 @@ def require_room(nbytes: int) -> None:
     if nbytes > MAX_VALUE_BYTES:
         raise LimitError(
             f"Values would need {size_text(nbytes)} of device memory to be held on this computer, and the limit is "
-            f"{size_text(MAX_VALUE_BYTES)}. Use a smaller model or batch, or leave out --values to get timing only."
+            f"{size_text(MAX_VALUE_BYTES)}. Use a smaller model or batch, or time it only: "
+            "leave out --values, or open a runtime session with values=False."
         )
 
 
