@@ -5,12 +5,14 @@ from typing import Any
 
 import msgspec
 
+from compiler.errors import ShapeError
 from compiler.ir import Graph
-from compiler.options import Options
+from compiler.options import PARTITIONERS, Options
 from compiler.plan.plan import Plan
 from compiler.target import Chip
 from npusim.api import compile_with, simulate
-from npusim.models import load_graph
+from npusim.models import load_graph, workload_name
+from npusim.runs.arrays import read_npz
 from npusim.runs.result import Result
 from npusim.settings import MODEL_SETTINGS, Simulation, checked, names_of
 
@@ -20,7 +22,15 @@ RUN_SETTINGS = (*names_of(Simulation), "values", "inputs", "run_shapes")
 def run_model(model: Any, settings: Mapping[str, Any], load: Callable[..., Graph] = load_graph) -> tuple[Plan, Result]:
     """`settings` holds the keywords of `compile` and of `simulate`, whose `input_shapes` is called `run_shapes`."""
     running = {name: settings[name] for name in RUN_SETTINGS if name in settings}
-    plan = compile_with(model, {name: value for name, value in settings.items() if name not in running}, load)
+    compiling = {name: value for name, value in settings.items() if name not in running}
+    try:
+        plan = compile_with(model, compiling, load)
+    except ShapeError:
+        if not running.get("inputs") or compiling.get("input_shapes") or workload_name(model):
+            raise
+        # The model has dynamic axes, and the inputs say how long they are.
+        sizes = {name: array.shape for name, array in read_npz(running["inputs"]).items()}
+        plan = compile_with(model, compiling | {"input_shapes": sizes}, load)
     shapes = running.pop("run_shapes", None)
     return plan, simulate(plan, input_shapes=shapes, **running)
 
@@ -32,9 +42,11 @@ def check_settings(settings: Mapping[str, Any]) -> None:
 
 
 def recipe_of(result: Result) -> tuple[str, dict[str, Any]] | None:
-    """The model and settings that give this result's times again; None if the model was an object or a saved plan."""
+    """The model and settings that give this result's times again; None if it came from objects or a saved plan."""
     source = dict(result.source)
     if not (model := source.pop("model", None)) or source.pop("saved_plan", False):
+        return None
+    if result.options.get("custom_passes") or result.options.get("partition") not in PARTITIONERS:
         return None
     repeatable = {*names_of(Options), *names_of(Simulation)} - {"gears", "dump_passes", "detail"}
     options = {name: value for name, value in result.options.items() if name in repeatable}

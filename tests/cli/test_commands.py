@@ -64,7 +64,7 @@ def test_the_summary_says_what_matters(cli, arguments, phrases):
 
 def test_values_from_a_file_and_names_that_stay_text(cli, net, tmp_path):
     np.savez(tmp_path / "in.npz", x=np.ones((2, 4), np.float32))
-    ended = cli("run", net, "--input-shape", "x:2,4", "--inputs", "in.npz", "--precision", "origin", "--out", "run")
+    ended = cli("run", net, "--inputs", "in.npz", "--precision", "origin", "--out", "run")
     assert np.load(tmp_path / "run" / "outputs.npz")["y"].tolist() == [[-1] * 4] * 2
     assert "[/red]?[2J:smile:" in ended.out
 
