@@ -66,7 +66,7 @@ def _edge_faults(graph: Graph, node: Node) -> Iterator[str]:
 
 def _type_faults(node: Node) -> Iterator[str]:
     try:
-        expected = infer(node.op, node.attributes, [tensor and tensor.type for tensor in node.inputs])
+        expected = infer(node.op, node.attributes, [tensor.type if tensor else None for tensor in node.inputs])
     except ShapeError as error:
         yield str(error).rstrip(".")
         return

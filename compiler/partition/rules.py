@@ -63,7 +63,8 @@ class _Partitioner:
     def _followers(self, cube: Node) -> tuple[list[list[Node]], str]:
         """Ever longer groups that start with `cube` and have one result, and why there is no longer one."""
         members: list[Node] = []
-        closed, waiting = [], [self.position[cube]]
+        closed: list[list[Node]] = []
+        waiting = [self.position[cube]]
         while waiting:
             node = self.nodes[heapq.heappop(waiting)]
             if members and (reason := self._cannot_follow(members, node)):
@@ -114,6 +115,7 @@ class _Partitioner:
             result = node.outputs[0]
             if last not in sizes or not any(self.last[reader] is last for reader in result.consumers):
                 continue
+            reason: str | None
             if len(result.consumers) > MOST_READERS:
                 reason = f"its result has more than {MOST_READERS} readers"
             elif sizes[last] >= MOST_NODES:

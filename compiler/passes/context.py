@@ -106,7 +106,7 @@ class Context:
         """The op's first result: a lazy constant if all inputs are fixed, else a new node's."""
         if all(x is None or self.is_fixed(x) for x in inputs):
             name = next((x.name for x in inputs if x), like.name)
-            return self.graph.add_constant(name, derive(op, [x and x.constant for x in inputs], attributes)[0])
+            return self.graph.add_constant(name, derive(op, [x.constant if x else None for x in inputs], attributes)[0])
         return self.add(op, inputs, like, **attributes).outputs[0]
 
     def is_fixed(self, tensor: Tensor) -> bool:

@@ -14,7 +14,7 @@ def fold_constants(context: Context) -> None:
         if reason := _refusal(context, node):
             context.declined("fold", [node], reason)
             continue
-        inputs = tuple(x and x.constant for x in node.inputs)
+        inputs = tuple(x.constant if x else None for x in node.inputs)
         context.applied("fold", [node], node.op)
         graph.remove(node)
         for index, result in enumerate(node.outputs):

@@ -166,7 +166,7 @@ def _works_in_channel_blocks(node: Node, x: Tensor) -> bool:
 
 
 def _works_in_fractals(node: Node, x: Tensor) -> bool:
-    """Whether the op can run on FRACTAL_NZ: its rows must be free of padding, or form one plain matrix."""
+    """Whether the op can run on FRACTAL_NZ: its rows must be free of padding, which only softmax can mask."""
     last = len(x.shape) - 1
     if x.layout.format is not Format.FRACTAL_NZ or x not in node.inputs[: _data_inputs(node)]:
         return False
@@ -176,7 +176,7 @@ def _works_in_fractals(node: Node, x: Tensor) -> bool:
         return False
     if node.op.startswith("Add") and node.input(0).shape != node.input(1).shape:
         return False
-    return x.shape[-1] % x.layout.c0 == 0 or (last == 1 and "Softmax" in node.op)
+    return x.shape[-1] % x.layout.c0 == 0 or "Softmax" in node.op
 
 
 def _data_inputs(node: Node) -> int:

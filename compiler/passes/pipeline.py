@@ -17,6 +17,7 @@ from compiler.passes.fusions.norms import fuse_add_norm, fuse_layer_norm, fuse_r
 from compiler.passes.fusions.rotary import fuse_rotary
 from compiler.passes.fusions.siblings import fuse_conv_relu_siblings, fuse_conv_siblings, fuse_matmul_siblings
 from compiler.passes.input_copies import remove_input_copies
+from compiler.passes.l2_fusion import slice_batches
 from compiler.passes.precision import lower_precision
 from compiler.passes.pruning import prune
 from compiler.passes.simplification import simplify
@@ -84,6 +85,7 @@ PIPELINE = (
     _required("formats", "Choose storage formats and insert TransData", assign_formats),
     Pass("format_propagation", "Keep blocked formats through the ops that accept them", None, level=1),
     Pass("transdata_removal", "Cancel, share and merge TransData", remove_transdata),
+    Pass("l2_fusion", "Run convolutions on slices of the batch that fit L2, where the chip does", slice_batches),
     Pass("ub_fusion", "Run several ops as one kernel; off, it overrides the next two", None),
     _ub_fusion(
         "ub_cube_fusion", "Put elementwise ops inside the matmul or convolution before them", "TbeFixPipeFusionPass"

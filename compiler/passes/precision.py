@@ -99,7 +99,9 @@ class _Lowering:
             if changed := {key: self.lowered[dtype] for key, dtype in named.items() if dtype in self.lowered}:
                 node.attributes = {**node.attributes, **changed}
         before = [y.dtype for y in node.outputs]
-        for y, (dtype, _) in zip(node.outputs, infer(node.op, node.attributes, [x and x.type for x in node.inputs])):
+        for y, (dtype, _) in zip(
+            node.outputs, infer(node.op, node.attributes, [x.type if x else None for x in node.inputs])
+        ):
             y.dtype = dtype
         self.context.edited(node)
         if before and before[0] is not node.outputs[0].dtype and not is_view(node):

@@ -59,7 +59,7 @@ def _named(name: str, passes: list[Pass]) -> Pass | None:
 
 def _switched(path: str, passes: list[Pass], log: Log) -> dict[str, bool]:
     """`ALL` sets a section's default. Where several rules stand for one pass, any that is off turns it off."""
-    defaults, named, ignored = {}, dict[str, bool](), []
+    defaults, named, ignored = dict[str, bool](), dict[str, bool](), []
     for section, rule, on in read_switches(path):
         if rule.upper() == "ALL":
             members = [step for step in passes if step.section and section in (None, step.section)]

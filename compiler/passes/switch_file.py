@@ -1,6 +1,7 @@
 """atc's --fusion_switch_file: JSON under the key `Switch`, or lines of `RuleName:off`."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from compiler.files import MAX_SETTINGS_BYTES, read_text
 
 GRAPH_FUSION, UB_FUSION = "GraphFusion", "UBFusion"
 _STATES = {"on": True, "true": True, "1": True, "off": False, "false": False, "0": False}
+_COMMENT_LINE = re.compile(r"^[ \t]*(#|//).*", re.MULTILINE)
+_TRAILING_COMMA = re.compile(r",(?=\s*})")
 _EXAMPLE = 'Write {"Switch": {"GraphFusion": {"RuleName": "off"}}}, or lines of RuleName:off.'
 
 
@@ -20,8 +23,11 @@ class Switch(NamedTuple):
 
 
 def read_switches(path: str) -> list[Switch]:
-    text = read_text(path, MAX_SETTINGS_BYTES).strip()
-    switches = list(_json_switches(path, text) if text.startswith(("{", "[")) else _line_switches(path, text))
+    text = _COMMENT_LINE.sub("", read_text(path, MAX_SETTINGS_BYTES))
+    if not text.strip():
+        raise OptionError(f"The fusion switch file '{path}' is empty. {_EXAMPLE}")
+    is_json = text.lstrip().startswith(("{", "["))
+    switches = list(_json_switches(path, _TRAILING_COMMA.sub("", text)) if is_json else _line_switches(path, text))
     seen: dict[tuple[str | None, str], bool] = {}
     for section, rule, on in switches:
         if seen.setdefault((section, rule.lower()), on) != on:

@@ -27,6 +27,7 @@ def enabled_by(tmp_path, content, log=None, **options):
     "content",
     [
         "ConvBatchnormFusionPass:off\nAutomaticUbFusion:off",
+        '// mine\n{"Switch": {"GraphFusion": {"conv_bn_fusion": "off",}, "UBFusion": {"AutomaticUbFusion": "off"}}}',
         codecs.BOM_UTF8 + b"# mine\r\n\r\n convbatchnormfusionpass : OFF \r\nub_elementwise_fusion:off;\r\n",
         '{"Switch": {"GraphFusion": {"ConvBatchnormFusionPass": "off"}, "UBFusion": {"AutomaticUbFusion": "off"}}}',
         '{"switch": {"graphfusion": {"conv_bn_fusion": false}, "UBFusion": {"TbeEltwiseFusionPass": "Off"}}}'.encode(
@@ -49,6 +50,7 @@ def test_named_rules_override_all_and_flags_override_the_file(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        ("# nothing\n", "is empty"),
         ("topk", "Line 1"),
         ("topk:maybe", "on or off"),
         ("topk:on\nTopK:off", "both on and off"),

@@ -38,6 +38,7 @@ def test_padding_costs_real_bytes():
         (lambda b, x: b.op("Split", x, axis=1, sizes=(16, 1))[1], 17, 2),
         (lambda b, x: b.op("Split", x, axis=1, sizes=(1, 16))[1], 17, 4),
         (lambda b, x: b.op("Slice", x, starts=(0, 16, 1, 0), sizes=(2, 16, 4, 6)), 32, 2),
+        (lambda b, x: b.op("Resize", x, sizes=(2, 17, 12, 12)), 17, 2),
         (lambda b, x: b.op("Softmax", x, axes=(1,)), 32, 4),
     ],
 )
@@ -72,7 +73,7 @@ def test_fractals_last_from_matmul_to_matmul_where_rows_are_whole():
     assert kernels(checked_plan(heads(16), COUPLED, HALF)) == expected
     assert counts(checked_plan(heads(16), COUPLED, HALF, disable_passes=("transdata_removal",)))["TransData"] == 7
     ragged = checked_plan(heads(5), COUPLED, HALF)
-    assert (counts(ragged)["Transpose"], nodes(ragged, "Softmax")[0].input(0).layout) == (2, ND)
+    assert [counts(ragged)[op] for op in ("Transpose", "ConfusionTranspose", "TransData")] == [2, 0, 6]
     assert "TransData" not in ops(checked_plan(heads(16), SPLIT, HALF))
 
 

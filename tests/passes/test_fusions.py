@@ -195,6 +195,13 @@ def test_sibling_convolutions_with_relu(widths, size, convolutions):
     assert (found["Conv"], found["Relu"], found["Split"]) == (convolutions, convolutions, 2 - convolutions)
 
 
+def test_a_sibling_that_writes_into_a_concat_is_left_out():
+    b, x = start(1, 8, 5, 5)
+    first, *others = (b.op("Relu", conv(b, x, 16, 1)) for _ in range(3))
+    b.output(b.op("Concat", first, *(-y for y in others), axis=1))
+    assert sorted(node.outputs[0].shape[1] for node in nodes(checked_plan(b), "Conv")) == [16, 32]
+
+
 @pytest.mark.parametrize("op", ["Conv", "MatMul"])
 def test_other_siblings_merge_only_when_asked(op):
     b, x = start(1, 8, 5, 5)

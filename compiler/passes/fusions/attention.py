@@ -73,8 +73,9 @@ def _scale(match: Match) -> float:
 
 def _transposed(match: Match, x: Tensor, perm: tuple[int, ...]) -> Tensor:
     """A transpose of a transpose reads the first one's input."""
-    if x.producer and x.producer.op == "Transpose" and match.context.is_free(x.producer):
-        x, perm = x.producer.input(0), tuple(x.producer.attributes["perm"][axis] for axis in perm)
+    earlier = x.producer
+    if earlier is not None and earlier.op == "Transpose" and match.context.is_free(earlier):
+        x, perm = earlier.input(0), tuple(earlier.attributes["perm"][axis] for axis in perm)
     if moves_data(x, perm):
         return match.add("Transpose", x, perm=perm)
     return _reshaped(match, x, tuple(x.shape[axis] for axis in perm))

@@ -45,6 +45,7 @@ def _fuse(context: Context, rule: str, op: str, branch_of: Callable[[Node], Bran
                 context.declined(rule, branch, reason)
             else:
                 fit.append(branch)
+        fit = _without_concat_writers(context, rule, fit) if op == "Conv" else fit
         nodes = [node for branch in fit for node in branch]
         if len(fit) < 2:
             continue
@@ -54,6 +55,17 @@ def _fuse(context: Context, rule: str, op: str, branch_of: Callable[[Node], Bran
         else:
             context.applied(rule, nodes, f"{len(fit)} branches")
             _merge(context, fit)
+
+
+def _without_concat_writers(context: Context, rule: str, branches: list[Branch]) -> list[Branch]:
+    """A convolution can write straight into a Concat, but not through a Split. Leave it out if the rest can merge."""
+    readers = [context.sole_reader(branch[-1].outputs[0]) for branch in branches]
+    rest = [branch for branch, reader in zip(branches, readers) if not reader or reader.op != "Concat"]
+    if not 2 <= len(rest) < len(branches):
+        return branches
+    left_out = [node for branch in branches if branch not in rest for node in branch]
+    context.declined(rule, left_out, "it writes straight into a Concat")
+    return rest
 
 
 def _kinship(node: Node) -> Hashable:
