@@ -208,7 +208,7 @@ def with_bytes(change):
         (lambda path: path, None, '--input-shape "input:1,4"'),
         (lambda path: path, "inpt:1,4", "Did you mean 'input'"),
         (lambda path: path, "input:1,5", "fixed at 4"),
-        (lambda path: path, f"input:{2**48},4", "memory|overflows|limit"),
+        (lambda path: path, f"input:{2**48},4", "TiB more than"),
         (with_bytes(lambda data: data[: len(data) // 2]), None, "truncated"),
         (with_bytes(lambda data: b"version https://git-lfs.github.com/spec/v1\n"), None, "Git LFS"),
         (
