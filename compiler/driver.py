@@ -1,6 +1,5 @@
 """The compiler from end to end: optimise, partition, build the plan, check it."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,9 +7,9 @@ from compiler.errors import OptionError, suggestion
 from compiler.ir import Graph
 from compiler.ir.dims import symbols_in
 from compiler.kernels import Lowering
-from compiler.kernels.kernel import Subgraph
 from compiler.options import Log, Options
-from compiler.partition import rules
+from compiler.partition.choice import cost_model, partition
+from compiler.partition.estimates import add_estimates
 from compiler.passes import optimise
 from compiler.plan.binding import input_elements
 from compiler.plan.build import build_plan
@@ -43,17 +42,9 @@ def compile_graph(graph: Graph, chip: Chip, options: Options | None = None) -> P
 def _compile(graph: Graph, lowering: Lowering, options: Options) -> Plan:
     log = Log()
     optimise(graph, lowering.chip, options, log)
-    subgraphs = list(_partitioner(options)(graph, lowering, options, log))
+    model = cost_model(lowering.chip, options, log)
+    subgraphs = partition(graph, lowering, model, options, log)
     plan = build_plan(graph, subgraphs, lowering, options, log)
     check_plan(plan)
+    add_estimates(plan, model)
     return plan
-
-
-def _partitioner(options: Options) -> Callable[[Graph, Lowering, Options, Log], Sequence[Subgraph]]:
-    if callable(options.partition):
-        return options.partition
-    if options.partition == "rules":
-        return rules.partition
-    from compiler.partition import cost
-
-    return cost.partition

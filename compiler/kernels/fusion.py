@@ -3,12 +3,17 @@
 from compiler.ir import Node
 from compiler.kernels.aicpu import aicpu_reason
 from compiler.kernels.kernel import Subgraph
+from compiler.kernels.stages import is_view, source_of
 from compiler.kernels.vector_work import rows_of
 from compiler.ops import OPS, Family, Trait
 from compiler.target import Chip
 
 PRODUCT_FAMILIES = (Family.MATMUL, Family.CONV)
 VECTOR_FAMILIES = (Family.ELEMENTWISE, Family.NORM, Family.REDUCE, Family.POOL)
+_PER_POSITION = ("BatchNorm", "Cast", "Quantize", "Dequantize")
+_ALONG_ROWS = ("Rotary", "SwiGlu")
+_ROWS_IN_UB = 16
+"""A row that other nodes wait for must fit UB this many times, widened and double-buffered."""
 _MAIN_FIRST = (*PRODUCT_FAMILIES, Family.POOL, Family.NORM, Family.REDUCE)
 
 
@@ -62,3 +67,36 @@ def structural_refusal(subgraph: Subgraph, chip: Chip) -> str | None:
 
 def _feeds(node: Node, subgraph: Subgraph) -> bool:
     return any(user in subgraph.nodes for y in node.outputs for user, _ in y.uses)
+
+
+def is_positionwise(node: Node) -> bool:
+    """A result depends on one position of each input, so any tiling will do."""
+    return Trait.POINTWISE in OPS[node.op].traits or node.op in _PER_POSITION
+
+
+def tile_refusal(subgraph: Subgraph, chip: Chip) -> str | None:
+    """Why a node would need data from outside the tile that its core holds. For subgraphs of a sound structure."""
+    main, members = main_node(subgraph), set(subgraph.nodes)
+    by_rows = [node for node in subgraph.nodes if OPS[node.op].family in (Family.NORM, Family.REDUCE)]
+    rows = rows_of(by_rows[0]) if by_rows and by_rows[0].input(0).elements else None
+    after_product = OPS[main.op].family in PRODUCT_FAMILIES
+    waited_for = len(by_rows) > 1 or any(OPS[n.op].family is Family.REDUCE and _feeds(n, subgraph) for n in by_rows)
+    if rows and waited_for and (rows.inner > 1 or 4 * rows.length * _ROWS_IN_UB > chip.core.ub_bytes):
+        return f"UB cannot hold whole rows for '{by_rows[0].name}' and the nodes after it"
+    for node in subgraph.nodes:
+        family = OPS[node.op].family
+        inner = [x for x in node.operands if x.producer in members]
+        if after_product and node is not main and not inner:
+            return f"'{node.name}' does not follow '{main.name}'"
+        if family is Family.POOL and any(map(is_view, subgraph.nodes)):
+            return f"a view moves the windows of '{node.name}'"
+        walked = node.outputs[0] if family is Family.ELEMENTWISE else node.input(0)
+        for x in inner:
+            statistic = rows is not None and x.elements == rows.count
+            if family is Family.ELEMENTWISE and not is_positionwise(node):
+                whole_rows = rows and rows.inner == 1 and rows.length % x.shape[-1] == 0 and not after_product
+                if not (node.op in _ALONG_ROWS and x is node.input(0) and whole_rows):
+                    return f"'{node.name}' ({node.op}) pairs elements that lie in different tiles"
+            elif x.elements != walked.elements and not (statistic and family is Family.ELEMENTWISE):
+                return f"every tile of '{node.name}' needs all of '{source_of(x).name}'"
+    return None

@@ -2,24 +2,32 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from typing import cast
+
+from msgspec import structs
 
 from compiler.errors import ChipError, PlanError
-from compiler.ir import Node, Tensor
+from compiler.ir import Node, Tensor, ceil_div
 from compiler.ir.dims import bind, symbols_in
 from compiler.kernels import aicpu, movement, sort, vector
+from compiler.kernels.chaining import BAND_SHARE_OF_L1, chained, find_links
 from compiler.kernels.cube import product
 from compiler.kernels.cube.attention import AttentionEmitter
 from compiler.kernels.cube.emitter import ProductEmitter
 from compiler.kernels.cube.shapes import cube_dtype, useful_macs
 from compiler.kernels.emit import Operands
-from compiler.kernels.fusion import PRODUCT_FAMILIES, main_node, structural_refusal
+from compiler.kernels.folding import NoRoom, find_fold, folded
+from compiler.kernels.fusion import PRODUCT_FAMILIES, main_node, structural_refusal, tile_refusal
 from compiler.kernels.kernel import Kernel, Subgraph
 from compiler.kernels.program import Access, Blocks, Compute, Engine, Phase, Pipe, TileProgram
+from compiler.kernels.stages import Group, Refusal, Stages, is_view, part_of, stages_of
+from compiler.kernels.staging import require_memory, staged
 from compiler.kernels.streaming import Pipeline, Stream
 from compiler.kernels.vector_work import VectorWork
 from compiler.ops import OPS, Family
 from compiler.target import Chip
 
+SCRATCH_SHARE_OF_UB = 0.3
 FAMILY_NAMES = {
     Family.MATMUL: "matmul",
     Family.CONV: "conv",
@@ -57,9 +65,12 @@ class Lowering:
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
         self._kernels: dict[Hashable, Kernel] = {}
+        self._groups: dict[Hashable, Kernel] = {}
+        self._staged: dict[Hashable, Kernel] = {}
+        self._smaller: dict[str, Lowering] = {}
 
     def refusal(self, subgraph: Subgraph) -> str | None:
-        """Why these nodes cannot be one kernel, or None if they can."""
+        """Why no fixed template makes these nodes one kernel, or None if one does."""
         if reason := structural_refusal(subgraph, self.chip):
             return reason
         try:
@@ -69,18 +80,95 @@ class Lowering:
         return None
 
     def lower(self, subgraph: Subgraph) -> Kernel:
-        if reason := structural_refusal(subgraph, self.chip):
-            raise PlanError(f"The nodes {list(subgraph.nodes)} cannot be one kernel: {reason}.")
         try:
+            if stages := stages_of(subgraph):
+                return self._lower_stages(subgraph, stages)
+            if reason := structural_refusal(subgraph, self.chip):
+                raise Refusal(reason)
             return self._cached(subgraph)
+        except Refusal as refusal:
+            raise PlanError(f"The nodes {list(subgraph.nodes)} cannot be one kernel: {refusal}.") from None
         except ChipError as error:
             raise ChipError(f"For node {main_node(subgraph)}, {error} Raise it with --set.") from None
+
+    def lower_group(self, subgraph: Subgraph) -> Kernel:
+        """Nodes that share their tiles: a template, with layout changes folded in and products chained in L1.
+
+        Raises `Refusal` if they cannot; a single node that fits no tile raises `ChipError`.
+        """
+        if len(subgraph.nodes) == 1:
+            return self._cached(subgraph)
+        key = signature(subgraph)
+        if key not in self._groups:
+            try:
+                self._groups[key] = _with_ops(self._group(subgraph), subgraph)
+            except ChipError as error:
+                raise Refusal(str(error).removesuffix(".")) from None
+        return self._groups[key]
+
+    def _group(self, subgraph: Subgraph) -> Kernel:
+        if not all(node.outputs[0].elements for node in subgraph.nodes):
+            raise Refusal("one of its results is empty")
+        require_memory(subgraph)
+        if fold := find_fold(subgraph):
+            alone = self._cached(part_of(subgraph, [fold.node]))
+            try:
+                return folded(subgraph, fold, self._on_cores(fold.rest), alone, self.chip)
+            except NoRoom:
+                rest = self._with_less("ub_bytes", 1 - SCRATCH_SHARE_OF_UB)._on_cores(fold.rest)
+                return folded(subgraph, fold, rest, alone, self.chip)
+        for part in (links := find_links(subgraph)) or [subgraph]:
+            if reason := structural_refusal(part, self.chip) or tile_refusal(part, self.chip):
+                raise Refusal(reason)
+            if links and engine_of(main_node(part), self.chip) is not Engine.AI_CORE:
+                raise Refusal(f"on {self.chip.name} no path leads from '{main_node(part).name}' to L1")
+        if not links:
+            return self._cached(subgraph)
+        beside_bands = self._with_less("l1_bytes", 1 - BAND_SHARE_OF_L1)._cached
+        return chained(subgraph, links, self.chip, _core_limits(subgraph, self.chip)[0], beside_bands)
+
+    def _on_cores(self, subgraph: Subgraph) -> Kernel:
+        kernel = self.lower_group(subgraph)
+        if kernel.engine is Engine.AI_CPU:
+            raise Refusal(f"'{subgraph.nodes[0].name}' runs on the AICPU")
+        return kernel
+
+    def _with_less(self, key: str, share: float) -> "Lowering":
+        """For the same chip, but with only this share of one buffer."""
+        if key not in self._smaller:
+            core = structs.replace(self.chip.core, **{key: max(1, int(getattr(self.chip.core, key) * share))})
+            self._smaller[key] = Lowering(structs.replace(self.chip, core=core))
+        return self._smaller[key]
+
+    def _lower_stages(self, subgraph: Subgraph, stages: Stages) -> Kernel:
+        key = signature(subgraph), stages
+        if key not in self._staged:
+            try:
+                kernel = self._in_stages(subgraph, stages)
+            except Refusal:  # the stages were chosen for larger shapes; each node in turn is always sound
+                nodes = enumerate(subgraph.nodes)
+                kernel = self._in_stages(subgraph, tuple((Group((at,)),) for at, node in nodes if not is_view(node)))
+            self._staged[key] = _with_ops(kernel, subgraph)
+        return self._staged[key]
+
+    def _in_stages(self, subgraph: Subgraph, stages: Stages) -> Kernel:
+        if len(stages) == 1 and [len(group.members) for group in stages[0]] == [len(subgraph.nodes)]:
+            return self.lower_group(replace(subgraph, cores=stages[0][0].cores))
+        parts = [
+            [part_of(subgraph, [subgraph.nodes[at] for at in group.members], group.cores) for group in stage]
+            for stage in stages
+        ]
+        return staged(subgraph, [[(part, self.lower_group(part)) for part in stage] for stage in parts], self.chip)
 
     def _cached(self, subgraph: Subgraph) -> Kernel:
         key = signature(subgraph)
         if key not in self._kernels:
             self._kernels[key] = _lower(_at_bound(subgraph) if symbols_in(key) else subgraph, self.chip)
         return self._kernels[key]
+
+
+def _with_ops(kernel: Kernel, subgraph: Subgraph) -> Kernel:
+    return structs.replace(kernel, ops=tuple(cann_type(node) for node in subgraph.nodes))
 
 
 def signature(subgraph: Subgraph) -> Hashable:
@@ -118,6 +206,8 @@ def _at_bound(subgraph: Subgraph) -> Subgraph:
 
 def _lower(subgraph: Subgraph, chip: Chip) -> Kernel:
     main, operands = main_node(subgraph), Operands(subgraph)
+    if own := OPS[main.op].lower:
+        return cast(Kernel, own(subgraph, chip))
     phase, tiling = _emit(main, operands, chip)
     on_cube = phase.engine is not Engine.AI_CPU and OPS[main.op].family in (*PRODUCT_FAMILIES, Family.ATTENTION)
     dtype = cube_dtype(main) if on_cube else (main.operands or main.outputs)[0].dtype
@@ -138,13 +228,12 @@ def _emit(main: Node, operands: Operands, chip: Chip) -> tuple[Phase, str]:
     subgraph, family = operands.subgraph, OPS[main.op].family
     if aicpu.aicpu_reason(main, chip):
         return aicpu.emit(main, operands), ""
-    limits = [node.core_limit for node in subgraph.nodes if node.core_limit]
-    cubes = min(chip.cores.cube, subgraph.cores or chip.cores.cube, *(cube for cube, _ in limits))
-    vectors = min(chip.vector_cores, subgraph.cores or chip.vector_cores, *(vector for _, vector in limits))
+    cubes, vectors = _core_limits(subgraph, chip)
     if any(not x.elements for x in (*main.operands[: 1 if family is not Family.COPY else 0], *main.outputs[:1])):
         return _fill(operands, chip, vectors), "empty"
     if family in PRODUCT_FAMILIES:
         shape = product.of_conv(main, chip) if family is Family.CONV else product.of_matmul(main, chip)
+        shape = _with_pool_halo(shape, main, subgraph, cubes)
         emitter = ProductEmitter(main, [n for n in subgraph.nodes if n is not main], shape, operands, chip, cubes)
         return emitter.emit(), str(emitter.tiling)
     if family is Family.ATTENTION and all(x.elements for x in main.operands):
@@ -154,6 +243,21 @@ def _emit(main: Node, operands: Operands, chip: Chip) -> tuple[Phase, str]:
         return movement.PIPELINES[family](main, operands, chip).emit(chip, vectors)
     pipeline = sort.pipeline(main, operands, chip) if family is Family.SORT else vector.pipeline(operands, chip)
     return pipeline.emit(chip, vectors)
+
+
+def _core_limits(subgraph: Subgraph, chip: Chip) -> tuple[int, int]:
+    limits = [node.core_limit for node in subgraph.nodes if node.core_limit]
+    cubes = min(chip.cores.cube, subgraph.cores or chip.cores.cube, *(cube for cube, _ in limits))
+    return cubes, min(chip.vector_cores, subgraph.cores or chip.vector_cores, *(vector for _, vector in limits))
+
+
+def _with_pool_halo(shape: product.Product, conv: Node, subgraph: Subgraph, cores: int) -> product.Product:
+    """Where two cores' shares of an image meet, both convolve the rows that a pool's windows overlap."""
+    for pool in (node for node in subgraph.nodes if OPS[node.op].family is Family.POOL):
+        overlap = pool.attributes["kernel"][0] - (pool.attributes["strides"] or (1,))[0]
+        seams = min(ceil_div(cores, shape.batch), pool.outputs[0].shape[2]) - 1
+        shape = replace(shape, m=shape.m + max(0, overlap) * seams * shape.m // conv.outputs[0].shape[2])
+    return shape
 
 
 def _fill(operands: Operands, chip: Chip, cores: int) -> Phase:

@@ -14,6 +14,8 @@ class Coefficients(Struct, frozen=True, forbid_unknown_fields=True, cache_hash=T
     launch_us: Factor = 2.0
     cube_launch_us: Factor = 0.5
     core_launch_us: Factor = 0.01
+    setup_us: Factor = 0.2
+    core_setup_us: Factor = 0.01
     aicpu_launch_us: Factor = 50.0
     gap_us: Factor = 1.0
     event_us: Factor = 1.0
@@ -34,6 +36,7 @@ class Coefficients(Struct, frozen=True, forbid_unknown_fields=True, cache_hash=T
     reduce: Factor = 4.0
     shuffle: Factor = 1.0
     gather: Factor = 8.0
+    window: Factor = 1.0
     sort: Factor = 16.0
     vector_issue_cycles: Factor = 10.0
     scalar_cycles: Factor = 4.0
@@ -51,6 +54,8 @@ class Coefficients(Struct, frozen=True, forbid_unknown_fields=True, cache_hash=T
     store_latency_cycles: Factor = 100.0
     l2: Factor = 1.0
     dram: Factor = 1.0
+    dram_burst_bytes: Factor = 8.0
+    turnaround: Factor = 0.1
     write_back: Factor = 1.0
 
     overlap: Sharpness = 8.0

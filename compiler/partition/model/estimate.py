@@ -33,7 +33,7 @@ class CostModel:
             for term, time_us in formula.phase_terms(self.coefficients, classes).items():
                 terms[term] += time_us
         uses_cube = any(features["cube"] for classes in phases for features in classes)
-        terms["launch"] = self.launch_us(program.cores, uses_cube, program.engine is Engine.AI_CPU)
+        terms["launch"] += self.launch_us(program.cores, uses_cube, program.engine is Engine.AI_CPU)
         terms["between_cores"] += self.coefficients.barrier_us * (len(phases) - 1)
         return {term: round(time_us, 4) for term, time_us in terms.items() if time_us >= 5e-5}
 

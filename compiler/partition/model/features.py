@@ -18,6 +18,7 @@ from compiler.kernels.program import (
     Memory,
     Phase,
     Pipe,
+    TileProgram,
     Transfer,
     Unit,
     instructions,
@@ -43,17 +44,21 @@ _UNITS = {
     Unit.REDUCE_REPEAT: "reduce",
     Unit.SHUFFLE_REPEAT: "shuffle",
     Unit.GATHER_REPEAT: "gather",
+    Unit.WINDOW_REPEAT: "window",
     Unit.SORT_REPEAT: "sort",
     Unit.SCALAR_OPERATION: "scalar",
+    Unit.SCHEDULER_CYCLE: "scheduler",
     Unit.CROSS_CORE_FLAG: "flags",
     Unit.AICPU_OPERATION: "aicpu",
 }
+_LINE_BYTES = 128
 _OF_A_PORT = ("l1", "ub", "out", "bursts", "unaligned", "issues", "missed", "trips")
 NAMES = (
     *dict.fromkeys(_UNITS.values()),
     *(f"{port}_{quantity}" for port in PORTS.values() for quantity in _OF_A_PORT),
     *("vector_drain", "blocking_drain", "cube_trips", "tiles", "cycle", "miss_share", "crossing_share"),
     *("shared_loads", "shared_stores", "shared_misses", "shared_write_backs", "cores"),
+    *("dram_bursts_per_byte", "turnaround_share", "setup", "core_setup"),
 )
 
 
@@ -64,6 +69,9 @@ class Traffic(NamedTuple):
     """For each operand, the share of all its loaded bytes that come from DRAM."""
     write_back_share: float = 0.0
     """Bytes written back for each byte that is missed or stored."""
+    bursts_per_byte: float = 0.0
+    turnaround_share: float = 0.0
+    """The lesser of its reads and writes, as a share of both."""
 
 
 class _Static(NamedTuple):
@@ -80,6 +88,8 @@ def phase_features(phase: Phase, traffic: Traffic, chip: Chip) -> list[Features]
     shared = {
         "shared_misses": missed_bytes / dram_bytes_per_us,
         "shared_write_backs": traffic.write_back_share * (missed_bytes + stored_bytes) / dram_bytes_per_us,
+        "dram_bursts_per_byte": traffic.bursts_per_byte,
+        "turnaround_share": traffic.turnaround_share,
     }
     classes = []
     for static in statics:
@@ -92,9 +102,29 @@ def phase_features(phase: Phase, traffic: Traffic, chip: Chip) -> list[Features]
     return classes
 
 
-def moved_bytes(phase: Phase, chip: Chip) -> tuple[Counter[int], float]:
-    """What all its cores load of each operand, and what they store."""
-    return _phase_statics(phase, chip)[1:]
+def side_by_side(lanes: Sequence[list[Features]]) -> list[Features]:
+    """The classes of phases that run at once, and so share L2, DRAM and one setup."""
+    shared = {name: sum(classes[0][name] for classes in lanes) for name in NAMES if name.startswith("shared_")}
+    setup = max(classes[0]["setup"] for classes in lanes)
+    shared |= {"setup": setup, "core_setup": setup * sum(f["cores"] for classes in lanes for f in classes)}
+    return [features | shared for classes in lanes for features in classes]
+
+
+@lru_cache(maxsize=8192)
+def moved_bytes(program: TileProgram, chip: Chip) -> tuple[Counter[int], float, float]:
+    """What all its cores load of each operand, what they store, and the bursts for each byte outside the workspace."""
+    loaded: Counter[int] = Counter()
+    stored = bursts = nbytes = 0.0
+    for phase in program.phases:
+        _, phase_loaded, phase_stored = _phase_statics(phase, chip)
+        loaded.update(phase_loaded)
+        stored += phase_stored
+        for instruction, times in (each for b in phase.blocks for each in instructions(b.body, b.count)):
+            for part in instruction.parts if isinstance(instruction, Transfer) else ():
+                if part.operand < len(program.accesses) - 1:
+                    nbytes += times * part.nbytes
+                    bursts += times * (2 - part.aligned) * part.nbytes / max(part.burst_bytes, _LINE_BYTES)
+    return loaded, stored, bursts / (nbytes or 1)
 
 
 @lru_cache(maxsize=8192)
@@ -110,7 +140,7 @@ def _phase_statics(phase: Phase, chip: Chip) -> tuple[list[_Static], Counter[int
         for (port, operand), nbytes in static.loaded.items():
             loaded[operand] += nbytes * blocks.count * (lanes if port == "side_load" else 1)
     for blocks, static in zip(phase.blocks, statics):
-        static.features.update(shared, cores=blocks.count)
+        static.features.update(shared, cores=blocks.count, setup=phase.setup, core_setup=phase.setup * phase.cores)
     return statics, loaded, shared["shared_stores"] * 1000 * chip.l2.bandwidth_gb_s
 
 
@@ -128,7 +158,7 @@ def _static(body: Body, buffers: dict[str, Buffer], lanes: int, chip: Chip) -> _
     for instruction, times in instructions(body):
         pipe = instruction.pipe
         for unit, amount in instruction.work:
-            name, time_us = _UNITS[unit], times * amount * cycle / per_cycle.get(unit, 1)
+            name, time_us = _UNITS.get(unit, "unary"), times * amount * cycle / per_cycle.get(unit, 1)
             if unit is Unit.L0C_ELEMENT:
                 name = "vector_drain" if pipe is Pipe.VECTOR else name
                 features["blocking_drain"] += time_us * any(buffers[used].slots == 1 for used in instruction.uses)

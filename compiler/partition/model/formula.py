@@ -1,7 +1,7 @@
 """The cost model's formula. It is plain arithmetic, so it takes one core's features, or arrays of many for fitting.
 
     kernel = launch + the sum over its phases of the slowest core + a barrier between phases
-    core   = latencies + (scalar | load | feed | cube) | (fixpipe | side load | vector | store)
+    core   = setup + latencies + (scalar | load | feed | cube) | (fixpipe | side load | vector | store)
 
 `a | b` is a pipeline: one trip through both, then the other trips at the pace of the slower.
 """
@@ -40,15 +40,16 @@ def launch_us(c: Coefficients, cores: Number, uses_cube: Number, on_aicpu: Numbe
 
 def busy_us(c: Coefficients, f: Mapping[str, Number]) -> Busy:
     """A port is as slow as its own rate, or as its cores' part of L2 and DRAM, whichever is worse."""
-    misses = c.dram * f["shared_misses"]
+    misses = _dram_factor(c, f) * f["shared_misses"]
     loads, side_loads = _port_us(c, f, "load"), _port_us(c, f, "side_load")
     fixpipe, stores = _port_us(c, f, "fixpipe"), _port_us(c, f, "store")
     reading = _slowdown(c, loads + side_loads, c.l2 * f["shared_loads"], misses)
     writing = _slowdown(c, fixpipe + stores, c.l2 * f["shared_stores"])
     repeats = c.unary * f["unary"] + c.binary * f["binary"] + c.exp * f["exp"] + c.divide * f["divide"]
-    repeats += c.reduce * f["reduce"] + c.shuffle * f["shuffle"] + c.gather * f["gather"] + c.sort * f["sort"]
+    repeats += c.reduce * f["reduce"] + c.shuffle * f["shuffle"] + c.gather * f["gather"]
+    repeats += c.window * f["window"] + c.sort * f["sort"]
     return Busy(
-        scalar=c.scalar_cycles * f["scalar"],
+        scalar=c.scalar_cycles * f["scalar"] + f["scheduler"],
         load=loads * reading,
         feed=c.feed * f["feed"] + c.im2col * f["im2col"] + c.feed_issue_cycles * f["feed_issues"],
         cube=c.cube * f["cube"] + c.cube_issue_cycles * f["cube_issues"] + c.drain * f["blocking_drain"],
@@ -71,7 +72,8 @@ def core_us(c: Coefficients, f: Mapping[str, Number], busy: Busy) -> Number:
     alone = _pipeline(c, f["tiles"], 0, front, back)
     l2 = c.l2 * (f["shared_loads"] + f["shared_stores"])
     crossing = (f["flags"] > 0) * (store_latency + f["cycle"] * c.load_latency_cycles)
-    return _longest(c.sharing, alone, l2, _dram_us(c, f)) + load_latency + store_latency + crossing + busy.aicpu
+    fixed = _setup_us(c, f) + load_latency + store_latency + crossing
+    return fixed + _longest(c.sharing, alone, l2, _dram_us(c, f)) + busy.aicpu
 
 
 def phase_us(c: Coefficients, classes: Sequence[Features]) -> float:
@@ -84,7 +86,7 @@ def phase_terms(c: Coefficients, classes: Sequence[Features]) -> dict[str, float
     The time by which the mean core finishes before the slowest is imbalance.
     """
     stations = [busy_us(c, f) for f in classes]
-    times = [core_us(c, f, busy) for f, busy in zip(classes, stations)]
+    times = [core_us(c, f, busy) - _setup_us(c, f) for f, busy in zip(classes, stations)]
     slowest = max(times)
     f, busy = classes[times.index(slowest)], stations[times.index(slowest)]
     mean = sum(time * each["cores"] for time, each in zip(times, classes)) / sum(each["cores"] for each in classes)
@@ -97,7 +99,8 @@ def phase_terms(c: Coefficients, classes: Sequence[Features]) -> dict[str, float
     others = sum(terms.values()) - terms[top]
     charged = min(slowest, terms[top]) if others > 1e-12 else slowest
     terms = {term: time * (slowest - charged) / max(others, 1e-12) for term, time in terms.items()} | {top: charged}
-    return {term: time * mean / (slowest or 1) for term, time in terms.items()} | {"imbalance": slowest - mean}
+    terms = {term: time * mean / (slowest or 1) for term, time in terms.items()}
+    return terms | {"imbalance": slowest - mean, "launch": _setup_us(c, f)}
 
 
 def _port_us(c: Coefficients, f: Mapping[str, Number], port: str) -> Number:
@@ -108,7 +111,15 @@ def _port_us(c: Coefficients, f: Mapping[str, Number], port: str) -> Number:
 
 
 def _dram_us(c: Coefficients, f: Mapping[str, Number]) -> Number:
-    return c.dram * (f["shared_misses"] + c.write_back * f["shared_write_backs"])
+    return _dram_factor(c, f) * (f["shared_misses"] + c.write_back * f["shared_write_backs"])
+
+
+def _dram_factor(c: Coefficients, f: Mapping[str, Number]) -> Number:
+    return c.dram * (1 + c.dram_burst_bytes * f["dram_bursts_per_byte"] + c.turnaround * f["turnaround_share"])
+
+
+def _setup_us(c: Coefficients, f: Mapping[str, Number]) -> Number:
+    return c.setup_us * f["setup"] + c.core_setup_us * f["core_setup"]
 
 
 def _slowdown(c: Coefficients, own: Number, *shared: Number) -> Number:

@@ -1,0 +1,121 @@
+"""The predicted time of candidate groups of nodes, on any number of cores. Equal groups are priced once."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from compiler.ir import Tensor
+from compiler.kernels import Subgraph
+from compiler.kernels.lowering import signature
+from compiler.kernels.program import Engine, TileProgram
+from compiler.kernels.stages import Refusal, is_view
+from compiler.partition.flow import Flow, Nodes
+from compiler.partition.model.estimate import CostModel
+from compiler.partition.model.features import Traffic
+from compiler.partition.model.residency import Residency, lost_share, memory_of, residencies, traffic_of
+
+DOUBT = 0.03
+"""A change must be predicted to save this share of the time that it touches, as the model is not exact."""
+_MISS_STEPS = 4
+
+
+class Price(NamedTuple):
+    time_us: float
+    """Without the launch."""
+    dram_us: float
+    program: TileProgram
+    traffic: Traffic
+
+
+class Menu:
+    """One kind of group."""
+
+    def __init__(self, subgraph: Subgraph, residency: Residency, flow: Flow, model: CostModel) -> None:
+        self._subgraph, self._residency, self._flow, self._model = subgraph, residency, flow, model
+        self._prices: dict[int | None, Price | None] = {}
+        kernel = flow.lowering.lower_group(subgraph)
+        self.full = self._price(kernel.program)
+        self.uses_cube, self.on_aicpu = kernel.macs > 0, kernel.engine is Engine.AI_CPU
+        self.chained = any(buffer.name.startswith("band") for buffer in kernel.program.phases[0].buffers)
+        sizes = [max(access.read_bytes, access.written_bytes) for access in kernel.program.accesses]
+        self.footprint_bytes = sum(sizes)
+        operands = (*subgraph.inputs, *subgraph.outputs)
+        self.activation_bytes = sum(size for size, x in zip(sizes, operands) if memory_of(x).producer)
+
+    def on(self, cores: int | None) -> Price | None:
+        """On at most this many cores; None if it then fits no tile."""
+        if cores is None or cores >= self.full.program.cores:
+            return self.full
+        if cores not in self._prices:
+            try:
+                kernel = self._flow.lowering.lower_group(replace(self._subgraph, cores=cores))
+                self._prices[cores] = self._price(kernel.program)
+            except Refusal:
+                self._prices[cores] = None
+        return self._prices[cores]
+
+    @cached_property
+    def by_limit(self) -> list[tuple[float, int | None, Price]]:
+        """For each of `core_limits`, the best time within it, the limit to ask for, and its price.
+
+        Fewer cores are tried only while the time that they add might be won back in the launch.
+        """
+        limits, c = core_limits(self._flow), self._model.coefficients
+        tried: list[tuple[float, int | None, Price]] = [(self.full.time_us, None, self.full)]
+        for limit in limits:
+            price = self.on(limit) if limit < tried[-1][2].program.cores else None
+            if price:
+                tried.append((price.time_us * (1 + DOUBT), limit, price))
+                if price.time_us - self.full.time_us > c.core_launch_us * (self.full.program.cores - limit / 2):
+                    break
+        never = (float("inf"), None, self.full)
+        return [
+            min((each for each in tried if each[2].program.cores <= limit), key=lambda each: each[0], default=never)
+            for limit in limits
+        ]
+
+    def _price(self, program: TileProgram) -> Price:
+        chip = self._flow.chip
+        traffic = traffic_of(program, self._residency, chip)
+        missed = sum(access.read_bytes * miss for access, miss in zip(program.accesses, self._residency.misses))
+        dram_us = self._model.coefficients.dram * missed / (1000 * chip.dram.bandwidth_gb_s)
+        return Price(self._model.phases_us(program, traffic), dram_us, program, traffic)
+
+
+def core_limits(flow: Flow) -> list[int]:
+    """The widths that a kernel may have, from the widest."""
+    cube, vector = flow.chip.cores.cube, flow.chip.vector_cores
+    return sorted({vector, 1, *(max(1, cube * eighths // 8) for eighths in (8, 6, 4, 2, 1))}, reverse=True)
+
+
+class Pricer:
+    def __init__(self, flow: Flow, model: CostModel) -> None:
+        self.flow, self.model = flow, model
+        self._by_nodes: dict[Nodes, Menu] = {}
+        self._by_kind: dict[Hashable, Menu] = {}
+        kernels = [each for each in flow.by_rules if not is_view(each.nodes[0]) and each.nodes[0] not in flow.free]
+        steps = [((*each.inputs, *each.outputs), flow.lowering.lower(each).program) for each in kernels]
+        self._misses: dict[Tensor, float] = {}
+        """Where tensors lie under the rules' partition stands for where they lie under any other."""
+        for (tensors, program), residency in zip(steps, residencies(flow.graph, steps, flow.chip)):
+            for x, access, miss in zip(map(memory_of, tensors), program.accesses, residency.misses):
+                if access.read_bytes:
+                    self._misses.setdefault(x, round(miss * _MISS_STEPS) / _MISS_STEPS)
+
+    def menu(self, nodes: Nodes) -> Menu:
+        """Raises `Refusal` if the nodes cannot share tiles."""
+        if nodes not in self._by_nodes:
+            subgraph = self.flow.subgraph(nodes)
+            misses = tuple(self._miss(x) for x in (*subgraph.inputs, *subgraph.outputs))
+            results = zip(subgraph.outputs, misses[len(subgraph.inputs) :])
+            residency = Residency(misses, sum(y.nbytes * miss for y, miss in results if memory_of(y).producer))
+            key = signature(subgraph), residency
+            if key not in self._by_kind:
+                self._by_kind[key] = Menu(subgraph, residency, self.flow, self.model)
+            self._by_nodes[nodes] = self._by_kind[key]
+        return self._by_nodes[nodes]
+
+    def _miss(self, tensor: Tensor) -> float:
+        miss = self._misses.get(memory_of(tensor))
+        return lost_share(2 * tensor.nbytes, self.flow.chip) if miss is None else miss
