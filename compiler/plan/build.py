@@ -47,7 +47,7 @@ def build_plan(graph: Graph, subgraphs: Sequence[Subgraph], lowering: Lowering, 
 
 
 def _check_partition(graph: Graph, subgraphs: Sequence[Subgraph]) -> None:
-    """Users can bring their own partitioner, so its mistakes get a message."""
+    """What follows relies on a partition that covers the graph once, in topological order."""
     placed: set[Node] = set()
     for subgraph in subgraphs:
         if not isinstance(subgraph, Subgraph) or not subgraph.nodes:

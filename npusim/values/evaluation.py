@@ -11,7 +11,7 @@ from compiler.ir.dims import bind, symbols_in
 from compiler.kernels.kernel import Subgraph
 from compiler.ops import Array, evaluate
 from compiler.ops.constants import materialise
-from compiler.plan.aliases import needs_stride, whole_and_pieces
+from compiler.plan.aliases import is_view, mutates, needs_stride, whole_and_pieces
 from compiler.plan.plan import CopyTask, KernelTask, Plan
 from compiler.plan.sizes import depends_on_sizes, learn_sizes
 from compiler.plan.steps import state_tensors
@@ -97,8 +97,15 @@ class PlanValues:
     def _evaluate(self, subgraph: Subgraph) -> dict[str, Array]:
         """The bytes of each output, in memory of their own."""
         arrays = {tensor: self.read(tensor) for tensor in subgraph.inputs}
+        homes: dict[Tensor, object] = {tensor: self._spans[tensor.name] for tensor in subgraph.inputs}
         for node in subgraph.nodes:
             arrays.update(zip(node.outputs, self._results(node, [arrays[x] if x else None for x in node.inputs])))
+            if is_view(node) or mutates(node):
+                homes[node.outputs[0]] = home = homes.setdefault(node.input(0), node.input(0))
+            if mutates(node) and len(subgraph.nodes) > 1:  # later nodes see the write through every name for its bytes
+                data = pack(arrays[node.outputs[0]], node.outputs[0].layout)
+                for x in (tensor for tensor, place in homes.items() if place == home):
+                    arrays[x] = unpack(data, x.dtype, arrays[x].shape, x.layout)
         return {tensor.name: self._bytes(tensor, arrays[tensor]) for tensor in subgraph.outputs}
 
     def _bytes(self, tensor: Tensor, array: Array) -> Array:

@@ -33,13 +33,13 @@ def constant(graph, values):
     return graph.add_constant("constant", Constant.of(values))
 
 
-def singly(graph, *_):
+def singly(graph):
     returned = set(graph.outputs.values())
     return [Subgraph.of([node], returned) for node in graph.nodes]
 
 
-def plan_of(graph, chip=CHIP, **options):
-    plan = build_plan(graph, singly(graph), Lowering(chip), Options(**options), Log())
+def plan_of(graph, chip=CHIP, subgraphs=None, **options):
+    plan = build_plan(graph, subgraphs or singly(graph), Lowering(chip), Options(**options), Log())
     check_plan(plan)
     return plan
 

@@ -74,13 +74,18 @@ def test_a_control_edge_holds_through_a_view():
 
 
 def test_a_partitioner_chooses_streams_and_cores():
-    def partition(graph, *_):
-        return [replace(subgraph, stream=i % 2, cores=3) for i, subgraph in enumerate(singly(graph))]
-
-    plan = compile_graph(residual(shape=(512, 4096)), CHIP, Options(partition=partition))
+    graph = residual(shape=(512, 4096))
+    plan = plan_of(graph, subgraphs=[replace(each, stream=i % 2, cores=3) for i, each in enumerate(singly(graph))])
     assert [task.stream for task in plan.kernel_tasks] == [0, 1, 0, 1]
     assert {len(task.vector_cores) for task in kernels(run_plan(plan))} == {3}
-    assert plan.options["partition"] == "partition"
+
+
+@pytest.mark.parametrize("seed", [8, 32, 104, 120])
+def test_a_write_in_place_is_seen_by_later_nodes_of_a_joined_kernel(seed):
+    graph, x, expected = random_graph(seed, size=4 if seed < 100 else 40)
+    outputs = run_plan(compile_graph(graph, CHIP, Options(partition="cost")), inputs={"x": x}).outputs
+    for name, value in expected.items():
+        np.testing.assert_allclose(outputs[name], value, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -88,8 +93,9 @@ def test_a_partitioner_chooses_streams_and_cores():
     [(lambda s: s[:-1], "leaves out"), (lambda s: s[::-1], "before"), (lambda s: s + s[:1], "twice")],
 )
 def test_a_faulty_partitioner_is_named(edit, message):
+    graph = residual()
     with pytest.raises(PlanError, match=message):
-        compile_graph(residual(), CHIP, Options(partition=lambda graph, *_: edit(singly(graph))))
+        plan_of(graph, subgraphs=edit(singly(graph)))
 
 
 @pytest.mark.parametrize("wrong", [{"streams": 0}, {"streams": 65}, {"opt_level": 2}, {"partition": "costs"}])
