@@ -12,6 +12,7 @@ from compiler.passes.fusions.activations import fuse_gelu, fuse_silu, fuse_swigl
 from compiler.passes.fusions.attention import fuse_attention
 from compiler.passes.fusions.bias import fuse_bias
 from compiler.passes.fusions.convolution import fuse_batch_norm, fuse_padding
+from compiler.passes.fusions.exported import orient_weights, restore_exported_ops
 from compiler.passes.fusions.matmul_transpose import fold_transposes
 from compiler.passes.fusions.norms import fuse_add_norm, fuse_layer_norm, fuse_rms_norm
 from compiler.passes.fusions.rotary import fuse_rotary
@@ -54,6 +55,9 @@ PIPELINE = (
     Pass("cse", "Merge equal constants and equal nodes", eliminate_common_subexpressions),
     _fusion("attention_fusion", "Recognise attention, where the chip has the kernel", fuse_attention),
     _fusion("rope_fusion", "Recognise rotary position embedding", fuse_rotary),
+    _fusion(
+        "export_fusion", "Rejoin the scales, splits and GroupNorms that exporters take apart", restore_exported_ops
+    ),
     _fusion("pad_fusion", "Fold zero padding into a convolution", fuse_padding),
     _fusion(
         "conv_bn_fusion",
@@ -79,6 +83,7 @@ PIPELINE = (
     ),
     _fusion("sibling_conv_fusion", "Merge any convolutions that read one tensor", fuse_conv_siblings, on=False),
     _fusion("sibling_matmul_fusion", "Merge matmuls that read one tensor", fuse_matmul_siblings, on=False),
+    Pass("weight_orientation", "Store a Linear's weight as [N, K], as PyTorch does", orient_weights),
     Pass("aipp", "Feed 8-bit pixels to the first convolution, given --aipp", take_pixels, level=1),
     _required("precision", "Choose dtypes by --precision and insert casts", lower_precision),
     Pass("cast_removal", "Remove the casts that the choice of dtypes made needless", simplify),

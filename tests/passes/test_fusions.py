@@ -210,6 +210,23 @@ def test_other_siblings_merge_only_when_asked(op):
     assert counts(checked_plan(b, enable_passes=(f"sibling_{op.lower()}_fusion",)))[op] == 1
 
 
+def test_what_exporters_take_apart_is_rejoined():
+    b, x = start(2, 6, 4, 4)
+    rows = b.op("Reshape", x, shape=(2, 3, 32))
+    normed = b.op("GroupNorm", rows, np.ones(3, np.float32), np.zeros(3, np.float32), groups=3)
+    y = b.op("Reshape", normed, shape=x.shape) * b.weight((6, 1, 1), "fp32") + b.weight((6, 1, 1), "fp32")
+    second, first = (b.op("Slice", y, starts=(0, start, 0, 0), sizes=(2, 3, 4, 4)) for start in (3, 0))
+    b.output((first * 0.5) @ (second * 3))
+    assert ops(checked_plan(b)) == ["GroupNorm", "Split", "MatMul", "Mul"]
+
+
+def test_a_linear_weight_is_stored_with_k_last():
+    b, x = start(2, 3, 4)
+    b.output(x @ b.weight((4, 5), "fp32"))
+    (product,) = nodes(checked_plan(b), "MatMul")
+    assert (product.input(1).shape, product.attributes["transpose_b"]) == ((5, 4), True)
+
+
 def test_stream_labels_and_control_edges_stop_a_fusion():
     b, x = start(4, 8)
     y = b.input("y", x.shape, "fp32")
