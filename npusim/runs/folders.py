@@ -1,7 +1,9 @@
 """Folders that npusim makes. A JSON file marks each as ours, and no other folder is ever written into."""
 
 import os
+import re
 import shutil
+import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -85,10 +87,10 @@ def write_folder(folder: PathLike, kind: str, files: Mapping[str, bytes], stale:
 
 
 def folder_name(*parts: str) -> str:
-    """A name that is safe on every file system."""
-    return "".join(letter if letter.isalnum() or letter in "._-" else "_" for letter in "-".join(parts))[:60].lstrip(
-        "."
-    )
+    """A name that this file system takes, and that stays inside its parent."""
+    encoding = sys.getfilesystemencoding()
+    name = "-".join(parts).encode(encoding, "replace").decode(encoding)
+    return re.sub(r"[^\w.-]", "_", name)[:60].lstrip(".")
 
 
 def _marker_in(folder: Path, kind: str) -> dict[str, Any] | None:

@@ -54,7 +54,8 @@ class Sweep:
     def wait_until(self, condition):
         deadline = time.monotonic() + 120
         while not condition():
-            assert self.process.poll() is None and time.monotonic() < deadline
+            assert self.process.poll() is None, self.process.stderr.read()
+            assert time.monotonic() < deadline
             time.sleep(0.005)
 
     def end(self):
