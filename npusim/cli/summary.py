@@ -15,6 +15,7 @@ from npusim.runs.summary import causes_us
 from npusim.units import duration, size
 
 _MOST_CAUSES = 5
+_MOST_LAYERS = 3
 
 
 def print_summary(result: Result, folder: Path, top: int) -> None:
@@ -46,7 +47,12 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
             ("tokens", summary["tokens_per_s"]) if label != "Latency" else ("samples", summary["samples_per_s"])
         )
         dram_gb_s = summary["dram_bytes"] / summary["latency_us"] / 1e3
-        yield "Throughput", f"{rate or 0:,.1f} {unit}/s", f", {summary['cube_utilisation']:.1%} of the Cube's peak"
+        yield "Throughput", f"{rate or 0:,.1f} {unit}/s", ""
+        if summary["macs"]:
+            busy = f", and it is busy {summary['cube_busy_share']:.1%} of the time"
+            padding = 1 - summary["macs"] / max(summary["macs"], summary["issued_macs"])
+            padded = f"; {padding:.0%} of its MACs are padding" if padding >= 0.005 else ""
+            yield "Cube", f"{summary['cube_utilisation']:.1%} of its peak", f" is useful work{busy}{padded}"
         yield (
             "DRAM traffic",
             size(summary["dram_bytes"]),
@@ -55,13 +61,17 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
     yield "Memory", size(summary["peak_memory_bytes"]), f": {memory_parts(summary)}".removesuffix(": ")
     if not summary["fits"]:
         yield "", "Does not fit", f" in the chip's {size(result.chip['dram']['usable_bytes'])}"
-    if total_us := sum((causes := causes_us(result.rows("kernels"))).values()):
+    if total_us := sum((causes := result.attribution).values()):
         shares = [
             f"{cause} {us / total_us:.0%}"
             for cause, us in Counter(causes).most_common(_MOST_CAUSES)
             if us >= total_us / 200
         ]
-        yield "Kernel time", shares[0], "".join(f", {share}" for share in shares[1:])
+        yield "Critical path", shares[0], "".join(f", {share}" for share in shares[1:])
+        slowest = sorted(result.rows("layers"), key=lambda row: -row["critical_us"])[:_MOST_LAYERS]
+        shares = [f"{printable(shortened(row['layer'], 40))} {row['critical_us'] / total_us:.1%}" for row in slowest]
+        if len(shares) > 1:
+            yield "Slowest layers", shares[0], "".join(f", {share}" for share in shares[1:])
     if summary["aicpu_kernel_count"]:
         types = Counter(row["type"] for row in result.rows("kernels") if row["engine"] == "AI_CPU")
         listed = ", ".join(f"{count} {name}" for name, count in types.most_common())

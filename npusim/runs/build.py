@@ -6,6 +6,8 @@ from typing import Any
 
 from compiler.plan.plan import Plan
 from compiler.target import Chip
+from npusim.analysis import attribution
+from npusim.analysis.path import critical_path
 from npusim.device.timeline import Timeline
 from npusim.encoding import plain
 from npusim.runs import activity, memory
@@ -26,12 +28,14 @@ def result_of(
     options: Mapping[str, Any] | None = None,
     source: Mapping[str, Any] | None = None,
 ) -> Result:
-    """Only the kernel table is made at once, so a caller that wants figures alone pays for no other."""
+    """Only the tables behind the summary are made at once, so a caller that wants figures alone pays for no other."""
     if plan is None:  # a live device goes on appending to its timeline
         timeline = Timeline(
             list(timeline.host), [task for task, _, _ in activity.finished(timeline)], list(timeline.bandwidth)
         )
     kernels = kernel_rows(timeline, chip, plan)
+    tasks, host = activity.task_rows(timeline), activity.host_rows(timeline)
+    path = critical_path(kernels, tasks, host)
 
     @cache
     def tensors() -> list[Row]:
@@ -39,8 +43,10 @@ def result_of(
 
     tables: dict[str, Callable[[], list[Row]]] = {
         "kernels": lambda: kernels,
-        "tasks": lambda: activity.task_rows(timeline),
-        "host": lambda: activity.host_rows(timeline),
+        "layers": lambda: attribution.layer_rows(path, kernels, chip.cores.cube),
+        "critical_path": lambda: attribution.path_rows(path, kernels),
+        "tasks": lambda: tasks,
+        "host": lambda: host,
         "pipes": lambda: activity.pipe_rows(timeline),
         "instructions": lambda: activity.instruction_rows(timeline),
         "bandwidth": lambda: activity.bandwidth_rows(timeline),
@@ -48,7 +54,8 @@ def result_of(
         "tensors": tensors,
     }
     record = {
-        "summary": summarise(name, chip, timeline, kernels, plan, simulation_events),
+        "summary": summarise(name, chip, timeline, kernels, plan, simulation_events)
+        | attribution.figures(path, kernels, chip.cores.cube),
         "source": source or {},
         "options": {**(plan.options if plan else {}), **(options or {})},
         "chip": chip,

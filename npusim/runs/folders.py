@@ -16,7 +16,7 @@ from npusim import __version__
 from npusim.encoding import json_bytes
 
 FORMAT_VERSION = 1
-KINDS = ("run", "suite", "sweep")
+KINDS = ("run", "suite", "sweep", "export", "calibration")
 
 
 def marker(kind: str, content: Mapping[str, Any]) -> bytes:

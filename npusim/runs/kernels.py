@@ -46,7 +46,7 @@ def kernel_rows(timeline: Timeline, chip: Chip, plan: Plan | None) -> list[Row]:
                 described[id(kernel)] = _of_kernel(kernel, chip)
             row.update(described[id(kernel)])
         if isinstance(record.tag, KernelTask):
-            row.update(_of_task(record.tag))
+            row.update(_of_task(record.tag), input_l2_hit_shares=list(stats.hit_shares[: len(record.tag.inputs)]))
             if nodes:
                 row.update(_of_graph(record.tag, nodes, tensors))
         rows.append(row)

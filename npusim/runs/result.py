@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from compiler.errors import FileError, OptionError, suggestion
 from compiler.files import PathLike
+from npusim.analysis.attribution import causes_of
 from npusim.runs.arrays import npz_bytes, read_npz
 from npusim.runs.folders import marker, read_marker, write_folder
 from npusim.runs.schema import TABLES, Row
@@ -45,6 +46,8 @@ class Result:
     """Figures, tables and values of one run. `npusim.simulate` and `npusim.load_run` make it."""
 
     kernels = _Table()
+    layers = _Table()
+    critical_path = _Table()
     tasks = _Table()
     host = _Table()
     pipes = _Table()
@@ -66,6 +69,7 @@ class Result:
         self.warnings: list[str] = record["warnings"]
         self.decisions: list[Row] = record["decisions"]
         self.elided: list[Row] = record["elided"]
+        self.advice: dict[str, Any] | None = record.get("advice")
         self.outputs: dict[str, np.ndarray[Any, Any]] = _Outputs(outputs or {})
         self._make_rows = make_rows
         self._rows: dict[str, list[Row]] = {}
@@ -79,6 +83,11 @@ class Result:
     def end_to_end_us(self) -> float:
         """With the host's work and the copies in and out."""
         return self.summary["end_to_end_us"]
+
+    @property
+    def attribution(self) -> dict[str, float]:
+        """The latency in microseconds by cause, the largest first."""
+        return causes_of(self.summary)
 
     def rows(self, table: str) -> list[Row]:
         """A table as dicts, which needs no pandas."""
@@ -108,7 +117,7 @@ def run_files(result: Result) -> dict[str, bytes]:
     from npusim.runs.parquet import parquet_bytes
     from npusim.traces.chrome import chrome_trace
 
-    files = {"run.json": marker("run", {key: getattr(result, key) for key in _RECORD})}
+    files = {"run.json": marker("run", {key: getattr(result, key) for key in (*_RECORD, "advice")})}
     files |= {f"{name}.parquet": parquet_bytes(result.rows(name), columns) for name, columns in TABLES.items()}
     files["trace.json"] = chrome_trace(result)
     if result.outputs:

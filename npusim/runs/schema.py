@@ -10,6 +10,8 @@ Columns = dict[str, Any]
 """Column names with their types: bool, int, float, str, or a list that holds one of these, such as `[[int]]`."""
 
 CAUSE_COLUMNS = {cause: f"cause_{cause}_us" for cause in CAUSES}
+PATH_COLUMNS = {**CAUSE_COLUMNS, "host": "cause_host_us"}
+"""The critical path also leads through the host."""
 PIPE_COLUMNS = {pipe: f"pipe_{pipe}_us" for pipe in Pipe}
 
 
@@ -52,12 +54,38 @@ TABLES: dict[str, Columns] = {
         "peak_macs_per_us": float,
         "dram_bytes": float,
         "l2_bytes": float,
+        "input_l2_hit_shares": [float],
         "workspace_bytes": int,
         **dict.fromkeys(CAUSE_COLUMNS.values(), float),
         **dict.fromkeys(PIPE_COLUMNS.values(), float),
         "cut_reason": str,
         "estimated_us": float,
         "estimate_terms": str,
+    },
+    "layers": {
+        "layer": str,
+        "fused_layers": [str],
+        "types": [str],
+        "kernel_count": int,
+        "kernel_us": float,
+        "critical_us": float,
+        "bound": str,
+        **dict.fromkeys(PATH_COLUMNS.values(), float),
+        "cube_busy_us": float,
+        "cube_useful_us": float,
+        "macs": float,
+        "issued_macs": float,
+        "dram_bytes": float,
+    },
+    "critical_path": {
+        "kind": str,
+        "name": str,
+        "task": int,
+        "layer": str,
+        "in_latency": bool,
+        "start_us": float,
+        "end_us": float,
+        **dict.fromkeys(PATH_COLUMNS.values(), float),
     },
     "tasks": {
         "task": int,

@@ -10,7 +10,7 @@ from npusim.device.timeline import Timeline
 from npusim.replay.validation import validate
 from npusim.runs.activity import finished
 from npusim.runs.memory import region_sizes
-from npusim.runs.schema import CAUSE_COLUMNS, Columns, Row
+from npusim.runs.schema import CAUSE_COLUMNS, PATH_COLUMNS, Columns, Row
 
 FIGURES: Columns = {
     "model": str,
@@ -25,8 +25,11 @@ FIGURES: Columns = {
     "tpot_us": float,
     "tokens_per_s": float,
     "bound": str,
+    **dict.fromkeys(PATH_COLUMNS.values(), float),
     "macs": float,
+    "issued_macs": float,
     "cube_utilisation": float,
+    "cube_busy_share": float,
     "dram_bytes": float,
     "l2_bytes": float,
     "peak_memory_bytes": int,
@@ -47,13 +50,12 @@ FIGURES: Columns = {
 def summarise(
     name: str, chip: Chip, timeline: Timeline, kernels: Sequence[Row], plan: Plan | None, simulation_events: int
 ) -> dict[str, Any]:
-    """Every one of `FIGURES`; None where it does not apply."""
+    """Every one of `FIGURES`; None where it does not apply, or comes from the critical path."""
     first_us = min((row["start_us"] for row in kernels), default=0.0)
     latency_us = max((row["start_us"] + row["duration_us"] for row in kernels), default=0.0) - first_us
     spans = [(call.start_us, call.end_us) for call in timeline.host] + [task[1:] for task in finished(timeline)]
     on_aicpu = [row["duration_us"] for row in kernels if row["engine"] == Engine.AI_CPU]
     cube_us = sum(row["macs"] / row["peak_macs_per_us"] for row in kernels if row["macs"])
-    causes = causes_us(kernels)
     summary: dict[str, Any] = dict.fromkeys(FIGURES)
     summary.update(
         model=name,
@@ -61,7 +63,6 @@ def summarise(
         overridden=list(chip.overridden),
         latency_us=latency_us,
         end_to_end_us=max(end for _, end in spans) - min(start for start, _ in spans) if spans else 0.0,
-        bound=max(causes, key=causes.__getitem__) if kernels else None,
         macs=float(sum(row["macs"] or 0 for row in kernels)),
         cube_utilisation=cube_us / latency_us if latency_us else 0.0,
         dram_bytes=float(sum(row["dram_bytes"] for row in kernels)),

@@ -8,8 +8,7 @@ import pytest
 
 import npusim
 from npusim.cli.dispatch import CALIBRATIONS, COMMANDS
-from npusim.device.timeline import CAUSES
-from npusim.runs.schema import TABLES
+from npusim.runs.schema import PATH_COLUMNS, TABLES
 from npusim.runs.summary import FIGURES
 
 MODULES = [name for name in COMMANDS if name != "calibrate"] + [f"calibrate_{name}" for name in CALIBRATIONS]
@@ -33,7 +32,7 @@ def test_every_column_is_documented_with_its_unit(repository, heading):
 
 
 def test_every_bound_is_documented(repository):
-    assert set(documented(repository, "Causes")) == set(CAUSES)
+    assert set(documented(repository, "Causes")) == set(PATH_COLUMNS)
 
 
 @pytest.mark.parametrize("module", MODULES)
