@@ -44,7 +44,6 @@ from compiler.errors import (  # noqa: E402
 
 if TYPE_CHECKING:
     from compiler.plan.file import load_plan, save_plan
-
     from npusim.api import compile, simulate
     from npusim.runs.result import Result, load_run
 
@@ -74,7 +73,7 @@ _HOMES = {
     "load_plan": "compiler.plan.file",
     "save_plan": "compiler.plan.file",
 }
-_MODULES = ("backend", "ge", "runtime", "tile", "torch")
+_MODULES = ("backend", "ge", "partition", "runtime", "tile", "torch")
 
 
 def __getattr__(name: str) -> Any:
