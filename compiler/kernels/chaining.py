@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace as replace_field
 from functools import partial
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -111,7 +112,7 @@ def _require_chain(subgraph: Subgraph, links: Sequence[Subgraph]) -> None:
         raise Refusal(f"at most {MOST_LINKS} kernels pass their tiles on in L1")
     if symbols_in([x.shape for x in operands_of(subgraph)]):
         raise Refusal("bands of rows need static shapes")
-    for link, following in zip(links, links[1:]):  # noqa: RUF007
+    for link, following in pairwise(links):
         product, result = following.nodes[0], link.outputs[0]
         if len(link.outputs) > 1 or result in subgraph.outputs or list(result.uses) != [(product, 0)]:
             raise Refusal(f"'{product.name}' is not the only reader of the tiles before it, or not as its rows")

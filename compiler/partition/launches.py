@@ -1,7 +1,7 @@
 """Where one kernel ends and the next begins in a row of stages, and how many cores each kernel starts."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from compiler.errors import OptionError
@@ -68,7 +68,7 @@ class Launches:
         while ends[-1]:
             ends.append(start_of[ends[-1]])
         ends.reverse()
-        spans = [span for start, end in zip(ends, ends[1:]) for span in self._sound(start, end)]  # noqa: RUF007
+        spans = [span for start, end in pairwise(ends) for span in self._sound(start, end)]
         return [self._launch(start, end, reasons) for start, end in spans]
 
     def _priced(self, stage: Stage, siblings: Siblings) -> _Priced:

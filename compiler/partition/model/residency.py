@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from compiler.ir import Graph, Tensor
@@ -127,4 +127,4 @@ def _written_back(entering: list[float], dirty: list[float], capacity: float) ->
         return runs * totals[-1] + totals[index] + inside
 
     before = [dirty_before(position - capacity) for position in positions]
-    return [max(0.0, float(f"{later - earlier:.2g}")) for earlier, later in zip(before, before[1:])]  # noqa: RUF007
+    return [max(0.0, float(f"{later - earlier:.2g}")) for earlier, later in pairwise(before)]

@@ -1,0 +1,26 @@
+"""Refits the shipped cost models, one for each architecture: `python -m npusim.calibration.partition.presets`."""
+
+from compiler.partition.model.file import PRESETS, write_cost_file
+from compiler.target import load_chip
+from compiler.target.names import preset, preset_names
+from npusim.calibration.partition.calibrate import default_suite, sample_suite
+from npusim.calibration.partition.fitting import fit
+from npusim.calibration.partition.sampling import aicpu_sample
+from npusim.runner import Pool
+
+PREFERRED = ("Ascend910B2", "Ascend310P3")
+
+
+def main() -> None:
+    chips = {preset(name).architecture: name for name in reversed([*PREFERRED, *preset_names()])}
+    for architecture, name in sorted(chips.items()):
+        chip = load_chip(name)
+        samples, failures = sample_suite(default_suite(), chip, Pool())
+        write_cost_file(PRESETS / f"{architecture}.toml", fit([aicpu_sample(chip), *samples.values()]), {"name": name})
+        print(f"{architecture}: fitted on {name} to {len(samples)} workloads")
+        for workload, error in failures.items():
+            print(f"  without {workload}: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""A workload's optimised graph, which can be partitioned and simulated many times."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from compiler.ir import Graph
+from compiler.kernels import Lowering, Subgraph
+from compiler.options import Log, Options
+from compiler.partition import cost
+from compiler.partition.flow import Flow
+from compiler.partition.model.coefficients import Coefficients
+from compiler.partition.model.estimate import CostModel
+from compiler.plan.binding import bind_plan
+from compiler.plan.build import build_plan
+from compiler.plan.plan import Plan
+from compiler.target import Chip
+from npusim.api import compile_with
+from npusim.device.timeline import TaskRecord
+from npusim.launch import run_plan
+from npusim.models import load_graph
+from npusim.pipeline import RUN_SETTINGS
+
+_DECIDED_HERE = ("soc", "overrides", "partition", "cost_model", "pin_cuts", "forbid_cuts", "streams", *RUN_SETTINGS)
+_OPTIONS = Options(allow_oversize=True)
+
+
+class Subject:
+    def __init__(self, graph: Graph, lowering: Lowering) -> None:
+        self.graph, self.lowering, self.chip = graph, lowering, lowering.chip
+        self.flow = Flow(graph, lowering, _OPTIONS, Log())
+
+    @staticmethod
+    def of(workload: Mapping[str, Any], chip: Chip) -> "Subject":
+        """From a suite's entry, as plain data. Its chip and its way of partitioning are set aside."""
+        options = {name: value for name, value in workload["options"].items() if name not in _DECIDED_HERE}
+        settings = {**options, "params": workload["params"], "soc": chip, "allow_oversize": True}
+        return Subject(bind_plan(compile_with(workload["model"], settings, load_graph)).graph, Lowering(chip))
+
+    def plan(self, subgraphs: Sequence[Subgraph], streams: int = 1) -> Plan:
+        return build_plan(self.graph, subgraphs, self.lowering, Options(allow_oversize=True, streams=streams), Log())
+
+    def by_cost(self, coefficients: Coefficients, moves: cost.Moves = cost.Moves.ALL) -> Plan:
+        return self.plan(cost.partition(self.flow, CostModel(self.chip, coefficients), _OPTIONS, Log(), moves))
+
+
+def simulated(plan: Plan) -> list[TaskRecord]:
+    return run_plan(plan).timeline.tasks
+
+
+def kernels_of(records: Sequence[TaskRecord]) -> list[TaskRecord]:
+    return [record for record in records if record.kind == "kernel"]
+
+
+def latency_us(records: Sequence[TaskRecord]) -> float:
+    kernels = kernels_of(records)
+    return max((each.end_us or 0 for each in kernels), default=0) - min((k.start_us or 0 for k in kernels), default=0)
