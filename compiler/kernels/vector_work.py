@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from compiler.ir import DType, Format, Node, Tensor, ceil_div, round_up
+from compiler.ir import DType, Format, Node, Tensor, round_up
 from compiler.kernels.emit import BLOCK_BYTES, work
 from compiler.kernels.program import Unit, Work
 from compiler.ops import OPS, Family, Mix
@@ -15,7 +15,7 @@ from compiler.target import Chip
 INT64_INSTRUCTIONS = 32
 """Without 64-bit arithmetic, words are split, worked on in halves with a carry, and joined."""
 REFINEMENT_INSTRUCTIONS = 10
-"""A Taylor or Newton step that takes an approximate exponential or quotient to fp32. A sigmoid needs it even in fp16."""
+"""A Taylor or Newton step that takes an exponential or quotient to fp32. A sigmoid needs it even in fp16."""
 ROUND_TRIP_OPERATIONS = 8
 """The scalar unit waits for the Vector unit, reads a value from UB, and issues an instruction with it."""
 SHORT_RUN_BYTES = 256

@@ -54,6 +54,8 @@ NOISE = 0.1
 """Log errors beyond this count less than in proportion, so that slow fallback paths do not drag the fit."""
 PRIOR_WEIGHT = 0.15
 """The pull towards the starting value, per e-fold; it decides only what the data leaves open."""
+LEAST_WEIGHT = 100
+"""However few the cases, together they weigh as much against that pull as this many."""
 UNDETERMINED_SPREAD = 0.35
 """A parameter is undetermined if the data alone leaves its logarithm this uncertain."""
 ROUNDS = 4
@@ -109,7 +111,7 @@ class _Problem:
         weights = np.array(
             [sizes[case.source, case.group] ** -0.5 * (1 + 3 * (case.group == WHOLE_MODELS)) for case in cases]
         )
-        self.weights = weights / weights.mean()
+        self.weights = weights / weights.sum() * max(len(cases), LEAST_WEIGHT)
 
     def timing(self, point: Array) -> Timing:
         return replace(self.base, **dict(zip(BOUNDS, np.exp(point).tolist())))

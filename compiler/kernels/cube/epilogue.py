@@ -14,6 +14,8 @@ from compiler.ops import OPS, Family, Trait
 from compiler.target import Chip
 
 FLAG = ((Unit.CROSS_CORE_FLAG, 1.0),)
+MOST_CHUNK_ELEMENTS = 16384
+"""A tile passes through UB in chunks, so that draining it, working on it and storing it overlap."""
 
 
 def in_fixpipe(node: Node) -> bool:
@@ -68,6 +70,7 @@ class Epilogue:
         tile_bytes, kept = self.result.dtype.bits / 8, self.result.dtype.nbytes(self.kept_pixels * tiling.n)
         element_bytes = 2 * (sum(per_element) + tile_bytes) + self.work.temporary_bytes / self.elements
         self.chunk = min(ceil_div(tile, self.lanes), int((spare_ub - kept - BLOCK_BYTES) / element_bytes))
+        self.chunk = min(self.chunk, MOST_CHUNK_ELEMENTS)
         if self.chunk < 16:
             raise too_small(self.chip, "ub_bytes", math.ceil(kept + 16 * element_bytes + BLOCK_BYTES))
         ring = 0 if self.chip.features.l0c_to_ub else self.result.dtype.nbytes(tile)

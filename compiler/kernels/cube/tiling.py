@@ -98,8 +98,9 @@ def _candidates(product: Product, chip: Chip, cores: int, whole_rows: bool) -> I
             cube = m * n * k / (256 * product.depth) + steps * STEP_OVERHEAD_CYCLES / 2
             feed = k * (m * feed_a + n * feed_b) + steps * STEP_OVERHEAD_CYCLES
             drain = m * n / core.l0c_elements_per_cycle
+            store = max(drain, 2 * m * n / core.store_port_bytes_per_cycle)
             overlaps = chip.features.fixpipe or 2 * m * n <= accumulators
-            pace = max(cube + (0 if overlaps else drain), feed, drain, loaded * k / port) + TILE_OVERHEAD_CYCLES
+            pace = max(cube + (0 if overlaps else drain), feed, store, loaded * k / port) + TILE_OVERHEAD_CYCLES
             # Moving less breaks ties, since the rates above are the best case.
-            cycles = waves * (pace + 0.1 * loaded * k / port) + (a_bytes + b_bytes) * k_l1 / port + drain
+            cycles = waves * (pace + 0.1 * loaded * k / port) + (a_bytes + b_bytes) * k_l1 / port + store
             yield cycles, Tiling(m, n, k_l0, k_l1, resident, strip)
