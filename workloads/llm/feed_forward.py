@@ -29,8 +29,8 @@ def mixture_of_experts(x: Handle, model: Architecture, experts: Experts, weights
             shares = shares / apply("ReduceSum", shares, axes=-1, keepdims=True)
         keys = chosen.reshape(slots).to("fp16")  # every chip sorts fp16, which holds 2,048 experts exactly
         _, order = apply("Sort", keys, axis=0, indices_dtype="int32")
-        hits = apply("Equal", np.arange(experts.count, dtype=np.float16)[:, None], keys)
-        group_sizes = apply("ReduceSum", hits.to("int32"), axes=1)
+        hits = apply("Equal", keys[:, None], np.arange(experts.count, dtype=np.float16))
+        group_sizes = apply("ReduceSum", hits.to("int32"), axes=0)
         numbers = builder.const(np.arange(int(slots), dtype=np.int32))[:slots]
         places = apply("ScatterUpdate", builder.const(np.zeros(int(slots), np.int32))[:slots], order, numbers)
         token_of_slot = builder.const(np.arange(int(slots), dtype=np.int32) // experts.active)

@@ -110,7 +110,7 @@ class Builder:
             for item in operands
         ]
         tensors = [None if item is None else self._tensor(item, "An input") for item in handles]
-        attributes = resolve_attributes(definition, given, [tensor and tensor.type for tensor in tensors])
+        attributes = resolve_attributes(definition, given, [tensor.type if tensor else None for tensor in tensors])
         name = self._take_name(node_name, op)
         mutates = Trait.MUTATES in definition.traits
         if mutates:
