@@ -158,6 +158,8 @@ def _cube_moves(tile: Shape, axis: int, longest: int) -> Iterator[Shape]:
     for size in _sizes(16, min(longest, 512)):
         for times in (1, 2, 4, 8) if axis == 1 else (1, 2):
             yield (*tile[: 2 * axis], size, size * times, *tile[2 * axis + 2 :])
+    for size in range(48, min(longest, 256), 16) if axis != 1 else ():  # these can share the work out more evenly
+        yield (*tile[: 2 * axis], size, size, *tile[2 * axis + 2 :])
     for other in range(3):
         if other != axis and tile[2 * other] % 32 == 0:
             yield tuple(

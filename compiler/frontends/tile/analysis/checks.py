@@ -17,7 +17,7 @@ from compiler.frontends.tile.statements import Parameter, Trace
 MOST_PAIRS = 100_000
 """Of a tensor's reads and writes; with more, only the order within it goes unchecked."""
 _OUTPUT_NAME = re.compile(r"(^|_)(out|output|result|dst)s?\d*(_|$)", re.IGNORECASE)
-_HOW_TO_WRITE = "Write it with `{0}[:] = ...` or assemble; `{0} = ...` only renames, and a view is a copy."
+_HOW_TO_WRITE = "Write it with `{0}[:] = ...` or assemble; `{0} = ...` only renames."
 
 
 class Roles(NamedTuple):
@@ -39,6 +39,8 @@ def check(trace: Trace, flow: Dataflow, rebound: Mapping[str, Place]) -> Roles:
         reads = [access for access in accesses if not access.writes]
         if not (storage.parameter or storage.is_declared) and len(writes) < 2:
             continue
+        if not reads and not storage.parameter:
+            checker.lost_write(writes)
         with checker.trying(storage):
             checker.parallel_writes(storage, writes)
         if x := storage.parameter:
@@ -73,6 +75,15 @@ class _Checker:
             yield
         except TooIntricate:
             self.warnings.append(f"{storage.place}: the accesses to '{storage.name}' are too irregular to check.")
+
+    def lost_write(self, writes: Sequence[Access]) -> None:
+        """A window of a parameter becomes a copy when it is written to. If nothing reads that, the write is lost."""
+        if (node := writes[0].node) and node.operation.op == "TensorMove" and not writes[0].storage.is_declared:
+            for x in self.flow.accesses:
+                if x.node is node and not x.writes and (source := x.storage.parameter):
+                    message = f"'{source.name}' is never written by this: a view or a reshape is a copy."
+                    remedy = f"Assemble into '{source.name}' itself, or reshape it with inplace=True."
+                    raise KernelError(f"{message} {remedy}", writes[-1].place)
 
     def parallel_writes(self, storage: Storage, writes: Sequence[Access]) -> None:
         known = [] if self.flow.guessed else [access for access in writes if access.is_known]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -99,6 +99,13 @@ class Access:
     def is_known(self) -> bool:
         """Its addresses do not depend on data."""
         return not isinstance(self.variable.base, Interval)
+
+    @property
+    def window(self) -> Hashable:
+        """Equal for accesses to the same elements."""
+        x = self.variable
+        at = (x.base.first, *x.base.steps.items()) if isinstance(x.base, Affine) else x.base
+        return x.storage, id(at) if isinstance(at, Interval) else at, x.valid, x.strides
 
     @property
     def scope(self) -> Counters:

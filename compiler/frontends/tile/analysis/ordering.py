@@ -13,6 +13,7 @@ LOOK_BACK = 64
 @dataclass(slots=True)
 class Order:
     reads: dict[Node, list[Access]] = field(default_factory=dict)
+    """In the order of the node's operands."""
     writes: dict[Node, list[Access]] = field(default_factory=dict)
     kept: set[Storage] = field(default_factory=set)
     """What must reach global memory however the nodes are grouped."""
@@ -26,12 +27,12 @@ def order_of(flow: Dataflow) -> Order:
     order = Order(*({node: [] for node in flow.nodes} for _ in "rw"))  # type: ignore[arg-type]
     order.needs, order.serial = {node: {} for node in flow.nodes}, {node: set() for node in flow.nodes}
     carried: dict[Counter, list[tuple[Node, Node]]] = {}
+    for access in flow.accesses:
+        if access.node:
+            (order.writes if access.writes else order.reads)[access.node].append(access)
+        if access.node and access.maker:
+            order.needs[access.node][access.maker] = True
     for storage, accesses in flow.by_storage().items():
-        for access in accesses:
-            if access.node:
-                (order.writes if access.writes else order.reads)[access.node].append(access)
-            if access.node and access.maker:
-                order.needs[access.node].setdefault(access.maker, True)
         in_memory = [access for access in accesses if not access.maker]
         if storage.parameter or not all(access.writes for access in in_memory):
             order.kept.add(storage)

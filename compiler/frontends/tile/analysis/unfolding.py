@@ -106,9 +106,7 @@ class _Unfolder(RangeWalker):
         part = target._replace(shape=x.shape, valid=x.valid, base=_address(target, offsets))
         if node:
             self._access(part, node, axes, write.place, writes=True).parallel = write.parallel
-        for number, other in self.variables.items():
-            if other.storage is target.storage and other.maker and other.seen_at is None:
-                self.variables[number] = other._replace(maker=None)
+        self._forget_maker(target.storage)
         if write.offsets is None and x.shape == target.shape:
             valid = target.valid if target.storage.parameter else x.valid
             self.variables[write.target] = target._replace(valid=valid, maker=node, axes=axes)
@@ -124,7 +122,13 @@ class _Unfolder(RangeWalker):
             )
             rows = target._replace(shape=x.shape, valid=x.valid, base=Interval(), strides=apart)
             self._access(rows, node, tuple(range(len(x.shape))), write.place, writes=True)
-        self.variables[write.target] = target._replace(maker=None)
+        self._forget_maker(target.storage)
+
+    def _forget_maker(self, storage: Storage) -> None:
+        """After a write, no name for this memory stands for one node's result any more."""
+        for number in self.written & self.variables.keys():
+            if (x := self.variables[number]).storage is storage:
+                self.variables[number] = x._replace(maker=None)
 
     def _define(self, number: int, x: Variable, place: Place) -> None:
         """A window that the kernel writes to is a copy."""

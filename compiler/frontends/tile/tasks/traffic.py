@@ -38,7 +38,7 @@ class Operands:
         return sum(nbytes * min(count, BODIES_IN_FLIGHT) for (_, nbytes), count in copies.items())
 
     def accesses(self, groups: Sequence[Group], order: Order, workspace_bytes: int, cubes: int) -> tuple[Access, ...]:
-        """What is read again has meanwhile had to share L2 with about as much of other operands."""
+        """Between two reads of the same bytes, the other operands pass through L2 at their mean rate."""
         by_place = {place: x.dtype.nbytes(math.prod(x.shape)) for x, place in zip(self.parameters, self.places)}
         sizes = [*(by_place[place] for place in range(self.workspace)), workspace_bytes]
         read, written = [0] * len(sizes), [0] * len(sizes)
@@ -47,12 +47,13 @@ class Operands:
             members = set(group.nodes)
             for x in group.stores:
                 written[self.operand(x)] += _bytes(x) * math.prod(c.count for c in x.counters)
-            for x in (x for node in group.nodes for x in order.reads[node] if x.maker not in members):
+            loads = {x.window: x for node in group.nodes for x in order.reads[node] if x.maker not in members}
+            for x in loads.values():
                 operand, (distinct, total, window) = self.operand(x), _reuse(x, cubes)
                 fresh = min(distinct, sizes[operand] - read[operand]) if operand in self._inputs else 0
                 read[operand] += fresh
                 again[operand][2 * sizes[operand]] += distinct - fresh
-                again[operand][2 * window] += total - distinct
+                again[operand][window + (sum(sizes) - sizes[operand]) * window // total] += total - distinct
         return tuple(
             Access(
                 read[operand],

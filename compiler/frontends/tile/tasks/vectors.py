@@ -122,7 +122,7 @@ class VectorGroup:
                     lives[x.maker][2] = step
                     continue
                 fetches = node.operation.op == "Gather" and position == 0
-                key = x.storage, str(x.variable.base), extents
+                key = x.window, extents, fetches and node
                 loads[key] = _fetched(x, space, self.operand) if fetches else part(x, extents, self.operand)
                 nbytes = 0 if fetches else _padded(x.variable.dtype.nbytes(extents[-1]), extents)
                 lives.setdefault(key, [nbytes, step, step])[2] = step
