@@ -44,6 +44,8 @@ from compiler.errors import (  # noqa: E402
 
 if TYPE_CHECKING:
     from compiler.plan.file import load_plan, save_plan
+    from npusim.analysis.advice import advise
+    from npusim.analysis.comparison import diff
     from npusim.api import compile, simulate
     from npusim.runs.result import Result, load_run
 
@@ -58,7 +60,9 @@ __all__ = [
     "Result",
     "ShapeError",
     "UnsupportedError",
+    "advise",
     "compile",
+    "diff",
     "load_plan",
     "load_run",
     "save_plan",
@@ -66,6 +70,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "advise": "npusim.analysis.advice",
+    "diff": "npusim.analysis.comparison",
     "compile": "npusim.api",
     "simulate": "npusim.api",
     "Result": "npusim.runs.result",

@@ -7,7 +7,7 @@ import msgspec
 
 from compiler.errors import ShapeError
 from compiler.ir import Graph
-from compiler.options import PARTITIONERS, Options
+from compiler.options import Options
 from compiler.plan.plan import Plan
 from compiler.target import Chip
 from npusim.api import compile_with, simulate
@@ -41,13 +41,9 @@ def check_settings(settings: Mapping[str, Any]) -> None:
     checked(Simulation, {name: settings[name] for name in names_of(Simulation) if name in settings})
 
 
-def recipe_of(result: Result) -> tuple[str, dict[str, Any]] | None:
-    """The model and settings that give this result's times again; None if it came from objects or a saved plan."""
-    source = dict(result.source)
-    if not (model := source.pop("model", None)) or source.pop("saved_plan", False):
-        return None
-    if result.options.get("custom_passes") or result.options.get("partition") not in PARTITIONERS:
-        return None
+def settings_of(result: Result) -> dict[str, Any]:
+    """The settings with which `run_model` gives this result's times again."""
+    source = {name: value for name, value in result.source.items() if name not in ("model", "saved_plan")}
     repeatable = {*names_of(Options), *names_of(Simulation)} - {"gears", "dump_passes", "detail"}
     options = {name: value for name, value in result.options.items() if name in repeatable}
-    return model, {"soc": msgspec.convert(result.chip, Chip), **source, **options}
+    return {"soc": msgspec.convert(result.chip, Chip), **source, **options}

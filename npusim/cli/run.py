@@ -20,10 +20,18 @@ from npusim.cli.output import RUNS_FOLDER, print_json, warn
 @click.option("--inputs", metavar="FILE.npz", help="Compute values from these inputs.")
 @click.option("--detail", metavar="GLOB", multiple=True, help="Trace every instruction of these kernels. Repeatable.")
 @options.inspection_options
+@click.option("--advise", is_flag=True, help="Simulate likely improvements, and rank them by their gain.")
 @click.option("--top", type=click.IntRange(0), metavar="N", default=10, show_default=True, help="Kernels to list.")
 @options.json_option
 def command(
-    model: str | None, atc_model: str | None, out: Path | None, explain: bool, top: int, as_json: bool, **rest: Any
+    model: str | None,
+    atc_model: str | None,
+    out: Path | None,
+    explain: bool,
+    advise: bool,
+    top: int,
+    as_json: bool,
+    **rest: Any,
 ) -> None:
     """Compile MODEL, simulate it, print a summary and write a run folder.
 
@@ -36,6 +44,10 @@ def command(
     if out:
         check_writable(out, "run")
     plan, result = run_model(model, options.settings_of(rest))
+    if advise:
+        from npusim.analysis import advice
+
+        advice.advise(result)
     folder = result.save(out or Path(RUNS_FOLDER, folder_name(result.summary["model"], result.summary["soc"])))
     for warning in result.warnings:
         warn(warning)
@@ -45,7 +57,8 @@ def command(
 
         explanation = explained(plan)
     if as_json:
-        extras = {"explanation": explanation} if explain else {}
+        extras: dict[str, Any] = {"explanation": explanation} if explain else {}
+        extras |= {"advice": result.advice} if advise else {}
         print_json(
             {**result.summary, "out": folder, "warnings": result.warnings, "kernels": result.rows("kernels"), **extras}
         )

@@ -9,6 +9,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from npusim.cli.advice import print_advice
 from npusim.cli.output import console, memory_parts, printable, shortened, table
 from npusim.runs.result import Result
 from npusim.runs.summary import causes_us
@@ -32,6 +33,8 @@ def print_summary(result: Result, folder: Path, top: int) -> None:
     if top and summary["kernel_count"]:
         terminal.print()
         terminal.print(_top_kernels(result, top, terminal.width))
+    if result.advice:
+        print_advice(result.advice)
     terminal.print(f"\nWrote {folder}. Open its trace.json in Perfetto, or make a report:", soft_wrap=True)
     terminal.print(f"  npusim export {folder} --format html -o report.html", style="dim", soft_wrap=True)
 

@@ -4,7 +4,7 @@ import onnx.parser
 import pytest
 
 import npusim
-from npusim.pipeline import recipe_of, run_model
+from npusim.pipeline import run_model, settings_of
 from npusim.runs.schema import CAUSE_COLUMNS
 
 
@@ -88,6 +88,7 @@ def test_language_models_report_token_times(phase, key, tokens):
 def test_a_saved_run_knows_how_to_repeat_itself(tmp_path):
     settings = {"soc": "310P3", "overrides": {"cores.cube": 4}, "params": {"m": "1~512"}, "launch": "eager"}
     _, result = run_model("gemm", settings | {"run_shapes": {"a": (48, 4096)}, "disable_passes": ["cse"]})
-    _, again = run_model(*recipe_of(npusim.load_run(result.save(tmp_path))))
+    loaded = npusim.load_run(result.save(tmp_path))
+    _, again = run_model(loaded.source["model"], settings_of(loaded))
     assert (again.summary, again.options) == (result.summary, result.options)
     assert result.summary["overridden"] == ["cores.cube"] and result.summary["macs"] == 48 * 4096**2

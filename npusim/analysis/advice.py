@@ -1,0 +1,129 @@
+"""What to change, ranked by a gain that was measured: each change is compiled and simulated."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from compiler.errors import Error, OptionError
+from compiler.ir import Graph
+from npusim.analysis.trials import Trial, listed, trials_for
+from npusim.models import load_graph, model_file, workload_name
+from npusim.pipeline import run_model, settings_of
+from npusim.runs.result import Result
+from npusim.runs.schema import Row
+from npusim.units import duration
+
+LEAST_GAIN_PERCENT = 1.0
+_IDENTITY = ("macs", "weights_bytes", "batch")
+"""Figures that differ if the model is no longer the one that ran."""
+_NOT_TRIED = "No change could be simulated"
+
+
+class _NothingToChange(Exception):
+    pass
+
+
+def advise(result: Result, model: Any = None) -> dict[str, Any]:
+    """Try changes to the options, the model and the chip, and rank them by the time that each saves.
+
+    Returns `suggestions`, the trials with `no_gain`, and `notes`, and keeps them as `result.advice`. `model` is needed
+    if it was an object, or its file has moved.
+    """
+    if not isinstance(result, Result):
+        raise OptionError("advise takes a Result, from npusim.simulate or npusim.load_run.")
+    notes: list[str] = []
+    outcomes: list[Row] = []
+    try:
+        outcomes = _Bench(result, _model_of(result, model), notes).outcomes()
+    except Error as error:
+        notes.append(f"{_NOT_TRIED}. {error}")
+    outcomes.sort(key=lambda outcome: -outcome["gain_percent"])
+    result.advice = {
+        "suggestions": [outcome for outcome in outcomes if outcome["gain_percent"] >= LEAST_GAIN_PERCENT],
+        "no_gain": [outcome for outcome in outcomes if outcome["gain_percent"] < LEAST_GAIN_PERCENT],
+        "notes": notes,
+    }
+    return result.advice
+
+
+def _model_of(result: Result, given: Any) -> Any:
+    model = result.source.get("model") if given is None else given
+    if given is None and result.source.get("saved_plan"):
+        raise OptionError("This run came from a saved plan, which cannot be compiled again. Run the model itself.")
+    if model is None:
+        raise OptionError("The model was a Python object. Call npusim.advise(result, model) before saving the run.")
+    if given is None and not workload_name(model) and not os.path.exists(model):
+        raise OptionError(f"The model is no longer at '{model}'. Put it back, or run it again with --advise.")
+    path = model_file(model)
+    return str(path) if path else workload_name(model) or model
+
+
+class _Bench:
+    """Trials are compared with the model as it runs now, at fast fidelity."""
+
+    def __init__(self, result: Result, model: Any, notes: list[str]) -> None:
+        self.model, self.notes = model, notes
+        self.settings = settings_of(result) | {"fidelity": "fast"}
+        self._graphs: dict[str, Graph] = {}
+        self.baseline = self._run({})
+        if any(not math.isclose(self.baseline.summary[key] or 0, result.summary[key] or 0) for key in _IDENTITY):
+            raise OptionError("The model has changed since this run. Run it again.")
+        if not math.isclose(now_us := self.baseline.latency_us, result.latency_us, rel_tol=1e-3):
+            cause = "at fast fidelity" if result.options["fidelity"] == "exact" else "now; npusim or a file has changed"
+            notes.append(f"Gains count from {duration(now_us)}, which the unchanged model takes {cause}.")
+
+    def outcomes(self) -> list[Row]:
+        outcomes: dict[str, Row] = {}
+        graph = next(iter(self._graphs.values()))
+        for trial in trials_for(self.baseline, graph, self.model, self.settings) if self.baseline.latency_us else ():
+            if trial.kind in outcomes:  # an earlier form of it has worked
+                continue
+            try:
+                outcomes[trial.kind] = self._outcome(trial)
+            except _NothingToChange:
+                continue
+            except Error as error:
+                self.notes.append(f"Not possible: {trial.title[0].lower()}{trial.title[1:]}. {error}")
+        self._note_the_aicpu(list(outcomes.values()))
+        return list(outcomes.values())
+
+    def _run(self, changed: Mapping[str, Any], trial: Trial | None = None) -> Result:
+        def load(model: Any, params: Mapping[str, Any], shapes: Any, _example_inputs: None) -> Graph:
+            if (key := repr((params, shapes))) not in self._graphs:
+                self._graphs[key] = load_graph(model, params, shapes)
+            graph = trial.rewrite(self._graphs[key]) if trial and trial.rewrite else self._graphs[key]
+            if graph is None:
+                raise _NothingToChange
+            return graph
+
+        return run_model(self.model, {**self.settings, **changed}, load)[1]
+
+    def _outcome(self, trial: Trial) -> Row:
+        before, after = self.baseline.summary, self._run(trial.settings, trial).summary
+        if trial.kind.startswith("aicpu") and after["aicpu_kernel_count"] >= before["aicpu_kernel_count"]:
+            raise _NothingToChange
+        samples, caveat = after["batch"] / before["batch"], trial.caveat
+        if trial.kind == "batch":
+            if samples == 1 or not math.isclose(after["macs"], samples * before["macs"], rel_tol=0.05):
+                raise _NothingToChange  # the first axis is no batch
+            caveat = f"The gain is for each sample: a run then takes {duration(after['latency_us'])}."
+        if before["fits"] and not after["fits"]:
+            caveat = f"{caveat} It no longer fits in the chip's memory.".strip()
+        return {
+            **{key: getattr(trial, key) for key in ("kind", "changes", "title", "how")},
+            "caveat": caveat,
+            "latency_us": after["latency_us"],
+            "gain_percent": 100 * (1 - after["latency_us"] / samples / before["latency_us"]),
+            "bound": after["bound"],
+            "aicpu_kernel_count": after["aicpu_kernel_count"],
+        }
+
+    def _note_the_aicpu(self, outcomes: list[Row]) -> None:
+        rows = [row for row in self.baseline.rows("kernels") if row["engine"] == "AI_CPU"]
+        if rows and all(outcome["aicpu_kernel_count"] >= len(rows) for outcome in outcomes):
+            names = listed([f"{row['name']} ({row['type']})" for row in rows])
+            self.notes.append(
+                f"No dtype or k takes {names} off the AICPU, where {duration(self.baseline.summary['aicpu_us'])} "
+                "are spent. Replace such an op, or move it out of the model."
+            )

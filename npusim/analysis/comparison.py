@@ -1,0 +1,119 @@
+"""What changed between two runs. Fusion may differ, so layers that share a kernel in either run are compared as one."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from compiler.errors import OptionError
+from compiler.files import PathLike
+from compiler.target.values import flattened
+from npusim.analysis.attribution import NO_LAYER, causes_of
+from npusim.runs.result import Result, load_run
+from npusim.runs.schema import PATH_COLUMNS, Row
+
+FIGURES = ("latency_us", "end_to_end_us", "kernel_count", "aicpu_kernel_count", "dram_bytes", "peak_memory_bytes")
+NOISE_US = 1e-6
+"""Times are sums of floats, so equal work later in a run may differ by less than this."""
+
+
+def diff(a: Result | PathLike, b: Result | PathLike) -> dict[str, Any]:
+    """How run `b` differs from run `a`. Each is a Result or a run folder.
+
+    The changes of `causes`, and those of `layers`, sum to the change of the latency.
+    """
+    runs = _result(a), _result(b)
+    before, after = (run.latency_us for run in runs)
+    return {
+        **_times(before, after),
+        "change_percent": 100 * (after / before - 1) if before else None if after else 0.0,
+        "figures": [{"name": key, "a": runs[0].summary[key], "b": runs[1].summary[key]} for key in FIGURES],
+        "settings": _changed(*map(_settings, runs)),
+        "causes": _by_cause(*(run.attribution for run in runs)),
+        "layers": _by_layer(*runs),
+    }
+
+
+def is_slower(difference: Mapping[str, Any], percent: float) -> bool:
+    return bool(difference["change_us"] > difference["a_us"] * percent / 100 + NOISE_US)
+
+
+def _result(run: Result | PathLike) -> Result:
+    if not isinstance(run, Result | str | os.PathLike):
+        raise OptionError(f"diff compares two Results or run folders, not a {type(run).__name__}.")
+    return run if isinstance(run, Result) else load_run(run)
+
+
+def _times(before: float, after: float) -> Row:
+    return {"a_us": before, "b_us": after, "change_us": after - before if abs(after - before) > NOISE_US else 0.0}
+
+
+def _settings(run: Result) -> dict[str, Any]:
+    """Chip values go by the keys that --set takes."""
+    source = {key: value for key, value in run.source.items() if key not in ("model", "params")}
+    chip = {key: value for key, value in run.chip.items() if key not in ("name", "overridden")}
+    named = {"model": run.summary["model"], "soc": run.summary["soc"]}
+    return {**named, **run.source.get("params", {}), **source, **run.options, **flattened(chip)}
+
+
+def _changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Row]:
+    keys = dict.fromkeys([*before, *after])
+    return [
+        {"name": key, "a": before.get(key), "b": after.get(key)} for key in keys if before.get(key) != after.get(key)
+    ]
+
+
+def _by_cause(before: Mapping[str, float], after: Mapping[str, float]) -> list[Row]:
+    causes = (cause for cause in PATH_COLUMNS if cause in before or cause in after)
+    return _largest_first({"cause": cause, **_times(before.get(cause, 0.0), after.get(cause, 0.0))} for cause in causes)
+
+
+def _largest_first(rows: Iterable[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: -abs(row["change_us"]))
+
+
+def _by_layer(a: Result, b: Result) -> list[Row]:
+    leader = _leaders(row["layers"] for run in (a, b) for row in run.rows("kernels"))
+    groups: dict[str, tuple[list[Row], list[Row]]] = defaultdict(lambda: ([], []))
+    for side, run in enumerate((a, b)):
+        for row in run.rows("layers"):
+            groups[leader.get(row["layer"]) or row["layer"]][side].append(row)
+    return _largest_first(_of_group(*sides) for sides in groups.values())
+
+
+def _of_group(before: list[Row], after: list[Row]) -> Row:
+    rows = [row for side in (before, after) for row in sorted(side, key=lambda row: -row["kernel_us"])]
+    layers = list(dict.fromkeys([*(row["layer"] for row in rows), *(n for row in rows for n in row["fused_layers"])]))
+    causes = _by_cause(_summed_causes(before), _summed_causes(after))
+    counts = [sum(row["kernel_count"] for row in side) for side in (before, after)]
+    return {
+        "layers": layers,
+        **_times(*(float(sum(row["critical_us"] for row in side)) for side in (before, after))),
+        "a_kernel_count": counts[0],
+        "b_kernel_count": counts[1],
+        "only_in": None if all(counts) or layers == [NO_LAYER] else "a" if counts[0] else "b",
+        "changes_us": {row["cause"]: row["change_us"] for row in causes if row["change_us"]},
+    }
+
+
+def _summed_causes(rows: Iterable[Row]) -> Mapping[str, float]:
+    total: Counter[str] = Counter()
+    for row in rows:
+        total.update(causes_of(row))
+    return total
+
+
+def _leaders(fusions: Iterable[list[str]]) -> dict[str, str]:
+    """For each layer, one name that it has in common with all that it is fused with, directly or through others."""
+    parents: dict[str, str] = {}
+
+    def root(layer: str) -> str:
+        while (parent := parents.setdefault(layer, layer)) != layer:
+            parents[layer] = parents[parent]
+            layer = parents[layer]
+        return layer
+
+    for layers in fusions:
+        for layer in layers[1:]:
+            parents[root(layer)] = root(layers[0])
+    return {layer: root(layer) for layer in list(parents)}

@@ -1,0 +1,186 @@
+"""The changes that are worth simulating for a run. Whether one helps is for the simulation to say."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+from compiler.ir import DType, Graph
+from compiler.ir.dims import symbols_in
+from compiler.passes.aipp import MOST_IMAGE_CHANNELS
+from compiler.target import Chip
+from npusim.analysis.rewrites import aicpu, channels, int8
+from npusim.runs.result import Result
+from npusim.units import size
+from workloads import WORKLOADS
+
+BATCH_FACTOR = 4
+STREAMS = 4
+_MOST_NAMES = 3
+_ACCURACY = "Check the model's accuracy."
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    kind: str
+    changes: Literal["option", "model", "chip"]
+    title: str
+    how: str
+    """The flags that apply it, or else the edit to make."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    rewrite: Callable[[Graph], Graph | None] | None = None
+    caveat: str = ""
+
+
+def trials_for(result: Result, graph: Graph, model: Any, settings: Mapping[str, Any]) -> Iterator[Trial]:
+    """`graph` is the model as loaded, and `settings` give `result` again."""
+    chip, params = settings["soc"], settings.get("params", {})
+    yield from _launching(result, settings)
+    yield from _compiling(result, graph, settings)
+    yield from _off_the_aicpu(result)
+    yield from _batching(result, graph, model, settings)
+    if result.summary["macs"]:
+        yield from _quantising(graph, model, params, chip)
+        yield from _aligning(chip)
+    if result.summary["dram_bytes"]:
+        yield from _on_a_larger_chip(chip)
+
+
+def listed(names: list[str]) -> str:
+    others = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + others
+
+
+def _launching(result: Result, settings: Mapping[str, Any]) -> Iterator[Trial]:
+    tiles_on_host = any(call["name"].startswith("tile ") for call in result.rows("host"))
+    if tiles_on_host and (shapes := settings.get("run_shapes")) and not settings.get("params"):
+        static = {"launch": "graph", "input_shapes": shapes, "run_shapes": None}
+        how = f'--input-shape "{_shape_text(shapes)}"' + " --launch graph" * (settings["launch"] == "eager")
+        yield Trial("graph_mode", "option", "Compile for fixed shapes, so that one launch runs the graph", how, static)
+    elif settings["launch"] == "eager":
+        yield Trial("graph_mode", "option", "Launch the graph as a whole", "--launch graph", {"launch": "graph"})
+
+
+def _compiling(result: Result, graph: Graph, settings: Mapping[str, Any]) -> Iterator[Trial]:
+    kernels = result.rows("kernels")
+    if len(kernels) > 1 and settings["partition"] == "rules":
+        caveat = "CANN cuts by rules, so this needs kernels of your own."
+        title = "Cut kernels by predicted cost"
+        yield Trial("cost_partition", "option", title, "--partition cost", {"partition": "cost"}, caveat=caveat)
+    if len(kernels) > 2 and settings["streams"] == 1:
+        yield Trial("streams", "option", "Run branches side by side", f"--streams {STREAMS}", {"streams": STREAMS})
+    if settings["opt_level"] == 1 or settings["disable_passes"] or settings["fusion_switch_file"]:
+        defaults = {"opt_level": 3, "disable_passes": (), "fusion_switch_file": None}
+        how = "Leave out --opt-level, --disable-pass and --fusion-switch-file."
+        yield Trial("passes", "option", "Run all of the default passes", how, defaults)
+    if settings["precision"] != "fp16" and any(_is_wide(row) for row in kernels):
+        fp16 = {"precision": "fp16"}
+        yield Trial("precision", "option", "Compute in fp16", "--precision fp16", fp16, caveat=_ACCURACY)
+    if any(_is_image_convolution(*use) for x in graph.inputs.values() for use in x.uses):
+        if not settings["small_channel"]:
+            title = "Pad the image's channels to 4, not 16"
+            yield Trial("small_channel", "option", title, "--small-channel", {"small_channel": True})
+        if not settings["aipp"]:
+            caveat = "The input becomes 8-bit pixels."
+            yield Trial("aipp", "option", "Convert pixels on their way in", "--aipp", {"aipp": True}, caveat=caveat)
+
+
+def _is_wide(kernel: Mapping[str, Any]) -> bool:
+    return kernel["dtype"] == "fp32" and kernel["type"] != "Cast" and kernel["family"] != "layout"
+
+
+def _is_image_convolution(node: Any, position: int) -> bool:
+    return node.op == "Conv" and position == 0 and node.input(0).shape[1] <= MOST_IMAGE_CHANNELS
+
+
+def _off_the_aicpu(result: Result) -> Iterator[Trial]:
+    rows = [row for row in result.rows("kernels") if row["engine"] == "AI_CPU"]
+    layers = dict.fromkeys(layer for row in rows for layer in row["layers"])
+    if not layers:
+        return
+    if sorting := [layer for row in rows if row["main_op"] == "TopK" for layer in row["layers"]]:
+        how = f"In {listed(sorting)}, ask for a sorted result and a k of {aicpu.LEAST_K} or more, then slice it."
+        rewrite = partial(aicpu.with_sortable_k, layers=set(sorting))
+        yield Trial("aicpu_k", "model", "Choose a k that the AI Core takes", how, rewrite=rewrite)
+    for dtype, exact in ((DType.FP32, "16,777,216"), (DType.FP16, "2,048")):
+        yield Trial(
+            "aicpu_dtype",
+            "model",
+            f"Keep layers off the AICPU by computing in {dtype}",
+            f"Cast the inputs of {listed(list(layers))} to {dtype}, and the results back.",
+            rewrite=partial(aicpu.in_dtype, layers=layers, dtype=dtype),
+            caveat=f"{dtype} holds integers exactly up to {exact}. {_ACCURACY}",
+        )
+
+
+def _batching(result: Result, graph: Graph, model: Any, settings: Mapping[str, Any]) -> Iterator[Trial]:
+    batch, larger = result.summary["batch"], result.summary["batch"] * BATCH_FACTOR
+    if symbols_in([x.shape for x in graph.inputs.values()]):
+        return
+    title = f"Run {larger} samples at once"
+    if _takes(model, "batch"):
+        params = {**settings.get("params", {}), "batch": larger}
+        yield Trial("batch", "option", title, f"--param batch={larger}", {"params": params})
+    elif not _is_workload(model) and not hasattr(model, "graph_signature") and not _is_built(model):
+        inputs = {name: x.shape for name, x in graph.inputs.items()}
+        shapes = {name: (larger, *shape[1:]) if shape[:1] == (batch,) else shape for name, shape in inputs.items()}
+        if shapes != inputs:
+            yield Trial("batch", "option", title, f'--input-shape "{_shape_text(shapes)}"', {"input_shapes": shapes})
+
+
+def _quantising(graph: Graph, model: Any, params: Mapping[str, Any], chip: Chip) -> Iterator[Trial]:
+    if not chip.depth(DType.INT8):
+        return
+    title = "Quantise weights and activations to int8"
+    if not _takes(model, "quant"):
+        how = "Quantise the convolutions and matmuls statically, as to QDQ ONNX."
+        yield Trial("int8", "model", title, how, rewrite=partial(int8.quantised, chip=chip), caveat=_ACCURACY)
+    elif not any("Quant" in node.op for node in graph.nodes):
+        for kind, name, scheme in (("int8", title, "w8a8"), ("int4", "Quantise weights to int4", "w4a16")):
+            changed = {"params": {**params, "quant": scheme}}
+            yield Trial(kind, "model", name, f"--param quant={scheme}", changed, caveat=_ACCURACY)
+
+
+def _aligning(chip: Chip) -> Iterator[Trial]:
+    yield Trial(
+        "aligned_channels",
+        "model",
+        "Pad channels up to multiples of 16",
+        "Give the layers of other widths further channels, with weights of zero.",
+        rewrite=partial(channels.padded, chip=chip),
+        caveat="Inputs and outputs may widen too, and a norm or softmax must leave the new channels out.",
+    )
+    yield Trial(
+        "trimmed_channels",
+        "model",
+        "Trim channels down to multiples of 16",
+        f"Narrow the hidden layers that are up to {channels.MOST_TRIMMED_SHARE:.1%} over a multiple.",
+        rewrite=partial(channels.trimmed, chip=chip),
+        caveat="It needs pruning or training.",
+    )
+
+
+def _on_a_larger_chip(chip: Chip) -> Iterator[Trial]:
+    gb_s, l2_bytes = 2 * chip.dram.bandwidth_gb_s, 2 * chip.l2.size_bytes
+    for kind, title, key, value in (
+        ("dram_bandwidth", f"Double the DRAM bandwidth, to {gb_s:,.0f} GB/s", "dram.bandwidth_gb_s", gb_s),
+        ("l2_size", f"Double the L2, to {size(l2_bytes)}", "l2.size_bytes", l2_bytes),
+    ):
+        yield Trial(kind, "chip", title, f"--set {key}={value:.15g}", {"overrides": {key: value}})
+
+
+def _is_workload(model: Any) -> bool:
+    return isinstance(model, str) and (model in WORKLOADS or model.lower().endswith(".json"))
+
+
+def _is_built(model: Any) -> bool:
+    return isinstance(getattr(model, "graph", model), Graph)
+
+
+def _takes(model: Any, parameter: str) -> bool:
+    """A config.json has the parameters of a language model."""
+    return _is_workload(model) and (model not in WORKLOADS or parameter in WORKLOADS[model].defaults)
+
+
+def _shape_text(shapes: Mapping[str, Any]) -> str:
+    return ";".join(f"{name}:{','.join(map(str, shape))}" for name, shape in shapes.items())

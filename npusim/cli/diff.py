@@ -1,0 +1,138 @@
+"""`npusim diff`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from npusim.cli.options import json_option
+from npusim.cli.output import console, print_json, printable, shortened, table
+from npusim.units import duration, labelled
+
+_MOST_SETTINGS = 8
+
+
+def _percent(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    try:
+        value = float(text.strip().removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value) or value <= -100:
+        raise click.BadParameter(f"'{text}' is no percentage. Write a number, such as 5 or 2.5%.")
+    return value
+
+
+@click.command("diff")
+@click.argument("run_a", type=click.Path(path_type=Path))
+@click.argument("run_b", type=click.Path(path_type=Path))
+@click.option(
+    "--fail-above", metavar="PERCENT", callback=_percent, help="Exit 1 if B's latency exceeds A's by more than this."
+)
+@click.option("--top", type=click.IntRange(0), metavar="N", default=10, show_default=True, help="Layers to list.")
+@json_option
+def command(run_a: Path, run_b: Path, fail_above: float | None, top: int, as_json: bool) -> int:
+    """Show how the run folder RUN_B differs from RUN_A, by cause and by layer.
+
+    Two suite folders are compared workload by workload.
+    """
+    from npusim.analysis.comparison import diff, is_slower
+    from npusim.analysis.suites import diff_suites
+    from npusim.runs.folders import kind_of
+
+    if kind_of(run_a) == "suite":
+        difference = diff_suites(run_a, run_b)
+        compared = {row["name"]: row for row in difference["workloads"]}
+        lost = [f"{name} ran in A, but failed or is missing in B." for name in difference["only_in_a"]]
+    else:
+        difference, lost = diff(run_a, run_b), []
+        compared = {"The latency": difference}
+    failures = []
+    if fail_above is not None:
+        failures = lost + [
+            f"{name} changed by {_change(row)}, which is above the limit of {fail_above:g}%."
+            for name, row in compared.items()
+            if is_slower(row, fail_above)
+        ]
+    if as_json:
+        print_json({"a": run_a, "b": run_b, "fail_above_percent": fail_above, "failed": bool(failures), **difference})
+    else:
+        click.echo(f"A: {printable(run_a)}\nB: {printable(run_b)}")
+        _print_suites(difference) if "workloads" in difference else _print_runs(difference, top)
+    for failure in failures:
+        click.echo(f"{click.style('Failed:', fg='red')} {printable(failure)}", err=True)
+    return 1 if failures else 0
+
+
+def _print_runs(difference: Mapping[str, Any], top: int) -> None:
+    before, after = duration(difference["a_us"]), duration(difference["b_us"])
+    click.echo(click.style(f"\nLatency {before} -> {after} ({_change(difference)})", bold=True))
+    settings = difference["settings"]
+    lines = [(row["name"], _setting(row, "a"), _setting(row, "b")) for row in settings[:_MOST_SETTINGS]]
+    if len(settings) > _MOST_SETTINGS:
+        lines.append((f"and {len(settings) - _MOST_SETTINGS} more: see --json", "", ""))
+    _print(("Setting", "A", "B"), lines)
+    figures = [row for row in difference["figures"][1:] if _setting(row, "a") != _setting(row, "b")]
+    _print(("Figure", ">A", ">B"), [(row["name"], _setting(row, "a"), _setting(row, "b")) for row in figures])
+    causes = [(row["cause"], *_times(row)) for row in difference["causes"] if abs(row["change_us"]) >= 0.05]
+    _print(("Cause", ">A us", ">B us", ">Change us"), causes)
+    layers = [row for row in difference["layers"] if row["changes_us"] or _kernels(row) != str(row["a_kernel_count"])]
+    rows = [(_names(row["layers"]), *_times(row), _kernels(row), _mostly(row["changes_us"])) for row in layers[:top]]
+    if rest := layers[top:]:
+        summed = {key: sum(row[key] for row in rest) for key in ("a_us", "b_us", "change_us")}
+        rows.append((f"{len(rest):,} more", *_times(summed), "", ""))
+    _print(("Layers", ">A us", ">B us", ">Change us", ">Kernels", "Mostly"), rows if top else [])
+    if not layers:
+        click.echo("No layer's time has changed.")
+
+
+def _print_suites(difference: Mapping[str, Any]) -> None:
+    rows = [
+        (row["name"], *_times(row), _change(row), _mostly({own["cause"]: own["change_us"] for own in row["causes"]}))
+        for row in difference["workloads"]
+    ]
+    _print(("Workload", ">A us", ">B us", ">Change us", ">Change", "Mostly"), rows)
+    for side in "ab":
+        if names := difference[f"only_in_{side}"]:
+            click.echo(f"\nOnly {side.upper()} has a result for: {printable(', '.join(names))}")
+
+
+def _print(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    if rows:
+        terminal = console()
+        terminal.print()
+        terminal.print(table(headers, rows))
+
+
+def _change(row: Mapping[str, Any]) -> str:
+    percent = row["change_percent"]
+    return f"{row['change_us']:+,.1f} us" if percent is None else f"{percent if row['change_us'] else 0:+.2f}%"
+
+
+def _times(row: Mapping[str, Any]) -> tuple[str, str, str]:
+    return f"{row['a_us']:,.1f}", f"{row['b_us']:,.1f}", f"{row['change_us']:+,.1f}"
+
+
+def _setting(row: Mapping[str, Any], side: str) -> str:
+    value = row[side]
+    if isinstance(value, list):
+        return ", ".join(map(str, value)) or "none"
+    return "default" if value is None else str(value) if isinstance(value, dict) else labelled(row["name"], value)
+
+
+def _names(layers: Sequence[str]) -> str:
+    return shortened(layers[0], 44) + (f" +{len(layers) - 1}" if len(layers) > 1 else "")
+
+
+def _kernels(row: Mapping[str, Any]) -> str:
+    before, after = row["a_kernel_count"], row["b_kernel_count"]
+    return str(before) if before == after else f"{before} -> {after}"
+
+
+def _mostly(changes_us: Mapping[str, float]) -> str:
+    """The largest change of those that go the way of their sum."""
+    sign = math.copysign(1, sum(changes_us.values()))
+    return max((cause for cause, us in changes_us.items() if us), key=lambda own: sign * changes_us[own], default="")
