@@ -69,7 +69,7 @@ def decode_plan(data: bytes, fetch: Callable[[int, int, DType, int | None], Reci
     for dtype, shape, kind, details in document.constants:
         recipe: Recipe
         if kind == "derived":
-            op, inputs, attributes, output = _restored(details)
+            op, inputs, attributes, output = restored(details)
             recipe = Derived(
                 lookup(op).name, tuple(x if x is None else constants[x] for x in inputs), attributes, output
             )
@@ -77,8 +77,8 @@ def decode_plan(data: bytes, fetch: Callable[[int, int, DType, int | None], Reci
             nibbles = math.prod(shape) if kind == "packed" and dtype.bits < 8 else None
             recipe = fetch(details[0], details[1], dtype, nibbles)
         else:
-            recipe = {"seeded": Seeded, "dims": Dims, "absent": Absent}[kind](*_restored(details))
-        constants.append(Constant(dtype, _restored(shape), recipe))
+            recipe = {"seeded": Seeded, "dims": Dims, "absent": Absent}[kind](*restored(details))
+        constants.append(Constant(dtype, restored(shape), recipe))
     return _decode(document.plan, document, constants)
 
 
@@ -91,7 +91,7 @@ class _Encoder:
 
     def plan(self, plan: Plan) -> _Plan:
         return _Plan(
-            _tagged(plan.options),
+            tagged(plan.options),
             self.graph(plan.graph),
             list(map(self.task, plan.tasks)),
             plan.addresses,
@@ -116,7 +116,7 @@ class _Encoder:
         return _Graph(
             graph.name,
             [
-                (x.name, x.dtype, _tagged(x.shape), x.layout, self.constant(x.constant) if x.constant else None)
+                (x.name, x.dtype, tagged(x.shape), x.layout, self.constant(x.constant) if x.constant else None)
                 for x in tensors
             ],
             [
@@ -125,7 +125,7 @@ class _Encoder:
                     node.op,
                     [tensors[x] if x else None for x in node.inputs],
                     [tensors[y] for y in node.outputs],
-                    _tagged(node.attributes),
+                    tagged(node.attributes),
                     node.layers,
                     [nodes[other] for other in node.after],
                     node.stream_label,
@@ -136,7 +136,7 @@ class _Encoder:
             ],
             {name: tensors[x] for name, x in graph.inputs.items()},
             {name: tensors[y] for name, y in graph.outputs.items()},
-            _tagged(graph.metadata),
+            tagged(graph.metadata),
         )
 
     def constant(self, constant: Constant) -> int:
@@ -144,7 +144,7 @@ class _Encoder:
             if id(source) not in self.numbers:
                 kind, details = self.recipe(source.recipe)
                 self.numbers[id(source)] = len(self.constants)
-                self.constants.append((source.dtype, _tagged(source.shape), kind, _tagged(details)))
+                self.constants.append((source.dtype, tagged(source.shape), kind, tagged(details)))
         return self.numbers[id(constant)]
 
     def recipe(self, recipe: Recipe) -> tuple[str, tuple[Any, ...]]:
@@ -172,7 +172,7 @@ def _decode(plan: _Plan, document: _Document, constants: list[Constant]) -> Plan
             tasks.append(msgspec.convert(fields, _TASKS[kind]))
     return Plan(
         document.chip,
-        _restored(plan.options),
+        restored(plan.options),
         _decode_graph(plan.graph, constants),
         tasks,
         plan.addresses,
@@ -190,23 +190,23 @@ def _decode_graph(saved: _Graph, constants: list[Constant]) -> Graph:
     graph = Graph(saved.name)
     tensors = []
     for name, dtype, shape, layout, constant in saved.tensors:
-        tensors.append(graph.new_tensor(name, dtype, _restored(shape), layout))
+        tensors.append(graph.new_tensor(name, dtype, restored(shape), layout))
         tensors[-1].constant = None if constant is None else constants[constant]
     nodes: list[Node] = []
     for name, op, inputs, outputs, attributes, layers, after, label, core_limit, keep in saved.nodes:
         operands = [None if x is None else tensors[x] for x in inputs]
-        node = Node(name, lookup(op).name, operands, [tensors[y] for y in outputs], _restored(attributes), layers)
-        node.stream_label, node.core_limit, node.keep = label, _restored(core_limit), keep
+        node = Node(name, lookup(op).name, operands, [tensors[y] for y in outputs], restored(attributes), layers)
+        node.stream_label, node.core_limit, node.keep = label, restored(core_limit), keep
         nodes.append(graph.append(node))
         for other in after:
             graph.order(nodes[other], node)
     graph.inputs = {name: tensors[x] for name, x in saved.inputs.items()}
     graph.outputs = {name: tensors[y] for name, y in saved.outputs.items()}
-    graph.metadata = _restored(saved.metadata)
+    graph.metadata = restored(saved.metadata)
     return graph
 
 
-def _tagged(value: Any) -> Any:
+def tagged(value: Any) -> Any:
     """A tuple becomes an array. Any other type that MessagePack would lose becomes a map from its name to its parts."""
     match value:
         case Symbolic():
@@ -220,11 +220,11 @@ def _tagged(value: Any) -> Any:
         case None | int() | float() | str() | bytes():
             return value.item() if hasattr(value, "item") else value  # type: ignore[union-attr]
         case tuple():
-            return list(map(_tagged, value))
+            return list(map(tagged, value))
         case list():
-            return {"list": list(map(_tagged, value))}
+            return {"list": list(map(tagged, value))}
         case Mapping():
-            return {"map": [(_tagged(key), _tagged(item)) for key, item in value.items()]}
+            return {"map": [(tagged(key), tagged(item)) for key, item in value.items()]}
     if getattr(value, "ndim", None) == 0:  # a numpy scalar
         return value.item()
     raise PlanError(f"A plan holds only plain data, so this one, which has a {type(value).__name__}, cannot be saved.")
@@ -240,8 +240,8 @@ _RESTORERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _restored(value: Any) -> Any:
+def restored(value: Any) -> Any:
     if isinstance(value, dict):
         ((tag, parts),) = value.items()
-        return _RESTORERS[tag](_restored(parts))
-    return tuple(map(_restored, value)) if isinstance(value, list) else value
+        return _RESTORERS[tag](restored(parts))
+    return tuple(map(restored, value)) if isinstance(value, list) else value

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from compiler.ir import Graph
+from compiler.ir import Graph, Node, Tensor
 from compiler.kernels.kernel import Kernel, Subgraph
 from compiler.kernels.stages import StagedSubgraph, Stages
 from compiler.options import Decision
@@ -47,6 +48,18 @@ class KernelTask:
     """The partition cost model's estimate, by term."""
     stages: Stages = ()
     """How its nodes divide into phases, where a partitioner has joined several kernels."""
+
+    def subgraph(self, nodes: Mapping[str, Node], tensors: Mapping[str, Tensor]) -> StagedSubgraph:
+        """What it computes, given the graph's nodes and tensors by name."""
+        return StagedSubgraph(
+            tuple(nodes[name] for name in self.nodes),
+            tuple(tensors[name] for name in self.inputs),
+            tuple(tensors[name] for name in self.outputs),
+            self.core_limit,
+            self.stream,
+            self.reason,
+            self.stages,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,18 +122,7 @@ class Plan:
         """What each kernel task computes, by the task's name."""
         nodes = {node.name: node for node in self.graph.nodes}
         tensors = {tensor.name: tensor for tensor in self.graph.tensors()}
-        return {
-            task.name: StagedSubgraph(
-                tuple(nodes[name] for name in task.nodes),
-                tuple(tensors[name] for name in task.inputs),
-                tuple(tensors[name] for name in task.outputs),
-                task.core_limit,
-                task.stream,
-                task.reason,
-                task.stages,
-            )
-            for task in self.kernel_tasks
-        }
+        return {task.name: task.subgraph(nodes, tensors) for task in self.kernel_tasks}
 
     @property
     def peak_memory_bytes(self) -> int:

@@ -24,6 +24,8 @@ class Draft:
         self.inputs = [operand for operand in row.inputs if operand]
         self.outputs = [operand for operand in row.outputs if operand]
         self.notes: dict[str, None] = {}
+        self.positions: dict[Tensor, int] = {}
+        """For a tensor that stands for one of the row's inputs, which."""
         self._attributes = {column_key(key): value for key, value in row.attributes.items() if value is not None}
         self._graph = Graph(row.type)
         self._kernels: list[list[Node]] = [[]]
@@ -69,6 +71,7 @@ class Draft:
         shape, layout = self._for_dtype(operand, view or padded_view(operand))
         tensor = self._graph.new_tensor("weight" if weight else "input", self.dtype(operand), shape, layout)
         tensor.constant = Constant(tensor.dtype, shape, _NO_VALUES) if weight else None
+        self.positions.update((tensor, at) for at, listed in enumerate(self.row.inputs) if listed is operand)
         return tensor
 
     def node(self, op: str, inputs: Sequence[Tensor | None], **attributes: Any) -> Node:

@@ -10,6 +10,7 @@ from compiler.target import Chip
 from npusim.calibration.device_bench import Bench
 from npusim.profiles import Row
 from npusim.replay.rebuild import rebuild
+from npusim.replay.residency import measure
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +33,7 @@ def predict(rows: Iterable[Row], chip: Chip) -> list[Prediction]:
     def one(row: Row) -> Prediction:
         try:
             rebuilt = rebuild(row, chip)
-            result = bench.measure(rebuilt.subgraphs, row.cache, row.timer)
+            result = measure(bench, rebuilt, row)
         except Error as error:
             return Prediction(None, str(error).rstrip("."))
         except (ArithmeticError, LookupError):  # one row that no compiler would emit must not cost all the others

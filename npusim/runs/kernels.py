@@ -12,6 +12,7 @@ from npusim.device.timeline import TaskRecord, Timeline
 from npusim.encoding import json_text
 from npusim.runs.activity import finished_kernels
 from npusim.runs.schema import CAUSE_COLUMNS, PIPE_COLUMNS, TABLES, Row
+from npusim.runs.structure import describe, is_compound
 
 
 def kernel_rows(timeline: Timeline, chip: Chip, plan: Plan | None) -> list[Row]:
@@ -19,6 +20,7 @@ def kernel_rows(timeline: Timeline, chip: Chip, plan: Plan | None) -> list[Row]:
     nodes = {node.name: node for node in plan.graph.nodes} if plan else {}
     tensors = {tensor.name: tensor for tensor in plan.graph.tensors()} if plan else {}
     described: dict[int, Row] = {}
+    structures: dict[int, str | None] = {}
     rows = []
     for record, stats, start_us, end_us in finished_kernels(timeline):
         row: Row = dict.fromkeys(TABLES["kernels"])
@@ -49,6 +51,9 @@ def kernel_rows(timeline: Timeline, chip: Chip, plan: Plan | None) -> list[Row]:
             row.update(_of_task(record.tag), input_l2_hit_shares=list(stats.hit_shares[: len(record.tag.inputs)]))
             if nodes:
                 row.update(_of_graph(record.tag, nodes, tensors))
+                if id(kernel) not in structures:
+                    structures[id(kernel)] = _structure(record.tag, nodes, tensors)
+                row["structure"] = structures[id(kernel)]
         rows.append(row)
     return sorted(rows, key=lambda row: (row["start_us"], row["task"]))
 
@@ -108,6 +113,11 @@ def _of_graph(task: KernelTask, nodes: Mapping[str, Node], tensors: Mapping[str,
         **_of_operands("input", [tensors[name] for name in task.inputs]),
         **_of_operands("output", [tensors[name] for name in task.outputs]),
     }
+
+
+def _structure(task: KernelTask, nodes: Mapping[str, Node], tensors: Mapping[str, Tensor]) -> str | None:
+    subgraph = task.subgraph(nodes, tensors)
+    return json_text(describe(subgraph)) if is_compound(subgraph) else None
 
 
 def _of_operands(side: str, tensors: Sequence[Tensor]) -> Row:

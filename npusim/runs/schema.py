@@ -43,6 +43,7 @@ TABLES: dict[str, Columns] = {
         "nodes": [str],
         "main_op": str,
         "attributes": str,
+        "structure": str,
         **_operands("input"),
         **_operands("output"),
         "tiling": str,

@@ -39,7 +39,8 @@ def _attention(draft: Draft, op: str = "Attention") -> None:
     pages = draft.attribute("paged", "block_size")
     paged = pages if type(pages) is int and pages > 1 else _PAGE_TOKENS * bool(draft.flag("paged"))
     inputs = (draft.take(operand, View(shape)) for operand, shape in zip(operands, shapes))
-    value = draft.apply(op, *inputs, layout=layout, causal=causal, paged=paged)
+    window = max(0, int(draft.attribute("window", default=0)))
+    value = draft.apply(op, *inputs, layout=layout, causal=causal, paged=paged, window=window)
     output = next((y for y in draft.outputs if y.elements == value.elements and y.dtype == operands[0].dtype), None)
     draft.give(value, output or draft.outputs[0], View(value.shape))
 

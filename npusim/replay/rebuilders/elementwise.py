@@ -179,6 +179,14 @@ def _unnamed_fusion(draft: Draft) -> None:
     chain(draft, "Add")
 
 
+def _quantize(draft: Draft) -> None:
+    """CANN's kernel has its scale as an attribute, and an exported one as an input."""
+    if len(draft.inputs) == 1 or draft.attribute("to") is None:
+        chain(draft, _CHAINS["AscendQuant"])
+    else:
+        as_listed(draft, "Quantize", to=draft.dtype(draft.outputs[0]))
+
+
 def _fill(draft: Draft) -> None:
     output = draft.outputs[0]
     value = draft.take(Operand((), output.dtype, "ND"), weight=True)
@@ -216,6 +224,7 @@ BY_TYPE: dict[str, Rebuilder] = {
     **dict.fromkeys(("Fill", "FillV2", "Fills", "ZerosLike", "OnesLike", "NLLLossGrad"), _fill),
     **dict.fromkeys(("Where", "Select", "SelectV2"), _where),
     "AutomaticBufferFusionOp": _unnamed_fusion,
+    "AscendQuant": _quantize,
     "SwiGlu": _swiglu,
     "ApplyRotaryPosEmb": _rotary_pair,
 }

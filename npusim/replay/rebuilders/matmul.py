@@ -71,6 +71,8 @@ def _operands(draft: Draft) -> tuple[Tensor, Tensor, dict, View, list[Operand]]:
     if not fits:
         raise ShapeError(f"no product of {list(a.shape)} and {list(b.shape)} gives {list(y.shape)}")
     (transpose_a, transpose_b), (m, k, n) = next(iter(fits.items()))
+    if (rows := draft.attribute("rows")) in range(m - FRACTAL + 1, m) and y.layout.format is not Format.ND:
+        m = max(1, int(rows))
     if len(fits) > 1 and given == (None, None):
         taken = " and ".join(name for name, on in zip("AB", (transpose_a, transpose_b)) if on) or "neither operand"
         draft.note(f"the shapes leave the transposes open: took {taken} as transposed")

@@ -35,7 +35,8 @@ def _kernel(draft: Draft, op: str) -> None:
     x, axis, attributes = _selection(draft)
     last = draft.dtype(draft.outputs[-1])
     has_indices = len(draft.outputs) > 1 or last is not x.dtype
-    node = draft.node(op, [x], axis=axis, indices_dtype=last if has_indices else DType.INT32, **attributes)
+    assist = [draft.take(own, weight=True) for own in draft.inputs[1:2] if op == "TopKD"]
+    node = draft.node(op, [x, *assist], axis=axis, indices_dtype=last if has_indices else DType.INT32, **attributes)
     for result, operand in zip(node.outputs[:: -1 if has_indices else 1], draft.outputs[::-1]):
         draft.give(result, operand)
 
