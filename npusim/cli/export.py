@@ -10,6 +10,8 @@ from npusim.cli.output import print_json, refuse_overwriting, warn
 
 EXPORTERS = {
     "chrome": ("npusim.traces.chrome", ("max_mb",)),
+    "html": ("npusim.report", ("no_advice",)),
+    "msprof": ("npusim.msprof", ()),
 }
 """For each format: a module with `export(run, output, **options) -> warnings`, and the options that it takes."""
 
@@ -36,9 +38,10 @@ EXPORTERS = {
 @click.option(
     "--max-mb", type=click.FloatRange(0.1, 1e5), metavar="MB", help="chrome: the largest trace to write.  [default: 50]"
 )
+@click.option("--no-advice", is_flag=True, help="html: simulate no changes, which is quicker.")
 @json_option
 def command(run: Path, format_name: str, output: Path, as_json: bool, **rest: object) -> None:
-    """Turn the run folder RUN into another format."""
+    """Turn the run folder RUN into another format. For html, RUN may also be a suite's folder."""
     module, accepted = EXPORTERS[format_name]
     options = given(rest)
     if foreign := [name for name in options if name not in accepted]:
