@@ -104,7 +104,7 @@ from compiler.ir import DType as _DType
 from npusim.tile.kernel import Kernel, jit
 from npusim.tile.tuning import Trial, Tuning, tune
 
-frontend = SimpleNamespace(jit=jit)
+frontend = SimpleNamespace(jit=jit, dynamic=lambda name="": _Size.DYNAMIC)
 tensor = Tensor
 DYNAMIC, STATIC = _Size.DYNAMIC, _Size.STATIC
 DT_FP32, DT_FP16, DT_BF16, DT_BOOL = _DType.FP32, _DType.FP16, _DType.BF16, _DType.BOOL

@@ -9,6 +9,7 @@ import numpy as np
 
 from compiler.errors import OptionError
 from compiler.frontends.builder import Handle
+from compiler.frontends.builder.spelling import to_dtype
 from compiler.frontends.tile.language.tensors import Tensor
 from compiler.frontends.tile.tracing import Argument, annotations_of
 from compiler.ir import DType
@@ -75,7 +76,9 @@ class Call:
     def _add(self, name: str, value: Any, annotation: Tensor | None) -> None:
         array, dtype = None, getattr(value, "dtype", None) or (None if annotation is None else annotation.dtype)
         shape = tuple(getattr(value, "shape", value))
-        if isinstance(value, np.ndarray) or hasattr(type(value), "detach"):
+        if getattr(value, "is_meta", False):
+            dtype = to_dtype(dtype)
+        elif isinstance(value, np.ndarray) or hasattr(value, "detach"):
             array = as_array(value, f"'{name}'")
             dtype = DType.of(array.dtype)
         if symbols_in(shape) or not _is_shape(shape) or min(shape) < 1:

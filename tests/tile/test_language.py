@@ -218,6 +218,59 @@ def test_an_in_place_reshape_shares_memory_and_a_parameter_can_be_updated():
     np.testing.assert_array_equal(x, np.concatenate([X[:2] + 1, X[2:]]))
 
 
+def test_short_tiles_packed_into_a_local_tensor_set_its_valid_shape():
+    @pypto.frontend.jit
+    def kernel(x, out):
+        pypto.set_vec_tile_shapes(8, 24)
+        packed = pypto.tensor([16, 24], F32)
+        for i in pypto.loop(3):
+            packed[i * 3 :, :] = pypto.view(x, [4, 24], [i * 4, 0], valid_shape=[3, 24])
+        out[:] = packed + 1
+
+    out = np.zeros((9, 24), np.float32)
+    kernel(X, out)
+    np.testing.assert_array_equal(out, np.delete(X, [3, 7], 0) + 1)
+
+
+@pytest.mark.parametrize("count", [3, 8, 11])
+def test_a_local_tensor_filled_row_by_row_ends_where_the_tail_does(count):
+    def body(x):
+        local = pypto.tensor([4, 24], F32)
+        for row in range(4):
+            local[row : row + 1, 0:] = pypto.view(x, [1, 24], [row, 0]) * 2
+        mask = pypto.scatter_(pypto.full([4, 24], 0.0, F32, valid_shape=[4, 24]), 1, pypto.topk(x, 1)[1], 1.0)
+        return pypto.where(pypto.logical_not(mask), local, 0.0)
+
+    x = X[:count]
+    by_rows(body, np.where(x == x.max(1, keepdims=True), 0, x * 2), x)
+
+
+@pytest.mark.parametrize("flag", [0, 1])
+def test_a_branch_on_a_computed_value_is_timed_one_way_and_run_the_right_way(flag):
+    @pypto.frontend.jit
+    def kernel(flags, x, y, first, second):
+        pypto.set_vec_tile_shapes(8, 24)
+        if (flags * 2)[0] > 0:
+            first[:] = x + 1
+        else:
+            window = x[0:11]
+            window[:] = y + 1
+            second[:] = window
+
+    outs = np.zeros((2, *X.shape), np.float32)
+    (warning,) = kernel(np.array([flag], np.int32), X, Y, *outs).warnings
+    assert "timed at its bound" in warning
+    np.testing.assert_array_equal(outs, [(X + 1) * flag, (Y + 1) * (1 - flag)])
+
+
+def test_a_window_that_is_written_to_becomes_a_copy():
+    def body(x, y):
+        x[:] = y * 2
+        return x
+
+    by_rows(body, Y * 2, X, Y)
+
+
 def test_a_window_keeps_what_it_saw():
     @pypto.frontend.jit
     def swap(x):
@@ -329,3 +382,4 @@ def test_torch_tensors_receive_the_result():
     x, out = torch.from_numpy(X).bfloat16().requires_grad_(), torch.zeros(24, 11, dtype=torch.bfloat16)
     kernel(x, out=out.T, by=0.5)
     assert torch.equal(out.T, x * 0.5)
+    assert not kernel(x.to("meta"), out.T).outputs

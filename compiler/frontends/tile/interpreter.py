@@ -1,6 +1,6 @@
 """A kernel's values: every trip of every loop runs on its own tiles, and each op rounds once to its dtype."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +22,7 @@ from compiler.ir import Attributes, Shape
 from compiler.ir.casting import convert
 from compiler.ops import Array, evaluate
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "rint": np.rint,
     "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
     "floor": np.floor,
@@ -34,7 +34,7 @@ _ROUNDINGS = {
 @dataclass(slots=True)
 class _Held:
     array: Array
-    """The valid corner; the whole tensor, if the kernel writes to it."""
+    """At least the valid corner; the whole tensor, if the kernel writes to it."""
     shape: Shape
     valid: Shape
     name: str = "a local tensor"
@@ -92,7 +92,7 @@ class _Interpreter(Walker):
     def on_view(self, view: View) -> None:
         source = self.tensors[view.source]
         offsets, valid = self.window(view, source.shape, source.valid)
-        part = source.corner()[tuple(slice(at, at + size) for at, size in zip(offsets, valid))]  # type: ignore[operator]
+        part = source.array[tuple(slice(at, at + size) for at, size in zip(offsets, valid))]  # type: ignore[operator]
         self.hold(view.result, _Held(self._detached(fitted(part, valid), view.source), view.shape, valid))
 
     def on_reshape(self, reshape: Reshape) -> None:
@@ -103,7 +103,7 @@ class _Interpreter(Walker):
             self.tensors[reshape.result] = _Held(array, reshape.shape, valid, source.name, is_local=False)
             self.written.add(reshape.result)
             return
-        array = source.corner(source.shape)
+        array = fitted(source.array, source.shape)
         if array.dtype != reshape.dtype.numpy:
             array = np.ascontiguousarray(array).view(reshape.dtype.numpy)
         self.hold(
@@ -113,7 +113,7 @@ class _Interpreter(Walker):
     def on_fetch(self, fetch: Fetch) -> None:
         source, index = self.tensors[fetch.source], [self.value(at) for at in fetch.index]
         self.require_inside(index, source.shape, fetch.place)
-        self.integers[fetch.result] = int(source.corner(source.shape)[tuple(index)])  # type: ignore[arg-type]
+        self.integers[fetch.result] = int(fitted(source.array, source.shape)[tuple(index)])  # type: ignore[arg-type]
 
     def on_write(self, write: Write) -> None:
         target, source = self.tensors[write.target], self.tensors[write.source]

@@ -40,14 +40,14 @@ class Located(Struct, frozen=True, tag=True):
     place: Place
 
 
-class Declare(Located):
+class Declare(Located, frozen=True):
     result: int
     name: str
     dtype: DType
     shape: Shape
 
 
-class View(Located):
+class View(Located, frozen=True):
     result: int
     source: int
     shape: Shape
@@ -55,7 +55,7 @@ class View(Located):
     valid: Expressions | None
 
 
-class Reshape(Located):
+class Reshape(Located, frozen=True):
     result: int
     source: int
     dtype: DType
@@ -65,7 +65,7 @@ class Reshape(Located):
     """Writes to the result reach the source."""
 
 
-class Operation(Located):
+class Operation(Located, frozen=True):
     op: str
     settings: dict[str, Any]
     operands: tuple[int | Literal, ...]
@@ -94,7 +94,7 @@ class Operation(Located):
         }
 
 
-class Write(Located):
+class Write(Located, frozen=True):
     target: int
     source: int
     offsets: Expressions | None
@@ -103,7 +103,7 @@ class Write(Located):
     parallel: bool = False
 
 
-class WriteRows(Located):
+class WriteRows(Located, frozen=True):
     """Rows of `source` go to the rows of `target` that `index` lists."""
 
     target: int
@@ -112,7 +112,7 @@ class WriteRows(Located):
     tile: Shape = ()
 
 
-class Fetch(Located):
+class Fetch(Located, frozen=True):
     """Reads one element as an integer."""
 
     result: int
@@ -120,13 +120,13 @@ class Fetch(Located):
     index: Expressions
 
 
-class Branch(Located):
+class Branch(Located, frozen=True):
     condition: Expression
     then: tuple[Statement, ...]
     otherwise: tuple[Statement, ...]
 
 
-class Loop(Located):
+class Loop(Located, frozen=True):
     index: int
     name: str
     start: Expression
@@ -158,6 +158,18 @@ def flattened(body: Body) -> Iterator[Statement]:
             yield from flattened(statement.body)
         elif isinstance(statement, Branch):
             yield from flattened(statement.then + statement.otherwise)
+
+
+def read_variables(body: Body) -> set[int]:
+    read: set[int] = set()
+    for statement in flattened(body):
+        if isinstance(statement, Operation):
+            read.update(x for x in statement.operands if isinstance(x, int))
+        elif isinstance(statement, WriteRows):
+            read.update((statement.source, statement.index))
+        elif isinstance(statement, View | Reshape | Write | Fetch):
+            read.add(statement.source)
+    return read
 
 
 def written_variables(body: Body) -> set[int]:

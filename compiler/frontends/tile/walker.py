@@ -155,9 +155,13 @@ def operation_valid(operation: Operation, operands: Sequence[tuple[Shape, Shape]
 
 
 def assembled_valid(shape: Shape, valid: Shape, offsets: Sequence[Value], tile: Shape, tile_valid: Shape) -> Shape:
-    """A local tensor's valid shape ends with a tile that is cut short, and grows again with whole ones."""
-    result = []
-    for size, old, at, full, part in zip(shape, valid, offsets, tile, tile_valid):
-        low, high = ranges.bounds(at)
-        result.append(int(min(old, max(0, low + part)) if part < full else max(old, min(size, high + part))))
+    """A local tensor's valid shape ends with the first tile that is cut short, and grows with those that follow."""
+    result = list(valid)
+    for axis, (size, at, part) in enumerate(zip(shape, offsets, tile_valid)):
+        if not isinstance(at, Interval):
+            low, high = map(int, ranges.bounds(at))
+            if part < tile[axis] and (low == 0 or valid[axis] == size):
+                result[axis] = min(size, max(0, low))
+            if part:
+                result[axis] = max(result[axis], min(size, high + part))
     return tuple(result)

@@ -12,7 +12,7 @@ from compiler.frontends.tile.analysis.dataflow import Access, Dataflow, Storage,
 from compiler.frontends.tile.analysis.regions import Region, TooIntricate, first_gap, first_overlap
 from compiler.frontends.tile.errors import KernelError, Place
 from compiler.frontends.tile.ranges import Counter
-from compiler.frontends.tile.statements import Parameter, Trace
+from compiler.frontends.tile.statements import Parameter, Trace, read_variables, written_variables
 
 MOST_PAIRS = 100_000
 """Of a tensor's reads and writes; with more, only the order within it goes unchecked."""
@@ -39,7 +39,7 @@ def check(trace: Trace, flow: Dataflow, rebound: Mapping[str, Place]) -> Roles:
         reads = [access for access in accesses if not access.writes]
         if not (storage.parameter or storage.is_declared) and len(writes) < 2:
             continue
-        if not reads and not storage.parameter:
+        if not (reads or storage.parameter or storage in flow.passed_on):
             checker.lost_write(writes)
         with checker.trying(storage):
             checker.parallel_writes(storage, writes)
@@ -49,6 +49,10 @@ def check(trace: Trace, flow: Dataflow, rebound: Mapping[str, Place]) -> Roles:
         elif storage.is_declared:
             with checker.trying(storage):
                 checker.local_reads(storage, reads, writes)
+    if flow.uses_data:  # other data may take branches that these did not
+        skipped = written_variables(trace.body) - outputs
+        inputs |= skipped | (read_variables(trace.body) - outputs)
+        outputs |= skipped & {x.number for x in trace.parameters} if outputs else set()
     for x in trace.parameters:
         if x.number not in inputs | outputs and not x.in_place:
             if x.name in rebound or _OUTPUT_NAME.search(x.name) or (not outputs and x is trace.parameters[-1]):
@@ -60,8 +64,8 @@ def check(trace: Trace, flow: Dataflow, rebound: Mapping[str, Place]) -> Roles:
         message = f"the kernel's output is never written. {_HOW_TO_WRITE.format(name)}"
         raise KernelError(message, rebound.get(name, trace.place))
     checker.plain_copy()
-    roles = (tuple(x for x in trace.parameters if x.number in numbers) for numbers in (inputs, outputs))
-    return Roles(*roles, tuple(dict.fromkeys((*trace.warnings, *flow.warnings, *checker.warnings))))  # type: ignore[call-arg]
+    read, written = (tuple(x for x in trace.parameters if x.number in numbers) for numbers in (inputs, outputs))
+    return Roles(read, written, tuple(dict.fromkeys((*trace.warnings, *flow.warnings, *checker.warnings))))
 
 
 class _Checker:

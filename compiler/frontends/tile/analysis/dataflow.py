@@ -136,6 +136,8 @@ class Dataflow:
     warnings: list[str] = field(default_factory=list)
     overruns: list[KernelError] = field(default_factory=list)
     """Reads past a tensor's end. A write out of bounds, which often follows, says more."""
+    passed_on: set[Storage] = field(default_factory=set)
+    """Tensors whose value went straight from its maker into another tensor, and so has no read."""
     guessed: bool = False
     uses_data: bool = False
     """Values read from tensors decide where it writes, or how much."""

@@ -101,13 +101,24 @@ def _carry(a: Access, b: Access, carried: dict[Counter, list[tuple[Node, Node]]]
 
 
 def _on_cycles(edges: list[tuple[Node, Node]], nodes: list[Node], order: Order) -> set[Node]:
-    """The nodes that follow from the head of a backward edge and lead to the tail of one."""
-    before, after = {tail for tail, _ in edges}, {head for _, head in edges}
-    span = nodes[min(node.index for node in after) : max(node.index for node in before) + 1]
-    for node in span:
-        if not after.isdisjoint(order.needs[node]):
-            after.add(node)
-    for node in reversed(span):
-        if node in before:
-            before.update(order.needs[node])
-    return before & after
+    """The nodes that wait, through the backward edges among others, for themselves."""
+    span = nodes[min(head.index for _, head in edges) : max(tail.index for tail, _ in edges) + 1]
+    before: dict[Node, list[Node]] = {node: [] for node in span}
+    after: dict[Node, list[Node]] = {node: [] for node in span}
+    for tail, head in (*edges, *((other, node) for node in span for other in order.needs[node] if other in before)):
+        before[head].append(tail)
+        after[tail].append(head)
+    found: set[Node] = set()
+    for _, head in edges:
+        if head not in found:
+            found |= _reached(head, after) & _reached(head, before)
+    return found
+
+
+def _reached(start: Node, neighbours: dict[Node, list[Node]]) -> set[Node]:
+    seen: set[Node] = set()
+    pending = [start]
+    for node in pending:
+        pending += [other for other in neighbours[node] if other not in seen]
+        seen.update(neighbours[node])
+    return seen

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from typing import Any
 
 from compiler.errors import LimitError
 from compiler.frontends.tile.analysis.dataflow import Counters, Dataflow, Variable
@@ -69,7 +70,7 @@ class RangeWalker(Walker):
             if count < 1:
                 continue
             counter = Counter(count, len(outer), family, loop.parallel)
-            logs = (flow.nodes, flow.accesses, flow.overruns)
+            logs: tuple[list[Any], ...] = (flow.nodes, flow.accesses, flow.overruns)
             lengths, variables, self.counters = list(map(len, logs)), self.variables, (*outer, counter)
             at = counting(counter) * unit + first
             try:

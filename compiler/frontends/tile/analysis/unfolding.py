@@ -101,6 +101,7 @@ class _Unfolder(RangeWalker):
         offsets = [self.value(at) for at in write.offsets] if write.offsets else [0] * len(target.shape)
         self.require_fit(offsets, x.valid, target.storage.name, target.shape, write.place)
         node, axes = self._maker(x), x.axes
+        self.flow.passed_on.add(x.storage)
         if node is None:
             node, axes = self._copy("TensorMove", [x], write.tile, write.place), tuple(range(len(x.shape)))
         part = target._replace(shape=x.shape, valid=x.valid, base=_address(target, offsets))

@@ -79,11 +79,9 @@ class Tensor:
 
     def __class_getitem__(cls, parts: Any) -> Tensor:
         parts = parts if isinstance(parts, tuple) else (parts,)
-        shape, dtype, layout = (
-            next((part for part in parts if isinstance(part, kind)), None)
-            for kind in (list | tuple, DType, TileOpFormat)
-        )
-        return Tensor(shape, dtype, format=layout)
+        shape = next((part for part in parts if isinstance(part, list | tuple)), None)
+        layout = next((part for part in parts if isinstance(part, TileOpFormat)), None)
+        return Tensor(shape, next((part for part in parts if isinstance(part, DType)), None), format=layout)
 
     def define(self) -> Tensor:
         """Make it a variable of the kernel being traced."""

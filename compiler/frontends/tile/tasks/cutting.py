@@ -1,8 +1,9 @@
 """Cutting the tile graph into groups. Each merge is kept if the partition cost model says that it saves time."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from compiler.frontends.tile.analysis.dataflow import Access, Dataflow, Node, Storage
 from compiler.frontends.tile.analysis.ordering import Order
@@ -18,7 +19,7 @@ from compiler.target import Chip
 
 BATCHES = (1, 2, 4, 8)
 """How many tiles of one loop body a vector task may take."""
-MOST_OPS = 128
+MOST_OPS = 96
 """In one group, which keeps the search linear."""
 
 
@@ -34,15 +35,26 @@ class Group:
     stores: list[Access]
 
 
+class Choice(NamedTuple):
+    """The best way found to run a group of vector ops."""
+
+    time_us: float
+    batch: int
+    group: VectorGroup
+
+
 class Cutter:
     def __init__(self, flow: Dataflow, order: Order, operand: Operand, chip: Chip, cores: dict[bool, int]) -> None:
         self.flow, self.order, self.operand, self.chip, self.cores = flow, order, operand, chip, cores
         self.model = CostModel(chip)
-        self.readers: dict[tuple[Node, Storage], set[Node]] = {}
+        self.readers: dict[tuple[Node | None, Storage], set[Node]] = {}
         for access in flow.accesses:
             if access.maker and access.node:
                 self.readers.setdefault((access.maker, access.storage), set()).add(access.node)
+        kinds: dict[Hashable, int] = {}
+        self._kind = {node: kinds.setdefault(self._description(node), len(kinds)) for node in flow.nodes}
         self._body_us: dict[Hashable, float] = {}
+        self._choices: dict[Hashable, Choice] = {}
 
     def groups(self) -> list[Group]:
         """Segments that differ only in their trip counts, as in a triangular loop, are cut once and alike."""
@@ -72,26 +84,41 @@ class Cutter:
                 operation.place,
             )
 
+    def _description(self, node: Node) -> Hashable:
+        """All that its instructions depend on, but neither where its tiles lie nor how often it runs."""
+        operation, order = node.operation, self.order
+        accesses = tuple(
+            (x.variable.dtype, x.variable.valid, x.variable.strides, x.variable.axes, x.axes, self.operand(x))
+            for x in order.reads[node] + order.writes[node]
+        )
+        results = tuple(dtype for _, dtype in operation.results)
+        return operation.op, str(operation.settings), len(operation.operands), results, node.space, node.tile, accesses
+
     def _signature(self, nodes: Sequence[Node]) -> Hashable:
-        first, order = nodes[0].index, self.order
+        """Equal for sets of nodes that do the same, and are joined in the same way."""
+        order, position = self.order, {node: at for at, node in enumerate(nodes)}
+        windows: dict[Hashable, int] = {}
         return tuple(
             (
-                node.operation.place,
-                node.operation.op,
-                node.operation.results,
-                node.space,
-                node.tile,
+                self._kind[node],
                 bool(order.serial[node]),
-                tuple(
-                    (other.index - first, shares) for other, shares in order.needs[node].items() if other.index >= first
+                *((position[other], shares) for other, shares in order.needs[node].items() if other in position),
+                *(
+                    position[x.maker] if x.maker in position else ~windows.setdefault(x.window, len(windows))
+                    for x in order.reads[node]
                 ),
-                tuple(
-                    (x.variable.valid, self.operand(x), x.storage in order.kept)
-                    for x in order.reads[node] + order.writes[node]
-                ),
+                *(self._is_stored(x, position) for x in order.writes[node]),
             )
             for node in nodes
         )
+
+    def _is_stored(self, write: Access, members: Container[Node]) -> bool:
+        readers = self.readers.get((write.node, write.storage), ())
+        return write.storage in self.order.kept or any(reader not in members for reader in readers)
+
+    def _stores(self, nodes: Sequence[Node]) -> list[Access]:
+        members = set(nodes)
+        return [x for node in nodes for x in self.order.writes[node] if self._is_stored(x, members)]
 
     def _cut(self, nodes: Sequence[Node], copies: float) -> list[tuple[Node, ...]]:
         """Greedy, in the order of the source: an op joins those that feed it. Repeated until nothing changes."""
@@ -100,8 +127,7 @@ class Cutter:
 
         def cost(members: tuple[Node, ...]) -> float:
             if members not in costs:
-                group = self._vectors(members)
-                costs[members] = self._best_batch(group, copies)[0] if group.fits else math.inf
+                costs[members] = self._choice(members, copies).time_us
             return costs[members]
 
         changed = True
@@ -134,9 +160,6 @@ class Cutter:
                         pending.append(earlier)
         return not any(x.maker in a for node in b if node.operation.op == "Gather" for x in self.order.reads[node][:1])
 
-    def _vectors(self, nodes: Sequence[Node]) -> VectorGroup:
-        return VectorGroup(nodes, self.order, self.readers, self.operand, self.chip)
-
     def _chain(self, nodes: Iterable[Node]) -> int:
         serial: set[Counter] = set().union(*(self.order.serial[node] for node in nodes))
         return math.prod(counter.count for counter in serial)
@@ -148,17 +171,22 @@ class Cutter:
         pack = node.pack if runs > 1 and self._chain(nodes) == 1 else 1
         counts = [(runs // pack, pack), (1, runs % pack)]
         return [
-            x._replace(count=x.count * times)
+            replace(x, count=x.count * times)
             for times, trips in counts
             if times and trips
             for x in group.tasks(batch, trips)
         ]
 
-    def _best_batch(self, group: VectorGroup, copies: float) -> tuple[float, int]:
-        most = max(count for count, _ in group.tiles) * group.nodes[0].pack
-        chain = self._chain(group.nodes)
-        batches = [batch for batch in BATCHES if batch < 2 * most]
-        return min((self._time_us(self._batched(group, group.nodes, batch), chain, copies), batch) for batch in batches)
+    def _choice(self, nodes: Sequence[Node], copies: float) -> Choice:
+        chain = self._chain(nodes)
+        key = self._signature(nodes), nodes[0].runs, nodes[0].pack, chain, copies
+        if key not in self._choices:
+            group = VectorGroup(nodes, self._stores(nodes), self.order, self.operand, self.chip)
+            most = max(count for count, _ in group.tiles) * nodes[0].pack
+            batches = [batch for batch in BATCHES if batch < 2 * most and group.fits]
+            times = [(self._time_us(self._batched(group, nodes, batch), chain, copies), batch) for batch in batches]
+            self._choices[key] = Choice(*min(times, default=(math.inf, 1)), group)
+        return self._choices[key]
 
     def _time_us(self, tasks: list[Tasks], chain: int, copies: float) -> float:
         """The cores take the tasks in waves, no faster than the schedulers hand them out, and then meet."""
@@ -176,21 +204,16 @@ class Cutter:
         return self._body_us[body, cores]
 
     def _instances(self, members: tuple[Node, ...], copies: float, twins: list[list[Node]]) -> list[Group]:
-        order, node = self.order, members[0]
-        if node.is_product:
-            stores = [x for x in order.writes[node] if x.storage in order.kept or (node, x.storage) in self.readers]
-            each = Product(node, order.reads[node], stores, self.operand, self.chip).tasks()
+        if (node := members[0]).is_product:
+            each = Product(node, self.order.reads[node], self._stores(members), self.operand, self.chip).tasks()
         else:
-            vectors = self._vectors(members)
-            stores, batch = vectors.stores, self._best_batch(vectors, copies)[1]
-        stored = [x in stores for member in members for x in order.writes[member]]
+            _, batch, vectors = self._choice(members, copies)
         groups = []
         for nodes in twins:
             chain = self._chain(nodes)
             if node.is_product:
-                tasks = [x._replace(count=x.count * nodes[0].runs // chain) for x in each]
+                tasks = [replace(x, count=x.count * nodes[0].runs // chain) for x in each]
             else:
                 tasks = self._batched(vectors, nodes, batch)
-            writes = (x for member in nodes for x in order.writes[member])
-            groups.append(Group(tuple(nodes), tasks, chain, [x for x, is_stored in zip(writes, stored) if is_stored]))
+            groups.append(Group(tuple(nodes), tasks, chain, self._stores(nodes)))
         return groups

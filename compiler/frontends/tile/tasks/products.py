@@ -71,23 +71,24 @@ class Product:
             return (Transfer(Pipe.MTE2, parts, fills=l1, uses=BUSY),) if parts else ()
 
         if k <= self.k1:
-            each = (loop(count, (claim, *self._multiply(*tile, k), *self._store(*tile))) for count, *tile in tiles)
+            each = (loop(count, (claim, *self._multiply(a, b, k), *self._store(a, b))) for count, a, b in tiles)
             return (*load(k), *itertools.chain(*each))
         body: Body = (claim,)
         for steps, depth in pieces(k, self.k1):
-            each = (loop(count, self._multiply(*tile, depth)) for count, *tile in tiles)  # type: ignore[call-arg]
+            each = (loop(count, self._multiply(a, b, depth)) for count, a, b in tiles)
             body += loop(steps, (*load(depth), *itertools.chain(*each)))
         return body + self._store(m, n)
 
     def _multiply(self, m: int, n: int, depth: int) -> Body:
-        operands, body = (self.slot[Memory.L0A], self.slot[Memory.L0B]), []
+        operands = self.slot[Memory.L0A], self.slot[Memory.L0B]
+        body: Body = ()
         for count, k in pieces(round_up(depth, self.multiple), self.k0):
             a, b = (self.dtype.nbytes(round_up(size, FRACTAL) * k) for size in (m, n))
             fed = ((Unit.L0A_BYTE, a), (Unit.L0B_BYTE, b), (Unit.MTE1_ISSUE, 2))
             steps = ((Unit.CUBE_STEP, cube_steps(m, n, k, self.chip.depth(self.dtype))), (Unit.CUBE_ISSUE, 1))
             feed = Compute(Pipe.MTE1, fed, fills=operands, uses=(self.slot[Memory.L1],))
             body += loop(count, (feed, Compute(Pipe.CUBE, steps, uses=operands, updates=(self.slot[Memory.L0C],))))
-        return tuple(body)
+        return body
 
     def _store(self, m: int, n: int) -> Body:
         """Without FixPipe, the Vector unit takes the sums out of L0C."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from compiler.frontends.tile.analysis.dataflow import Access
 from compiler.ir import Shape, ceil_div
@@ -21,7 +21,8 @@ Operand = Callable[[Access], int]
 """The number of the program's operand that an access touches."""
 
 
-class Tasks(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Tasks:
     """`count` equal tasks."""
 
     count: int

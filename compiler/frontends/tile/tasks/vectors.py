@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from compiler.frontends.tile.analysis.dataflow import Access, Node, Storage
+from compiler.frontends.tile.analysis.dataflow import Access, Node
 from compiler.frontends.tile.analysis.ordering import Order
 from compiler.frontends.tile.tasks.instructions import tile_work
 from compiler.frontends.tile.tasks.task import BUSY, Operand, Tasks, part
@@ -37,22 +37,9 @@ class Tile(NamedTuple):
 
 
 class VectorGroup:
-    def __init__(
-        self,
-        nodes: Sequence[Node],
-        order: Order,
-        readers: dict[tuple[Node, Storage], set[Node]],
-        operand: Operand,
-        chip: Chip,
-    ) -> None:
-        self.nodes, self.order, self.operand, self.chip = nodes, order, operand, chip
+    def __init__(self, nodes: Sequence[Node], stores: list[Access], order: Order, operand: Operand, chip: Chip) -> None:
+        self.nodes, self.stores, self.order, self.operand, self.chip = nodes, stores, order, operand, chip
         self.members = set(nodes)
-        self.stores = [
-            x
-            for node in nodes
-            for x in order.writes[node]
-            if x.storage in order.kept or not self.members.issuperset(readers.get((node, x.storage), ()))
-        ]
         self._leaders: dict[Axis, Axis] = {}
         shares = self._shares()
         cuts = [
@@ -134,7 +121,7 @@ class VectorGroup:
         for x in self.stores:
             share = share_of[x.node]  # type: ignore[index]
             others = math.prod(portion for axis, portion in enumerate(share) if axis not in x.axes)
-            stores.append(part(x, _extents(x, share), self.operand, others))
+            stores.append(part(x, _extents(x, share), self.operand, float(others)))
         changes = sorted(
             change for size, first, last in lives.values() for change in ((first, size), (last + 1, -size))
         )
