@@ -1,0 +1,1 @@
+"""Measurements of npusim itself. Nothing here is installed with the package."""

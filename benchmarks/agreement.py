@@ -1,0 +1,90 @@
+"""How far `fast` is from `exact`: python -m benchmarks.agreement [--quick] [--kernels]
+
+Prints a Markdown table. `--kernels` also lists each kernel that is more than 5% off, with the command that shows it.
+"""
+
+import argparse
+import itertools
+import statistics
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import npusim
+from benchmarks.bench import table, verdict
+from npusim.process import tune_process
+
+CHIPS = ("910B2", "310P3", "950PR")
+_DECODE = {"phase": "decode", "layers": 2}
+ONE_STREAM = (
+    ("resnet50", {}),
+    ("bert_base", {}),
+    ("resnet50", {"batch": 16}),
+    ("bert_base", {"batch": 8, "layers": 2}),
+    ("mobilenet_v2", {}),
+    ("mobilenet_v2", {"batch": 16}),
+    ("vit_b_16", {"layers": 2}),
+    ("unet", {}),
+    ("qwen3_0_6b", {"seq_len": 1000, "layers": 2}),
+    ("llama2_7b", _DECODE),
+    ("qwen3_30b_a3b", _DECODE | {"batch": 16}),
+)
+FOUR_STREAMS = (
+    ("googlenet", {}),
+    ("googlenet", {"batch": 16}),
+    ("resnet50", {}),
+    ("squeezenet", {"batch": 8}),
+    ("bert_base", {"layers": 2}),
+    ("llama2_7b", _DECODE),
+)
+_NOTABLE = 0.05
+
+
+class Gap(NamedTuple):
+    where: str
+    share: float
+    """By which `fast` is longer than `exact`."""
+
+
+def compare(model: str, params: dict[str, Any], chip: str, streams: int) -> tuple[Gap, list[Gap]]:
+    """For the whole model, and for each kernel."""
+    plan = npusim.compile(model, chip, params=params, streams=streams)
+    fast, exact = (npusim.simulate(plan, fidelity=fidelity) for fidelity in ("fast", "exact"))
+    flags = [f"--param {key}={value}" for key, value in params.items()] + [f"--streams {streams}"] * (streams > 1)
+    command = " ".join([model, "--soc", chip, *flags])
+    exact_us = {row["name"]: row["duration_us"] for row in exact.rows("kernels")}
+    kernels = [
+        Gap(f"{command}: {row['name']} ({row['type']})", row["duration_us"] / exact_us[row["name"]] - 1)
+        for row in fast.rows("kernels")
+    ]
+    return Gap(command, fast.latency_us / exact.latency_us - 1), kernels
+
+
+def report(quick: bool, list_kernels: bool) -> Iterator[str]:
+    rows, notable = [], []
+    for label, cases, streams, limit in (("One stream", ONE_STREAM, 1, 0.02), ("Four streams", FOUR_STREAMS, 4, 0.03)):
+        chosen = itertools.product(cases[:2] if quick else cases, CHIPS)
+        models, kernel_lists = zip(*(compare(model, params, chip, streams) for (model, params), chip in chosen))
+        kernels = list(itertools.chain(*kernel_lists))
+        worst = max(models, key=lambda gap: abs(gap.share))
+        far = [gap for gap in kernels if abs(gap.share) > _NOTABLE]
+        notable += [gap for gap in models if abs(gap.share) > limit] + far
+        met = verdict(abs(worst.share) <= limit)
+        rows.append([f"{label}: whole models", *_spread(models), f"`{worst.where}`", f"{limit:.0%}", met])
+        rows.append([f"{label}: each kernel", *_spread(kernels), f"{len(far):,} are over {_NOTABLE:.0%}", "", ""])
+    yield table("Compared|>Count|>Median gap|>Worst gap|Where|>Goal|Met", rows)
+    if list_kernels:
+        yield from (f"{gap.share:+.1%} npusim run {gap.where}" for gap in notable)
+
+
+def _spread(gaps: list[Gap] | tuple[Gap, ...]) -> list[str]:
+    sizes = [abs(gap.share) for gap in gaps]
+    return [f"{len(sizes):,}", f"{statistics.median(sizes):.2%}", f"{max(sizes):.1%}"]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Compare the fidelities `fast` and `exact`.")
+    parser.add_argument("--quick", action="store_true", help="two models for each number of streams")
+    parser.add_argument("--kernels", action="store_true", help="list each kernel that is more than 5%% off")
+    arguments = parser.parse_args()
+    tune_process()
+    print("\n".join(report(arguments.quick, arguments.kernels)))

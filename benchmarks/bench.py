@@ -1,0 +1,89 @@
+"""Running a command in a scratch folder, and reading what it cost."""
+
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+MISSED = "**no**"
+_MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
+
+Command = Sequence[str | Path]
+
+
+class Cost(NamedTuple):
+    cpu_s: float
+    """User and system time of the whole process."""
+    peak_mb: float
+    output: str
+
+
+@dataclass(frozen=True)
+class Bench:
+    """A child's peak memory starts from its parent's, so this process must import nothing large."""
+
+    scratch: Path
+    rounds: int
+
+    def run(self, command: Command, status: int = 0) -> Cost:
+        """Python's bytecode goes to the scratch folder, where it stands for what `pip install` compiles."""
+        environment = os.environ | {
+            "PYTHONPATH": str(REPOSITORY),
+            "PYTHONPYCACHEPREFIX": str(self.scratch / "bytecode"),
+            "PYTHONDONTWRITEBYTECODE": "",
+            "OMP_NUM_THREADS": "1",
+            "ORT_DISABLE_TELEMETRY": "1",
+        }
+        with (self.scratch / "output.txt").open("w+", errors="replace") as log:
+            child = subprocess.Popen(command, cwd=self.scratch, env=environment, stdout=log, stderr=log)
+            _, ending, usage = os.wait4(child.pid, 0)
+            child.returncode = os.waitstatus_to_exitcode(ending)
+            log.seek(0)
+            output = log.read()
+        if child.returncode != status:
+            sys.exit(f"{output[-3000:]}\n`{shlex.join(map(str, command))}` exited {child.returncode}, not {status}.")
+        return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * _MAXRSS_BYTES / 1e6, output)
+
+    def least(self, commands: Mapping[str, Command], rounds: int | None = None) -> dict[str, Cost]:
+        """Each command's cheapest run. They take turns, so a busy spell on the machine touches them all."""
+        runs: dict[str, list[Cost]] = {name: [] for name in commands}
+        for _ in range(rounds or self.rounds):
+            for name, command in commands.items():
+                runs[name].append(self.run(command))
+        return {name: min(costs) for name, costs in runs.items()}
+
+    def probe(self, name: str, *arguments: str) -> float:
+        """The seconds that a function of `benchmarks.probes` measures."""
+        return float(self.run(module("benchmarks.probes", name, *arguments)).output.split()[-1])
+
+    def model(self, kind: str, *sizes: int) -> str:
+        """The name of an ONNX file from `benchmarks.models`, which is written on first use."""
+        name = "_".join([kind, *map(str, sizes)]) + ".onnx"
+        if not (self.scratch / name).exists():
+            self.run(module("benchmarks.models", name, kind, *sizes))
+        return name
+
+
+def module(name: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-m", name, *map(str, arguments)]
+
+
+def npusim_run(arguments: str) -> list[str]:
+    return module("npusim", "run", *shlex.split(arguments), "--out", "run")
+
+
+def table(header: str, rows: Iterable[Sequence[str]]) -> str:
+    """Markdown. In `header`, names are separated by bars, and one that starts with `>` is aligned right."""
+    names = header.split("|")
+    rule = "|" + "".join("--:|" if name.startswith(">") else "---|" for name in names)
+    lines = [f"| {' | '.join(cells)} |" for cells in ([name.lstrip(">") for name in names], *rows)]
+    return "\n".join([lines[0], rule, *lines[1:]])
+
+
+def verdict(met: bool) -> str:
+    return "yes" if met else MISSED
