@@ -1,19 +1,22 @@
 """`compile --explain`: what each pass did, why rules declined, and what became of every node."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
+from compiler.kernels.staging import NEXT_STAGE
 from compiler.options import Decision
 from compiler.plan.plan import KernelTask, Plan
 
 _EXAMPLES = 3
 
 
-def explain(plan: Plan) -> str:
+def explain(plan: Plan, simulated_us: Mapping[str, float] | None = None) -> str:
+    """`simulated_us` holds each kernel's duration by name, if the plan has been run."""
+    times = simulated_us or {}
     heading = f"{plan.graph.name} on {plan.chip.name}" + f", the largest of {len(plan.gears)} gears" * bool(plan.gears)
     sections = {
         "Passes": _passes(plan.decisions),
-        "Kernels": (line for index, task in enumerate(plan.kernel_tasks) for line in _kernel(index, task)),
+        "Kernels": (line for index, task in enumerate(plan.kernel_tasks) for line in _kernel(index, task, times)),
         "Nodes that need no kernel": _elided(plan),
         "Warnings": plan.warnings,
     }
@@ -38,15 +41,18 @@ def _passes(decisions: list[Decision]) -> Iterator[str]:
             yield f"{summary}  [{where}]" if where else summary
 
 
-def _kernel(index: int, task: KernelTask) -> Iterator[str]:
+def _kernel(index: int, task: KernelTask, simulated_us: Mapping[str, float]) -> Iterator[str]:
     kernel = task.kernel
-    cores = f", at most {task.core_limit} cores" if task.core_limit else ""
+    blocks = kernel.program.cores
+    cores = f", {blocks} core{'s' * (blocks > 1)}" + (f" (at most {task.core_limit})" if task.core_limit else "")
     yield f"{index:>4} {task.name}: {'+'.join(kernel.ops)} on {kernel.engine}, stream {task.stream}{cores}"
-    terms = ", ".join(f"{term} {time:.2f}" for term, time in task.estimate_us.items())
+    terms = " + ".join(f"{term} {time:.2f}" for term, time in task.estimate_us.items() if time >= 0.005)
+    stages = kernel.tiling.split(NEXT_STAGE)
     details = {
         "members": ", ".join(task.nodes) if len(task.nodes) > 1 else "",
-        "tiling": kernel.tiling,
-        "estimate (us)": terms,
+        **{f"stage {number}" if stages[1:] else "tiling": text for number, text in enumerate(stages, 1)},
+        "estimate (us)": terms and f"{sum(task.estimate_us.values()):.2f} = {terms}",
+        "simulated (us)": f"{simulated_us[task.name]:.2f}" if task.name in simulated_us else "",
         "ends because": task.reason,
     }
     yield from (f"       {label}: {text}" for label, text in details.items() if text)

@@ -7,7 +7,7 @@ from typing import cast
 from msgspec import structs
 
 from compiler.errors import ChipError, PlanError
-from compiler.ir import Node, Tensor, ceil_div
+from compiler.ir import Node, Symbolic, Tensor, ceil_div
 from compiler.ir.dims import bind, symbols_in
 from compiler.kernels import aicpu, movement, sort, vector
 from compiler.kernels.chaining import BAND_SHARE_OF_L1, chained, find_links
@@ -163,7 +163,7 @@ class Lowering:
     def _cached(self, subgraph: Subgraph) -> Kernel:
         key = signature(subgraph)
         if key not in self._kernels:
-            self._kernels[key] = _lower(_at_bound(subgraph) if symbols_in(key) else subgraph, self.chip)
+            self._kernels[key] = _lower(_at_bound(subgraph) if _is_symbolic(subgraph) else subgraph, self.chip)
         return self._kernels[key]
 
 
@@ -182,6 +182,12 @@ def signature(subgraph: Subgraph) -> Hashable:
             number[y] = len(number)
             parts.append((y.dtype, y.shape, y.layout))
     return (*parts, tuple(number[y] for y in subgraph.outputs), subgraph.cores)
+
+
+def _is_symbolic(subgraph: Subgraph) -> bool:
+    tensors = (*subgraph.inputs, *(y for node in subgraph.nodes for y in node.outputs))
+    in_shapes = any(isinstance(dim, Symbolic) for x in tensors for dim in x.shape)
+    return in_shapes or bool(symbols_in([node.attributes for node in subgraph.nodes if node.attributes]))
 
 
 def _at_bound(subgraph: Subgraph) -> Subgraph:

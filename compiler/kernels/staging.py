@@ -14,6 +14,8 @@ from compiler.ops import OPS, Trait
 from compiler.target import Chip
 
 Lowered = tuple[Subgraph, Kernel]
+NEXT_STAGE = "; then "
+"""What separates the stages in a kernel's tiling."""
 _BESIDE_A_CUBE = {Pipe.MTE2: Pipe.VECTOR_MTE2, Pipe.SCALAR: Pipe.VECTOR_SCALAR}
 
 
@@ -30,12 +32,12 @@ def staged(subgraph: Subgraph, stages: Sequence[Sequence[Lowered]], chip: Chip) 
             own = kernel.program.phases if len(stage) == 1 else (only_phase(kernel),)
             lanes += [_renumbered(phase, numbers) for phase in own]
         phases += lanes if len(stage) == 1 else [side_by_side(tuple(lanes), chip)]
-        words.append(" | ".join(f"{'+'.join(k.ops)} on {k.program.cores} ({k.tiling})" for _, k in stage))
+        words.append(" | ".join(f"{'+'.join(k.ops)} on {k.program.cores} cores ({k.tiling})" for _, k in stage))
     accesses, workspace_bytes = splicer.finish(max(sum(k.workspace_bytes for _, k in stage) for stage in stages))
     return merged_kernel(
         [kernel for stage in stages for _, kernel in stage],
         program=TileProgram(tuple(phases), accesses),
-        tiling="; then ".join(words),
+        tiling=NEXT_STAGE.join(words),
         workspace_bytes=workspace_bytes,
     )
 

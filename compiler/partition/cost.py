@@ -38,6 +38,7 @@ def partition(flow: Flow, model: CostModel, options: Options, log: Log, moves: M
     """Subgraphs in topological order that cover the graph."""
     moves &= Moves.ALL if "ub_fusion" in enabled_passes(options) else ~Moves.SHARE_TILES
     pricer, cuts, c = Pricer(flow, model), Cuts(flow, options), model.coefficients
+    checked = not (cuts.pinned or cuts.forbidden)
     most_stages = MOST_STAGES if Moves.SHARE_LAUNCHES in moves else 1
     launches_a_stage = 0 if len(flow.groups_by_rules) <= most_stages and most_stages > 1 else 1 / most_stages
 
@@ -60,8 +61,19 @@ def partition(flow: Flow, model: CostModel, options: Options, log: Log, moves: M
         offers = (on_streams(flow, candidate, streams, c) for candidate in (priced, separate))
         overlapped_us, overlapped = min(offers, key=lambda offer: offer[0])
         launches = overlapped if overlapped_us * (1 + DOUBT) < latency_us else launches
+    subgraphs = flow.subgraphs(launches)
+    serial = not any(launch.stream for launch in launches)
+    if (
+        checked
+        and moves
+        and serial
+        and pricer.crowded
+        and pricer.serial_us(subgraphs) > pricer.serial_us(flow.by_rules)
+    ):
+        log.decisions.append(Decision("partition", "other cuts", False, (), "they would push tensors out of L2"))
+        return partition(flow, model, options, log, Moves.NONE)
     log.decisions += _decisions(launches, pricer) if moves else ()
-    return flow.subgraphs(launches)
+    return subgraphs
 
 
 def _has_branches(flow: Flow) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -75,7 +76,7 @@ class Problem:
 
     @cached_property
     def _pricer(self) -> Pricer:
-        return Pricer(self._flow, self._model)
+        return Pricer(self._flow, self._model, math.inf)
 
     def _checked(self, given: Any) -> Launch:
         try:

@@ -57,8 +57,8 @@ class Grouping:
                     self._offer(other, joined, need[1])
         return [group.nodes for group in sorted(self._groups, key=lambda group: group.position) if group.alive]
 
-    def _cost_us(self, nodes: Nodes) -> float:
-        menu = self.pricer.menu(nodes)
+    def _cost_us(self, nodes: Nodes, trial: bool = False) -> float:
+        menu = self.pricer.menu(nodes, trial)
         return menu.full.time_us + (self.overhead_us(menu) if self.overhead_us else 0.0)
 
     def _split(self, nodes: Nodes) -> list[Nodes]:
@@ -71,7 +71,7 @@ class Grouping:
         for end in range(1, min(len(nodes), _MOST_SPLITS) if self.overhead_us else 0):
             if not any(node in self.cuts.forbidden for node in nodes[:end]):
                 try:
-                    cost_us = self._cost_us(nodes[:end]) + self._cost_us(nodes[end:])
+                    cost_us = self._cost_us(nodes[:end], True) + self._cost_us(nodes[end:], True)
                 except Refusal:
                     continue
                 best = min(best, (cost_us, [nodes[:end], nodes[end:]]), key=lambda each: each[0])
@@ -102,7 +102,7 @@ class Grouping:
             reason = f"the cut after '{pinned.name}' is pinned"
         if reason is None:
             try:
-                together_us = self._cost_us(nodes)
+                together_us = self._cost_us(nodes, not forced)
             except Refusal as refusal:
                 reason = str(refusal)
             else:

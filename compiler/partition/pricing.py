@@ -1,6 +1,6 @@
 """The predicted time of candidate groups of nodes, on any number of cores. Equal groups are priced once."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -13,10 +13,12 @@ from compiler.kernels.stages import Refusal, is_view
 from compiler.partition.flow import Flow, Nodes
 from compiler.partition.model.estimate import CostModel
 from compiler.partition.model.features import Traffic
-from compiler.partition.model.residency import Residency, lost_share, memory_of, residencies, traffic_of
+from compiler.partition.model.residency import Residency, Step, lost_share, memory_of, residencies, traffic_of
 
 DOUBT = 0.03
 """A change must be predicted to save this share of the time that it touches, as the model is not exact."""
+MOST_TRIALS = 1200
+"""Distinct groups to try, and as many narrower versions. Layers repeat, so only huge irregular graphs reach it."""
 _MISS_STEPS = 4
 
 
@@ -31,10 +33,11 @@ class Price(NamedTuple):
 class Menu:
     """One kind of group."""
 
-    def __init__(self, subgraph: Subgraph, residency: Residency, flow: Flow, model: CostModel) -> None:
-        self._subgraph, self._residency, self._flow, self._model = subgraph, residency, flow, model
+    def __init__(self, subgraph: Subgraph, residency: Residency, pricer: "Pricer") -> None:
+        self._subgraph, self._residency, self._pricer = subgraph, residency, pricer
+        self._flow, self._model = pricer.flow, pricer.model
         self._prices: dict[int | None, Price | None] = {}
-        kernel = flow.lowering.lower_group(subgraph)
+        kernel = self._flow.lowering.lower_group(subgraph)
         self.full = self._price(kernel.program)
         self.uses_cube, self.on_aicpu = kernel.macs > 0, kernel.engine is Engine.AI_CPU
         self.chained = any(buffer.name.startswith("band") for buffer in kernel.program.phases[0].buffers)
@@ -44,10 +47,13 @@ class Menu:
         self.activation_bytes = sum(size for size, x in zip(sizes, operands) if memory_of(x).producer)
 
     def on(self, cores: int | None) -> Price | None:
-        """On at most this many cores; None if it then fits no tile."""
+        """On at most this many cores; None if it then fits no tile, or the trials are used up."""
         if cores is None or cores >= self.full.program.cores:
             return self.full
         if cores not in self._prices:
+            if self._pricer.narrowings_left <= 0:
+                return None
+            self._pricer.narrowings_left -= 1
             try:
                 kernel = self._flow.lowering.lower_group(replace(self._subgraph, cores=cores))
                 self._prices[cores] = self._price(kernel.program)
@@ -90,12 +96,12 @@ def core_limits(flow: Flow) -> list[int]:
 
 
 class Pricer:
-    def __init__(self, flow: Flow, model: CostModel) -> None:
+    def __init__(self, flow: Flow, model: CostModel, trials: float = MOST_TRIALS) -> None:
         self.flow, self.model = flow, model
+        self.groups_left = self.narrowings_left = trials
         self._by_nodes: dict[Nodes, Menu] = {}
         self._by_kind: dict[Hashable, Menu] = {}
-        kernels = [each for each in flow.by_rules if not is_view(each.nodes[0]) and each.nodes[0] not in flow.free]
-        steps = [((*each.inputs, *each.outputs), flow.lowering.lower(each).program) for each in kernels]
+        steps = self._steps(flow.by_rules)
         self._misses: dict[Tensor, float] = {}
         """Where tensors lie under the rules' partition stands for where they lie under any other."""
         for (tensors, program), residency in zip(steps, residencies(flow.graph, steps, flow.chip)):
@@ -103,8 +109,22 @@ class Pricer:
                 if access.read_bytes:
                     self._misses.setdefault(x, round(miss * _MISS_STEPS) / _MISS_STEPS)
 
-    def menu(self, nodes: Nodes) -> Menu:
-        """Raises `Refusal` if the nodes cannot share tiles."""
+    @cached_property
+    def crowded(self) -> bool:
+        """The model does not stay in L2 from run to run."""
+        return any(miss for x, miss in self._misses.items() if x.producer or x.constant)
+
+    def serial_us(self, subgraphs: Sequence[Subgraph]) -> float:
+        """A whole partition on one stream, with what its own order leaves in L2."""
+        steps, known = self._steps(subgraphs), {}
+        keys = list(zip((program for _, program in steps), residencies(self.flow.graph, steps, self.flow.chip)))
+        for program, residency in dict.fromkeys(keys):
+            terms = self.model.terms(program, traffic_of(program, residency, self.flow.chip))
+            known[program, residency] = sum(terms.values()) + self.model.coefficients.gap_us
+        return sum(known[key] for key in keys)
+
+    def menu(self, nodes: Nodes, trial: bool = False) -> Menu:
+        """Raises `Refusal` if the nodes cannot share tiles, or if this is one trial too many."""
         if nodes not in self._by_nodes:
             subgraph = self.flow.subgraph(nodes)
             misses = tuple(self._miss(x) for x in (*subgraph.inputs, *subgraph.outputs))
@@ -112,9 +132,16 @@ class Pricer:
             residency = Residency(misses, sum(y.nbytes * miss for y, miss in results if memory_of(y).producer))
             key = signature(subgraph), residency
             if key not in self._by_kind:
-                self._by_kind[key] = Menu(subgraph, residency, self.flow, self.model)
+                if trial and self.groups_left <= 0:
+                    raise Refusal(f"the search ends after {MOST_TRIALS:,} kinds of group")
+                self._by_kind[key] = Menu(subgraph, residency, self)
+                self.groups_left -= trial
             self._by_nodes[nodes] = self._by_kind[key]
         return self._by_nodes[nodes]
+
+    def _steps(self, subgraphs: Sequence[Subgraph]) -> list[Step]:
+        kernels = (each for each in subgraphs if not is_view(each.nodes[0]) and each.nodes[0] not in self.flow.free)
+        return [((*each.inputs, *each.outputs), self.flow.lowering.lower(each).program) for each in kernels]
 
     def _miss(self, tensor: Tensor) -> float:
         miss = self._misses.get(memory_of(tensor))

@@ -9,6 +9,7 @@ from compiler.kernels.program import Engine
 from compiler.kernels.staging import blocks_needed
 from compiler.partition.flow import Lane, Nodes, Stage
 from compiler.partition.model import features, formula
+from compiler.partition.model.residency import capacity_bytes
 from compiler.partition.pricing import DOUBT, Menu, Price, Pricer
 
 MOST_LANES = 4
@@ -16,6 +17,7 @@ LOOK_AHEAD = 32
 """A group starts at most this many places early, which bounds the search and how long its results hold memory."""
 _MOST_TRIED = 6
 _ROUNDS = 3
+_SHARE_OF_L2 = 0.25
 
 
 class Division(NamedTuple):
@@ -69,11 +71,15 @@ class Siblings:
         for at, nodes in enumerate(tried):
             if at and len(chosen) < MOST_LANES and not self.flow.apart(lead, nodes[0]):
                 menu = self.pricer.menu(nodes)
-                division = self.division((*menus, menu))
+                division = None if self._crowds((*menus, menu)) else self.division((*menus, menu))
                 apart_us = best.time_us + menu.full.time_us + self.overhead_us(menu)
                 if division and division.time_us * (1 + 2 * DOUBT) < apart_us:
                     chosen, menus, best = [*chosen, at], (*menus, menu), division  # type: ignore[assignment]
         return chosen, best.cores
+
+    def _crowds(self, menus: Sequence[Menu]) -> bool:
+        """Branches that advance together hold more of L2 than one after the other, which no stage's price shows."""
+        return sum(menu.activation_bytes for menu in menus) > _SHARE_OF_L2 * capacity_bytes(self.flow.chip)
 
     def _divide(self, menus: tuple[Menu, ...]) -> Division | None:
         """Cores go by each group's work, which is its time on its present share, times that share."""

@@ -55,7 +55,7 @@ def command(
     if explain:
         from compiler.explain import explain as explained
 
-        explanation = explained(plan)
+        explanation = explained(plan, {row["name"]: row["duration_us"] for row in result.rows("kernels")})
     if as_json:
         extras: dict[str, Any] = {"explanation": explanation} if explain else {}
         extras |= {"advice": result.advice} if advise else {}

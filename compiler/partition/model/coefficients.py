@@ -9,7 +9,7 @@ Sharpness = Annotated[float, Meta(ge=1, le=16)]
 
 
 class Coefficients(Struct, frozen=True, forbid_unknown_fields=True, cache_hash=True):
-    """A name without a unit multiplies a time at the chip's nominal rate, so 2 means half of that rate."""
+    """Most names without a unit multiply a time at the chip's nominal rate, so 2 means half of that rate."""
 
     launch_us: Factor = 2.0
     cube_launch_us: Factor = 0.5
@@ -48,16 +48,22 @@ class Coefficients(Struct, frozen=True, forbid_unknown_fields=True, cache_hash=T
     burst_cycles: Factor = 1.0
     unaligned_burst_cycles: Factor = 1.0
     transfer_issue_cycles: Factor = 10.0
-    miss_cycles_per_byte: Factor = 0.002
+    cores_to_fill_dram: Factor = 4.0
     load_latency_cycles: Factor = 100.0
     miss_latency_cycles: Factor = 100.0
     store_latency_cycles: Factor = 100.0
     l2: Factor = 1.0
+    l2_loads: Factor = 1.0
+    l2_stores: Factor = 1.0
     dram: Factor = 1.0
     dram_burst_bytes: Factor = 8.0
     turnaround: Factor = 0.1
     write_back: Factor = 1.0
 
+    round_trip: Factor = 0.2
+    """How much overlap is lost where the Cube waits for results to come back from the Vector unit."""
+    chain: Factor = 0.2
+    """The same, where it waits for an earlier product's results in L1."""
     overlap: Sharpness = 8.0
     """How fully the stages of a pipeline overlap: 1 adds their times, and 16 takes little more than the longest."""
     sharing: Sharpness = 8.0

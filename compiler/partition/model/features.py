@@ -28,13 +28,14 @@ from compiler.target import Chip
 Features = dict[str, float]
 
 PORTS = {Pipe.MTE2: "load", Pipe.VECTOR_MTE2: "side_load", Pipe.FIXPIPE: "fixpipe", Pipe.MTE3: "store"}
-_UNITS = {
+UNITS = {
     Unit.CUBE_STEP: "cube",
     Unit.CUBE_ISSUE: "cube_issues",
     Unit.L0A_BYTE: "feed",
     Unit.L0B_BYTE: "feed",
     Unit.IM2COL_BYTE: "im2col",
     Unit.MTE1_ISSUE: "feed_issues",
+    Unit.PIXEL: "pixels",
     Unit.L0C_ELEMENT: "drain",
     Unit.VECTOR_ISSUE: "vector_issues",
     Unit.UNARY_REPEAT: "unary",
@@ -52,13 +53,13 @@ _UNITS = {
     Unit.AICPU_OPERATION: "aicpu",
 }
 _LINE_BYTES = 128
-_OF_A_PORT = ("l1", "ub", "out", "bursts", "unaligned", "issues", "missed", "trips")
+_OF_A_PORT = ("l1", "ub", "out", "bursts", "unaligned", "issues", "missed", "miss_share", "trips")
 NAMES = (
-    *dict.fromkeys(_UNITS.values()),
+    *dict.fromkeys(UNITS.values()),
     *(f"{port}_{quantity}" for port in PORTS.values() for quantity in _OF_A_PORT),
     *("vector_drain", "blocking_drain", "cube_trips", "tiles", "cycle", "miss_share", "crossing_share"),
     *("shared_loads", "shared_stores", "shared_misses", "shared_write_backs", "cores"),
-    *("dram_bursts_per_byte", "turnaround_share", "setup", "core_setup"),
+    *("dram_bursts_per_byte", "turnaround_share", "setup", "core_setup", "round_trip", "chain"),
 )
 
 
@@ -78,6 +79,7 @@ class _Static(NamedTuple):
     features: Features
     loaded: Counter[tuple[str, int]]
     """Bytes by port and operand."""
+    port_bytes: Counter[str]
 
 
 def phase_features(phase: Phase, traffic: Traffic, chip: Chip) -> list[Features]:
@@ -96,7 +98,8 @@ def phase_features(phase: Phase, traffic: Traffic, chip: Chip) -> list[Features]
         features = static.features | shared
         for (port, operand), nbytes in static.loaded.items() if missed_bytes else ():
             missed = nbytes * traffic.miss_shares[operand]
-            features[f"{port}_missed"] += missed / chip.clock_mhz
+            features[f"{port}_missed"] += missed / dram_bytes_per_us
+            features[f"{port}_miss_share"] += missed / static.port_bytes[port]
             features["miss_share"] += missed / static.loaded.total()
         classes.append(features)
     return classes
@@ -153,18 +156,20 @@ def _static(body: Body, buffers: dict[str, Buffer], lanes: int, chip: Chip) -> _
         Unit.L0C_ELEMENT: core.l0c_elements_per_cycle,
         Unit.AICPU_OPERATION: 1000 * cycle,
     }
-    static = _Static(dict.fromkeys(NAMES, 0.0), Counter())
+    static = _Static(dict.fromkeys(NAMES, 0.0), Counter(), Counter())
     features, results = static.features, 0
     for instruction, times in instructions(body):
         pipe = instruction.pipe
         for unit, amount in instruction.work:
-            name, time_us = _UNITS.get(unit, "unary"), times * amount * cycle / per_cycle.get(unit, 1)
+            name, time_us = UNITS.get(unit, "unary"), times * amount * cycle / per_cycle.get(unit, 1)
             if unit is Unit.L0C_ELEMENT:
                 name = "vector_drain" if pipe is Pipe.VECTOR else name
                 features["blocking_drain"] += time_us * any(buffers[used].slots == 1 for used in instruction.uses)
             features[name] += time_us
         if isinstance(instruction, Transfer):
             _add_transfer(static, instruction, times, buffers, lanes if pipe in VECTOR_PIPES else 1, chip)
+        elif pipe in STORE_PIPES and any(buffers[name].memory is Memory.L1 for name in instruction.updates):
+            features["chain"] = 1
         elif pipe is Pipe.MTE1:
             features["cube_trips"] += times
         elif pipe is Pipe.CUBE and instruction.fills:
@@ -195,6 +200,7 @@ def _add_transfer(
         bursts, unaligned = bursts + count, unaligned + count * (not part.aligned)
         if not stores and part.nbytes:
             static.loaded[port, part.operand] += part.nbytes * times
+            static.port_bytes[port] += part.nbytes * times
     features[f"{port}_{route}"] += cycles * moved / bytes_per_cycle
     features[f"{port}_bursts"] += cycles * bursts
     features[f"{port}_unaligned"] += cycles * unaligned
@@ -202,4 +208,5 @@ def _add_transfer(
     features[f"{port}_trips"] += times
     shared_us = times * lanes * moved / (1000 * chip.l2.bandwidth_gb_s)
     features["shared_stores" if stores else "shared_loads"] += shared_us
+    features["round_trip"] = max(features["round_trip"], memories >= {Memory.GM, Memory.L1})
     features["crossing_share"] += shared_us * (Memory.GM in memories)

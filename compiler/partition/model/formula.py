@@ -14,6 +14,9 @@ from compiler.partition.model.features import Features
 
 TERMS = ("launch", "cube", "vector", "scalar", "l1", "l2", "dram", "between_cores", "imbalance", "aicpu")
 
+_PRECEDENCE = 1.25
+"""Loads run ahead of the arithmetic, so a unit that is nearly as busy as they are counts as the busiest."""
+
 Number = Any
 """A float, or an array of them."""
 
@@ -43,14 +46,14 @@ def busy_us(c: Coefficients, f: Mapping[str, Number]) -> Busy:
     misses = _dram_factor(c, f) * f["shared_misses"]
     loads, side_loads = _port_us(c, f, "load"), _port_us(c, f, "side_load")
     fixpipe, stores = _port_us(c, f, "fixpipe"), _port_us(c, f, "store")
-    reading = _slowdown(c, loads + side_loads, c.l2 * f["shared_loads"], misses)
-    writing = _slowdown(c, fixpipe + stores, c.l2 * f["shared_stores"])
+    reading = _slowdown(c, loads + side_loads, c.l2_loads * f["shared_loads"], misses)
+    writing = _slowdown(c, fixpipe + stores, c.l2_stores * f["shared_stores"])
     repeats = c.unary * f["unary"] + c.binary * f["binary"] + c.exp * f["exp"] + c.divide * f["divide"]
     repeats += c.reduce * f["reduce"] + c.shuffle * f["shuffle"] + c.gather * f["gather"]
     repeats += c.window * f["window"] + c.sort * f["sort"]
     return Busy(
         scalar=c.scalar_cycles * f["scalar"] + f["scheduler"],
-        load=loads * reading,
+        load=_longest(c.sharing, loads * reading, f["pixels"]),
         feed=c.feed * f["feed"] + c.im2col * f["im2col"] + c.feed_issue_cycles * f["feed_issues"],
         cube=c.cube * f["cube"] + c.cube_issue_cycles * f["cube_issues"] + c.drain * f["blocking_drain"],
         fixpipe=_longest(c.sharing, fixpipe * writing, c.drain * f["drain"]),
@@ -70,6 +73,7 @@ def core_us(c: Coefficients, f: Mapping[str, Number], busy: Busy) -> Number:
     vector = _pipeline(c, f["store_trips"], store_latency, busy.side_load, busy.vector, busy.store)
     back = _pipeline(c, f["tiles"], 0, busy.fixpipe, busy.flags, vector)
     alone = _pipeline(c, f["tiles"], 0, front, back)
+    alone += (c.round_trip * f["round_trip"] + c.chain * f["chain"]) * front * back / (front + back + 1e-9)
     l2 = c.l2 * (f["shared_loads"] + f["shared_stores"])
     crossing = (f["flags"] > 0) * (store_latency + f["cycle"] * c.load_latency_cycles)
     fixed = _setup_us(c, f) + load_latency + store_latency + crossing
@@ -90,12 +94,12 @@ def phase_terms(c: Coefficients, classes: Sequence[Features]) -> dict[str, float
     slowest = max(times)
     f, busy = classes[times.index(slowest)], stations[times.index(slowest)]
     mean = sum(time * each["cores"] for time, each in zip(times, classes)) / sum(each["cores"] for each in classes)
-    memory = max(busy.load + busy.side_load + busy.fixpipe + busy.store, _dram_us(c, f))
-    dram = min(memory, max(_dram_us(c, f), c.miss_cycles_per_byte * f["load_missed"]))
+    memory = max(busy.load + busy.side_load, busy.fixpipe + busy.store, _dram_us(c, f))
+    dram = min(memory, max(_dram_us(c, f), c.cores_to_fill_dram * f["load_missed"]))
     crossing = (memory - dram) * f["crossing_share"]
     terms = {"cube": busy.cube, "vector": busy.vector, "scalar": busy.scalar, "l1": busy.feed, "aicpu": busy.aicpu}
     terms |= {"dram": dram, "l2": memory - dram - crossing, "between_cores": crossing + busy.flags}
-    top = max(terms, key=terms.__getitem__)
+    top = max(terms, key=lambda term: terms[term] * (_PRECEDENCE if term in ("cube", "vector") else 1))
     others = sum(terms.values()) - terms[top]
     charged = min(slowest, terms[top]) if others > 1e-12 else slowest
     terms = {term: time * (slowest - charged) / max(others, 1e-12) for term, time in terms.items()} | {top: charged}
@@ -107,7 +111,8 @@ def _port_us(c: Coefficients, f: Mapping[str, Number], port: str) -> Number:
     moving = c.l1_port * f[port + "_l1"] + c.ub_port * f[port + "_ub"] + c.store_port * f[port + "_out"]
     bursts = c.burst_cycles * f[port + "_bursts"] + c.unaligned_burst_cycles * f[port + "_unaligned"]
     issues = c.transfer_issue_cycles * f[port + "_issues"]
-    return moving + bursts + issues + c.miss_cycles_per_byte * f[port + "_missed"]
+    missing = moving * f[port + "_miss_share"]
+    return moving - missing + _longest(c.sharing, missing, c.cores_to_fill_dram * f[port + "_missed"]) + bursts + issues
 
 
 def _dram_us(c: Coefficients, f: Mapping[str, Number]) -> Number:

@@ -14,6 +14,10 @@ from compiler.target import Chip
 SOFT_EDGE = 0.15
 """Hits fade out between this far below the capacity and this far above."""
 _STEPS = 32
+_SLACK = 1.25
+"""Activations spread over this many times the bytes that are alive, as freed blocks do not fit new ones exactly."""
+_SOON = 8
+_LONG = 64
 
 Step = tuple[Sequence[Tensor], TileProgram]
 """A kernel's inputs and outputs, and its program."""
@@ -62,20 +66,21 @@ def residencies(graph: Graph, steps: Sequence[Step], chip: Chip, reused_bytes: i
     ruler = _Ruler(touches, [program.accesses[-1].written_bytes for _, program in steps], reused_bytes)
     state = graph.metadata.get("state", ())
     copied_in = {x for name, x in graph.inputs.items() if name not in state}
-    last = {x: index for index, step in enumerate(touches) for x, _, _ in step}
-    seen: dict[Tensor, int] = {}
+    cold = lost_share(ruler.total, chip)
+    seen: dict[Tensor, tuple[int, int]] = {}  # when it was last touched, and how much of it has been
     misses, entering, dirty = [], [], []
     for index, step in enumerate(touches):
         shares, evicted = [], 0.0
         for x, read, written in step:
-            if x in seen:
-                shares.append(lost_share(ruler.between(seen[x], index), chip) if read else 0.0)
-            else:
-                shares.append(0.0 if not read else 1.0 if x in copied_in else lost_share(ruler.total, chip))
-            if written:  # it reaches DRAM unless its bytes are written again in time, soon after its last reader
-                distance = ruler.total if x.producer is None else ruler.between(index, last[x] + 2)
-                evicted += written * lost_share(distance, chip)
-        seen.update((x, index) for x, read, written in step if read or written)
+            when, known = seen.get(x, (index, 0))
+            again = min(1.0, known / read) if read else 0.0
+            recent = lost_share(ruler.between(when, index), chip) if again and cold else 0.0
+            shares.append(round(again * recent + (1 - again) * (1 if x in copied_in else cold), 2) if read else 0.0)
+            if written and cold:
+                evicted += written * min(cold, ruler.evicted_share(x, index, chip))
+        for x, read, written in step:
+            if read or written:
+                seen[x] = index, max(read, written, seen.get(x, (0, 0))[1])
         misses.append(tuple(shares))
         dirty.append(evicted)
         entering.append(evicted + sum(read * share for (_, read, _), share in zip(step, shares)))
@@ -83,35 +88,45 @@ def residencies(graph: Graph, steps: Sequence[Step], chip: Chip, reused_bytes: i
 
 
 class _Ruler:
-    """Distinct bytes touched from the middle of one kernel to the middle of another."""
+    """Measures the distinct bytes that a row of kernels touches. Dead activations make room for new ones."""
 
     def __init__(self, touches: list[list[tuple[Tensor, int, int]]], workspaces: list[int], reused: int | None) -> None:
         sizes: dict[Tensor, int] = {}
         lasting, passing = [0] * len(touches), list(workspaces)
         first: dict[Tensor, int] = {}
-        last: dict[Tensor, int] = {}
+        self._last: dict[Tensor, int] = {}
         for index, step in enumerate(touches):
             for x, read, written in step:
                 sizes[x] = max(sizes.get(x, 0), read, written)
                 (passing if x.producer else lasting)[index] += max(read, written)
                 if x.producer:
-                    first[x], last[x] = first.get(x, index), index
-        if reused is None:
-            changes = [0] * (len(touches) + 1)
-            for x, index in first.items():
-                changes[index] += sizes[x]
-                changes[last[x] + 1] -= sizes[x]
-            reused = max(accumulate(changes)) + max(workspaces, default=0)
-        self._reused, self._lasting_bytes = reused, sum(size for x, size in sizes.items() if not x.producer)
+                    first[x], self._last[x] = first.get(x, index), index
+        changes = [0] * (len(touches) + 1)
+        for x, index in first.items():
+            changes[index] += sizes[x]
+            changes[self._last[x] + 1] -= sizes[x]
+        self._alive = [alive + workspace for alive, workspace in zip(accumulate(changes), [*workspaces, 0])]
+        self._reused = max(self._alive) if reused is None else reused
+        self._lasting_bytes = sum(size for x, size in sizes.items() if not x.producer)
         self.total = self._reused + self._lasting_bytes
         self._lasting, self._passing = (
             [end - size / 2 for end, size in zip(accumulate(side), side)] + [sum(side)] for side in (lasting, passing)
         )
 
     def between(self, earlier: int, later: int) -> float:
+        """From the middle of one kernel to the middle of another."""
         later = min(later, len(self._lasting) - 1)
         lasting, passing = (side[later] - side[earlier] for side in (self._lasting, self._passing))
-        return min(lasting, self._lasting_bytes) + min(passing, self._reused)
+        room = _SLACK * max(self._alive[earlier : later + 1]) if later - earlier < _LONG else self._reused
+        return min(lasting, self._lasting_bytes) + min(passing, room, self._reused)
+
+    def evicted_share(self, tensor: Tensor, written_at: int, chip: Chip) -> float:
+        """What reaches DRAM before the kernels after its last reader write over it, if they need that much room."""
+        if tensor not in self._last:
+            return 1.0
+        dead = self._last[tensor] + 1
+        overwritten = min(1.0, max(self._alive[dead : dead + _SOON]) / self._alive[written_at])
+        return 1 - overwritten * (1 - lost_share(self.between(written_at, dead + 1), chip))
 
 
 def _written_back(entering: list[float], dirty: list[float], capacity: float) -> list[float]:
