@@ -7,11 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from compiler.errors import ModelError
+from compiler.errors import LimitError, ModelError
 from compiler.ir.constant import Constant
 from compiler.ir.dims import Shape
 from compiler.ir.dtype import DType
 from compiler.ir.layout import ND, Layout, storage_shape
+from compiler.ir.outputs import Outputs
+
+MAX_NODES = 200_000
 
 Attributes = Mapping[str, Any]
 """Values are hashable plain data: None, bool, int (maybe symbolic), float, str, DType, Layout, tuples of those."""
@@ -96,7 +99,7 @@ class Node:
 
     @property
     def predecessors(self) -> list[Node]:
-        producers = (tensor.producer for tensor in self.inputs if tensor is not None and tensor.producer)
+        producers = [tensor.producer for tensor in self.inputs if tensor is not None and tensor.producer]
         return list(dict.fromkeys([*producers, *self.after]))
 
     @property
@@ -113,14 +116,22 @@ class Graph:
     def __init__(self, name: str = "graph") -> None:
         self.name = name
         self.inputs: dict[str, Tensor] = {}
-        self.outputs: dict[str, Tensor] = {}
-        """By the names that the model promised, which outlive the tensors that passes replace."""
+        self._outputs = Outputs({})
         self.metadata: dict[str, Any] = {}
         """Plain data about the model: `batch`, `phase`, `tokens`, `state` (inputs that stay on the device), ..."""
         self._nodes: dict[Node, None] = {}
         self._touched: dict[Node, None] = {}
         self._node_names = _Names()
         self._tensor_names = _Names()
+
+    @property
+    def outputs(self) -> Outputs:
+        """By the names that the model promised, which outlive the tensors that passes replace."""
+        return self._outputs
+
+    @outputs.setter
+    def outputs(self, tensors: Mapping[str, Tensor]) -> None:
+        self._outputs = Outputs(tensors)
 
     @property
     def nodes(self) -> list[Node]:
@@ -135,11 +146,11 @@ class Graph:
 
     def tensors(self) -> Iterator[Tensor]:
         """Every tensor in use, once."""
-        of_nodes = (tensor for node in self._nodes for tensor in (*node.operands, *node.outputs))
+        of_nodes = [tensor for node in self._nodes for tensor in node.inputs + node.outputs if tensor is not None]
         return iter(dict.fromkeys([*self.inputs.values(), *of_nodes, *self.outputs.values()]))
 
     def is_output(self, tensor: Tensor) -> bool:
-        return tensor in self.outputs.values()
+        return self._outputs.holds(tensor)
 
     def has_node_name(self, name: str) -> bool:
         return name in self._node_names.counts
@@ -195,8 +206,7 @@ class Graph:
         for node, position in list(old.uses):
             if node is not new.producer:
                 self.set_input(node, position, new)
-        if self.is_output(old):
-            self.outputs = {name: new if tensor is old else tensor for name, tensor in self.outputs.items()}
+        self._outputs.redirect(old, new)
 
     def order(self, first: Node, then: Node) -> None:
         """Add a control edge."""
@@ -242,6 +252,15 @@ class Graph:
         graph.outputs = {name: twins[tensor] for name, tensor in self.outputs.items()}
         graph.metadata = dict(self.metadata)
         return graph
+
+
+def check_node_count(count: int) -> None:
+    """Frontends call this as soon as they know that a model will have so many nodes."""
+    if count > MAX_NODES:
+        raise LimitError(
+            f"With functions and loops expanded, the model is over the limit of {MAX_NODES:,} nodes. "
+            "Time one of its repeated blocks, or shorten its loops."
+        )
 
 
 class _Names:

@@ -17,6 +17,7 @@ from compiler.frontends.builder.literals import operand_constant, to_constant
 from compiler.frontends.builder.spelling import find_op, positional_attribute, resolve_attributes, to_dtype
 from compiler.ir import Attributes, Constant, Graph, Node, Shape, Tensor
 from compiler.ir.constant import Seeded
+from compiler.ir.graph import check_node_count
 from compiler.ops import OPS, Family, Trait, add_node
 from compiler.ops.registry import MAX_ELEMENTS
 
@@ -197,6 +198,7 @@ class Builder:
             self._context = outer
 
     def _add(self, op: str, inputs: Sequence[Tensor | None], attributes: Attributes, name: str) -> Node:
+        check_node_count(len(self._graph) + 1)
         return _place(add_node(self._graph, op, inputs, attributes, name=name), self._context)
 
     def _tensor(self, handle: Any, role: str) -> Tensor:
@@ -263,7 +265,7 @@ def _finish_reading_first(graph: Graph, write: Node) -> None:
         if late or graph.is_output(alias):
             # These read it last of all, and two inputs may even swap values, so they get a copy.
             saved = add_node(graph, "TensorMove", [alias], name="TensorMove", like=write).outputs[0]
-            graph.outputs = {name: saved if tensor is alias else tensor for name, tensor in graph.outputs.items()}
+            graph.outputs.redirect(alias, saved)
             for node, position in late:
                 graph.set_input(node, position, saved)
         for node in alias.consumers:

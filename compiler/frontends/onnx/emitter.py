@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from compiler.errors import LimitError, ShapeError
+from compiler.errors import ShapeError
 from compiler.frontends.onnx.folding import SMALL, array_of, fold
 from compiler.ir import Attributes, Constant, Graph, Node, Tensor, symbol
 from compiler.ir.constant import Dims, Inline
 from compiler.ir.dims import symbols_in
+from compiler.ir.graph import check_node_count
 from compiler.ops import OPS, Array, Trait, add_node
 
-MAX_NODES = 200_000
 MAX_OPERAND_ELEMENTS = 2**22
 """The largest tensor that is evaluated on the way to a shape."""
 
@@ -29,8 +29,7 @@ class Emitter:
     def emit(
         self, op: str, inputs: Sequence[Tensor | None], attributes: Attributes, name: str, layers: tuple[str, ...]
     ) -> list[Tensor]:
-        if len(self.graph) > MAX_NODES:
-            raise LimitError(f"The model expands to over the limit of {MAX_NODES:,} nodes.")
+        check_node_count(len(self.graph) + 1)
         node = add_node(self.graph, op, inputs, attributes, name=name, layers=layers)
         constant = all(map(self.is_constant, node.operands)) and not OPS[op].traits & Trait.STATEFUL
         if constant and (folded := self._fold_if_small(node)):

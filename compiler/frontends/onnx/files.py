@@ -122,6 +122,8 @@ def _fields(data: Buffer, at: int, end: int) -> Iterator[tuple[int, int, int, in
 
 
 def _varint(data: Buffer, at: int, end: int) -> tuple[int, int]:
+    if at < end and (value := data[at]) < 128:
+        return value, at + 1
     value = 0
     for index, byte in enumerate(data[at : min(at + 10, end)]):
         value |= (byte & 127) << 7 * index

@@ -10,13 +10,14 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetId
 
 from compiler.errors import LimitError, ModelError, UnsupportedError
 from compiler.frontends.onnx.call import CONVERTERS, Call, Frame, Scope
-from compiler.frontends.onnx.emitter import MAX_NODES, Emitter
+from compiler.frontends.onnx.emitter import Emitter
 from compiler.frontends.onnx.files import ModelFile
 from compiler.frontends.onnx.inputs import input_types
 from compiler.frontends.onnx.run_time_sizes import bounded
 from compiler.frontends.onnx.tensors import constant_of, sparse_constant_of
 from compiler.ir import Graph, Shape, Tensor
 from compiler.ir.constant import FileSlice
+from compiler.ir.graph import check_node_count
 from compiler.ops import Array
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
@@ -41,6 +42,7 @@ class Importer:
         if not model.graph.output or not model.opset_import:
             source = f"'{self.file.path}'" if self.file.path else "The model"
             raise ModelError(f"{source} has no outputs or no opset: it is truncated, or is not an ONNX model.")
+        self.check_size(len(model.graph.node))
         if any(isinstance(text, bytes) for text in _texts(model)):  # what protobuf gives for bad UTF-8
             raise ModelError("The model holds names that are not text: it is damaged. Download or export it again.")
         frame = Frame({}, _opset(model.opset_import, NEWEST_OPSET))
@@ -85,8 +87,7 @@ class Importer:
         self._warnings[message] = None
 
     def check_size(self, more_nodes: int) -> None:
-        if self._converted + more_nodes > MAX_NODES:
-            raise LimitError(f"With functions and loops expanded, the model is over the limit of {MAX_NODES:,} nodes.")
+        check_node_count(self._converted + more_nodes)
 
     def _add_initializers(self, graph: GraphProto, scope: Scope, skipped: Mapping[int, FileSlice]) -> None:
         for position, proto in enumerate(graph.initializer):

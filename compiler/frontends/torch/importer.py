@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from compiler.errors import Error, LimitError, ModelError, ShapeError, UnsupportedError
+from compiler.errors import Error, ModelError, ShapeError, UnsupportedError
 from compiler.frontends.builder import Builder, Handle
 from compiler.frontends.builder.spelling import to_dtype
 from compiler.frontends.torch.aliases import Cell
@@ -12,13 +12,11 @@ from compiler.frontends.torch.program import Call, Program, Value
 from compiler.frontends.torch.registry import Aliasing, Converter, find
 from compiler.frontends.torch.sizes import SCALAR_OPS, Sizes
 from compiler.ir import Graph, Shape, Tensor, TensorType
-
-MAX_CALLS = 200_000
+from compiler.ir.graph import check_node_count
 
 
 def import_program(program: Program, input_shapes: Mapping[str, Shape]) -> Graph:
-    if len(program.calls) > MAX_CALLS:
-        raise LimitError(f"The program has {len(program.calls):,} calls, past the limit of {MAX_CALLS:,}.")
+    check_node_count(len(program.calls))
     _refuse_unsupported(program)
     sizes = Sizes(program, input_shapes)
     importer = _Importer(program, sizes, set())
