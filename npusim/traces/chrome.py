@@ -46,7 +46,7 @@ def _trace(result: Result, max_mb: float) -> tuple[bytes, list[str]]:
     budget.add(_pipe_forms(result, lanes, budget.remaining))
     about = {key: result.summary[key][:200] for key in ("model", "soc")} | {"omitted": budget.omitted}
     head = f'{{"displayTimeUnit":"ns","otherData":{json_text(about)},"traceEvents":[\n'
-    return head.encode() + b",\n".join(budget.parts) + b"\n]}\n", budget.omitted
+    return b"".join([head.encode(), b",\n".join(budget.parts), b"\n]}\n"]), budget.omitted
 
 
 def _task_forms(tasks: schedule.Schedule, lanes: Lanes, room: int) -> Iterator[_Form]:

@@ -47,13 +47,15 @@ def pipe_events(result: Result, lanes: Lanes, *, every_core: bool, detail: bool)
         label = "AIC" if kind == "cube" else "AIV"
         lane = Lane(PROCESSES[kind], f"{label} {core:02} {name}", core * len(_ORDER) + _ORDER.index(name))
         yield from lanes.lane_name(lane)
-        place, free_ns = lanes.place(lane), 0
+        texts, free_ns = [], 0
         for start_ns, end_ns, title, category, text in sorted(spans[kind, core, name]):
             if start_ns < free_ns:  # transfers on one pipe overlap by their latency
                 end_ns = max(end_ns, free_ns + 1)
                 text = timed(free_ns, end_ns, title, category)
             free_ns = end_ns
-            yield f"{{{place},{text}}}"
+            texts.append(text)
+        opening = f"{{{lanes.place(lane)},"
+        yield opening + f"}},\n{opening}".join(texts) + "}"  # a lane at a time: these are most of a trace's events
 
 
 def summary_slice_count(result: Result) -> int:
