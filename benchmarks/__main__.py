@@ -37,6 +37,7 @@ def main(
         folder = Path(scratch or cleanup.enter_context(tempfile.TemporaryDirectory())).resolve()
         folder.mkdir(parents=True, exist_ok=True)
         bench, text = Bench(folder, rounds=1 if quick else 5), ""
+        bench.install()
         for part in _parts(bench, resnet or bench.model("resnet50"), resnet_input, quick, peers_on_resnet):
             click.echo(f"{part}\n")
             text += f"{part}\n\n"

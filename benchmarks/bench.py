@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 REPOSITORY = Path(__file__).resolve().parent.parent
+RUN_FOLDER = "run"
 MISSED = "**no**"
+_PACKAGES = ("npusim", "compiler", "workloads", "benchmarks")
 _MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 
 Command = Sequence[str | Path]
@@ -30,12 +33,23 @@ class Bench:
     scratch: Path
     rounds: int
 
+    def install(self) -> None:
+        """Copy the source twice: as it is, and with bytecode as `pip install` leaves it. Commands run the second."""
+        for copy in (self.scratch / "source", self.scratch / "installed"):
+            shutil.rmtree(copy, ignore_errors=True)
+            for name in _PACKAGES:
+                shutil.copytree(REPOSITORY / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+        self.run(module("compileall", "-q", "installed"))
+
+    def without_bytecode(self, command: Command) -> Command:
+        return ["env", f"PYTHONPATH={self.scratch / 'source'}", *command]
+
     def run(self, command: Command, status: int = 0) -> Cost:
-        """Python's bytecode goes to the scratch folder, where it stands for what `pip install` compiles."""
+        """Ends the benchmarks if the command's exit status is another."""
         environment = os.environ | {
-            "PYTHONPATH": str(REPOSITORY),
-            "PYTHONPYCACHEPREFIX": str(self.scratch / "bytecode"),
-            "PYTHONDONTWRITEBYTECODE": "",
+            "PYTHONPATH": str(self.scratch / "installed"),
+            "PYTHONPYCACHEPREFIX": "",
+            "PYTHONDONTWRITEBYTECODE": "1",
             "OMP_NUM_THREADS": "1",
             "ORT_DISABLE_TELEMETRY": "1",
         }
@@ -54,6 +68,7 @@ class Bench:
         runs: dict[str, list[Cost]] = {name: [] for name in commands}
         for _ in range(rounds or self.rounds):
             for name, command in commands.items():
+                shutil.rmtree(self.scratch / RUN_FOLDER, ignore_errors=True)
                 runs[name].append(self.run(command))
         return {name: min(costs) for name, costs in runs.items()}
 
@@ -74,7 +89,7 @@ def module(name: str, *arguments: object) -> list[str]:
 
 
 def npusim_run(arguments: str) -> list[str]:
-    return module("npusim", "run", *shlex.split(arguments), "--out", "run")
+    return module("npusim", "run", *shlex.split(arguments), "--out", RUN_FOLDER)
 
 
 def table(header: str, rows: Iterable[Sequence[str]]) -> str:

@@ -28,10 +28,10 @@ class _Network:
     def weight(self, *shape: int, mean: float = 0.0, spread: float = 0.02) -> str:
         return self.constant(self.random.standard_normal(shape, np.float32) * spread + mean)
 
-    def model(self, shape: Sequence[int | str], output: str, dtype: int = TensorProto.FLOAT) -> onnx.ModelProto:
+    def model(self, shape: Sequence[int | str], *results: str, dtype: int = TensorProto.FLOAT) -> onnx.ModelProto:
         """Its one input is called `x`."""
         inputs = [helper.make_tensor_value_info("x", dtype, shape)]
-        outputs = [helper.make_tensor_value_info(output, TensorProto.FLOAT, None)]
+        outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in results]
         graph = helper.make_graph(self.nodes, "benchmark", inputs, outputs, self.constants)
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
 
@@ -84,7 +84,7 @@ def bert_base() -> onnx.ModelProto:
         y = dense(x, columns=4 * hidden)
         gate = with_number("Add", net.op("Erf", with_number("Div", y, math.sqrt(2))), 1)
         x = add_norm(dense(with_number("Mul", net.op("Mul", y, gate), 0.5), rows=4 * hidden), x)
-    return net.model([1, tokens], x, TensorProto.INT64)
+    return net.model([1, tokens], x, dtype=TensorProto.INT64)
 
 
 def gemm(size: int) -> onnx.ModelProto:
@@ -107,9 +107,18 @@ def fan(nodes: int) -> onnx.ModelProto:
     return net.model([64, 32], net.op("Concat", *branches, axis=1))
 
 
+def outputs(nodes: int) -> onnx.ModelProto:
+    """Every branch reads the input, and fusion replaces the output that it ends in."""
+    net = _Network()
+    return net.model([64, 32], *(_dense(net, "x") for _ in range(nodes // 2)))
+
+
+def _dense(net: _Network, x: str) -> str:
+    return net.op("Add", net.op("MatMul", x, net.weight(32, 32)), net.weight(32))
+
+
 def _layer(net: _Network, x: str) -> str:
-    x = net.op("Add", net.op("MatMul", x, net.weight(32, 32)), net.weight(32))
-    return net.op("Softmax", net.op("Relu", x))
+    return net.op("Softmax", net.op("Relu", _dense(net, x)))
 
 
 def relus(nodes: int) -> onnx.ModelProto:
@@ -120,7 +129,7 @@ def relus(nodes: int) -> onnx.ModelProto:
     return net.model([16], x)
 
 
-KINDS = {build.__name__: build for build in (resnet50, bert_base, gemm, chain, fan, relus)}
+KINDS = {build.__name__: build for build in (resnet50, bert_base, gemm, chain, fan, outputs, relus)}
 
 if __name__ == "__main__":
     path, kind, *sizes = sys.argv[1:]

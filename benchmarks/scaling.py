@@ -1,9 +1,13 @@
 """How cost grows with a graph's size, and how soon a run past a limit is refused."""
 
-from benchmarks.bench import Bench, npusim_run, table, verdict
+from benchmarks.bench import RUN_FOLDER, Bench, npusim_run, table, verdict
 
 SMALL, LARGE = 2_000, 20_000
-_SHAPES = {"chain": "Deep chain", "fan": "Wide fan-out"}
+_SHAPES = {
+    "chain": "Deep chain",
+    "fan": "Wide fan-out, joined at the end",
+    "outputs": "Wide fan-out, each branch an output",
+}
 _REFUSED = 2
 _LLM = "qwen3_32b --param seq_len=4096 --allow-oversize"
 
@@ -13,7 +17,7 @@ def growth(bench: Bench) -> str:
     for kind, label in _SHAPES.items():
         commands = {str(nodes): npusim_run(bench.model(kind, nodes)) for nodes in (SMALL, LARGE)}
         small, large = bench.least(commands, rounds=1).values()
-        trace_mb = (bench.scratch / "run" / "trace.json").stat().st_size / 1e6
+        trace_mb = (bench.scratch / RUN_FOLDER / "trace.json").stat().st_size / 1e6
         time_ratio, memory_ratio = large.cpu_s / small.cpu_s, large.peak_mb / small.peak_mb
         rows.append(
             [

@@ -3,7 +3,7 @@
 import shlex
 from typing import NamedTuple
 
-from benchmarks.bench import Bench, Cost, module, npusim_run, table, verdict
+from benchmarks.bench import Bench, Command, Cost, module, npusim_run, table, verdict
 
 RESNET, GEMM = "ResNet-50 from ONNX, batch 1", "1024³ GEMM"
 _LARGE_BATCH, _BERT = "The same at batch 256", "BERT-base"
@@ -25,9 +25,10 @@ class Measured(NamedTuple):
 def measure(bench: Bench, resnet: str, input_name: str) -> Measured:
     shape, bert = f"{input_name}:1,3,224,224", bench.model("bert_base")
     one = shlex.join([resnet, "--input-shape", shape])
-    timed = {
+    timed: dict[str, tuple[Command, Goal | None]] = {
         RESNET: (npusim_run(one), Goal(1.4, 300)),
         _LARGE_BATCH: (npusim_run(shlex.join([resnet, "--input-shape", f"{input_name}:256,3,224,224"])), None),
+        "The same at batch 1, with no bytecode on disk": (bench.without_bytecode(npusim_run(one)), Goal(1.4, 300)),
         "The same at batch 1, `--fidelity exact`": (npusim_run(f"{one} --fidelity exact"), Goal(4)),
         GEMM: (npusim_run(_gemm(1024)), Goal(1)),
         "16384³ GEMM": (npusim_run(_gemm(16384)), Goal(1)),
@@ -43,7 +44,6 @@ def measure(bench: Bench, resnet: str, input_name: str) -> Measured:
         f"{_BERT} values": npusim_run(f"{bert} --values"),
         f"{RESNET} values": npusim_run(f"{one} --values"),
     }
-    bench.run(commands[f"{RESNET} values"])  # compiles the bytecode
     costs = bench.least(commands)
     yardstick_s = float(costs["yardstick"].output)
 
