@@ -48,6 +48,8 @@ def advise(result: Result, model: Any = None) -> dict[str, Any]:
 
 
 def _model_of(result: Result, given: Any) -> Any:
+    if "precision" not in result.options:
+        raise OptionError("This run is a runtime session, which has no model to compile again.")
     model = result.source.get("model") if given is None else given
     if given is None and result.source.get("saved_plan"):
         raise OptionError("This run came from a saved plan, which cannot be compiled again. Run the model itself.")
@@ -83,8 +85,9 @@ class _Bench:
                 outcomes[trial.kind] = self._outcome(trial)
             except _NothingToChange:
                 continue
-            except Error as error:
-                self.notes.append(f"Not possible: {trial.title[0].lower()}{trial.title[1:]}. {error}")
+            except Exception as error:  # the run itself is sound, and one trial must not cost its report
+                cause = error if isinstance(error, Error) else f"This is a fault in npusim: {error!r}."
+                self.notes.append(f"Not simulated: {trial.title[0].lower()}{trial.title[1:]}. {cause}")
         self._note_the_aicpu(list(outcomes.values()))
         return list(outcomes.values())
 

@@ -1,5 +1,7 @@
 """The critical path summed by cause and by layer."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +9,7 @@ from npusim.analysis.path import CriticalPath, Step
 from npusim.runs.schema import PATH_COLUMNS, Row
 
 NO_LAYER = "(host and copies)"
+_BLOCK_NUMBER = re.compile(r"(?<![^./_])\d+(?=[./])")
 
 
 def by_cause(steps: Iterable[Step]) -> dict[str, float]:
@@ -21,6 +24,29 @@ def causes_of(row: Mapping[str, Any]) -> dict[str, float]:
     """The causes of a summary or of a table's row that took any time, the largest first."""
     times = ((cause, row.get(column) or 0.0) for cause, column in PATH_COLUMNS.items())
     return dict(sorted((item for item in times if item[1] > 0), key=lambda item: -item[1]))
+
+
+def summed_causes(rows: Iterable[Row]) -> dict[str, float]:
+    total: Counter[str] = Counter()
+    for row in rows:
+        total.update(causes_of(row))
+    return dict(total)
+
+
+def slowest_layers(layers: Iterable[Row], count: int) -> list[Row]:
+    """Layers that differ only in the number of their block count as one, named like `layers.*.mlp x32`."""
+    alike: dict[str, list[Row]] = {}
+    for row in layers:
+        alike.setdefault(_BLOCK_NUMBER.sub("*", row["layer"]), []).append(row)
+    times_us = {pattern: sum(row["critical_us"] for row in rows) for pattern, rows in alike.items()}
+    return [
+        {
+            "name": f"{pattern} x{len(alike[pattern])}" if len(alike[pattern]) > 1 else alike[pattern][0]["layer"],
+            "time_us": times_us[pattern],
+            "causes": summed_causes(alike[pattern]),
+        }
+        for pattern in sorted(times_us, key=times_us.__getitem__, reverse=True)[:count]
+    ]
 
 
 def figures(path: CriticalPath, kernels: Sequence[Row], cube_cores: int) -> Row:

@@ -1,14 +1,14 @@
 """What changed between two runs. Fusion may differ, so layers that share a kernel in either run are compared as one."""
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from compiler.errors import OptionError
 from compiler.files import PathLike
 from compiler.target.values import flattened
-from npusim.analysis.attribution import NO_LAYER, causes_of
+from npusim.analysis.attribution import NO_LAYER, summed_causes
 from npusim.runs.result import Result, load_run
 from npusim.runs.schema import PATH_COLUMNS, Row
 
@@ -84,7 +84,7 @@ def _by_layer(a: Result, b: Result) -> list[Row]:
 def _of_group(before: list[Row], after: list[Row]) -> Row:
     rows = [row for side in (before, after) for row in sorted(side, key=lambda row: -row["kernel_us"])]
     layers = list(dict.fromkeys([*(row["layer"] for row in rows), *(n for row in rows for n in row["fused_layers"])]))
-    causes = _by_cause(_summed_causes(before), _summed_causes(after))
+    causes = _by_cause(summed_causes(before), summed_causes(after))
     counts = [sum(row["kernel_count"] for row in side) for side in (before, after)]
     return {
         "layers": layers,
@@ -94,13 +94,6 @@ def _of_group(before: list[Row], after: list[Row]) -> Row:
         "only_in": None if all(counts) or layers == [NO_LAYER] else "a" if counts[0] else "b",
         "changes_us": {row["cause"]: row["change_us"] for row in causes if row["change_us"]},
     }
-
-
-def _summed_causes(rows: Iterable[Row]) -> Mapping[str, float]:
-    total: Counter[str] = Counter()
-    for row in rows:
-        total.update(causes_of(row))
-    return total
 
 
 def _leaders(fusions: Iterable[list[str]]) -> dict[str, str]:

@@ -64,7 +64,7 @@ def _launching(result: Result, settings: Mapping[str, Any]) -> Iterator[Trial]:
 def _compiling(result: Result, graph: Graph, settings: Mapping[str, Any]) -> Iterator[Trial]:
     kernels = result.rows("kernels")
     if len(kernels) > 1 and settings["partition"] == "rules":
-        caveat = "CANN cuts by rules, so this needs kernels of your own."
+        caveat = "On a chip this needs custom kernels."
         title = "Cut kernels by predicted cost"
         yield Trial("cost_partition", "option", title, "--partition cost", {"partition": "cost"}, caveat=caveat)
     if len(kernels) > 2 and settings["streams"] == 1:
@@ -102,6 +102,9 @@ def _off_the_aicpu(result: Result) -> Iterator[Trial]:
         how = f"In {listed(sorting)}, ask for a sorted result and a k of {aicpu.LEAST_K} or more, then slice it."
         rewrite = partial(aicpu.with_sortable_k, layers=set(sorting))
         yield Trial("aicpu_k", "model", "Choose a k that the AI Core takes", how, rewrite=rewrite)
+    how = "Convert the whole model, with its inputs and outputs."
+    title = "Use fp32 for fp64, which only the AICPU has"
+    yield Trial("aicpu_dtype", "model", title, how, rewrite=aicpu.without_fp64, caveat=_ACCURACY)
     for dtype, exact in ((DType.FP32, "16,777,216"), (DType.FP16, "2,048")):
         yield Trial(
             "aicpu_dtype",
@@ -133,7 +136,7 @@ def _quantising(graph: Graph, model: Any, params: Mapping[str, Any], chip: Chip)
         return
     title = "Quantise weights and activations to int8"
     if not _takes(model, "quant"):
-        how = "Quantise the convolutions and matmuls statically, as to QDQ ONNX."
+        how = "Quantise the convolutions and matmuls statically, such as into a QDQ ONNX model."
         yield Trial("int8", "model", title, how, rewrite=partial(int8.quantised, chip=chip), caveat=_ACCURACY)
     elif not any("Quant" in node.op for node in graph.nodes):
         for kind, name, scheme in (("int8", title, "w8a8"), ("int4", "Quantise weights to int4", "w4a16")):

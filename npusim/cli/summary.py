@@ -9,6 +9,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from npusim.analysis.attribution import slowest_layers
 from npusim.cli.advice import print_advice
 from npusim.cli.output import console, memory_parts, printable, shortened, table
 from npusim.runs.result import Result
@@ -71,8 +72,8 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
             if us >= total_us / 200
         ]
         yield "Critical path", shares[0], "".join(f", {share}" for share in shares[1:])
-        slowest = sorted(result.rows("layers"), key=lambda row: -row["critical_us"])[:_MOST_LAYERS]
-        shares = [f"{printable(shortened(row['layer'], 40))} {row['critical_us'] / total_us:.1%}" for row in slowest]
+        slowest = slowest_layers(result.rows("layers"), _MOST_LAYERS)
+        shares = [f"{printable(shortened(row['name'], 40))} {row['time_us'] / total_us:.1%}" for row in slowest]
         if len(shares) > 1:
             yield "Slowest layers", shares[0], "".join(f", {share}" for share in shares[1:])
     if summary["aicpu_kernel_count"]:

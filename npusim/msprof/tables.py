@@ -8,6 +8,7 @@ from typing import Any
 from npusim.analysis.attribution import cube_busy_us
 from npusim.encoding import json_text
 from npusim.msprof.clock import STEP, busy_spans, nanoseconds, timestamp
+from npusim.replay.draft import DRAM_BYTES, HIT_SHARES
 from npusim.runs.result import Result
 from npusim.runs.schema import Row
 
@@ -105,8 +106,8 @@ def _attributes(kernel: Row) -> dict[str, Any]:
     elif kernel["family"] == "matmul" and kernel["main_op"]:
         attributes["rows"] = kernel["output_shapes"][0][-2]
     if kernel["input_l2_hit_shares"] is not None:
-        attributes["l2_hit_shares"] = [round(share, 4) for share in kernel["input_l2_hit_shares"]]
-        attributes["dram_bytes"] = round(kernel["dram_bytes"])
+        attributes[HIT_SHARES] = [round(share, 4) for share in kernel["input_l2_hit_shares"]]
+        attributes[DRAM_BYTES] = round(kernel["dram_bytes"])
     return attributes
 
 

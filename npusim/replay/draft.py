@@ -13,6 +13,8 @@ from npusim.profiles import Operand, Row
 from npusim.profiles.table import column_key
 from npusim.replay.operands import View, dtype_of, native_layout, padded_view
 
+HIT_SHARES, DRAM_BYTES = "l2_hit_shares", "dram_bytes"
+"""Attributes with which an export says what L2 did for a kernel."""
 _NO_VALUES = Absent("a profile holds no values")
 
 
@@ -31,6 +33,11 @@ class Draft:
         self._kernels: list[list[Node]] = [[]]
         self._results: list[Tensor] = []
         self._replaced = {} if chip.depth(DType.BF16) else {DType.BF16: DType.FP16}
+
+    @property
+    def is_exported(self) -> bool:
+        """The row is one kernel of a simulated run, not a framework's call, and its dtypes are those that ran."""
+        return HIT_SHARES in self.row.attributes
 
     def note(self, text: str) -> None:
         self.notes[text] = None
@@ -63,7 +70,8 @@ class Draft:
 
     def on_cube(self, operand: Operand) -> None:
         """Say that the Cube multiplies this operand, before taking any tensor."""
-        if dtype_of(operand).is_float and not self.chip.depth(dtype_of(operand), bool(self.flag("hf32"))):
+        lacking = dtype_of(operand).is_float and not self.chip.depth(dtype_of(operand), bool(self.flag("hf32")))
+        if lacking and not (self.is_exported and dtype_of(operand).bits > 16):  # such a product ran on the AICPU
             self._replaced[dtype_of(operand)] = DType.FP16
 
     def take(self, operand: Operand, view: View | None = None, *, weight: bool = False) -> Tensor:

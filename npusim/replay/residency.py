@@ -8,9 +8,8 @@ from npusim.device.l2 import Residency
 from npusim.device.prices import Traffic
 from npusim.device.rehearsal import rehearse
 from npusim.profiles import Row
+from npusim.replay.draft import DRAM_BYTES, HIT_SHARES
 from npusim.replay.rebuild import Rebuilt
-
-HIT_SHARES, DRAM_BYTES = "l2_hit_shares", "dram_bytes"
 
 
 def measure(bench: Bench, rebuilt: Rebuilt, row: Row) -> Measured:

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from npusim.analysis.attribution import causes_of, cube_busy_us, cube_useful_us
+from npusim.analysis.attribution import causes_of, cube_busy_us, cube_useful_us, slowest_layers, summed_causes
 from npusim.runs.result import Result
 from npusim.runs.schema import PIPE_COLUMNS, Row
 
+MOST_LAYERS = 8
 MOST_SAMPLES = 4000
 _KIND = ("type", "ops", "engine", "family", "dtype", "tiling", "blocks", "macs", "issued_macs", "peak_macs_per_us")
 _MEMORY = ("weights_bytes", "kv_cache_bytes", "activations_bytes", "workspace_bytes")
@@ -19,8 +20,8 @@ def run_data(result: Result) -> dict[str, Any]:
         "params": result.source.get("params", {}),
         "decisions": result.decisions,
         "causes": result.attribution,
-        "outside": _summed([causes_of(row) for row in result.rows("critical_path") if not row["in_latency"]]),
-        "layers": [_layer(row) for row in result.rows("layers")],
+        "outside": summed_causes(row for row in result.rows("critical_path") if not row["in_latency"]),
+        "layers": slowest_layers(result.rows("layers"), MOST_LAYERS),
         **_kernels(result),
         "activity": _activity(result),
         "bandwidth": _series(result.rows("bandwidth"), ("dram_gb_s", "l2_gb_s")),
@@ -30,16 +31,6 @@ def run_data(result: Result) -> dict[str, Any]:
 
 def _rounded(times_us: Mapping[str, float]) -> dict[str, float]:
     return {name: round(time_us, 3) for name, time_us in times_us.items() if time_us >= 0.0005}
-
-
-def _summed(causes: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    return {
-        cause: sum(own.get(cause, 0.0) for own in causes) for cause in dict.fromkeys(c for own in causes for c in own)
-    }
-
-
-def _layer(row: Row) -> Row:
-    return {"name": row["layer"], "time": round(row["critical_us"], 3), "causes": _rounded(causes_of(row))}
 
 
 def _kernels(result: Result) -> dict[str, list[Row]]:

@@ -12,7 +12,7 @@ from npusim.device.timeline import TaskRecord, Timeline
 from npusim.encoding import json_text
 from npusim.runs.activity import finished_kernels
 from npusim.runs.schema import CAUSE_COLUMNS, PIPE_COLUMNS, TABLES, Row
-from npusim.runs.structure import describe, is_compound
+from npusim.runs.structure import describe, needs_description
 
 
 def kernel_rows(timeline: Timeline, chip: Chip, plan: Plan | None) -> list[Row]:
@@ -117,7 +117,7 @@ def _of_graph(task: KernelTask, nodes: Mapping[str, Node], tensors: Mapping[str,
 
 def _structure(task: KernelTask, nodes: Mapping[str, Node], tensors: Mapping[str, Tensor]) -> str | None:
     subgraph = task.subgraph(nodes, tensors)
-    return json_text(describe(subgraph)) if is_compound(subgraph) else None
+    return json_text(describe(subgraph)) if needs_description(subgraph) else None
 
 
 def _of_operands(side: str, tensors: Sequence[Tensor]) -> Row:

@@ -9,14 +9,17 @@ from compiler.ir import Constant, DType, Graph
 from compiler.ir.constant import Absent
 from compiler.ir.dims import bind
 from compiler.kernels.stages import Group, StagedSubgraph
-from compiler.ops import OPS, Trait, add_node
+from compiler.ops import OPS, Family, Trait, add_node
 from compiler.plan.encoding import restored, tagged
 
 
-def is_compound(subgraph: StagedSubgraph) -> bool:
-    """More than one op with pointwise ops around it."""
-    heavy = sum(Trait.POINTWISE not in OPS[node.op].traits for node in subgraph.nodes)
-    return len(subgraph.nodes) > 1 and (heavy > 1 or bool(subgraph.stages))
+def needs_description(subgraph: StagedSubgraph) -> bool:
+    """It is more than an op with pointwise ops after it, has a core limit, or writes a filter in groups."""
+    if any(OPS[node.op].family is Family.CUSTOM for node in subgraph.nodes):
+        return False  # a user's kernel is code, which no description holds
+    compound = subgraph.stages or any(Trait.POINTWISE not in OPS[node.op].traits for node in subgraph.nodes[1:])
+    limited = subgraph.cores or any(node.core_limit for node in subgraph.nodes)
+    return bool(compound or limited) or any(y.layout.groups > 1 for y in subgraph.outputs)
 
 
 def describe(subgraph: StagedSubgraph) -> dict[str, Any]:

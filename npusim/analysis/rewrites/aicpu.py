@@ -4,6 +4,7 @@ from collections.abc import Callable, Container
 
 from compiler.ir import DType, Graph, Node, Tensor
 from compiler.ops import OPS, Family
+from compiler.ops.constants import derive
 from npusim.analysis.rewrites.editing import add, replace
 
 LEAST_K = 8
@@ -36,6 +37,18 @@ def in_dtype(graph: Graph, layers: Container[str], dtype: DType) -> Graph | None
         ]
 
     return _each(graph, layers, convert)
+
+
+def without_fp64(graph: Graph) -> Graph | None:
+    """Inputs and outputs narrow too, since even a cast of fp64 runs on the AICPU."""
+    graph = graph.copy()
+    wide = [x for x in graph.tensors() if x.dtype is DType.FP64]
+    for x in wide:
+        x.dtype = DType.FP32
+        x.constant = x.constant and derive("Cast", [x.constant], {"to": x.dtype})[0]
+    for node in graph.nodes:
+        node.attributes = {key: DType.FP32 if value is DType.FP64 else value for key, value in node.attributes.items()}
+    return graph if wide else None
 
 
 def with_sortable_k(graph: Graph, layers: Container[str]) -> Graph | None:

@@ -47,6 +47,9 @@ def _reduce(draft: Draft, op: str) -> None:
 
 
 def _position_call(draft: Draft, op: str) -> None:
+    if draft.is_exported:
+        _reduce(draft, op)
+        return
     value, _ = _fold(draft, op)
     value.layout = ND
     give_indices(draft, value, draft.outputs[0])

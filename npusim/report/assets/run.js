@@ -1,23 +1,22 @@
 // The page of one run.
 
 const RUN_LINKS = [["attribution", "Time"], ["advice", "Advice"], ["timeline", "Timeline"], ["roofline", "Roofline"], ["memory", "Memory"], ["kernels", "Kernels"], ["decisions", "Compiler"]];
-const MOST_LAYERS = 8;
 
 function runPage(run) {
   const { summary } = run;
   const groups = [...groupBy(run.kernels, kernel => kernel.kind).values()].map(members => kernelRow(run, members));
   const kernels = kernelTable(run, groups);
-  const warnings = [...run.warnings, summary.fits === false && `The model does not fit in the chip's ${size(run.chip.dram.usable_bytes)}.`];
   return [
     element("header", {},
       element("h1", {}, run.name, element("span", {}, ` on ${summary.soc}`)),
       element("div.tags", {}, tags(run).map(text => element("span.tag", {}, text))),
       element("p", {}, verdict(run))),
-    warnings.filter(Boolean).map(text => element("div.warning", {}, text)),
+    run.warnings.map(text => element("div.warning", {}, text)),
     figures(headlines(run)),
     element("div.pair", {},
       section("attribution", "Where the time goes", "Each microsecond of the critical path, by its cause.", attribution(run)),
-      section("advice", "What to change", "Each change was compiled and simulated by itself, so the gains do not add up.", advice(run.advice))),
+      section("advice", "What to change",
+        run.advice?.suggestions.length ? "Each change was compiled and simulated by itself, so the gains do not add up." : "", advice(run.advice))),
     section("timeline", "Timeline",
       "Drag to zoom, double-click to go back, and click a kernel for its details. A kernel has the colour of its bound, paler off the critical path.",
       timeline(run, kernels.openKernel)),
@@ -41,12 +40,15 @@ function tags({ summary, options, params, chip }) {
   ];
 }
 
-function verdict({ summary, causes, advice }) {
+/** The change that cuts the latency most. A larger batch gains throughput instead. */
+const bestChange = run => run.advice?.suggestions.find(row => row.kind !== "batch");
+
+function verdict(run) {
+  const { summary, causes } = run, best = bestChange(run);
   if (!summary.bound) return "This run has no kernels.";
-  const [best] = advice?.suggestions ?? [];
   return [
     element("b", {}, `${percent(causes[summary.bound] / summary.latency_us, 0)} of the latency is spent ${CAUSES[summary.bound][2]}.`),
-    best && ` The largest gain found, ${fixed(best.gain_percent)}%: ${best.title[0].toLowerCase()}${best.title.slice(1)}.`,
+    best && ` To save ${fixed(best.gain_percent)}% of the latency, ${best.title[0].toLowerCase()}${best.title.slice(1)}.`,
   ];
 }
 
@@ -76,18 +78,14 @@ function attribution({ causes, outside, layers, summary }) {
     causeLabel(cause), element("span.soft.cut", {}, CAUSES[cause][2]),
     element("span.number", {}, duration(us)), element("b.number", {}, percent(us / summary.latency_us)),
   ]);
-  const alike = groupBy(layers, layer => layers.length > 3 * MOST_LAYERS ? layer.name.replace(/(?<=^|[./_])\d+(?=[./])/g, "*") : layer.name);
-  const slowest = [...alike]
-    .map(([pattern, own]) => ({ name: own.length > 1 ? `${pattern} ×${own.length}` : own[0].name, time: sum(own, layer => layer.time), causes: addedUp(own, layer => layer.causes) }))
-    .sort((a, b) => b.time - a.time).slice(0, MOST_LAYERS);
   const beyond = byTime(outside).filter(([, us]) => us >= 0.05).map(([cause, us]) => `${causeName(cause)} ${duration(us)}`).join(", ");
   return [
     stack(causes, { tall: true }),
     element("div.rows.causes", {}, rows),
     element("h3", {}, "Slowest layers"),
-    element("div.rows.bars", {}, slowest.map(layer => [
-      element("span.cut", { title: layer.name }, layer.name), stack(layer.causes, { full: slowest[0].time }),
-      element("span.number", {}, percent(layer.time / summary.latency_us)),
+    element("div.rows.bars", {}, layers.map(layer => [
+      element("span.cut", { title: layer.name }, layer.name), stack(layer.causes, { full: layers[0].time_us }),
+      element("span.number", {}, percent(layer.time_us / summary.latency_us)),
     ])),
     beyond && element("p", { style: "margin:12px 0 0" }, `Before the first kernel and after the last: ${beyond}.`),
   ];
@@ -104,7 +102,7 @@ function advice(found) {
   return [
     rows,
     found.notes.map(note => element("p", {}, note)),
-    tried.length ? element("details", { open: rows.length < 4 }, element("summary", {}, `${counted(tried.length, "change")} gained nothing`), facts(tried)) : "",
+    tried.length ? element("details", { open: rows.length < 6 }, element("summary", {}, `${counted(tried.length, "change")} with no gain`), facts(tried)) : "",
   ];
 }
 

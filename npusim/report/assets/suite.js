@@ -5,7 +5,6 @@ function suitePage({ title, runs }) {
   const bounds = byTime(addedUp(done.filter(run => run.summary.bound), run => ({ [run.summary.bound]: 1 })));
   const number = (heading, key, show) => ({ title: heading, value: run => run.summary[key], show, style: "number" });
   const chips = [...new Set(done.map(run => run.summary.soc))];
-  const best = run => run.advice?.suggestions[0];
   const columns = [
     { title: "Workload", value: run => run.name, show: (name, run) => element("a", { href: `#run-${runs.indexOf(run)}` }, name), style: "cut" },
     ...chips.length > 1 ? [{ title: "Chip", value: run => run.summary.soc }] : [],
@@ -16,7 +15,8 @@ function suitePage({ title, runs }) {
     number("Useful", "cube_utilisation", value => percent(value, 0)),
     { title: "Time by cause", value: run => run.summary.bound, show: (_, run) => element("div", { style: "min-width:200px" }, stack(run.causes)) },
     ...done.some(run => run.advice) ? [{
-      title: "Largest gain", style: "cut", value: run => best(run) ? `${fixed(best(run).gain_percent)}%: ${best(run).title}` : "",
+      title: "Largest cut in latency", style: "cut",
+      value: run => bestChange(run) ? `${fixed(bestChange(run).gain_percent)}%: ${bestChange(run).title}` : "",
     }] : [],
   ];
   return [
@@ -33,12 +33,12 @@ function suitePage({ title, runs }) {
 }
 
 function latencyChart(runs) {
-  const times = runs.map(run => run.summary.latency_us);
+  const times = runs.map(run => run.summary.latency_us), powers = times.map(us => Math.log10(us || 1));
   return chart(80 + 22 * runs.length, place => plot(place, [{
     x: times, y: [...runs.keys()], mode: "markers+text", text: times.map(us => ` ${duration(us)}`), textposition: "middle right",
     marker: { size: 11, color: runs.map(run => causeColour(run.summary.bound ?? "host")) }, hoverinfo: "skip", cliponaxis: false,
   }], {
-    xaxis: axis("Latency, µs", { type: "log", dtick: 1 }),
+    xaxis: axis("Latency, µs", { type: "log", dtick: 1, range: [Math.floor(Math.min(...powers)), Math.ceil(Math.max(...powers) + 0.2)] }),
     yaxis: axis("", { tickvals: [...runs.keys()], ticktext: runs.map(run => literal(run.name)), range: [runs.length - 0.5, -0.5], fixedrange: true }),
   }));
 }

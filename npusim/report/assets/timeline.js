@@ -1,6 +1,6 @@
 // The timeline. It draws only what is in view, and merges slices too thin to see, so zooming stays quick on long runs.
 
-const SLICES_ACROSS = 700;
+const SLICES_ACROSS = 500, STEPS_ACROSS = 300;
 const LANE_PIXELS = 34, BANDWIDTH_PIXELS = 90;
 
 function timeline(run, openKernel) {
@@ -10,10 +10,13 @@ function timeline(run, openKernel) {
   const names = [...lanes.keys()].sort((a, b) => rank(a).localeCompare(rank(b), "en", { numeric: true }));
   const [unit, scale] = timeUnit(run), whole = [0, run.summary.end_to_end_us / scale || 1];
   const lanePixels = names.length * LANE_PIXELS, split = BANDWIDTH_PIXELS / (BANDWIDTH_PIXELS + lanePixels);
-  const rates = ["l2", "dram"].map(level => ({
-    x: run.bandwidth.time_us.map(us => us / scale), y: run.bandwidth[`${level}_gb_s`], yaxis: "y2", mode: "lines", fill: "tozeroy",
-    line: { shape: "hv", width: 1, color: causeColour(level) }, hovertemplate: `${causeName(level)} %{y:,} GB/s<extra></extra>`,
-  }));
+  const rates = (from, to) => ["l2", "dram"].map(level => {
+    const steps = smoothed(run.bandwidth.time_us, run.bandwidth[`${level}_gb_s`], from, to);
+    return {
+      x: steps.map(([us]) => us / scale), y: steps.map(([, rate]) => rate), yaxis: "y2", mode: "lines", fill: "tozeroy",
+      line: { shape: "hv", width: 1, color: causeColour(level) }, hovertemplate: `${causeName(level)} %{y:,.0f} GB/s<extra></extra>`,
+    };
+  });
 
   function draw(place, range) {
     const [from, to] = range.map(time => time * scale);
@@ -26,7 +29,7 @@ function timeline(run, openKernel) {
       textposition: "inside", insidetextanchor: "middle", textfont: { color: "#fff" }, hovertext: shown.map(slice => describe(run, slice)),
     };
     place.shown = shown;
-    return plot(place, [blocks, ...rates], {
+    return plot(place, [blocks, ...rates(from, to)], {
       showlegend: false,
       xaxis: axis(`Time, ${unit}`, { range: [...range], anchor: "y2", minallowed: 0, maxallowed: whole[1] }),
       yaxis: axis("", { domain: [split + 0.03, 1], range: [names.length - 0.5, -0.5], tickvals: [...names.keys()], ticktext: names.map(literal), fixedrange: true, showgrid: false }),
@@ -64,6 +67,20 @@ function merged(slices, from, to) {
     bound: byTime(addedUp(members, slice => ({ [slice.bound]: slice.time })))[0][0],
     critical: members.some(slice => slice.critical !== false),
   });
+}
+
+/** The steps of a rate between two times, as [time, rate]. Where they are dense, their mean over even spans. */
+function smoothed(times, values, from, to) {
+  const steps = times.map((time, position) => [time, values[position], times[position + 1] ?? time])
+    .filter(([start, , end]) => start <= to && end >= from);
+  if (steps.length <= STEPS_ACROSS) return steps.length ? [...steps, [steps.at(-1)[2], steps.at(-1)[1]]] : [];
+  const span = (to - from) / STEPS_ACROSS, means = new Array(STEPS_ACROSS).fill(0);
+  for (const [start, rate, end] of steps) {
+    for (let at = Math.max(0, Math.floor((start - from) / span)); at < STEPS_ACROSS && from + at * span < end; at++) {
+      means[at] += rate * (Math.min(end, from + (at + 1) * span) - Math.max(start, from + at * span)) / span;
+    }
+  }
+  return [...means, means.at(-1)].map((mean, at) => [from + at * span, mean]);
 }
 
 function describe(run, slice) {
