@@ -6,16 +6,19 @@ Prints a Markdown table. `--kernels` also lists each kernel that is more than 5%
 import argparse
 import itertools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import npusim
 from benchmarks.bench import table, verdict
 from npusim.process import tune_process
 
+Cases = tuple[tuple[str, dict[str, Any]], ...]
+"""Built-in workloads with their parameters."""
+
 CHIPS = ("910B2", "310P3", "950PR")
 _DECODE = {"phase": "decode", "layers": 2}
-ONE_STREAM = (
+ONE_STREAM: Cases = (
     ("resnet50", {}),
     ("bert_base", {}),
     ("resnet50", {"batch": 16}),
@@ -28,7 +31,7 @@ ONE_STREAM = (
     ("llama2_7b", _DECODE),
     ("qwen3_30b_a3b", _DECODE | {"batch": 16}),
 )
-FOUR_STREAMS = (
+FOUR_STREAMS: Cases = (
     ("googlenet", {}),
     ("googlenet", {"batch": 16}),
     ("resnet50", {}),
@@ -70,13 +73,13 @@ def report(quick: bool, list_kernels: bool) -> Iterator[str]:
         notable += [gap for gap in models if abs(gap.share) > limit] + far
         met = verdict(abs(worst.share) <= limit)
         rows.append([f"{label}: whole models", *_spread(models), f"`{worst.where}`", f"{limit:.0%}", met])
-        rows.append([f"{label}: each kernel", *_spread(kernels), f"{len(far):,} are over {_NOTABLE:.0%}", "", ""])
+        rows.append([f"{label}: each kernel", *_spread(kernels), f"over {_NOTABLE:.0%} in {len(far):,}", "", ""])
     yield table("Compared|>Count|>Median gap|>Worst gap|Where|>Goal|Met", rows)
     if list_kernels:
         yield from (f"{gap.share:+.1%} npusim run {gap.where}" for gap in notable)
 
 
-def _spread(gaps: list[Gap] | tuple[Gap, ...]) -> list[str]:
+def _spread(gaps: Sequence[Gap]) -> list[str]:
     sizes = [abs(gap.share) for gap in gaps]
     return [f"{len(sizes):,}", f"{statistics.median(sizes):.2%}", f"{max(sizes):.1%}"]
 

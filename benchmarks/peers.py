@@ -41,7 +41,7 @@ get_hardware_performance_zigzag("model.onnx", chip, mapping, dump_folder="zigzag
 
 def report(bench: Bench, work: Mapping[str, tuple[str, Cost]]) -> str:
     """`work` gives, by label, an ONNX file and what npusim took for the same work. The first is the GEMM."""
-    rows = []
+    rows: list[list[str]] = []
     for label, (path, ours) in work.items():
         folder = f"{Path(path).stem}_for_peers"
         bench.run(module("benchmarks.peer_inputs", path, folder))

@@ -16,7 +16,7 @@ def growth(bench: Bench) -> str:
     rows = []
     for kind, label in _SHAPES.items():
         commands = {str(nodes): npusim_run(bench.model(kind, nodes)) for nodes in (SMALL, LARGE)}
-        small, large = bench.least(commands, rounds=1).values()
+        small, large = bench.least(commands, rounds=min(2, bench.rounds)).values()
         trace_mb = (bench.scratch / RUN_FOLDER / "trace.json").stat().st_size / 1e6
         time_ratio, memory_ratio = large.cpu_s / small.cpu_s, large.peak_mb / small.peak_mb
         rows.append(
