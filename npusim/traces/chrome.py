@@ -18,6 +18,7 @@ _PROCESSES = (
     schedule.AICPU,
     *cores.PROCESSES.values(),
 )
+_SEPARATOR = ",\n"
 _FRAME_BYTES = 8_000
 _LEAST_SLICE_BYTES = 70
 _BYTES_PER_COUNTER_SAMPLE = 5_000  # five tracks at 100 bytes a sample then take a tenth of the limit
@@ -46,7 +47,8 @@ def _trace(result: Result, max_mb: float) -> tuple[bytes, list[str]]:
     budget.add(_pipe_forms(result, lanes, budget.remaining))
     about = {key: result.summary[key][:200] for key in ("model", "soc")} | {"omitted": budget.omitted}
     head = f'{{"displayTimeUnit":"ns","otherData":{json_text(about)},"traceEvents":[\n'
-    return b"".join([head.encode(), b",\n".join(budget.parts), b"\n]}\n"]), budget.omitted
+    first = [part.removeprefix(_SEPARATOR.encode()) for part in budget.parts[:1]]
+    return b"".join([head.encode(), *first, *budget.parts[1:], b"\n]}\n"]), budget.omitted
 
 
 def _task_forms(tasks: schedule.Schedule, lanes: Lanes, room: int) -> Iterator[_Form]:
@@ -83,19 +85,18 @@ class _Budget:
     def add(self, forms: Iterable[_Form]) -> str | None:
         """Keeps the first form that fits, and returns what it leaves out."""
         for left_out, events in forms:
-            if (part := self._joined(events)) is not None:
-                self.parts += [part] if part else []
+            if (parts := self._encoded(events)) is not None:
+                self.parts += parts
                 self.omitted += [left_out] if left_out else []
-                self.remaining -= len(part) + 2
+                self.remaining -= sum(map(len, parts))
                 return left_out
         return None
 
-    def _joined(self, events: Iterable[str]) -> bytes | None:
-        kept, length = [], 0
+    def _encoded(self, events: Iterable[str]) -> list[bytes] | None:
+        parts, length = [], 0
         for event in events:
-            length += len(event) + 2
+            parts.append(f"{_SEPARATOR}{event}".encode())
+            length += len(parts[-1])
             if length > self.remaining:
                 return None
-            kept.append(event)
-        part = ",\n".join(kept).encode()
-        return part if len(part) <= max(self.remaining, 0) else None
+        return parts
