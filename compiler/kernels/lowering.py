@@ -16,7 +16,7 @@ from compiler.kernels.cube.attention import AttentionEmitter
 from compiler.kernels.cube.emitter import ProductEmitter
 from compiler.kernels.cube.shapes import cube_dtype, useful_macs
 from compiler.kernels.emit import Operands
-from compiler.kernels.folding import NoRoom, find_fold, folded
+from compiler.kernels.folding import LAYOUT_FAMILIES, NoRoom, find_fold, folded
 from compiler.kernels.fusion import PRODUCT_FAMILIES, main_node, structural_refusal, tile_refusal
 from compiler.kernels.kernel import Kernel, Subgraph
 from compiler.kernels.program import Access, Blocks, Compute, Engine, Phase, Pipe, TileProgram
@@ -117,6 +117,8 @@ class Lowering:
             except NoRoom:
                 rest = self._with_less("ub_bytes", 1 - SCRATCH_SHARE_OF_UB)._on_cores(fold.rest)
                 return folded(subgraph, fold, rest, alone, self.chip)
+        if node := next((node for node in subgraph.nodes if OPS[node.op].family in LAYOUT_FAMILIES), None):
+            raise Refusal(f"'{node.name}' can fold into the kernel before it or the one after it, but not both")
         for part in (links := find_links(subgraph)) or [subgraph]:
             if reason := structural_refusal(part, self.chip) or tile_refusal(part, self.chip):
                 raise Refusal(reason)

@@ -32,7 +32,7 @@ def staged(subgraph: Subgraph, stages: Sequence[Sequence[Lowered]], chip: Chip) 
             own = kernel.program.phases if len(stage) == 1 else (only_phase(kernel),)
             lanes += [_renumbered(phase, numbers) for phase in own]
         phases += lanes if len(stage) == 1 else [side_by_side(tuple(lanes), chip)]
-        words.append(" | ".join(f"{'+'.join(k.ops)} on {k.program.cores} cores ({k.tiling})" for _, k in stage))
+        words.append(" | ".join(f"{'+'.join(k.ops)} on {_cores(k)} ({k.tiling})" for _, k in stage))
     accesses, workspace_bytes = splicer.finish(max(sum(k.workspace_bytes for _, k in stage) for stage in stages))
     return merged_kernel(
         [kernel for stage in stages for _, kernel in stage],
@@ -77,6 +77,10 @@ def side_by_side(lanes: tuple[Phase, ...], chip: Chip) -> Phase:
 
 
 _renumbered = lru_cache(maxsize=4096)(renumbered)
+
+
+def _cores(kernel: Kernel) -> str:
+    return f"{kernel.program.cores} core{'s' * (kernel.program.cores > 1)}"
 
 
 def _shared_engine(phases: Sequence[Phase]) -> Engine:

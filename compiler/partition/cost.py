@@ -57,6 +57,8 @@ def partition(flow: Flow, model: CostModel, options: Options, log: Log, moves: M
 
     if Moves.STREAMS in moves and _has_branches(flow) and not any(node.stream_label for node in flow.nodes):
         separate = Launches(siblings, cuts, in_turn, 1, Moves.FEWER_CORES in moves).launches(reasons)
+        apart = "as a kernel of its own, it can overlap others on another stream"
+        separate = [(launch._replace(reason=launch.reason or apart), demand) for launch, demand in separate]
         streams = options.streams if options.streams > 1 else STREAMS
         offers = (on_streams(flow, candidate, streams, c) for candidate in (priced, separate))
         overlapped_us, overlapped = min(offers, key=lambda offer: offer[0])

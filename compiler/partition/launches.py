@@ -53,7 +53,7 @@ class Launches:
     def launches(self, reasons: Mapping[Node, str]) -> list[tuple[Launch, Demand]]:
         best, start_of = [0.0], [0]
         for end in range(1, len(self.stages) + 1):
-            offers = []
+            offers: list[tuple[float, int]] = []
             for start in range(end - 1, self._earliest[end - 1] - 1, -1) if self._may_end[end] else ():
                 if offers and end - start > self.most_stages:
                     break

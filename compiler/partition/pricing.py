@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+from msgspec import structs
+
 from compiler.ir import Tensor
 from compiler.kernels import Subgraph
 from compiler.kernels.lowering import signature
@@ -72,7 +74,8 @@ class Menu:
         for limit in limits:
             price = self.on(limit) if limit < tried[-1][2].program.cores else None
             if price:
-                tried.append((price.time_us * (1 + DOUBT), limit, price))
+                ports_us = self._ports_us(price) - self._ports_us(self.full)
+                tried.append((max(price.time_us, self.full.time_us + ports_us) * (1 + DOUBT), limit, price))
                 if price.time_us - self.full.time_us > c.core_launch_us * (self.full.program.cores - limit / 2):
                     break
         never = (float("inf"), None, self.full)
@@ -80,6 +83,10 @@ class Menu:
             min((each for each in tried if each[2].program.cores <= limit), key=lambda each: each[0], default=never)
             for limit in limits
         ]
+
+    def _ports_us(self, price: Price) -> float:
+        """With no limit on L2. That is seldom the bound, so a fit knows it too poorly to give up cores for it."""
+        return self._pricer.without_l2.phases_us(price.program, price.traffic)
 
     def _price(self, program: TileProgram) -> Price:
         chip = self._flow.chip
@@ -98,6 +105,8 @@ def core_limits(flow: Flow) -> list[int]:
 class Pricer:
     def __init__(self, flow: Flow, model: CostModel, trials: float = MOST_TRIALS) -> None:
         self.flow, self.model = flow, model
+        unlimited = structs.replace(model.coefficients, l2=0.0, l2_loads=0.0, l2_stores=0.0)
+        self.without_l2 = CostModel(flow.chip, unlimited)
         self.groups_left = self.narrowings_left = trials
         self._by_nodes: dict[Nodes, Menu] = {}
         self._by_kind: dict[Hashable, Menu] = {}

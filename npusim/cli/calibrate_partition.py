@@ -94,7 +94,7 @@ def command(
 
     tables = report.tables_of(done.studied)
     counts = {name: len(rows) for name, rows in tables._asdict().items()}
-    summary = about | {"out": folder, "held_out": done.held_out, **counts, "failures": done.failures}
+    summary: dict[str, Any] = about | {"out": folder, "held_out": done.held_out, **counts, "failures": done.failures}
     summary |= {model: report.merits(tables, model) for model in report.MODELS}
     title = f"{chip.name}, on held-out {done.held_out}" if done.held_out else f"{chip.name}, on the fitted workload"
     files = report.parquet_files(tables, done.studied) | {"fit.png": plot_png(tables, title)}

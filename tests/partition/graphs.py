@@ -36,7 +36,8 @@ def mlp(rows=256, width=256, layers=3):
 def branches(count=3):
     with ge.Graph("branches") as graph:
         x = graph.input("x", (32, 256))
-        graph.output(*(x @ graph.weight((256, 64 * (number + 1))) for number in range(count)))
+        results = [x @ graph.weight((256, 64 * (number + 1))) for number in range(count)]
+        graph.output(y=ge.Concat(*results, axis=1))
     return graph
 
 

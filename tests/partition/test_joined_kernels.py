@@ -112,7 +112,9 @@ def test_a_layout_change_folds_into_a_store_with_its_vector_work():
 
 @pytest.mark.parametrize("soc", CHIPS)
 def test_siblings_run_side_by_side_on_disjoint_cores(soc):
-    plan = npusim.compile(branches(), soc, partition="cost", disable_passes=["sibling_matmul_fusion"])
+    plan = npusim.compile(
+        branches(), soc, partition="cost", forbid_cuts=["*"], disable_passes=["sibling_matmul_fusion"]
+    )
     task = max(plan.kernel_tasks, key=lambda task: task.kernel.macs)
     assert max(map(len, task.stages)) > 1
     assert task.kernel.program.cores <= plan.chip.vector_cores
