@@ -105,7 +105,8 @@ def transdata(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     if blocked.layout.groups > 1 and not chip.features.register_vector:  # zeroed first, then filled by one core
         work.scalar_operations = 4 * blocked.shape[0] * math.prod(blocked.shape[2:])
         return Pipeline(items, [stream(x)], [stream(y)], work, together=items, setup=8)
-    least = 16384 if chip.cores.split else 512  # coupled chips start every core for the smallest conversion
+    least = 4096 if work.scalar_operations else 16384
+    least = least if chip.cores.split else 512  # coupled chips start every core for the smallest conversion
     return Pipeline(items, [stream(x)], [stream(y)], work, setup=1, least_bytes_per_core=least)
 
 

@@ -56,6 +56,7 @@ class Unit(StrEnum):
     L0B_BYTE = "l0b_byte"
     IM2COL_BYTE = "im2col_byte"
     MTE1_ISSUE = "mte1_issue"
+    PIXEL = "pixel"
     L0C_ELEMENT = "l0c_element"
     VECTOR_ISSUE = "vector_issue"
     UNARY_REPEAT = "unary_repeat"

@@ -20,15 +20,17 @@ def pipeline(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     k, length = node.attributes.get("k", rows.length), round_up(rows.length, SORTED_BLOCK)
     work = VectorWork(chip.core.vector_bytes_per_cycle, temporary_bytes=2 * PAIR_BYTES * rows.count * length)
     work.add(Unit.UNARY_REPEAT, 3, 4 * rows.count * length)
+    # The sort unit compares floats. Wide integers go through it 16 bits at a time, each pass moving all their bits.
+    x = node.input(0)
+    passes = 1 if x.dtype.is_float else max(1, x.dtype.bits // 16) ** 2
     run, kept = SORTED_BLOCK, length
-    work.add(Unit.SORT_REPEAT, 1, 4 * rows.count * kept)
+    work.add(Unit.SORT_REPEAT, passes, 4 * rows.count * kept)
     while run < length:
-        work.add(Unit.SORT_REPEAT, 1, 4 * rows.count * kept)
+        work.add(Unit.SORT_REPEAT, passes, 4 * rows.count * kept)
         run *= 4
         kept = min(length, math.ceil(length / run) * max(k, SORTED_BLOCK))
     work.add(Unit.SHUFFLE_REPEAT, 2, PAIR_BYTES * rows.count * k)
     work.add_per_row(rows.count, work.instructions, work.instructions * ROUND_TRIP_OPERATIONS)
-    x = node.input(0)
     loads = [Stream(operands[x], x.nbytes, 0 if rows.inner == 1 else x.dtype.nbytes(min(rows.inner, 16)))]
     loads += [Stream(operands[other], other.nbytes) for other in subgraph.inputs if other is not x]
     whole = Pipeline(rows.count, loads, [Stream(operands[y], y.nbytes) for y in subgraph.outputs], work, setup=2)

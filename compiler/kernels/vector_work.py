@@ -15,7 +15,7 @@ from compiler.target import Chip
 INT64_INSTRUCTIONS = 32
 """Without 64-bit arithmetic, words are split, worked on in halves with a carry, and joined."""
 REFINEMENT_INSTRUCTIONS = 10
-"""A Taylor or Newton step that takes an exponential or quotient to fp32. A sigmoid needs it even in fp16."""
+"""A Taylor or Newton step that takes an exponential or quotient to fp32. A sigmoid needs one even in fp16."""
 ROUND_TRIP_OPERATIONS = 8
 """The scalar unit waits for the Vector unit, reads a value from UB, and issues an instruction with it."""
 SHORT_RUN_BYTES = 256
@@ -113,8 +113,9 @@ class VectorWork:
         self.add(Unit.UNARY_REPEAT if with_scalar else Unit.BINARY_REPEAT, mix.binary * times, nbytes)
         self.add(Unit.EXP_REPEAT, mix.exp * times, elements * max(width, 4))  # as many a cycle in fp16 as in fp32
         self.add(Unit.DIV_REPEAT, mix.div * times, elements * max(width, 4))
-        if not chip.features.fp32_exp and mix.exp and (result.dtype is DType.FP32 or (mix.div and not mix.fp32)):
-            self.add(Unit.BINARY_REPEAT, REFINEMENT_INSTRUCTIONS * (mix.exp + mix.div), elements * 4)
+        if not chip.features.fp32_exp and mix.exp:
+            steps = mix.exp + mix.div if result.dtype is DType.FP32 else bool(mix.div and not mix.fp32)
+            self.add(Unit.BINARY_REPEAT, REFINEMENT_INSTRUCTIONS * steps, elements * 4)
         self.add(Unit.GATHER_REPEAT, mix.gather, elements * 4)
         self.scalar_operations += mix.scalar * elements
         if op.family in (Family.NORM, Family.REDUCE):

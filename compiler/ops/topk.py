@@ -1,5 +1,7 @@
 """TopK as a model states it, and the two kernels that the TopK rewrite turns it into."""
 
+import math
+
 import numpy as np
 
 from compiler.ir import Attributes, DType, TensorType
@@ -27,10 +29,14 @@ def _top(attributes: Attributes, x: Array, second: Array | None = None) -> tuple
     return np.take_along_axis(x, indices, axis), indices
 
 
+def _through_a_heap(attributes: Attributes) -> Mix:
+    return Mix(scalar=1 + math.log2(max(2, int(attributes["k"]))))
+
+
 # The attribute `k` sizes the outputs. The second input of TopK and TopKV2, if present, is k itself; where that is
 # known only at run time, the attribute is a bounded symbol. The second input of TopKD is its assist sequence.
 _DEFAULTS = {"largest": True, "sorted": True, "indices_dtype": DType.INT64}
-register(Op("TopK", Family.AICPU, _infer, _top, mix=Mix(scalar=8), defaults=_DEFAULTS))
+register(Op("TopK", Family.AICPU, _infer, _top, mix=_through_a_heap, defaults=_DEFAULTS))
 register(Op("TopKV2", Family.SORT, _infer, _top, defaults={**_DEFAULTS, "indices_dtype": DType.INT32}))
 register(Op("TopKD", Family.SORT, _infer, _top, defaults={**_DEFAULTS, "indices_dtype": DType.INT32}))
 # Sort orders the whole axis, and also returns the indices.

@@ -13,7 +13,7 @@ from compiler.ir.dims import symbols_in
 from compiler.ops import OPS, Family, Trait, add_node
 from compiler.passes.context import Context
 
-L2_SHARE = 0.75
+L2_SHARE = 1.0
 """Of L2, what one slice's activations and the run's weights may fill."""
 MOST_SLICES, MOST_ADDED_NODES = 64, 4000
 

@@ -130,7 +130,7 @@ class Timing(Section):
     cube_port_efficiency: Share = 0.5
     vector_port_efficiency: Share = 0.75
     store_port_efficiency: Share = 0.75
-    miss_cycles_per_byte: Cost = 0.015
+    cores_to_fill_dram: Cost = 10.0
     burst_cycles: Cost = 2.0
     unaligned_burst_cycles: Cost = 4.0
     transfer_issue_cycles: Cost = 21.0
@@ -139,6 +139,7 @@ class Timing(Section):
     mte1_efficiency: Share = 1.0
     mte1_issue_cycles: Cost = 28.0
     im2col_efficiency: Share = 1.0
+    pixel_cycles: Rate = 1.0
     vector_issue_cycles: Cost = 24.0
     unary_cycles: Rate = 1.0
     binary_cycles: Rate = 1.5

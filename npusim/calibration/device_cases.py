@@ -1,6 +1,5 @@
 """Measurements to fit: profiled kernels and whole models, each compiled once and then timed under any parameters."""
 
-import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -8,6 +7,7 @@ from functools import cache, partial
 from msgspec.structs import replace
 
 from compiler.errors import Error
+from compiler.kernels.program import Pipe
 from compiler.plan.plan import Plan
 from compiler.target import Chip
 from compiler.target.chip import Timing
@@ -17,10 +17,12 @@ from npusim.device import Device
 from npusim.device.rehearsal import rehearse
 from npusim.launch.jobs import make_job, region_bases, tensor_spans
 from npusim.models import load_graph
-from npusim.profiles import Latency, Profile, Row
+from npusim.profiles import Latency, Measurement, Profile, Row
 from npusim.replay.rebuild import rebuild
 
 WHOLE_MODELS = "whole models"
+CHECKED_PIPES = (Pipe.VECTOR, Pipe.MTE1)
+"""The pipes whose counters hold work alone. The others also count time spent waiting."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -39,16 +41,19 @@ class Case:
     timer_gaps: int = 0
     kernel_gaps: int = 0
     profiled_kernels: int = 0
+    pipe_us: tuple[float, ...] = (0.0,) * len(CHECKED_PIPES)
+    """The measured busy time of each of `CHECKED_PIPES`, summed over the cores; 0 where unknown."""
 
 
 def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], int]:
     """A case for each distinct row, at its median duration; and how many rows cannot be used."""
-    durations: dict[Row, list[float]] = {}
+    measured: dict[Row, list[Measurement]] = {}
     for row, measurement in zip(profile.rows, profile.measurements):
         if measurement.duration_us:
-            durations.setdefault(row, []).append(measurement.duration_us)
+            measured.setdefault(row, []).append(measurement)
     bench, cases, used = Bench(chip), [], 0
-    for row, times in durations.items():
+    for row, runs in measured.items():
+        typical = sorted(runs, key=lambda run: run.duration_us or 0)[len(runs) // 2]
         try:
             subgraphs = rebuild(row, chip).subgraphs
             kernels = [bench.lowering.lower(subgraph) for subgraph in subgraphs]
@@ -63,13 +68,14 @@ def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], i
             _fold_key(row, main.family),
             chip,
             partial(launches, subgraphs, kernels, row.cache),
-            statistics.median(times),
+            typical.duration_us or 0,
             (main.family, main.dtype),
             timer_gaps=row.timer == "events",
             profiled_kernels=0 if row.timer == "events" else len(kernels),
+            pipe_us=tuple(typical.pipe_us.get(pipe, 0.0) * (typical.blocks or 0) for pipe in CHECKED_PIPES),
         )
         cases.append(case)
-        used += len(times)
+        used += len(runs)
     return cases, len(profile.rows) - used
 
 

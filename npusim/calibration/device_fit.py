@@ -28,12 +28,13 @@ BOUNDS = {
     "cube_port_efficiency": (0.1, 1),
     "vector_port_efficiency": (0.1, 1),
     "store_port_efficiency": (0.1, 1),
-    "miss_cycles_per_byte": (0.0005, 0.2),
+    "cores_to_fill_dram": (0.3, 64),
     "burst_cycles": (0.1, 40),
     "unaligned_burst_cycles": (0.2, 60),
-    "cube_cycles_per_step": (1, 2),
+    "cube_cycles_per_step": (1, 1.12),
     "mte1_efficiency": (0.25, 1),
     "im2col_efficiency": (0.1, 1),
+    "pixel_cycles": (0.1, 8),
     "vector_issue_cycles": (5, 200),
     "unary_cycles": (0.5, 2),
     "binary_cycles": (0.5, 2.5),
@@ -54,6 +55,9 @@ NOISE = 0.1
 """Log errors beyond this count less than in proportion, so that slow fallback paths do not drag the fit."""
 PRIOR_WEIGHT = 0.15
 """The pull towards the starting value, per e-fold; it decides only what the data leaves open."""
+PIPE_WEIGHT = 0.4
+"""What a measured pipe time counts for, beside its kernel's duration. It tells a unit's rate from other costs."""
+LEAST_PIPE_US = 1.0
 LEAST_WEIGHT = 100
 """However few the cases, together they weigh as much against that pull as this many."""
 UNDETERMINED_SPREAD = 0.35
@@ -103,6 +107,8 @@ class _Problem:
     def __init__(self, cases: Sequence[Case], start: Timing) -> None:
         self.base, self.surrogate = start, Surrogate(cases)
         self.measured = np.log([case.measured_us for case in cases])
+        self.pipe_us = np.array([case.pipe_us for case in cases])
+        self.pipe_cells = np.nonzero((self.pipe_us > LEAST_PIPE_US) & (self.surrogate(start)[:, 1:] > 0))
         self.start = np.log([max(getattr(start, name), 1e-6) for name in BOUNDS])
         lower, upper = np.log(list(BOUNDS.values())).T
         self.lower, self.upper = np.minimum(lower, self.start), np.maximum(upper, self.start)
@@ -118,17 +124,17 @@ class _Problem:
 
     def loss(self, attempt: tuple[Array, Array]) -> float:
         point, simulated = attempt
-        return float(np.sum(self._residuals(np.log(simulated), point, self.weights) ** 2))
+        return float(np.sum(self._residuals(point, np.log(simulated) - self._estimate(point), self.weights) ** 2))
 
     def solve(self, around: Array, simulated: Array, weights: Array, first: Array | None = None) -> Array:
         """Minimise the loss of the surrogate, scaled to agree with the simulator at `around`."""
-        correction = np.log(simulated) - self._estimate(around)
         return least_squares(
-            lambda point: self._residuals(self._estimate(point) + correction, point, weights),
+            self._residuals,
             np.clip(around if first is None else first, self.lower + 1e-6, self.upper - 1e-6),
             bounds=(self.lower, self.upper),
             ftol=1e-4,
             max_nfev=40,
+            args=(np.log(simulated) - self._estimate(around), weights),
         ).x
 
     def spreads(self, point: Array) -> Array:
@@ -138,13 +144,24 @@ class _Problem:
         return np.sqrt(np.diag(np.linalg.inv(slopes.T @ slopes / NOISE**2 + 1e-2 * np.eye(len(point)))))
 
     def _estimate(self, point: Array) -> Array:
-        return np.log(self.surrogate(self.timing(point)))
+        return np.log(self.surrogate(self.timing(point))[:, 0])
 
-    def _residuals(self, predicted: Array, point: Array, weights: Array) -> Array:
-        errors = predicted - self.measured
-        robust = np.sign(errors) * NOISE * np.sqrt(weights * np.log1p((errors / NOISE) ** 2))  # Cauchy's loss
-        softer = np.sign(errors) * NOISE * np.sqrt(weights * 2 * (np.hypot(1, errors / NOISE) - 1))  # and a soft L1
-        return np.concatenate([(robust + softer) / 2, PRIOR_WEIGHT * (point - self.start)])
+    def _residuals(self, point: Array, correction: Array, weights: Array) -> Array:
+        times = self.surrogate(self.timing(point))
+        rows, pipes = self.pipe_cells
+        return np.concatenate(
+            [
+                _robust(np.log(times[:, 0]) + correction - self.measured, weights),
+                _robust(np.log(times[rows, pipes + 1] / self.pipe_us[rows, pipes]), PIPE_WEIGHT * weights[rows]),
+                PRIOR_WEIGHT * (point - self.start),
+            ]
+        )
+
+
+def _robust(errors: Array, weights: Array) -> Array:
+    """Residuals whose squares lie halfway between Cauchy's loss and a soft L1."""
+    cauchy, soft = np.log1p((errors / NOISE) ** 2), 2 * (np.hypot(1, errors / NOISE) - 1)
+    return np.sign(errors) * NOISE * np.sqrt(weights * (cauchy + soft) / 2)
 
 
 def _cross_validate(

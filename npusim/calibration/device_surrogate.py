@@ -15,13 +15,14 @@ from compiler.kernels.program import STORE_PIPES, Body, Engine, Phase, Transfer,
 from compiler.target import Chip
 from compiler.target.chip import Timing
 from npusim.calibration.device_bench import Launch
-from npusim.calibration.device_cases import Case
+from npusim.calibration.device_cases import CHECKED_PIPES, Case
 from npusim.device.fabric import capacities
 from npusim.device.prices import (
     PIPES,
     Traffic,
     bursts_per_byte,
     loads_l1,
+    miss_cycles_per_byte,
     moved_bytes,
     port_cycles_per_byte,
     unit_cycles,
@@ -30,7 +31,7 @@ from npusim.device.prices import (
 Array = np.ndarray[Any, Any]
 _UNITS = {unit: column for column, unit in enumerate(Unit)}
 _PORTS = ((PIPES[1], True), (PIPES[1], False), (PIPES[-1], False))  # loads into L1, loads into UB, stores
-_PORT, _ISSUES, _BURSTS, _UNALIGNED, _MISSED, _COLUMNS = (len(_UNITS) + offset for offset in (0, 3, 4, 5, 6, 9))
+_PORT, _ISSUES, _BURSTS, _UNALIGNED, _MISSED, _COLUMNS = (len(_UNITS) + offset for offset in (0, 3, 4, 5, 6, 12))
 _SHARPNESS = 6
 """The power of the norm that stands in for the maximum over pipes."""
 _LEAST_EXPOSED = 0.05
@@ -42,8 +43,10 @@ class Surrogate:
         self._chips = [_OnChip(cases, chip) for chip in dict.fromkeys(case.chip for case in cases)]
 
     def __call__(self, timing: Timing) -> Array:
-        gaps = self._gaps @ (timing.timer_gap_us, timing.kernel_gap_us, timing.profiler_us)
-        return gaps + sum(on_chip(timing) for on_chip in self._chips)
+        """A row for each case: its time, then the time of each of `CHECKED_PIPES` summed over its cores."""
+        times = np.sum([on_chip(timing) for on_chip in self._chips], axis=0)
+        times[:, 0] += self._gaps @ (timing.timer_gap_us, timing.kernel_gap_us, timing.profiler_us)
+        return times
 
 
 class _OnChip:
@@ -74,7 +77,8 @@ class _OnChip:
             *map(unit_cycles(chip).__getitem__, _UNITS),
             *(port_cycles_per_byte(*port, chip) for port in _PORTS),
             *(timing.transfer_issue_cycles, timing.burst_cycles, timing.unaligned_burst_cycles),
-            *timing.miss_cycles_per_byte * blend,
+            *miss_cycles_per_byte(True, chip) * blend,
+            *miss_cycles_per_byte(False, chip) * blend,
         ]
         cores, cube, setup, aicpu, trips, l2_bytes, bursts = self.whole[:7]
         missed, written_back = blend @ self.whole[7:10], blend @ self.whole[10:]
@@ -87,7 +91,8 @@ class _OnChip:
         latency = timing.load_latency_cycles + timing.store_latency_cycles + timing.miss_latency_cycles * (missed > 0)
         start = timing.kernel_start_us + timing.core_start_us * cores + timing.cube_start_us * cube
         start = np.where(aicpu, timing.aicpu_start_us, start + setup * (timing.setup_us + timing.setup_core_us * cores))
-        return self.counts @ (start + np.linalg.norm(bounds, _SHARPNESS, axis=1) + exposed + latency / chip.clock_mhz)
+        total = start + np.linalg.norm(bounds, _SHARPNESS, axis=1) + exposed + latency / chip.clock_mhz
+        return self.counts @ np.column_stack([total, *(cores * busy[:, PIPES.index(pipe)] for pipe in CHECKED_PIPES)])
 
 
 def _features(pair: tuple[Launch, ...], chip: Chip) -> tuple[Array, tuple[float, ...]]:
@@ -121,6 +126,6 @@ def _pipe_features(body: Body, phase: Phase, traffics: list[Traffic]) -> Array:
             row[_ISSUES] += times
             row[_BURSTS] += bursts
             row[_UNALIGNED] += 0 if part.aligned else bursts
-            for column, traffic in enumerate(traffics, _MISSED):
+            for column, traffic in enumerate(traffics, _MISSED + 3 * (port == _PORT + 1)):
                 row[column] += 0 if stores else times * part.nbytes * traffic.miss_shares[part.operand]
     return np.array(rows)

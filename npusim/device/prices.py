@@ -43,6 +43,7 @@ def unit_cycles(chip: Chip) -> dict[Unit, float]:
         Unit.L0B_BYTE: 1 / (core.l0b_bytes_per_cycle * timing.mte1_efficiency),
         Unit.IM2COL_BYTE: 1 / (core.l0a_bytes_per_cycle * timing.im2col_efficiency),
         Unit.MTE1_ISSUE: timing.mte1_issue_cycles,
+        Unit.PIXEL: timing.pixel_cycles,
         Unit.L0C_ELEMENT: 1 / core.l0c_elements_per_cycle,
         Unit.VECTOR_ISSUE: timing.vector_issue_cycles,
         Unit.UNARY_REPEAT: timing.unary_cycles,
@@ -83,6 +84,12 @@ def port_cycles_per_byte(pipe: Pipe, into_l1: bool, chip: Chip) -> float:
     if into_l1:
         return 1 / (core.cube_port_bytes_per_cycle * timing.cube_port_efficiency)
     return 1 / (core.vector_port_bytes_per_cycle * timing.vector_port_efficiency)
+
+
+def miss_cycles_per_byte(into_l1: bool, chip: Chip) -> float:
+    """What a missed byte costs a core beyond a hit. It can have only so many misses in flight."""
+    cycles = chip.timing.cores_to_fill_dram * chip.clock_mhz / (1000 * chip.dram.bandwidth_gb_s)
+    return max(0.0, cycles - port_cycles_per_byte(Pipe.MTE2, into_l1, chip))
 
 
 def loads_l1(transfer: Transfer, phase: Phase) -> bool:
@@ -228,7 +235,7 @@ class Pricer:
             missed += 0 if stores else part.nbytes * self.traffic.miss_shares[part.operand]
             burst_cycles = timing.burst_cycles + (0 if part.aligned else timing.unaligned_burst_cycles)
             cycles += timing.transfer_issue_cycles + part.nbytes / part.burst_bytes * burst_cycles
-        miss_cycles = missed * timing.miss_cycles_per_byte
+        miss_cycles = missed * miss_cycles_per_byte(into_l1, self.chip)
         cycles += moved * port_cycles_per_byte(transfer.pipe, into_l1, self.chip) + miss_cycles
         step.duration_us, step.miss_us = max(step.duration_us, cycles / clock), miss_cycles / clock
         dram = missed + self.traffic.write_back_share * (step.nbytes if stores else missed)

@@ -101,7 +101,8 @@ class ProductEmitter:
             if self.product.dequantises and "b" in loads:
                 before, parts = self._dequantise(parts[-1], n * k), (*parts[:-1], self._from_ring(n * k))
             parts += tuple(stream.part(k / self.product.k) for stream in vectors)
-            load = Transfer(Pipe.MTE2, parts, uses=("weights",) if before else (), updates=("l1",))
+            pixels = parts[0].nbytes * self.product.pixels_per_byte * ("a" in loads)
+            load = Transfer(Pipe.MTE2, parts, (), ("weights",) if before else (), ("l1",), work({Unit.PIXEL: pixels}))
             body += loop(count, (*before, scalar, load, *self._accumulate(m, n, k)))
         return body + self.epilogue.emit(m, n)
 

@@ -51,6 +51,8 @@ class Epilogue:
         self.kept_pixels = sum(node.attributes["kernel"][0] * node.input(0).shape[-1] for node in pools)
         self.mixed = chip.cores.split and (not self.direct or product.dequantises)
         self.lanes = chip.vectors_per_cube
+        # On a coupled core with FixPipe, the Cube waits until the Vector unit has finished with the tile.
+        self.holds_cube = chip.features.fixpipe and not chip.cores.split and not self.direct
 
     @property
     def engine(self) -> Engine:
@@ -59,10 +61,11 @@ class Epilogue:
     def buffers(self, tiling: Tiling, cores: int, spare_ub: int) -> tuple[Buffer, ...]:
         """Also settles how many chunks a tile takes to pass through UB."""
         tile = tiling.m * tiling.n
-        if self.chip.features.fixpipe:  # it drains fractals as the Cube finishes them, so L0C acts as two halves
+        if self.chip.features.fixpipe and not self.holds_cube:
+            # It drains fractals as the Cube finishes them, so L0C acts as two halves
             l0c = Buffer("c", Memory.L0C, tile * ACCUMULATOR_BYTES // 2)
         else:
-            slots = min(2, self.chip.core.l0c_bytes // (tile * ACCUMULATOR_BYTES))
+            slots = min(2 - self.holds_cube, self.chip.core.l0c_bytes // (tile * ACCUMULATOR_BYTES))
             l0c = Buffer("c", Memory.L0C, tile * ACCUMULATOR_BYTES, slots)
         if self.direct:
             return (l0c,)
@@ -120,7 +123,9 @@ class Epilogue:
             body = (Transfer(load_pipe, extra, fills=("extra",)), *body)
         source = "tile"
         if self.work.instructions:
-            body += (Compute(Pipe.VECTOR, self.work.vector(share), fills=("out",), uses=("tile", "extra")),)
+            body += (
+                Compute(Pipe.VECTOR, self.work.vector(share), ("out",), ("tile", "extra", "c")[: 2 + self.holds_cube]),
+            )
             source = "out"
         body += (Transfer(Pipe.MTE3, self._parts(self._outputs(), share, rows, n), uses=(source,)),)
         return head + loop(chunks, body)

@@ -46,6 +46,8 @@ class Product:
     b: Side
     k_multiple: int
     """L1 is filled in multiples of this much of K."""
+    pixels_per_byte: float = 0.0
+    """Where A is 8-bit pixels, which AIPP converts as they are loaded."""
 
     @property
     def dequantises(self) -> bool:
@@ -102,7 +104,9 @@ def of_conv(node: Node, chip: Chip) -> Product:
     filter_density = max(w.nbytes / (packs * n * k), w.dtype.bits / 8)
     b = Side(w, w.nbytes, packs, lambda _: filter_density, lambda rows, _: rows * BLOCK_BYTES, feed_unit=Unit.L0B_BYTE)
     depth = chip.depth(dtype, node.attributes["hf32"])
-    return Product(x.shape[0] * packs, m, n, k, dtype, depth, a, b, _c0(dtype))
+    return Product(
+        x.shape[0] * packs, m, n, k, dtype, depth, a, b, _c0(dtype), 0 if dtype is x.dtype else 1 / x.shape[1]
+    )
 
 
 def _c0(dtype: DType) -> int:
