@@ -75,8 +75,12 @@ class L2Cache:
     def _touch(self, start: int, end: int, writes: bool) -> int:
         if start == end:
             return 0
-        found, dirty = self._remove(start, end)
         self._stamp += 1
+        if (old := self._ranges.get(start)) and old.end == end:  # the usual hit, which need not shift `_starts`
+            self._ranges[start] = _Range(end, self._stamp, 1.0 if writes else old.dirty_share)
+            heapq.heappush(self._by_age, (self._stamp, start))
+            return end - start
+        found, dirty = self._remove(start, end)
         self._add(start, _Range(end, self._stamp, 1.0 if writes else dirty / (end - start)))
         return found
 
