@@ -23,6 +23,8 @@ from npusim.replay.rebuild import rebuild
 WHOLE_MODELS = "whole models"
 CHECKED_PIPES = (Pipe.VECTOR, Pipe.MTE1)
 """The pipes whose counters hold work alone. The others also count time spent waiting."""
+PLAIN_FAMILIES = ("elementwise", "matmul", "conv")
+"""Those whose instructions are known well enough for a pipe's time to give its rate."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -60,6 +62,7 @@ def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], i
         except Error:
             continue
         main = next((kernel for kernel in kernels if kernel.family != "layout"), kernels[0])
+        blocks = (typical.blocks or 0) * (main.family in PLAIN_FAMILIES)
         shapes = ";".join(",".join(map(str, x.shape)) for x in row.inputs if x)
         case = Case(
             source,
@@ -72,7 +75,7 @@ def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], i
             (main.family, main.dtype),
             timer_gaps=row.timer == "events",
             profiled_kernels=0 if row.timer == "events" else len(kernels),
-            pipe_us=tuple(typical.pipe_us.get(pipe, 0.0) * (typical.blocks or 0) for pipe in CHECKED_PIPES),
+            pipe_us=tuple(typical.pipe_us.get(pipe, 0.0) * blocks for pipe in CHECKED_PIPES),
         )
         cases.append(case)
         used += len(runs)

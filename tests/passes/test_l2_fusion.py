@@ -4,6 +4,7 @@ import pytest
 
 from compiler.frontends.builder import Builder
 from compiler.ir import symbol
+from compiler.passes.l2_fusion import L2_SHARE
 from compiler.target import load_chip
 from tests.passes.support import checked_plan, kernels, nodes, refusals
 
@@ -12,7 +13,7 @@ IMAGE_BYTES = 16 * 8 * 8 * 2
 
 def chip(images, name="310P3", **overrides):
     """Its share of L2 holds that many images, and a few small filters."""
-    return load_chip(name, {"l2.size_bytes": int((images + 1.5) * IMAGE_BYTES / 0.75), **overrides})
+    return load_chip(name, {"l2.size_bytes": int((images + 1.5) * IMAGE_BYTES / L2_SHARE), **overrides})
 
 
 def residual_blocks(batch=8, between=lambda b, x: x):

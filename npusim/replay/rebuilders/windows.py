@@ -140,12 +140,13 @@ def _window(draft: Draft, sizes: Shape, results: Shape, kernel: Shape) -> dict[s
 def _pool(draft: Draft, op: str) -> None:
     x, result = draft.take(draft.inputs[0], channel_first(draft.inputs[0])), channel_first(draft.outputs[0])
     sizes, results = x.shape[2:], result.shape[2:]
-    if set(results) == {1}:
+    given = _spatial(draft, len(sizes), *_KERNEL)
+    if set(results) == {1} and not given:
         value = draft.apply(
             "ReduceMax" if "Max" in op else "ReduceMean", x, axes=tuple(range(2, len(x.shape))), keepdims=True
         )
     else:
-        kernel = _spatial(draft, len(sizes), *_KERNEL) or tuple(map(_plain_pool, sizes, results))
+        kernel = given or tuple(map(_plain_pool, sizes, results))
         value = draft.apply(op, x, kernel=kernel, **_window(draft, sizes, results, kernel))
     finish(draft, value, (), result)
 
