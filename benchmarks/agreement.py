@@ -73,7 +73,7 @@ def report(quick: bool, list_kernels: bool) -> Iterator[str]:
         notable += [gap for gap in models if abs(gap.share) > limit] + far
         met = verdict(abs(worst.share) <= limit)
         rows.append([f"{label}: whole models", *_spread(models), f"`{worst.where}`", f"{limit:.0%}", met])
-        rows.append([f"{label}: each kernel", *_spread(kernels), f"over {_NOTABLE:.0%} in {len(far):,}", "", ""])
+        rows.append([f"{label}: each kernel", *_spread(kernels), f"over {_NOTABLE:.0%}: {len(far):,} of them", "", ""])
     yield table("Compared|>Count|>Median gap|>Worst gap|Where|>Goal|Met", rows)
     if list_kernels:
         yield from (f"{gap.share:+.1%} npusim run {gap.where}" for gap in notable)
