@@ -72,7 +72,8 @@ def residencies(graph: Graph, steps: Sequence[Step], chip: Chip, reused_bytes: i
     for index, step in enumerate(touches):
         shares, evicted = [], 0.0
         for x, read, written in step:
-            when, known = seen.get(x, (index, 0))
+            # A result that no kernel wrote is that of a task-free Concat or Split, whose pieces were just written.
+            when, known = seen.get(x, (max(0, index - 1), read) if x.producer else (index, 0))
             again = min(1.0, known / read) if read else 0.0
             recent = lost_share(ruler.between(when, index), chip) if again and cold else 0.0
             shares.append(round(again * recent + (1 - again) * (1 if x in copied_in else cold), 2) if read else 0.0)

@@ -47,3 +47,6 @@ def _against_simulated(panel: Axes, rows: Sequence[Row], title: str, size: float
     ends = min(simulated) / 1.5, max(simulated) * 1.5
     panel.plot(ends, ends, color="black", linewidth=0.6)
     panel.set(title=title, xscale="log", yscale="log", xlabel="simulated (us)", ylabel="predicted (us)")
+    for axis in (panel.xaxis, panel.yaxis):
+        axis.set_major_formatter("{x:,g}")
+        axis.set_minor_formatter("")

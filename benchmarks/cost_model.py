@@ -1,0 +1,38 @@
+"""The calibrated cost model's accuracy on held-out families, on presets and with a chip value changed fourfold.
+
+python benchmarks/cost_model.py [CHIP...] prints the accuracy table of docs/partitioning.md.
+"""
+
+import sys
+
+from compiler.target import load_chip
+from npusim.calibration.partition.calibrate import SMALL_GRAPHS, calibrate, default_suite
+from npusim.calibration.partition.report import merits, tables_of
+from npusim.runner import Pool
+
+CHANGES = {
+    "Ascend910B2": [{}, {"dram.bandwidth_gb_s": 400}, {"cores.cube": 6, "cores.vector": 12}],
+    "Ascend310P3": [{}, {"dram.bandwidth_gb_s": 816}, {"cores.cube": 32}],
+}
+FIGURES = {
+    "kernel_error_median": "Subgraph error, median",
+    "kernel_error_p90": "p90",
+    "model_error_median": "Whole model, median",
+    "regret": "Mean regret",
+}
+
+
+def main() -> None:
+    print(f"| Chip | `--set` | {' | '.join(FIGURES.values())} |\n{'|---' * (2 + len(FIGURES))}|")
+    for name in sys.argv[1:] or CHANGES:
+        for changes in CHANGES.get(name, [{}]):
+            chip, small_graphs = load_chip(name, changes), 0 if changes else SMALL_GRAPHS
+            tables = tables_of(calibrate(default_suite(), chip, Pool(), small_graphs=small_graphs).studied)
+            before, after = merits(tables, "before"), merits(tables, "after")
+            cells = ["" if after[key] is None else f"{after[key]:.1%} ({before[key]:.0%})" for key in FIGURES]
+            settings = ", ".join(f"`{key}={value}`" for key, value in changes.items())
+            print(f"| {name} | {settings} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
