@@ -25,13 +25,15 @@ def pipeline(operands: Operands, chip: Chip) -> Pipeline:
     plain = Pipeline(elements, loads, stores, VectorWork.of(subgraph.nodes, chip), resident)
     for node in subgraph.nodes:
         if OPS[node.op].family in ROW_FAMILIES:
-            return _by_rows(replace(plain, setup=1 if "groups" in node.attributes else 2), node, operands, chip)
+            return _by_rows(
+                replace(plain, setup=1 if node.op in ("GroupNorm", "ArgMax", "ArgMin") else 2), node, operands, chip
+            )
         if OPS[node.op].family is Family.POOL:
             return _by_windows(plain, node, chip)
     for node in subgraph.nodes:
         if "axis" in node.attributes and node.input(0).elements > node.outputs[0].elements:  # it splits its input
             run = node.outputs[0].dtype.nbytes(math.prod(node.outputs[0].shape[node.attributes["axis"] :]))
-            return replace(_in_runs(plain, run, run), setup=2)
+            return replace(_in_runs(plain, run, run), setup=1)
     return plain
 
 

@@ -12,6 +12,7 @@ from compiler.target import Chip
 ACCUMULATOR_BYTES = 4
 STEP_OVERHEAD_CYCLES = 40
 TILE_OVERHEAD_CYCLES = 300
+BURST_OVERHEAD_BYTES = 64
 STRIP_TILES = 4
 """A convolution's L1 strip spans up to this many tiles, which share its halo."""
 
@@ -94,6 +95,7 @@ def _candidates(product: Product, chip: Chip, cores: int, whole_rows: bool) -> I
                 continue
             k_l0 = even_size(k, min(k_l0, k_most), multiple)
             k_l1 = even_size(k, min(k_most // k_l0, max(4, 256 // k_l0)) * k_l0, k_l0)
+            loaded *= 1 + BURST_OVERHEAD_BYTES / max(product.a.burst(m, k_l1), product.b.burst(n, k_l1))
             steps = ceil_div(k, k_l0)
             cube = m * n * k / (256 * product.depth) + steps * STEP_OVERHEAD_CYCLES / 2
             feed = k * (m * feed_a + n * feed_b) + steps * STEP_OVERHEAD_CYCLES
