@@ -41,7 +41,8 @@ def run(arguments: str) -> dict[str, Any]:
 
 def table() -> str:
     lines = [
-        "| Optimisation | `npusim run ...` | Add this to go without | Kernels with, without | With (µs) | Without (µs) | Saves |",
+        "| Optimisation | `npusim run ...` | Add this to go without | Kernels with, without |"
+        " With (µs) | Without (µs) | Saves |",
         "|---|---|---|--:|--:|--:|--:|",
     ]
     for name, model, without in CASES:

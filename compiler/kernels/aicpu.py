@@ -3,7 +3,7 @@
 from compiler.ir import DType, Node
 from compiler.kernels.cube.shapes import cube_dtype, useful_macs
 from compiler.kernels.emit import Operands
-from compiler.kernels.program import Blocks, Buffer, Compute, Engine, Memory, Part, Phase, Pipe, Transfer, Unit
+from compiler.kernels.program import Blocks, Body, Buffer, Compute, Engine, Memory, Part, Phase, Pipe, Transfer, Unit
 from compiler.ops import OPS, Family
 from compiler.target import Chip
 
@@ -36,7 +36,7 @@ def emit(node: Node, operands: Operands) -> Phase:
         tuple(Part(operands[x], x.nbytes, x.nbytes) for x in side if x.nbytes)
         for side in (subgraph.inputs, subgraph.outputs)
     )
-    body = (
+    body: Body = (
         *([Transfer(Pipe.MTE2, loads, fills=("data",))] if loads else []),
         Compute(Pipe.SCALAR, ((Unit.AICPU_OPERATION, max(1, operations)),), updates=("data",)),
         *([Transfer(Pipe.MTE3, stores, uses=("data",))] if stores else []),

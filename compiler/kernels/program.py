@@ -81,14 +81,14 @@ class Data(Struct, frozen=True, cache_hash=True, array_like=True):
     pass
 
 
-class Buffer(Data):
+class Buffer(Data, frozen=True):
     name: str
     memory: Memory
     slot_bytes: int
     slots: int = 2
 
 
-class Part(Data):
+class Part(Data, frozen=True):
     """Bytes of one operand, which lie in global memory in contiguous bursts."""
 
     operand: int
@@ -98,7 +98,7 @@ class Part(Data):
     """Every burst starts on a 32-byte boundary."""
 
 
-class Transfer(Data, tag=True):
+class Transfer(Data, frozen=True, tag=True):
     """One flow between global memory and the core: a store on `STORE_PIPES`, otherwise a load."""
 
     pipe: Pipe
@@ -110,7 +110,7 @@ class Transfer(Data, tag=True):
     """What the pipe does while the bytes move, such as reading L0C; the slower of the two sets the pace."""
 
 
-class Compute(Data, tag=True):
+class Compute(Data, frozen=True, tag=True):
     """Work inside the core."""
 
     pipe: Pipe
@@ -120,7 +120,7 @@ class Compute(Data, tag=True):
     updates: tuple[str, ...] = ()
 
 
-class Loop(Data, tag=True):
+class Loop(Data, frozen=True, tag=True):
     count: int
     body: tuple[Transfer | Compute | Loop, ...]
 
@@ -130,14 +130,14 @@ Statement = Transfer | Compute | Loop
 Body = tuple[Statement, ...]
 
 
-class Blocks(Data):
+class Blocks(Data, frozen=True):
     """`count` cores that run the same body."""
 
     count: int
     body: Body
 
 
-class Phase(Data):
+class Phase(Data, frozen=True):
     """Blocks that run side by side, at most one to a core. All cores meet at a barrier between phases."""
 
     engine: Engine
@@ -151,7 +151,7 @@ class Phase(Data):
         return sum(blocks.count for blocks in self.blocks)
 
 
-class Access(Data):
+class Access(Data, frozen=True):
     """How a kernel touches one operand, from which the device works out L2 hits."""
 
     read_bytes: int = 0
@@ -161,7 +161,7 @@ class Access(Data):
     """(bytes read again, distinct bytes touched in between). All other traffic is shared by cores, and hits."""
 
 
-class TileProgram(Data):
+class TileProgram(Data, frozen=True):
     phases: tuple[Phase, ...]
     accesses: tuple[Access, ...]
     """One for each operand: the subgraph's inputs, its outputs, then the workspace."""

@@ -21,7 +21,7 @@ class Section(Struct, frozen=True, forbid_unknown_fields=True, cache_hash=True):
     pass
 
 
-class Cores(Section):
+class Cores(Section, frozen=True):
     cube: Count
     """Cube cores of a split chip; combined cores of a coupled one."""
     vector: Annotated[int, Meta(ge=0, le=4096)]
@@ -30,7 +30,7 @@ class Cores(Section):
     split: bool
 
 
-class Core(Section):
+class Core(Section, frozen=True):
     l0a_bytes: Bytes
     l0b_bytes: Bytes
     l0c_bytes: Bytes
@@ -45,7 +45,7 @@ class Core(Section):
     store_port_bytes_per_cycle: Rate
 
 
-class CubeDepth(Section):
+class CubeDepth(Section, frozen=True):
     """K of the 16 x K x 16 product that the Cube does in a cycle; 0 where it lacks the dtype."""
 
     fp16: Count = 16
@@ -57,7 +57,7 @@ class CubeDepth(Section):
     fp8: Annotated[int, Meta(ge=0)] = 0
 
 
-class Features(Section):
+class Features(Section, frozen=True):
     fixpipe: bool
     """Results leave L0C through FixPipe, straight to global memory."""
     l0c_to_ub: bool
@@ -76,19 +76,19 @@ class Features(Section):
     """Its exponential and division are good to fp32. If not, kernels refine them with more instructions."""
 
 
-class L2(Section):
+class L2(Section, frozen=True):
     size_bytes: Bytes
     bandwidth_gb_s: Rate
     line_bytes: Bytes
 
 
-class Dram(Section):
+class Dram(Section, frozen=True):
     size_bytes: Bytes
     usable_bytes: Bytes
     bandwidth_gb_s: Rate
 
 
-class Host(Section):
+class Host(Section, frozen=True):
     graph_launch_us: Cost = 20.0
     kernel_launch_us: Cost = 12.0
     copy_launch_us: Cost = 4.3
@@ -98,7 +98,7 @@ class Host(Section):
     memcpy_gb_s: Rate = 20.0
 
 
-class Dma(Section):
+class Dma(Section, frozen=True):
     engines: Count = 2
     """Copy engines for each direction of PCIe, and as many for copies on the device."""
     pcie_gb_s: Rate = 23.0
@@ -108,7 +108,7 @@ class Dma(Section):
     device_latency_us: Cost = 0.6
 
 
-class Timing(Section):
+class Timing(Section, frozen=True):
     """Physical parameters that calibration may fit. Defaults are documented figures, or estimates."""
 
     kernel_start_us: Cost = 1.0
@@ -161,7 +161,7 @@ class Timing(Section):
     timer_gap_us: Cost = 1.0
 
 
-class Chip(Section):
+class Chip(Section, frozen=True):
     name: str
     family: str
     """CANN's short name, on which some compiler rules key: Ascend910B, Ascend910_93, Ascend310P, ..."""

@@ -96,15 +96,15 @@ def of_latency(latency: Latency, source: str, chip: Chip) -> Case:
 def simulate(cases: Iterable[Case], timing: Timing) -> list[float]:
     """Each case's time on its chip with these parameters."""
     chip_with = cache(lambda chip: replace(chip, timing=timing))
-    duration_us = cache(lambda launch, chip: rehearse(*launch, chip).duration_us)
+    duration_us = cache(lambda program, residency, chip: rehearse(program, residency, chip).duration_us)
     return [
-        sum(duration_us(launch, chip_with(case.chip)) for launch in case.launches(chip_with(case.chip)))
-        + gaps_us(case, timing)
+        sum(duration_us(*launch, chip_with(case.chip)) for launch in case.launches(chip_with(case.chip)))
+        + _gaps_us(case, timing)
         for case in cases
     ]
 
 
-def gaps_us(case: Case, timing: Timing) -> float:
+def _gaps_us(case: Case, timing: Timing) -> float:
     measuring_us = case.timer_gaps * timing.timer_gap_us + case.profiled_kernels * timing.profiler_us
     return measuring_us + case.kernel_gaps * timing.kernel_gap_us
 

@@ -175,9 +175,9 @@ def _cross_validate(
     fold_of = {key: index % folds for index, key in enumerate(keys)}
     assigned = np.array([fold_of[case.group, case.fold_key] for case in cases])
     held_out = np.zeros(len(cases))
-    for fold in set(assigned):
+    for fold in np.unique(assigned):
         # Each fold starts afresh, so that the full fit's answer cannot leak into it through where the search stops.
         timing = problem.timing(problem.solve(point, simulated, problem.weights * (assigned != fold), problem.start))
-        (indices,) = np.nonzero(assigned == fold)
+        indices = np.flatnonzero(assigned == fold).tolist()
         held_out[indices] = simulate([cases[index] for index in indices], timing)
     return held_out.tolist()

@@ -29,4 +29,5 @@ def rehearse(
     while not process.processed:
         env.step()
         events += 1
+    assert process.value is not None
     return Rehearsal(run.duration_us, process.value, run.traffic.dram_cost, events)

@@ -50,7 +50,7 @@ def inputs_of(graph, ids):
 
 
 def with_caches(graph):
-    graph.outputs |= {node.input(0).name: node.input(1) for node in graph.nodes if node.op == "Assign"}
+    graph.outputs.update({node.input(0).name: node.input(1) for node in graph.nodes if node.op == "Assign"})
     return graph
 
 

@@ -49,7 +49,7 @@ class ProductEmitter:
         product, tiling = self.product, self.tiling
         a_element, b_element = l1_element_bytes(product, tiling.m * tiling.strip)
         l1 = {"": 0, "a": tiling.m * a_element, "b": tiling.n * b_element}
-        buffers = (
+        buffers: tuple[Buffer, ...] = (
             Buffer("l1", Memory.L1, int((l1["a"] + l1["b"]) * tiling.k_l1)),
             Buffer("panel", Memory.L1, int(l1[tiling.resident] * product.k), 1),
             Buffer("a", Memory.L0A, product.dtype.nbytes(tiling.m * tiling.k)),
@@ -102,7 +102,8 @@ class ProductEmitter:
                 before, parts = self._dequantise(parts[-1], n * k), (*parts[:-1], self._from_ring(n * k))
             parts += tuple(stream.part(k / self.product.k) for stream in vectors)
             pixels = parts[0].nbytes * self.product.pixels_per_byte * ("a" in loads)
-            load = Transfer(Pipe.MTE2, parts, (), ("weights",) if before else (), ("l1",), work({Unit.PIXEL: pixels}))
+            uses = ("weights",) if before else ()
+            load = Transfer(Pipe.MTE2, parts, uses=uses, updates=("l1",), work=work({Unit.PIXEL: pixels}))
             body += loop(count, (*before, scalar, load, *self._accumulate(m, n, k)))
         return body + self.epilogue.emit(m, n)
 

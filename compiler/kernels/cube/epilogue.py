@@ -123,9 +123,8 @@ class Epilogue:
             body = (Transfer(load_pipe, extra, fills=("extra",)), *body)
         source = "tile"
         if self.work.instructions:
-            body += (
-                Compute(Pipe.VECTOR, self.work.vector(share), ("out",), ("tile", "extra", "c")[: 2 + self.holds_cube]),
-            )
+            uses = ("tile", "extra", "c") if self.holds_cube else ("tile", "extra")
+            body += (Compute(Pipe.VECTOR, self.work.vector(share), fills=("out",), uses=uses),)
             source = "out"
         body += (Transfer(Pipe.MTE3, self._parts(self._outputs(), share, rows, n), uses=(source,)),)
         return head + loop(chunks, body)
