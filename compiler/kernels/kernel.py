@@ -45,7 +45,7 @@ class Kernel(Struct, frozen=True, cache_hash=True):
     ops: tuple[str, ...]
     """CANN's names for all its ops."""
     family: str
-    """matmul, conv, attention, elementwise, layout, reduction, topk, pooling, gather, tile or aicpu."""
+    """matmul, conv, attention, elementwise, layout, reduction, topk, pooling, gather, tile, compound or aicpu."""
     dtype: str
     """The dtype of its main op's first input."""
     program: TileProgram

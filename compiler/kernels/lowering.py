@@ -113,10 +113,10 @@ class Lowering:
         if fold := find_fold(subgraph):
             alone = self._cached(part_of(subgraph, [fold.node]))
             try:
-                return folded(subgraph, fold, self._on_cores(fold.rest), alone, self.chip)
+                return _compound(folded(subgraph, fold, self._on_cores(fold.rest), alone, self.chip))
             except NoRoom:
                 rest = self._with_less("ub_bytes", 1 - SCRATCH_SHARE_OF_UB)._on_cores(fold.rest)
-                return folded(subgraph, fold, rest, alone, self.chip)
+                return _compound(folded(subgraph, fold, rest, alone, self.chip))
         if node := next((node for node in subgraph.nodes if OPS[node.op].family in LAYOUT_FAMILIES), None):
             raise Refusal(f"'{node.name}' can fold into the kernel before it or the one after it, but not both")
         for part in (links := find_links(subgraph)) or [subgraph]:
@@ -127,7 +127,7 @@ class Lowering:
         if not links:
             return self._cached(subgraph)
         beside_bands = self._with_less("l1_bytes", 1 - BAND_SHARE_OF_L1)._cached
-        return chained(subgraph, links, self.chip, _core_limits(subgraph, self.chip)[0], beside_bands)
+        return _compound(chained(subgraph, links, self.chip, _core_limits(subgraph, self.chip)[0], beside_bands))
 
     def _on_cores(self, subgraph: Subgraph) -> Kernel:
         kernel = self.lower_group(subgraph)
@@ -160,13 +160,19 @@ class Lowering:
             [part_of(subgraph, [subgraph.nodes[at] for at in group.members], group.cores) for group in stage]
             for stage in stages
         ]
-        return staged(subgraph, [[(part, self.lower_group(part)) for part in stage] for stage in parts], self.chip)
+        lowered = [[(part, self.lower_group(part)) for part in stage] for stage in parts]
+        return _compound(staged(subgraph, lowered, self.chip))
 
     def _cached(self, subgraph: Subgraph) -> Kernel:
         key = signature(subgraph)
         if key not in self._kernels:
             self._kernels[key] = _lower(_at_bound(subgraph) if _is_symbolic(subgraph) else subgraph, self.chip)
         return self._kernels[key]
+
+
+def _compound(kernel: Kernel) -> Kernel:
+    """CANN has no such kernel, so no measurement of its main op's family validates it."""
+    return structs.replace(kernel, family="compound")
 
 
 def _with_ops(kernel: Kernel, subgraph: Subgraph) -> Kernel:
