@@ -79,7 +79,6 @@ class Features(Section, frozen=True):
 class L2(Section, frozen=True):
     size_bytes: Bytes
     bandwidth_gb_s: Rate
-    line_bytes: Bytes
 
 
 class Dram(Section, frozen=True):
