@@ -1,0 +1,31 @@
+"""Files saved in each released format still open, whole."""
+
+from pathlib import Path
+
+import numpy as np
+
+import npusim
+
+VERSION_1 = Path(__file__).with_name("version_1")
+X = np.array([[1, 1], [2, -1]], np.float32)
+Y = np.maximum(X @ np.array([[1, -2], [3, 4]], np.float32), 0)
+
+
+def test_a_plan_runs_with_its_weights_and_its_range():
+    result = npusim.simulate(npusim.load_plan(VERSION_1 / "layer.plan"), inputs={"x": X})
+    np.testing.assert_array_equal(result.outputs["y"], Y)
+
+
+def test_a_run_folder_loads_and_exports(cli, tmp_path, read_trace):
+    result = npusim.load_run(VERSION_1 / "run")
+    np.testing.assert_array_equal(result.outputs["y"], Y)
+    assert "MatMulV2" in set(result.kernels.type)
+    assert result.latency_us >= result.kernels.duration_us.sum() > 0
+    assert cli("export", VERSION_1 / "run", "--format", "chrome", "-o", "trace.json").status == 0
+    assert read_trace((tmp_path / "trace.json").read_bytes())
+
+
+def test_a_chip_file_and_its_cost_model_compile_without_a_warning():
+    plan = npusim.compile("gemm", VERSION_1 / "chip.toml", partition="cost", cost_model=VERSION_1 / "cost.toml")
+    assert plan.chip.cores.cube == 4
+    assert plan.warnings == []
