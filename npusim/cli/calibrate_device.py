@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from compiler.errors import FileError
 from compiler.target import Chip, load_chip, save_chip
-from npusim.calibration.device_cases import Case, of_latency, of_profile
-from npusim.calibration.device_fit import BOUNDS, FOLDS, ROUNDS, Fit, fit
-from npusim.calibration.device_report import errors_by_group
+from npusim.calibration.device.cases import Case, of_latency, of_profile
+from npusim.calibration.device.fit import BOUNDS, FOLDS, ROUNDS, Fit, fit
+from npusim.calibration.device.report import errors_by_group
 from npusim.cli.options import chip_options, json_option
 from npusim.cli.output import console, print_json, printable, refuse_overwriting, table, warn
 from npusim.profiles import read_latencies, read_profile

@@ -7,7 +7,7 @@ from functools import cache
 from compiler.errors import Error
 from compiler.kernels.program import Pipe
 from compiler.target import Chip
-from npusim.calibration.device_bench import Bench
+from npusim.calibration.device.bench import Bench
 from npusim.profiles import Row
 from npusim.replay.rebuild import rebuild
 from npusim.replay.residency import measure

@@ -3,7 +3,7 @@
 import math
 
 from compiler.errors import UnsupportedError
-from npusim.calibration.device_bench import Bench, Measured
+from npusim.calibration.device.bench import Bench, Measured
 from npusim.device.l2 import Residency
 from npusim.device.prices import Traffic
 from npusim.device.rehearsal import rehearse

@@ -1,6 +1,6 @@
 """Regenerates the fitted presets, the validation record and the accuracy figures from a folder of measurements.
 
-python -m npusim.calibration.device_presets MEASUREMENTS [--plot docs/accuracy.png]
+python -m npusim.calibration.device.presets MEASUREMENTS [--plot docs/accuracy.png]
 """
 
 from collections.abc import Iterator
@@ -12,9 +12,9 @@ from compiler.files import write_atomically
 from compiler.target import load_chip
 from compiler.target.chip import Timing
 from compiler.target.presets import FITTED
-from npusim.calibration.device_cases import Case, of_latency, of_profile
-from npusim.calibration.device_fit import BOUNDS, Fit, fit
-from npusim.calibration.device_report import errors_by_group
+from npusim.calibration.device.cases import Case, of_latency, of_profile
+from npusim.calibration.device.fit import BOUNDS, Fit, fit
+from npusim.calibration.device.report import errors_by_group
 from npusim.profiles import read_latencies, read_profile
 from npusim.replay.output import draw_points
 from npusim.replay.validation import Checked, write_record

@@ -14,8 +14,8 @@ from compiler.kernels.checks import totals
 from compiler.kernels.program import STORE_PIPES, Body, Engine, Phase, Transfer, Unit, instructions
 from compiler.target import Chip
 from compiler.target.chip import Timing
-from npusim.calibration.device_bench import Launch
-from npusim.calibration.device_cases import CHECKED_PIPES, Case
+from npusim.calibration.device.bench import Launch
+from npusim.calibration.device.cases import CHECKED_PIPES, Case
 from npusim.device.fabric import capacities
 from npusim.device.prices import (
     PIPES,

@@ -12,7 +12,7 @@ from compiler.plan.plan import Plan
 from compiler.target import Chip
 from compiler.target.chip import Timing
 from npusim.api import compile_with
-from npusim.calibration.device_bench import Bench, Launch, launches
+from npusim.calibration.device.bench import Bench, Launch, launches
 from npusim.device import Device
 from npusim.device.rehearsal import rehearse
 from npusim.launch.jobs import make_job, region_bases, tensor_spans

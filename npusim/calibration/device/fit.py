@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from scipy.optimize import least_squares
 
 from compiler.target.chip import Timing
-from npusim.calibration.device_cases import WHOLE_MODELS, Case, simulate
-from npusim.calibration.device_surrogate import Array, Surrogate
+from npusim.calibration.device.cases import WHOLE_MODELS, Case, simulate
+from npusim.calibration.device.surrogate import Array, Surrogate
 
 BOUNDS = {
     "kernel_start_us": (0.1, 20),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npusim.calibration.device_cases import Case
+from npusim.calibration.device.cases import Case
 
 
 class Errors(NamedTuple):

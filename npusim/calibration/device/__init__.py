@@ -1,0 +1,1 @@
+"""Fitting a chip's timing parameters to what was measured on it."""
