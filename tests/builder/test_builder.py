@@ -141,3 +141,10 @@ def test_symbols_pass_through_reshape_and_slicing(graph):
 def test_mistakes_are_named(graph, mistake, message):
     with pytest.raises(npusim.Error, match=message):
         mistake(graph, graph.input("x", (2, 3)))
+
+
+def test_numpy_integers_serve_as_indices_and_axes(graph):
+    x = graph.input("x", (2, 3, 4), "fp32")
+    graph.output(y=x.permute(*np.argsort([2, 0, 1]))[np.int64(-1), np.int32(1) :])
+    values = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    np.testing.assert_array_equal(run_graph(graph.graph, {"x": values})["y"], values.transpose(1, 2, 0)[-1, 1:])

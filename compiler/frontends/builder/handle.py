@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from compiler.errors import ModelError, ShapeError
 from compiler.frontends.builder.spelling import from_front, to_dtype
 from compiler.ir import DType, Shape, Tensor, ceil_div
@@ -88,7 +90,8 @@ class Handle:
 
     def __getitem__(self, key: Any) -> Handle:
         """numpy's basic indexing: integers, slices with a positive step, `None` and `...`."""
-        items = list(key) if isinstance(key, tuple) else [key]
+        given = key if isinstance(key, tuple) else (key,)
+        items: list[Any] = [int(item) if isinstance(item, np.integer) else item for item in given]
         spare = self.rank - sum(item is not None and item is not ... for item in items)
         if spare < 0:
             raise ShapeError(f"{self} has too few axes for the index {key}.")

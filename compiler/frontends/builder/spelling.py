@@ -72,9 +72,9 @@ def positional_attribute(op: Op) -> str | None:
 
 
 def from_front(axis: int, rank: int) -> int:
-    if not isinstance(axis, int) or not -rank <= axis < rank:
+    if not isinstance(axis, int | np.integer) or not -rank <= axis < rank:
         raise ShapeError(f"The axis {axis!r} does not suit a tensor of rank {rank}.")
-    return axis % rank
+    return int(axis) % rank
 
 
 def resolve_attributes(op: Op, given: Mapping[str, Any], inputs: Sequence[TensorType | None]) -> Attributes:
