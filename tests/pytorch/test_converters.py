@@ -72,6 +72,7 @@ def views(x, y, i):
             x[0, 0].t(),
         ),
         *(x.permute(3, 0, 2, 1), x.movedim(1, -1), x[0, 0].permute(0, 1), x[:, -1], x[..., 1:-1:2], x[:, :, -100:100]),
+        torch.cat([x.narrow(2, 0, 0), x.narrow(2, -3, 2)], 2),
         *(x.narrow(2, -3, 3), x[:1].expand(3, -1, -1, -1), x.clone(), x.contiguous(), x.type_as(i), *x.chunk(3, 3)),
         *(*x.split([1, 3], 1), *x.unbind(0), *x.tensor_split(4, 2), torch.cat([x, y], -2), torch.stack([x, y], -1)),
         *(torch.cat([torch.empty(0), x], 2), x.repeat(2, 1, 1, 2, 1), x.repeat_interleave(2, 1), x.flip(1, -1)),

@@ -13,12 +13,16 @@ from compiler.ir import Shape, Symbolic, ceil_div, symbol
 from compiler.ir.dims import bounds, dim_max, dim_min
 
 
+def require_fixed(*sizes: Any) -> None:
+    if any(isinstance(size, Symbolic) for size in sizes):
+        raise UnsupportedError("it needs a fixed size here; give one size, not a range, with --input-shape.")
+
+
 def _fixed(function: Callable[..., Any]) -> Callable[..., Any]:
     """For arithmetic that symbols cannot carry."""
 
     def checked(*numbers: Any) -> Any:
-        if any(isinstance(number, Symbolic) for number in numbers):
-            raise UnsupportedError("it needs a fixed size here; give one size, not a range, with --input-shape.")
+        require_fixed(*numbers)
         return function(*numbers)
 
     return checked
@@ -129,7 +133,7 @@ class Sizes:
             def example(axis: int, size: Size) -> str:
                 if _symbols_of(size) & unbound.keys():
                     return "128" if axis else "1"
-                return "~".join(map(str, dict.fromkeys(bounds(self.dim(size)))))
+                return _as_in_flag(self.dim(size))
 
             dynamic = [value for value in program.inputs if value.name in given or any(map(_symbols_of, value.sizes))]
             flag = ";".join(f"{x.name}:{','.join(map(example, range(len(x.sizes)), x.sizes))}" for x in dynamic)
@@ -140,7 +144,7 @@ class Sizes:
 
     def _check(self, value: Value, shape: Shape, program: Program) -> None:
         for axis, (size, dim) in enumerate(zip(value.sizes, shape)):
-            where = f"Axis {axis} of input '{value.name}' was given as {'~'.join(map(str, dict.fromkeys(bounds(dim))))}"
+            where = f"Axis {axis} of input '{value.name}' was given as {_as_in_flag(dim)}"
             if isinstance(size, int) and size != dim:
                 remedy = "Export again with that size, or with dynamic_shapes and an example size above 1."
                 raise ShapeError(f"{where}, but the program was exported with it fixed at {size}. {remedy}")
@@ -151,6 +155,11 @@ class Sizes:
                 if least < (lower if lower > 2 else 1) or (upper is not None and most > upper):
                     exported = f"{max(lower, 1)} to {upper}" if upper else f"{max(lower, 1)} or more"
                     raise ShapeError(f"{where}, outside the range that it was exported for ({exported}).")
+
+
+def _as_in_flag(dim: int) -> str:
+    """`8`, or for a range, `1~8`."""
+    return "~".join(map(str, dict.fromkeys(bounds(dim))))
 
 
 def _parse(expression: str) -> ast.expr:

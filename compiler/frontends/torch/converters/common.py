@@ -4,7 +4,7 @@ from typing import Any
 
 from compiler.errors import UnsupportedError
 from compiler.frontends.builder import Handle, apply, current_builder
-from compiler.ir import DType, Shape, Symbolic
+from compiler.ir import DType, Shape
 
 
 def supported(condition: object, what: str) -> None:
@@ -15,11 +15,6 @@ def supported(condition: object, what: str) -> None:
 def for_inference(training: bool) -> None:
     if training:
         raise UnsupportedError("the model is in training mode. Call model.eval() before exporting it.")
-
-
-def fixed(*sizes: int) -> None:
-    if any(isinstance(size, Symbolic) for size in sizes):
-        raise UnsupportedError("it needs a fixed size here; give one size, not a range, with --input-shape.")
 
 
 def tensor(value: Any, dtype: DType) -> Handle:
@@ -44,6 +39,10 @@ def arange(count: int, start: Any = 0, step: Any = 1, dtype: DType = DType.INT64
 
 def filled(shape: Shape, value: Any, dtype: DType) -> Handle:
     return apply("Fill", tensor(value, dtype).reshape(()), shape=shape)
+
+
+def joined(parts: list[Handle], axis: int) -> Handle:
+    return apply("Concat", parts, axis=axis) if len(parts) > 1 else parts[0]
 
 
 def along(x: Handle, dim: int, index: Any) -> Handle:

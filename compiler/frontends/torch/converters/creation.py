@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 from compiler.frontends.builder import Handle, apply
-from compiler.frontends.torch.converters.common import arange, filled, fixed, tensor
+from compiler.frontends.torch.converters.common import arange, filled, tensor
 from compiler.frontends.torch.registry import aten
+from compiler.frontends.torch.sizes import require_fixed
 from compiler.ir import DType, TensorType
 
 
@@ -34,7 +35,7 @@ def count_up(*numbers: Any, meta_outputs: TensorType, step: Any = 1, **_: Any) -
 
 @aten("linspace.default")
 def linspace(start: float, end: float, steps: int, **_: Any) -> Handle:
-    fixed(steps)
+    require_fixed(steps)
     return arange(steps, start, (end - start) / max(steps - 1, 1), DType.FP32)
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from compiler.frontends.builder import Handle, apply
-from compiler.frontends.torch.converters.common import fixed, optional, supported, tensor
+from compiler.frontends.torch.converters.common import optional, supported, tensor
 from compiler.frontends.torch.registry import aten
+from compiler.frontends.torch.sizes import require_fixed
 from compiler.ir import TensorType, ceil_div
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -95,7 +96,7 @@ def _pools(spatial: int) -> None:
         sizes, counts = x.shape[-spatial:], shape[-spatial:]
         if all(count == 1 for count in counts):
             return apply("ReduceMax" if kind == "Max" else "ReduceMean", x, axes=range(-spatial, 0), keepdims=True)
-        fixed(*sizes, *counts)
+        require_fixed(*sizes, *counts)
         if not any(size % count for size, count in zip(sizes, counts)):
             kernel = [size // count for size, count in zip(sizes, counts)]
             return x if sizes == counts else pool(f"{kind}Pool", x, kernel, kernel, 0)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from compiler.frontends.builder import Handle, apply
-from compiler.frontends.torch.converters.common import arange, expanded, supported, tensor
+from compiler.frontends.torch.converters.common import arange, expanded, joined, supported, tensor
 from compiler.frontends.torch.registry import aten
 from compiler.ir import DType, Shape
 from compiler.ops.rules import broadcast, with_dim
@@ -34,7 +34,7 @@ class _Selection:
     @property
     def coordinates(self) -> Handle:
         columns = [expanded(index.to(DType.INT64), self.block)[..., None] for index in self.indices]
-        return apply("Concat", columns, axis=-1) if len(columns) > 1 else columns[0]
+        return joined(columns, -1)
 
     @property
     def block_first(self) -> list[int]:

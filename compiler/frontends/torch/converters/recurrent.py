@@ -5,8 +5,9 @@ from typing import Any
 
 from compiler.errors import LimitError
 from compiler.frontends.builder import Handle, apply
-from compiler.frontends.torch.converters.common import fixed, for_inference, supported
+from compiler.frontends.torch.converters.common import for_inference, joined, supported
 from compiler.frontends.torch.registry import aten
+from compiler.frontends.torch.sizes import require_fixed
 
 MAX_STEPS = 4096
 Step = Callable[[Handle, Handle, list[Handle]], list[Handle]]
@@ -29,16 +30,12 @@ def _gru_step(from_input: Handle, from_hidden: Handle, states: list[Handle]) -> 
     return [candidate + apply("Sigmoid", x[1] + h[1]) * (states[0] - candidate)]
 
 
-def _join(parts: list[Handle], axis: int) -> Handle:
-    return apply("Concat", parts, axis=axis) if len(parts) > 1 else parts[0]
-
-
 def _run(step: Step, x: Handle, initial: list[Handle], weights: list[Handle], *options: Any) -> list[Handle]:
     has_biases, layers, dropout, training, bidirectional, batch_first = options
     for_inference(training and dropout > 0)
     x, directions, each = x.transpose(0, 1) if batch_first else x, 1 + bidirectional, 4 if has_biases else 2
     supported(len(weights) == layers * directions * each, "proj_size")
-    fixed(x.shape[0])
+    require_fixed(x.shape[0])
     if x.shape[0] * layers * directions > MAX_STEPS:
         raise LimitError(f"it unrolls to more than {MAX_STEPS:,} steps; shorten the sequence.")
     finals = []
@@ -54,10 +51,10 @@ def _run(step: Step, x: Handle, initial: list[Handle], weights: list[Handle], *o
                     shares[time], apply("MatMul", states[0], hidden_weight, *biases[1:], transpose_b=True), states
                 )
                 outputs[time] = states[0][None]
-            sequences.append(_join([outputs[time] for time in sorted(outputs)], 0))
+            sequences.append(joined([outputs[time] for time in sorted(outputs)], 0))
             finals.append([state[None] for state in states])
-        x = _join(sequences, 2)
-    return [x.transpose(0, 1) if batch_first else x, *(_join(list(states), 0) for states in zip(*finals))]
+        x = joined(sequences, 2)
+    return [x.transpose(0, 1) if batch_first else x, *(joined(list(states), 0) for states in zip(*finals))]
 
 
 aten("lstm.input")(lambda x, initial, *others: _run(_lstm_step, x, initial, *others))

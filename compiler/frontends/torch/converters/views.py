@@ -4,8 +4,9 @@ from typing import Any
 
 from compiler.frontends.builder import Handle, apply
 from compiler.frontends.torch.aliases import put_slice
-from compiler.frontends.torch.converters.common import along, expanded, fixed, supported, tensor
+from compiler.frontends.torch.converters.common import along, expanded, joined, supported, tensor
 from compiler.frontends.torch.registry import Aliasing, aten
+from compiler.frontends.torch.sizes import require_fixed
 from compiler.ir import TensorType
 from compiler.ir.dims import dim_max
 
@@ -46,7 +47,6 @@ aten("transpose swapaxes swapdims", _VIEW)(lambda x, dim0, dim1: x.transpose(dim
 aten("t numpy_T matrix_H", _VIEW)(lambda x: x.permute(list(reversed(range(x.rank)))))
 aten("mT mH", _VIEW)(lambda x: x.transpose())
 aten("select", _VIEW)(lambda x, dim, index: along(x, dim, index))
-aten("narrow.default", _VIEW)(lambda x, dim, start, length: along(x, dim, slice(start, (start + length) or None)))
 aten("expand expand_as broadcast_to", _VIEW)(lambda x, *_, meta_outputs, **__: expanded(x, meta_outputs.shape))
 aten("broadcast_tensors")(lambda xs, *, meta_outputs: [expanded(x, meta_outputs[0].shape) for x in xs])
 aten("sym_size size")(lambda x, dim: x.shape[dim])
@@ -63,6 +63,12 @@ def move_axes(x: Handle, source: Any, destination: Any) -> Handle:
 @aten("slice", _VIEW)
 def take_slice(x: Handle, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Handle:
     return along(x, dim, slice(start, None if end is None or end >= _TO_THE_END else end, step))
+
+
+@aten("narrow.default", _VIEW)
+def narrow(x: Handle, dim: int, start: int, length: int) -> Handle:
+    first = start + x.shape[dim] if start < 0 else start
+    return along(x, dim, slice(first, first + length))
 
 
 @aten("slice_scatter")
@@ -89,7 +95,7 @@ def split(x: Handle, sections: Any, dim: int = 0, *, meta_outputs: list[TensorTy
 
 @aten("unbind", _VIEW)
 def unbind(x: Handle, dim: int = 0, *, meta_outputs: list[TensorType]) -> list[Handle]:
-    fixed(x.shape[dim])
+    require_fixed(x.shape[dim])
     return [part.reshape(meta_outputs[0].shape) for part in apply("Split", x, axis=dim, sizes=[1] * x.shape[dim])]
 
 
@@ -97,7 +103,7 @@ def unbind(x: Handle, dim: int = 0, *, meta_outputs: list[TensorType]) -> list[H
 def concatenate(tensors: list[Handle], dim: int = 0, *, meta_outputs: TensorType) -> Handle:
     """torch skips an empty vector whatever the rank of the others, which is how a KV cache starts."""
     parts = [x.to(meta_outputs.dtype) for x in tensors if 0 not in x.shape] or [tensors[0].reshape(meta_outputs.shape)]
-    return apply("Concat", parts, axis=dim) if len(parts) > 1 else parts[0]
+    return joined(parts, dim)
 
 
 @aten("stack")
@@ -138,8 +144,7 @@ def roll(x: Handle, shifts: list[int], dims: Any = ()) -> Handle:
 @aten("diff")
 def difference(x: Handle, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Handle:
     supported(x.dtype != "bool", "a boolean input")
-    parts = [part.to(x.dtype) for part in (prepend, x, append) if part is not None]
-    x = apply("Concat", parts, axis=dim) if len(parts) > 1 else x
+    x = joined([part.to(x.dtype) for part in (prepend, x, append) if part is not None], dim)
     for _ in range(n):
         x = along(x, dim, slice(1, None)) - along(x, dim, slice(-1))
     return x
