@@ -47,7 +47,7 @@ class Kernel:
             raise OptionError(f"in_place names '{name}', which is no parameter.{suggestion(str(name), names)}")
 
     def with_options(self, **settings: Any) -> Kernel:
-        """The same kernel with another `soc`, `overrides`, `fidelity`, `cache`, `launch` or `detail`."""
+        """The same kernel with some of `jit`'s `settings` changed, such as `soc`."""
         kernel = Kernel(self._function, self._in_place, self._settings | settings)
         kernel._tiles = self._tiles
         return kernel

@@ -24,8 +24,9 @@ class Order:
 
 
 def order_of(flow: Dataflow) -> Order:
-    order = Order(*({node: [] for node in flow.nodes} for _ in "rw"))  # type: ignore[arg-type]
-    order.needs, order.serial = {node: {} for node in flow.nodes}, {node: set() for node in flow.nodes}
+    order = Order()
+    for node in flow.nodes:
+        order.reads[node], order.writes[node], order.needs[node], order.serial[node] = [], [], {}, set()
     carried: dict[Counter, list[tuple[Node, Node]]] = {}
     for access in flow.accesses:
         if access.node:
@@ -49,13 +50,12 @@ def _through_memory(accesses: list[Access], order: Order, carried: dict[Counter,
     apart = all(access.writes for access in accesses) and _disjoint(accesses)
     writes: list[Access] = []
     for position, b in enumerate(accesses):
-        earlier = (
-            []
-            if apart
-            else accesses[max(0, position - LOOK_BACK - 1) : position]
-            if b.writes
-            else writes[-LOOK_BACK - 1 :]
-        )
+        if apart:
+            earlier = []
+        elif b.writes:
+            earlier = accesses[max(0, position - LOOK_BACK - 1) : position]
+        else:
+            earlier = writes[-LOOK_BACK - 1 :]
         for distance, a in enumerate(reversed(earlier)):
             assert a.node and b.node
             if distance == LOOK_BACK or _may_meet(a, b):

@@ -1,16 +1,15 @@
 """From a trace to its tile graph. Views and reshapes only rename memory, so they become part of their readers."""
 
-import math
 from collections.abc import Sequence
 
 from compiler.frontends.tile.analysis.dataflow import Access, Dataflow, Node, Storage, Variable, row_major
 from compiler.frontends.tile.analysis.trips import RangeWalker
 from compiler.frontends.tile.errors import Place
+from compiler.frontends.tile.footprint import padded_bytes
 from compiler.frontends.tile.ranges import Interval, Value, outermost
 from compiler.frontends.tile.statements import Axes, Declare, Fetch, Operation, Reshape, Trace, View, Write, WriteRows
 from compiler.frontends.tile.walker import assembled_valid, axis_groups, operation_valid, shown
-from compiler.ir import DType, Shape, ceil_div, round_up
-from compiler.kernels.emit import BLOCK_BYTES
+from compiler.ir import DType, Shape, ceil_div
 
 COPY_TILE_BYTES = 32 * 1024
 """For a copy without a tile shape."""
@@ -167,8 +166,7 @@ class _Unfolder(RangeWalker):
 
     def _copy(self, op: str, sources: Sequence[Variable], tile: Shape, place: Place) -> Node | None:
         x = sources[0]
-        *rows, width = map(min, x.shape, tile) if tile else (0,)
-        tile_bytes = math.prod(rows) * round_up(x.dtype.nbytes(width), BLOCK_BYTES)
+        tile_bytes = padded_bytes(x.dtype, list(map(min, x.shape, tile))) if tile else 0
         axes = [tuple(range(len(x.shape))), *((0, *(None for _ in other.shape[1:])) for other in sources[1:])]
         operation = Operation(place, op, {}, (), (), ((0, x.dtype),), x.shape, tile or _copy_tile(x), tile_bytes)
         return self._node(operation, x.valid, operation.tile, list(zip(sources, axes)))

@@ -1,4 +1,4 @@
-"""PyPTO's tuning calls and enumerations. They are accepted, and change neither values nor times."""
+"""PyPTO's tuning calls and enumerations. They change neither values nor times."""
 
 from enum import Enum
 from types import SimpleNamespace

@@ -1,6 +1,5 @@
 """Vector tile shapes, and recording one op with the tile shape in force."""
 
-import math
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -8,11 +7,12 @@ from typing import Any, NamedTuple
 from compiler.errors import ShapeError
 from compiler.frontends.tile.errors import KernelError, user_place
 from compiler.frontends.tile.expressions import Expression
+from compiler.frontends.tile.footprint import padded_bytes
 from compiler.frontends.tile.language.scalars import expression_of, fixed_shape, is_integer
 from compiler.frontends.tile.language.tensors import Tensor, dtype_of, live, new_tensor
 from compiler.frontends.tile.language.tracer import current
 from compiler.frontends.tile.statements import Axes, Literal, Operation
-from compiler.ir import DType, Shape, TensorType, round_up
+from compiler.ir import DType, Shape, TensorType
 from compiler.kernels.emit import BLOCK_BYTES
 from compiler.ops import OPS, infer
 
@@ -121,11 +121,6 @@ def record(
         )
     )
     return results
-
-
-def padded_bytes(dtype: DType, shape: Sequence[int]) -> int:
-    """In UB, each row starts on a block."""
-    return math.prod(shape[:-1]) * round_up(dtype.nbytes(shape[-1]), BLOCK_BYTES)
 
 
 def _sizes(x: Operand) -> Shape:

@@ -5,14 +5,13 @@ from typing import Any
 
 from compiler.frontends.tile.errors import KernelError
 from compiler.frontends.tile.language.arithmetic import cast, exp, full, rsqrt
-from compiler.frontends.tile.language.operations import record, vector_tile
+from compiler.frontends.tile.language.operations import MAX_TILE_RANK, record, vector_tile
 from compiler.frontends.tile.language.scalars import fixed, fixed_shape
 from compiler.frontends.tile.language.tensors import Tensor, axis_of, live, method
 from compiler.frontends.tile.language.windows import limited, move, reshape
 from compiler.frontends.tile.statements import Axes
 from compiler.ir import DType, TensorType
 
-MAX_RANK = 5
 _REDUCTIONS = {None: "none", "add": "add", "multiply": "mul"}
 
 
@@ -74,8 +73,8 @@ def topk(
 @method
 def permute(input: Tensor, perm: Sequence[int]) -> Tensor:
     """The tile shape cuts the input's axes."""
-    if live(input).dim > MAX_RANK:
-        raise KernelError(f"permute takes up to {MAX_RANK} axes. Merge neighbouring ones with reshape.")
+    if live(input).dim > MAX_TILE_RANK:
+        raise KernelError(f"permute takes up to {MAX_TILE_RANK} axes. Merge neighbouring ones with reshape.")
     order = tuple(axis_of(axis, input.sizes) for axis in fixed_shape(perm, "a permutation"))
     if sorted(order) != list(range(input.dim)):
         raise KernelError(f"{list(order)} is not a permutation of the {input.dim} axes.")

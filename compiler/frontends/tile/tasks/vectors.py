@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from compiler.frontends.tile.analysis.dataflow import Access, Node
 from compiler.frontends.tile.analysis.ordering import Order
+from compiler.frontends.tile.footprint import padded_bytes
 from compiler.frontends.tile.tasks.instructions import tile_work
 from compiler.frontends.tile.tasks.task import BUSY, Operand, Tasks, part
-from compiler.ir import Shape, ceil_div, round_up
+from compiler.ir import Shape, ceil_div
 from compiler.kernels.emit import BLOCK_BYTES, loop, pieces, work
 from compiler.kernels.program import Body, Compute, Memory, Part, Pipe, Transfer, Unit, Work
 from compiler.kernels.vector_work import SCALAR_OPERATIONS_PER_TILE
@@ -111,10 +112,10 @@ class VectorGroup:
                 fetches = node.operation.op == "Gather" and position == 0
                 key = x.window, extents, fetches and node
                 loads[key] = _fetched(x, space, self.operand) if fetches else part(x, extents, self.operand)
-                nbytes = 0 if fetches else _padded(x.variable.dtype.nbytes(extents[-1]), extents)
+                nbytes = 0 if fetches else padded_bytes(x.variable.dtype, extents)
                 lives.setdefault(key, [nbytes, step, step])[2] = step
             is_copy = node.operation.op in ("TensorMove", "WriteRows") and len(self.nodes) == 1
-            made = sum(_padded(dtype.nbytes(space[-1]), space) for _, dtype in node.operation.results)
+            made = sum(padded_bytes(dtype, space) for _, dtype in node.operation.results)
             lives[node] = [0 if is_copy else made, step, step]
             scalar += self._add_work(node, space, reads, amounts)
         stores = []
@@ -173,10 +174,6 @@ class VectorGroup:
 def _extents(access: Access, share: Sequence[Fraction | int]) -> Shape:
     sizes = zip(access.variable.valid, access.axes)
     return tuple(size if axis is None else math.ceil(size * share[axis]) for size, axis in sizes)
-
-
-def _padded(row_bytes: int, extents: Shape) -> int:
-    return math.prod(extents[:-1]) * round_up(row_bytes, BLOCK_BYTES)
 
 
 def _fetched(table: Access, space: Shape, operand: Operand) -> Part:
