@@ -42,6 +42,18 @@ def workload_name(model: Any) -> str | None:
     return name if name in workloads.WORKLOADS else None
 
 
+def parameters_of(model: Any) -> list[str]:
+    """The keys that `params` takes: a built-in workload's own, or for a config.json those of a language model."""
+    if name := workload_name(model):
+        return list(workloads.WORKLOADS[name].defaults)
+    path = os.path.expanduser(model) if isinstance(model, str | os.PathLike) else ""
+    if not (path.lower().endswith(".json") or os.path.isdir(path)):
+        return []
+    from workloads.llm.published import default_parameters
+
+    return list(default_parameters(1, "fp16"))
+
+
 def model_name(model: Any, graph: Graph) -> str:
     """A file's name says more than the name that exporters give its graph."""
     path = model_file(model)

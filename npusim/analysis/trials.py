@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
-from compiler.ir import DType, Graph
+from compiler.ir import DType, Graph, Node
 from compiler.ir.dims import symbols_in
 from compiler.passes.aipp import MOST_IMAGE_CHANNELS
 from compiler.target import Chip
 from npusim.analysis.rewrites import aicpu, channels, int8
+from npusim.models import parameters_of
 from npusim.runs.result import Result
 from npusim.units import size
-from workloads import WORKLOADS
 
 BATCH_FACTOR = 4
 STREAMS = 4
@@ -89,7 +89,7 @@ def _is_wide(kernel: Mapping[str, Any]) -> bool:
     return kernel["dtype"] == "fp32" and kernel["type"] != "Cast" and kernel["family"] != "layout"
 
 
-def _is_image_convolution(node: Any, position: int) -> bool:
+def _is_image_convolution(node: Node, position: int) -> bool:
     return node.op == "Conv" and position == 0 and node.input(0).shape[1] <= MOST_IMAGE_CHANNELS
 
 
@@ -121,10 +121,10 @@ def _batching(result: Result, graph: Graph, model: Any, settings: Mapping[str, A
     if symbols_in([x.shape for x in graph.inputs.values()]):
         return
     title = f"Run {larger} samples at once"
-    if _takes(model, "batch"):
+    if "batch" in parameters_of(model):
         params = {**settings.get("params", {}), "batch": larger}
         yield Trial("batch", "option", title, f"--param batch={larger}", {"params": params})
-    elif not _is_workload(model) and not hasattr(model, "graph_signature") and not _is_built(model):
+    elif not parameters_of(model) and not hasattr(model, "graph_signature") and not _is_built(model):
         inputs = {name: x.shape for name, x in graph.inputs.items()}
         shapes = {name: (larger, *shape[1:]) if shape[:1] == (batch,) else shape for name, shape in inputs.items()}
         if shapes != inputs:
@@ -135,7 +135,7 @@ def _quantising(graph: Graph, model: Any, params: Mapping[str, Any], chip: Chip)
     if not chip.depth(DType.INT8):
         return
     title = "Quantise weights and activations to int8"
-    if not _takes(model, "quant"):
+    if "quant" not in parameters_of(model):
         how = "Quantise the convolutions and matmuls statically, such as into a QDQ ONNX model."
         yield Trial("int8", "model", title, how, rewrite=partial(int8.quantised, chip=chip), caveat=_ACCURACY)
     elif not any("Quant" in node.op for node in graph.nodes):
@@ -172,17 +172,8 @@ def _on_a_larger_chip(chip: Chip) -> Iterator[Trial]:
         yield Trial(kind, "chip", title, f"--set {key}={value:.15g}", {"overrides": {key: value}})
 
 
-def _is_workload(model: Any) -> bool:
-    return isinstance(model, str) and (model in WORKLOADS or model.lower().endswith(".json"))
-
-
 def _is_built(model: Any) -> bool:
     return isinstance(getattr(model, "graph", model), Graph)
-
-
-def _takes(model: Any, parameter: str) -> bool:
-    """A config.json has the parameters of a language model."""
-    return _is_workload(model) and (model not in WORKLOADS or parameter in WORKLOADS[model].defaults)
 
 
 def _shape_text(shapes: Mapping[str, Any]) -> str:

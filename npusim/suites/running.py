@@ -7,6 +7,7 @@ from typing import Any
 from compiler.errors import Error, OptionError
 from compiler.target import DEFAULT_CHIP, load_chip
 from compiler.target.values import flattened
+from npusim.models import parameters_of
 from npusim.pipeline import check_settings
 from npusim.runner import Pool
 from npusim.runner.batch import Batch, run_batch
@@ -14,7 +15,6 @@ from npusim.runner.journal import digest_of
 from npusim.runner.points import Point, make_point
 from npusim.runs.folders import folder_name
 from npusim.settings import setting_name
-from workloads import WORKLOADS
 from workloads.suites import SUITES, Entry, Suite, load_suite
 
 EVERYTHING = "all"
@@ -32,7 +32,7 @@ def run_suite(suite: Suite, settings: Mapping[str, Any], pool: Pool, folder: Pat
     check_settings(settings)
     load_chip(settings.get("soc", DEFAULT_CHIP), settings.get("overrides"))
     for key in settings.get("params", {}):
-        if not any(_takes(entry, key) for entry in suite.entries):
+        if not any(key in parameters_of(entry.model) for entry in suite.entries):
             raise OptionError(f"No workload of the suite '{suite.name}' has a parameter '{key}'.")
     points: list[Point | str] = []
     for entry in suite.entries:
@@ -69,14 +69,10 @@ def run_suite(suite: Suite, settings: Mapping[str, Any], pool: Pool, folder: Pat
 
 def _settings_of(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
     own = {setting_name(name): value for name, value in entry.options.items()}
-    params = {key: value for key, value in settings.get("params", {}).items() if _takes(entry, key)}
+    params = {key: value for key, value in settings.get("params", {}).items() if key in parameters_of(entry.model)}
     if not isinstance(overrides := own.get("overrides", {}), Mapping):
         raise OptionError(
             f"Workload '{entry.name}': write chip values as a table, such as set = {{l2.size_bytes = 1024}}."
         )
     overrides = flattened(overrides) | settings.get("overrides", {})
     return own | dict(settings) | {"params": entry.params | params, "overrides": overrides}
-
-
-def _takes(entry: Entry, key: str) -> bool:
-    return key in WORKLOADS[entry.model].defaults if entry.model in WORKLOADS else entry.model.endswith(".json")

@@ -9,10 +9,9 @@ from compiler.errors import ChipError, OptionError, suggestion
 from compiler.options import Options
 from compiler.target import DEFAULT_CHIP, Chip, load_chip
 from compiler.target.values import chip_keys, full_key, values_of
-from npusim.models import model_file, workload_name
+from npusim.models import model_file, parameters_of
 from npusim.pipeline import check_settings
 from npusim.settings import Simulation, names_of, scalar, setting_name
-from workloads import WORKLOADS
 
 _SHAPES = ("input_shapes", "run_shapes")
 _LISTS = ("disable_passes", "enable_passes", "pin_cuts", "forbid_cuts", "reusable_inputs")
@@ -80,9 +79,7 @@ def _axis(key: str, texts: list[str], model: str, settings: Mapping[str, Any], c
         if chips_vary and any(text.lower().endswith("x") for text in texts):  # 2x is another amount on each chip
             return Axis(key, "chip", _column(texts))
         return Axis(key, "chip", _column([_chip_value(chip, key, text) for text in texts]))
-    name, path = workload_name(model), model_file(model)
-    params = list(WORKLOADS[name].defaults) if name else []
-    if key in params or (path and path.suffix.lower() == ".json"):
+    if key in (params := parameters_of(model_file(model) or model)):
         return Axis(key, "param", _column([scalar(text) for text in texts]))
     near = suggestion(key, [*params, *_OPTIONS, *chip_keys()])
     sizes = f"a parameter ({', '.join(params)})" if params else "input_shape, with | between shapes"

@@ -1,6 +1,7 @@
 import shutil
 
 import pandas
+import pytest
 
 import npusim
 
@@ -50,3 +51,12 @@ def test_a_misspelt_option_stops_the_suite_before_it_starts(cli, tmp_path):
     (tmp_path / "mine.toml").write_text(SUITE.replace("launch", "lunch"))
     ended = cli("suite", "mine.toml", "--out=out")
     assert ended.status == 2 and "Did you mean 'launch'" in ended.err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("model", ["tiny", "tiny/config.json"])
+def test_a_config_gets_the_parameters_that_it_has_and_no_others(cli, tmp_path, tiny_config, model):
+    (tmp_path / "mine.toml").write_text(f'[[workload]]\nmodel = "{model}"\n[[workload]]\nmodel = "softmax"')
+    ended = cli("suite", "mine.toml", "--param=seq_len=8", "--param=rows=4", "--out=out", "--workers=0", "--json")
+    assert ended.status == 0
+    runs = [npusim.load_run(tmp_path / "out" / row["run"]) for row in ended.json["results"]]
+    assert [run.source["params"] for run in runs] == [{"seq_len": "8"}, {"rows": "4"}]

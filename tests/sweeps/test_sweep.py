@@ -78,3 +78,9 @@ def test_the_front_agrees_with_comparing_every_pair(seed):
     costs = np.random.default_rng(seed).integers(0, 6, (40, 1 + seed % 4))
     unbeaten = [i for i, a in enumerate(costs) if not any((b <= a).all() and (b < a).any() for b in costs)]
     assert sorted(front(costs.tolist())) == unbeaten
+
+
+def test_a_misspelt_parameter_of_a_config_is_refused_before_anything_runs(cli, tmp_path, tiny_config):
+    ended = cli("sweep", "tiny", "--vary=seq_lem=8,16", "--out=out", "--workers=0")
+    assert ended.status == 2 and "Did you mean 'seq_len'" in ended.err and not (tmp_path / "out").exists()
+    assert cli("sweep", "tiny", "--vary=seq_len=8,16", "--out=out", "--workers=0").status == 0
