@@ -61,7 +61,10 @@ def command(run_a: Path, run_b: Path, fail_above: float | None, top: int, as_jso
         print_json({"a": run_a, "b": run_b, "fail_above_percent": fail_above, "failed": bool(failures), **difference})
     else:
         click.echo(f"A: {printable(run_a)}\nB: {printable(run_b)}")
-        _print_suites(difference) if "workloads" in difference else _print_runs(difference, top)
+        if "workloads" in difference:
+            _print_suites(difference)
+        else:
+            _print_runs(difference, top)
     for failure in failures:
         click.echo(f"{click.style('Failed:', fg='red')} {printable(failure)}", err=True)
     return 1 if failures else 0

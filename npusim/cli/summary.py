@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from npusim.analysis.attribution import slowest_layers
+from npusim.analysis.attribution import cube_useful_us, slowest_layers
 from npusim.cli.advice import print_advice
 from npusim.cli.output import console, memory_parts, printable, shortened, table
 from npusim.runs.result import Result
@@ -116,7 +116,7 @@ def _top_kernels(result: Result, top: int, width: int) -> RenderableType:
                 count,
                 f"{time_us / count:,.1f}",
                 f"{time_us / total_us:.1%}",
-                f"{count * first['macs'] / first['peak_macs_per_us'] / time_us:.0%}" if first["macs"] else "",
+                f"{count * cube_useful_us(first) / time_us:.0%}" if first["macs"] else "",
                 Text(max(causes, key=causes.__getitem__), "red" if first["engine"] == "AI_CPU" else "yellow"),
             ]
         )

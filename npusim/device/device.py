@@ -14,7 +14,7 @@ from compiler.kernels.program import Access, TileProgram, instructions
 from compiler.target import Chip
 from npusim.device.execution import Fidelity, KernelRun, slowed
 from npusim.device.fabric import D2H, DRAM, H2D, L2, Fabric, Flow, Usage
-from npusim.device.jobs import CopyJob, Job, KernelJob, RecordJob, Span, WaitJob
+from npusim.device.jobs import CopyJob, Job, KernelJob, RecordJob, WaitJob
 from npusim.device.l2 import L2Cache, Residency
 from npusim.device.pools import Grant, Pools, cores_needed
 from npusim.device.prices import launch_us
@@ -106,12 +106,6 @@ class Device:
             elif isinstance(job, CopyJob):
                 self._copy_through_l2(job)
         return residencies
-
-    def preload(self, span: Span) -> None:
-        self._l2.run([Access(span.nbytes)], [span])
-
-    def flush_l2(self) -> None:
-        self._l2 = L2Cache(self.chip)
 
     def _block(self, name: str, finished: Callable[[], bool]) -> None:
         start_us = self.now_us

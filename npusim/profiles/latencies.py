@@ -10,7 +10,7 @@ from npusim.profiles.table import is_blank, number, read_table
 
 _MICROSECONDS = {"latencyms": 1e3, "latencyus": 1.0}
 _SUFFIXES = ("", ".onnx", ".onnx.gz", ".pt2")
-_FLAGS = ("aipp", "smallchannel", "graphedited")
+_FLAGS = ("aipp", "smallchannel")
 _YES, _NO = ("1", "1.0", "true", "yes", "y"), ("0", "0.0", "false", "no", "n")
 _EXPECTED = "A list of latencies has the columns model and latency_ms, and maybe soc, input_shape, aipp, small_channel."
 
@@ -25,7 +25,6 @@ class Latency:
     """In atc's syntax."""
     aipp: bool
     small_channel: bool
-    graph_edited: bool
     latency_us: float
 
 
@@ -52,10 +51,8 @@ def read_latencies(path: PathLike) -> list[Latency]:
             raise FileError(f"{where}: it needs a model and a latency above zero, but has '{name}' and '{latency}'.")
         files = (str(folder / f"{name}{suffix}") for suffix in _SUFFIXES)
         model = next(filter(os.path.isfile, files), name)
-        aipp, small_channel, edited = (_flag(cell, where) for cell in flags)
-        latencies.append(
-            Latency(name, model, soc, input_shape, aipp, small_channel, edited, value * _MICROSECONDS[key])
-        )
+        aipp, small_channel = (_flag(cell, where) for cell in flags)
+        latencies.append(Latency(name, model, soc, input_shape, aipp, small_channel, value * _MICROSECONDS[key]))
     return latencies
 
 

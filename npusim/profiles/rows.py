@@ -45,6 +45,11 @@ class Row:
     def attributes(self) -> dict[str, Any]:
         return dict(json.loads(self.attributes_json))
 
+    @property
+    def input_shapes(self) -> str:
+        """As the profiler writes them."""
+        return ";".join(",".join(map(str, x.shape)) for x in self.inputs if x)
+
 
 @dataclass(frozen=True, slots=True)
 class Measurement:

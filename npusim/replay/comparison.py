@@ -1,7 +1,7 @@
 """Predictions beside measurements. Error means |predicted / measured - 1|."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from compiler.kernels.program import Pipe
 from compiler.target import Chip
 from npusim.profiles import Measurement, Profile, Row
 from npusim.replay.prediction import Prediction
-from npusim.replay.validation import Checked, validate
+from npusim.replay.validation import validate
 
 SLOW_RATIO = 2.0
 SLOW_EXCESS_US = 10.0
@@ -129,13 +129,6 @@ def accuracy(pairs: Iterable[tuple[float, float]]) -> Accuracy | None:
     return Accuracy(len(kept), float(measured.sum()), float(predicted.sum()), median, p90, float(np.median(errors)))
 
 
-def checks(profile: Profile, predictions: Sequence[Prediction], chip: Chip) -> Iterator[Checked]:
-    """What this replay adds to the record that `validation.write_record` writes."""
-    for _, _, _, prediction, measured_us, predicted_us in entries_of(profile, predictions):
-        if measured_us and predicted_us:
-            yield Checked(chip.architecture, prediction.family, prediction.dtype, predicted_us, measured_us)
-
-
 def _families(entries: list[Entry]) -> dict[str, Family]:
     times = defaultdict(list)
     for entry in entries:
@@ -174,7 +167,7 @@ def _slow(entries: list[Entry], profile: Profile) -> list[Slow]:
                 line=profile.table.lines[first.position],
                 name=profile.names[first.position],
                 type=row.type,
-                input_shapes=";".join(",".join(map(str, x.shape)) for x in row.inputs if x),
+                input_shapes=row.input_shapes,
                 core=first.measurement.core,
                 rows=len(own),
                 measured_us=measured_us / len(own),

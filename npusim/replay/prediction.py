@@ -7,7 +7,7 @@ from functools import cache
 from compiler.errors import Error
 from compiler.kernels.program import Pipe
 from compiler.target import Chip
-from npusim.calibration.device.bench import Bench
+from npusim.calibration.device.bench import Bench, main_kernel
 from npusim.profiles import Row
 from npusim.replay.rebuild import rebuild
 from npusim.replay.residency import measure
@@ -38,7 +38,7 @@ def predict(rows: Iterable[Row], chip: Chip) -> list[Prediction]:
             return Prediction(None, str(error).rstrip("."))
         except (ArithmeticError, LookupError):  # one row that no compiler would emit must not cost all the others
             return Prediction(None, f"no kernel of the type {row.type} takes these operands")
-        main = next((kernel for kernel in result.kernels if kernel.family != "layout"), result.kernels[0])
+        main = main_kernel(result.kernels)
         on_aicpu = "predicted for the AICPU" if main.family == "aicpu" and "AICPU" not in rebuilt.note else ""
         note = "; ".join(filter(None, (rebuilt.note, on_aicpu)))
         return Prediction(result.duration_us, note, result.pipe_us, main.family, main.dtype)

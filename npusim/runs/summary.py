@@ -6,6 +6,7 @@ from typing import Any
 from compiler.kernels.program import Engine
 from compiler.plan.plan import Plan
 from compiler.target import Chip
+from npusim.analysis.attribution import cube_useful_us
 from npusim.device.timeline import Timeline
 from npusim.replay.validation import validate
 from npusim.runs.activity import finished
@@ -55,7 +56,7 @@ def summarise(
     latency_us = max((row["start_us"] + row["duration_us"] for row in kernels), default=0.0) - first_us
     spans = [(call.start_us, call.end_us) for call in timeline.host] + [task[1:] for task in finished(timeline)]
     on_aicpu = [row["duration_us"] for row in kernels if row["engine"] == Engine.AI_CPU]
-    cube_us = sum(row["macs"] / row["peak_macs_per_us"] for row in kernels if row["macs"])
+    cube_us = sum(map(cube_useful_us, kernels))
     summary: dict[str, Any] = dict.fromkeys(FIGURES)
     summary.update(
         model=name,

@@ -2,11 +2,10 @@
 
 from npusim.values.evaluation import PlanValues
 from npusim.values.inputs import complete_inputs, read_inputs
-from npusim.values.memory import MAX_VALUE_BYTES, Memory, require_room
+from npusim.values.memory import Memory, require_room
 from npusim.values.storage import pack, unpack
 
 __all__ = [
-    "MAX_VALUE_BYTES",
     "Memory",
     "PlanValues",
     "complete_inputs",

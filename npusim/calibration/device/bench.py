@@ -38,6 +38,11 @@ class Bench:
         return Measured(duration_us, pipe_us, kernels)
 
 
+def main_kernel(kernels: Sequence[Kernel]) -> Kernel:
+    """The one that a row counts under. Those that convert its operands do not."""
+    return next((kernel for kernel in kernels if kernel.family != "layout"), kernels[0])
+
+
 def launches(subgraphs: Sequence[Subgraph], kernels: Sequence[Kernel], cache: str, chip: Chip) -> list[Launch]:
     """Each kernel's program with what L2 does for it. `cache` is cold, warm, rotate:N, or empty inside a model."""
     pairs = [(subgraph, kernel.program) for subgraph, kernel in zip(subgraphs, kernels)]

@@ -7,12 +7,13 @@ from functools import cache, partial
 from msgspec.structs import replace
 
 from compiler.errors import Error
+from compiler.kernels import Lowering
 from compiler.kernels.program import Pipe
 from compiler.plan.plan import Plan
 from compiler.target import Chip
 from compiler.target.chip import Timing
 from npusim.api import compile_with
-from npusim.calibration.device.bench import Bench, Launch, launches
+from npusim.calibration.device.bench import Launch, launches, main_kernel
 from npusim.device import Device
 from npusim.device.rehearsal import rehearse
 from npusim.launch.jobs import make_job, region_bases, tensor_spans
@@ -53,20 +54,19 @@ def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], i
     for row, measurement in zip(profile.rows, profile.measurements):
         if measurement.duration_us:
             measured.setdefault(row, []).append(measurement)
-    bench, cases, used = Bench(chip), [], 0
+    lowering, cases, used = Lowering(chip), [], 0
     for row, runs in measured.items():
         typical = sorted(runs, key=lambda run: run.duration_us or 0)[len(runs) // 2]
         try:
             subgraphs = rebuild(row, chip).subgraphs
-            kernels = [bench.lowering.lower(subgraph) for subgraph in subgraphs]
+            kernels = [lowering.lower(subgraph) for subgraph in subgraphs]
         except Error:
             continue
-        main = next((kernel for kernel in kernels if kernel.family != "layout"), kernels[0])
+        main = main_kernel(kernels)
         blocks = (typical.blocks or 0) * (main.family in PLAIN_FAMILIES)
-        shapes = ";".join(",".join(map(str, x.shape)) for x in row.inputs if x)
         case = Case(
             source,
-            f"{row.type} {main.dtype} {shapes}",
+            f"{row.type} {main.dtype} {row.input_shapes}",
             row.group or main.family,
             _fold_key(row, main.family),
             chip,
