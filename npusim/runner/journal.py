@@ -26,7 +26,7 @@ class Journal:
         values = {}
         with suppress(FileNotFoundError), open(self.path, "rb") as file:
             for text in file:
-                with suppress(ValueError):
+                with suppress(msgspec.DecodeError, UnicodeDecodeError):
                     line = msgspec.json.decode(text, type=_Line)
                     values[line.key] = line.value
         return values
