@@ -154,7 +154,7 @@ def _saved_plan(model: Any, settings: Mapping[str, Any]) -> Plan:
 
 
 def _limit_detail(plan: Plan, settings: Simulation) -> None:
-    """`fast` records one core of each class."""
+    """`fast` counts one core of each class, since a trace that runs out of room keeps the first core alone."""
     count = sum(
         times * (blocks.count if settings.fidelity == "exact" else 1)
         for task in (plan.kernel_tasks if settings.detail else ())

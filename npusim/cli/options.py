@@ -192,7 +192,7 @@ def one_model(model: str | None, atc_model: str | None) -> str:
 
 
 def settings_of(options: dict[str, Any]) -> dict[str, Any]:
-    """What the user typed of the groups above, as keywords for a `Request`."""
+    """What the user typed of the groups above, as settings for `run_model`."""
     settings = given(options)
     if "enable_small_channel" in settings:
         settings["small_channel"] = settings.pop("enable_small_channel")

@@ -16,7 +16,7 @@ class Launcher:
         """The launch cache: the calls whose tiling the host remembers."""
 
     def prepare(self, name: str, key: Hashable | None, kernels: int = 1) -> bool:
-        """Phase one: tile the kernels, unless the cache has the call. Returns whether it did. None is never cached."""
+        """Phase one: tile the kernels, unless the cache has the call. True if it has. None is never cached."""
         if key in self.cache:
             return True
         if kernels:

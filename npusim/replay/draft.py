@@ -1,4 +1,4 @@
-"""The kernels of one row while they are being rebuilt, and the table of rebuilders."""
+"""The kernels of one row while they are being rebuilt."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
