@@ -40,16 +40,20 @@ class PreparedModel(BackendRep):
         for info in declared:
             if (kind := info.type.WhichOneof("value")) != "tensor_type":
                 raise UnsupportedError(f"Input '{info.name}' has the type {kind}; only tensors can be inputs.")
-        if not isinstance(inputs, Mapping):
-            given = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
-            if len(given) != len(declared):
-                names = ", ".join(info.name for info in declared)
-                raise OptionError(f"The model takes {len(declared)} inputs ({names}), but {len(given)} were given.")
-            inputs = {info.name: x for info, x in zip(declared, given)}
-        return {
-            name: onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
-            for name, x in inputs.items()
-        }
+        return _arrays(inputs, [info.name for info in declared])
+
+
+def _arrays(inputs: Any, names: Sequence[str]) -> dict[str, Any]:
+    """Arrays by name, from one array, a sequence in the order of `names`, or a mapping."""
+    if not isinstance(inputs, Mapping):
+        given = [inputs] if isinstance(inputs, np.ndarray | np.generic | onnx.TensorProto) else list(inputs)
+        if len(given) != len(names):
+            raise OptionError(f"The model takes {len(names)} inputs ({', '.join(names)}), but {len(given)} were given.")
+        inputs = dict(zip(names, given))
+    return {
+        name: onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
+        for name, x in inputs.items()
+    }
 
 
 class NpusimBackend(Backend):
@@ -71,9 +75,8 @@ class NpusimBackend(Backend):
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         helper, names = onnx.helper, [name for name in node.input if name]
-        arrays = {
-            name: np.asarray(x) for name, x in (inputs.items() if isinstance(inputs, Mapping) else zip(names, inputs))
-        }
+        distinct = list(dict.fromkeys(names))  # an input that the node reads twice may be given once
+        arrays = _arrays(inputs, names if isinstance(inputs, Sequence) and len(inputs) == len(names) else distinct)
         graph = helper.make_graph(
             [node],
             node.op_type,

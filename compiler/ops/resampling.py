@@ -19,6 +19,7 @@ _ROUNDING: dict[str, Callable[[Array], Array]] = {
     "ceil": np.ceil,
     "by_scale": np.floor,  # but ceil along an axis that shrinks
 }
+_PADDINGS = ("zeros", "border", "reflection")
 _COORDINATES = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
     *("tf_half_pixel_for_nn", "tf_crop_and_resize"),
@@ -120,6 +121,7 @@ def _grid_sample(attributes: Attributes, x: Array, grid: Array) -> Array:
 def _infer_grid(attributes: Attributes, x: TensorType, grid: TensorType) -> TensorType:
     require(len(grid.shape) == len(x.shape) == grid.shape[-1] + 2, "its grid needs one coordinate per spatial axis.")
     require(attributes["mode"] in _TAPS, f"its mode must be one of {', '.join(_TAPS)}.")
+    require(attributes["padding"] in _PADDINGS, f"its padding must be one of {', '.join(_PADDINGS)}.")
     return TensorType(x.dtype, (*x.shape[:2], *grid.shape[1:-1]))
 
 

@@ -202,4 +202,6 @@ class Call:
         return self.reshape(positions, (count, *(1,) * trailing_axes))
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
+        if not x.dtype.is_float and isinstance(factor, float) and not factor.is_integer():
+            self.refuse(f"it scales {x.dtype} values by {factor:g}. Cast its inputs to a float type")
         return x if factor == 1 else self.emit("Mul", x, factor)

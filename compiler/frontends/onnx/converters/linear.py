@@ -6,7 +6,7 @@ from compiler.frontends.onnx.call import Call, converts
 from compiler.frontends.onnx.converters import qdq
 from compiler.ir import Shape, Tensor, ceil_div
 from compiler.ir.dims import dim_max
-from compiler.ops.windows import Window
+from compiler.ops.windows import WINDOW_DEFAULTS, Window
 
 
 def product(call: Call, op: str, a: Tensor, b: Tensor, *vectors: Tensor | None, **attributes: Any) -> Tensor:
@@ -44,15 +44,22 @@ def _halves(call: Call, totals: list[int]) -> Shape:
     return (*small, *large) if call.get("auto_pad", "") == "SAME_UPPER" else (*large, *small)
 
 
+def stated_window(call: Call) -> dict[str, Shape]:
+    """Strides, dilations and pads as the node gives them, empty where it does not."""
+    return {name: call.get(name, ()) for name in WINDOW_DEFAULTS}
+
+
 def window_attributes(call: Call, sizes: Shape, kernel: Shape) -> dict[str, Shape]:
     """Strides, dilations and pads, spelt out."""
-    window = Window.of({name: call.get(name, ()) for name in ("strides", "dilations", "pads")}, kernel)
+    window = Window.of(stated_window(call), kernel)
     pads, mode = (*window.leading, *window.trailing), call.get("auto_pad", "NOTSET")
-    if mode.startswith("SAME"):
+    if mode in ("SAME_UPPER", "SAME_LOWER"):
         axes = zip(sizes, window.strides, window.extents)
         pads = _halves(call, [dim_max((ceil_div(n, step) - 1) * step + extent - n, 0) for n, step, extent in axes])
     elif mode == "VALID":
         pads = (0,) * len(pads)
+    elif mode not in ("NOTSET", ""):
+        call.refuse(f"its auto_pad is '{mode}', not NOTSET, SAME_UPPER, SAME_LOWER or VALID")
     return {"strides": window.strides, "dilations": window.dilations, "pads": pads}
 
 

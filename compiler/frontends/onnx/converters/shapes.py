@@ -73,6 +73,7 @@ def reshape(call: Call) -> Tensor:
 @converts("Flatten")
 def flatten(call: Call) -> Tensor:
     x, axis = call[0], call.get("axis", 1)
+    axis = axis if axis == len(x.shape) else call.axis(axis, len(x.shape))
     return call.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
@@ -111,7 +112,9 @@ def split(call: Call) -> tuple[Tensor, ...]:
     axis = call.axis(call.get("axis", 0), len(x.shape))
     each = ceil_div(x.shape[axis], count)
     even = tuple(dim_max(dim_min(each, x.shape[axis] - each * part), 0) for part in range(count))
-    return tuple(call.emit_all("Split", x, axis=axis, sizes=call.numbers(1, "split", ()) or even))
+    if len(sizes := call.numbers(1, "split", ()) or even) != count:
+        raise ShapeError(f"{call} has {count} output(s), but the sizes {list(sizes)}. Give one size for each.")
+    return tuple(call.emit_all("Split", x, axis=axis, sizes=sizes))
 
 
 @converts("Slice")

@@ -6,6 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from compiler.frontends.onnx.call import Call, converts
+from compiler.frontends.onnx.converters.linear import stated_window
 from compiler.ir import Symbolic, Tensor
 from compiler.ir.dims import dim_min
 from compiler.ops.windows import Window
@@ -77,7 +78,7 @@ def deformable_conv(call: Call) -> Tensor:
     """Sample the image at every moved tap, then weigh the samples with a pointwise convolution."""
     x, w, offsets, mask = call[0], call[1], call[2], call.optional(4)
     sizes, counts = [call.fixed(size, "image size") for size in x.shape[2:]], offsets.shape[2:]
-    window = Window.of({name: call.get(name, ()) for name in ("strides", "dilations", "pads")}, w.shape[2:])
+    window = Window.of(stated_window(call), w.shape[2:])
     rank, taps, images = len(sizes), math.prod(window.kernel), x.shape[0] * call.get("offset_group", 1)
     tap, place = np.indices(window.kernel).reshape(rank, -1).T, np.indices(counts).reshape(rank, -1).T
     unmoved = (tap * window.dilations)[:, None] + place * window.strides - window.leading
@@ -94,8 +95,7 @@ def deformable_conv(call: Call) -> Tensor:
 
 @converts("Col2Im")
 def col2im(call: Call) -> Tensor:
-    window = {name: call.get(name, ()) for name in ("strides", "dilations", "pads")}
-    return call.emit("Col2Im", call[0], sizes=call.numbers(1), kernel=call.numbers(2), **window)
+    return call.emit("Col2Im", call[0], sizes=call.numbers(1), kernel=call.numbers(2), **stated_window(call))
 
 
 @converts("RoiAlign")
