@@ -152,9 +152,6 @@ class Graph:
     def is_output(self, tensor: Tensor) -> bool:
         return self._outputs.holds(tensor)
 
-    def has_node_name(self, name: str) -> bool:
-        return name in self._node_names.counts
-
     def new_tensor(self, name: str, dtype: DType, shape: Shape, layout: Layout = ND) -> Tensor:
         return Tensor(self._tensor_names.take(name), dtype, tuple(shape), layout)
 
@@ -267,14 +264,14 @@ class _Names:
     """Hands out `name`, `name_1`, `name_2`, ... skipping those taken."""
 
     def __init__(self) -> None:
-        self.counts: dict[str, int] = {}
+        self._counts: dict[str, int] = {}
 
     def take(self, wanted: str) -> str:
         name = wanted
-        while name in self.counts:
-            self.counts[wanted] += 1
-            name = f"{wanted}_{self.counts[wanted]}"
-        self.counts[name] = 0
+        while name in self._counts:
+            self._counts[wanted] += 1
+            name = f"{wanted}_{self._counts[wanted]}"
+        self._counts[name] = 0
         return name
 
 

@@ -23,9 +23,8 @@ def value_text(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else repr(value) if isinstance(value, int) else str(value)
 
 
-def node_text(node: Node, defaults: Attributes | None = None) -> str:
+def _node_text(node: Node, defaults: Attributes) -> str:
     """Attributes that equal `defaults` are left out."""
-    defaults = defaults or {}
     arguments = [f"%{tensor.name}" if tensor else "_" for tensor in node.inputs]
     arguments += [
         f"{key}={value_text(value)}"
@@ -47,6 +46,6 @@ def node_text(node: Node, defaults: Attributes | None = None) -> str:
 def graph_text(graph: Graph, defaults_of: Callable[[str], Attributes] = lambda op: {}) -> str:
     lines = [f"input %{tensor.name}: {type_text(tensor)}" for tensor in graph.inputs.values()]
     lines += [f"const %{tensor.name}: {type_text(tensor)}" for tensor in graph.tensors() if tensor.constant]
-    lines += [node_text(node, defaults_of(node.op)) for node in graph.nodes]
+    lines += [_node_text(node, defaults_of(node.op)) for node in graph.nodes]
     lines += [f"output {name} = %{tensor.name}" for name, tensor in graph.outputs.items()]
     return f"graph {graph.name}\n" + "".join(f"  {line}\n" for line in lines)

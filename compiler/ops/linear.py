@@ -16,7 +16,7 @@ def accumulable(x: Array) -> Array:
     return x if x.dtype.kind == "f" or x.dtype.itemsize > 4 else x.astype(np.float64)
 
 
-def result_dtype(attributes: Attributes, operand: DType) -> DType:
+def _result_dtype(attributes: Attributes, operand: DType) -> DType:
     return attributes["out_dtype"] or (DType.INT32 if not operand.is_float and operand.bits <= 8 else operand)
 
 
@@ -25,7 +25,7 @@ def infer_matmul(attributes: Attributes, a: TensorType, b: TensorType, *vectors:
     m, k = a.shape[-2:][:: -1 if attributes["transpose_a"] else 1]
     depth, n = b.shape[-2:][:: -1 if attributes["transpose_b"] else 1]
     require(same_size(k, depth), f"the inner dimensions {k} and {depth} differ.")
-    return TensorType(result_dtype(attributes, a.dtype), (*broadcast(a.shape[:-2], b.shape[:-2]), m, n))
+    return TensorType(_result_dtype(attributes, a.dtype), (*broadcast(a.shape[:-2], b.shape[:-2]), m, n))
 
 
 def matmul(attributes: Attributes, a: Array, b: Array, bias: Array | None = None) -> Array:
@@ -41,7 +41,7 @@ def infer_conv(attributes: Attributes, x: TensorType, w: TensorType, bias: Tenso
         x.shape[1] == w.shape[1] * groups and w.shape[0] % groups == 0, f"its channels do not suit {groups} groups."
     )
     sizes = Window.of(attributes, w.shape[2:]).output_sizes(x.shape[2:])
-    return TensorType(result_dtype(attributes, x.dtype), (x.shape[0], w.shape[0], *sizes))
+    return TensorType(_result_dtype(attributes, x.dtype), (x.shape[0], w.shape[0], *sizes))
 
 
 def conv(attributes: Attributes, x: Array, w: Array, bias: Array | None = None) -> Array:
@@ -82,7 +82,7 @@ def _infer_conv_transpose(attributes: Attributes, x: TensorType, w: TensorType, 
     require(len(x.shape) == len(w.shape) >= 3, "input and filter need the same rank, 3 or more.")
     require(x.shape[1] == w.shape[0] and w.shape[0] % groups == 0, f"its channels do not suit {groups} groups.")
     sizes = _transposed_sizes(attributes, Window.of(attributes, w.shape[2:]), x.shape[2:])
-    return TensorType(result_dtype(attributes, x.dtype), (x.shape[0], w.shape[1] * groups, *sizes))
+    return TensorType(_result_dtype(attributes, x.dtype), (x.shape[0], w.shape[1] * groups, *sizes))
 
 
 def _conv_transpose(attributes: Attributes, x: Array, w: Array, bias: Array | None = None) -> Array:
@@ -95,9 +95,9 @@ def _conv_transpose(attributes: Attributes, x: Array, w: Array, bias: Array | No
 
 
 # `hf32` runs fp32 operands at the Cube's faster HF32 rate. A bias has one value per output column or channel.
-CUBE_DEFAULTS = {"out_dtype": None, "hf32": False}
-MATMUL_DEFAULTS = {"transpose_a": False, "transpose_b": False, **CUBE_DEFAULTS}
-CONV_DEFAULTS = {"groups": 1, **WINDOW_DEFAULTS, **CUBE_DEFAULTS}
+_CUBE_DEFAULTS = {"out_dtype": None, "hf32": False}
+MATMUL_DEFAULTS = {"transpose_a": False, "transpose_b": False, **_CUBE_DEFAULTS}
+CONV_DEFAULTS = {"groups": 1, **WINDOW_DEFAULTS, **_CUBE_DEFAULTS}
 
 register(Op("MatMul", Family.MATMUL, infer_matmul, matmul, "MatMulV2", defaults=MATMUL_DEFAULTS))
 register(Op("Conv", Family.CONV, infer_conv, conv, "Conv2D", defaults=CONV_DEFAULTS))

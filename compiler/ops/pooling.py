@@ -56,6 +56,17 @@ def _local_response_norm(attributes: Attributes, x: Array) -> Array:
 # A pool's mix is per position in its window.
 _DEFAULTS = {**WINDOW_DEFAULTS, "ceil_mode": False}
 register(Op("MaxPool", Family.POOL, _infer, _max_pool, "MaxPoolV3", Mix(binary=1), defaults=_DEFAULTS))
+register(
+    Op(
+        "AveragePool",
+        Family.POOL,
+        _infer,
+        _average_pool,
+        "AvgPoolV2",
+        Mix(binary=1),
+        defaults={**_DEFAULTS, "count_include_pad": False},
+    )
+)
 register(Op("SumPool", Family.POOL, _infer, _sum_pool, "AvgPoolV2", Mix(binary=1), defaults=_DEFAULTS))
 register(
     Op(
@@ -77,5 +88,3 @@ register(
         mix=lambda attributes: Mix(unary=3, binary=attributes["size"] + 1, exp=2, fp32=True),
     )
 )
-_DEFAULTS = {**_DEFAULTS, "count_include_pad": False}
-register(Op("AveragePool", Family.POOL, _infer, _average_pool, "AvgPoolV2", Mix(binary=1), defaults=_DEFAULTS))

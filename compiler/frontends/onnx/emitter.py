@@ -86,9 +86,10 @@ class Emitter:
         return node.outputs[0]
 
     def drop_absorbed(self) -> None:
-        outputs = set(self.graph.outputs.values())
         for node in reversed(self.graph.nodes):
-            if node in self.absorbed and not any(y.uses or y in outputs for y in node.outputs) and not node.before:
+            if node not in self.absorbed or node.before:
+                continue
+            if not any(y.uses or self.graph.is_output(y) for y in node.outputs):
                 self.absorbed.update(node.predecessors)
                 self.graph.remove(node)
 

@@ -18,8 +18,8 @@ Declared = list[int | str]
 def input_types(inputs: Sequence[ValueInfoProto], given: Mapping[str, Shape]) -> dict[str, TensorType]:
     """An axis that the user leaves out takes the size given for another of the same name."""
     declared = {info.name: _declared(info) for info in inputs}
-    for name in given.keys() - declared.keys():
-        raise ShapeError(f"The model has no input '{name}'.{suggestion(name, declared)}")
+    if unknown := [name for name in given if name not in declared]:
+        raise ShapeError(f"The model has no input '{unknown[0]}'.{suggestion(unknown[0], declared)}")
     named: dict[str, int] = {}
     shapes = {name: _checked(name, axes, given[name], named) for name, axes in declared.items() if name in given}
     unbound = {}

@@ -24,7 +24,7 @@ def with_past(call: Call, past: Tensor | None, new: Tensor) -> Tensor:
     return call.concat([past, new], 2) if past and past.shape[2] != 0 else new
 
 
-def restrict(call: Call, mask: Tensor | None, allowed: Tensor) -> Tensor:
+def _restrict(call: Call, mask: Tensor | None, allowed: Tensor) -> Tensor:
     """A boolean or additive mask that also hides what `allowed` does."""
     if mask is None:
         return allowed
@@ -42,14 +42,14 @@ def _mask(call: Call, queries: int, keys: int, fused: bool) -> tuple[Tensor | No
     left, right = call.get("left_window_size", -1), 0 if causal else call.get("right_window_size", -1)
     if lengths:
         lengths = call.reshape(lengths, (-1, 1, 1, 1))
-        mask = restrict(call, mask, call.emit("Less", call.arange(keys), lengths))
+        mask = _restrict(call, mask, call.emit("Less", call.arange(keys), lengths))
     if left >= 0 or (right >= 0 and not built_in):
         start = call.emit("Sub", lengths, queries) if lengths else offset
         ahead = call.emit("Sub", call.arange(keys), call.emit("Add", call.arange(queries, trailing_axes=1), start))
         if left >= 0:
-            mask = restrict(call, mask, call.emit("GreaterOrEqual", ahead, -left))
+            mask = _restrict(call, mask, call.emit("GreaterOrEqual", ahead, -left))
         if right >= 0 and not built_in:
-            mask = restrict(call, mask, call.emit("LessOrEqual", ahead, right))
+            mask = _restrict(call, mask, call.emit("LessOrEqual", ahead, right))
     return mask, built_in
 
 
@@ -70,7 +70,7 @@ def _in_steps(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) 
         capped = call.scale(call.emit("Tanh", call.scale(raw, 1 / cap)), cap)
     masked = capped
     if mask and mask.dtype is DType.BOOL:
-        masked = restrict(call, capped, mask)
+        masked = _restrict(call, capped, mask)
     elif mask:
         masked = call.emit("Add", capped, call.cast(mask, q.dtype))
     precision = dtype_of(call.get("softmax_precision")) if "softmax_precision" in call.attributes else q.dtype

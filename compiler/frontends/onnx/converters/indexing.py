@@ -4,7 +4,6 @@ import math
 
 from compiler.frontends.onnx.call import Call, converts
 from compiler.ir import DType, Tensor
-from compiler.ops.rules import with_dim
 
 
 def _axis(call: Call, default: int = 0) -> int:
@@ -52,7 +51,7 @@ def tensor_scatter(call: Call) -> Tensor:
         places = call.emit("Add", places, call.reshape(starts, (-1, *(1,) * (rank - 1))))
     if call.get("mode", "linear") == "circular":
         places = call.emit("Mod", places, cache.shape[axis])
-    rows = with_dim((*update.shape[: axis + 1], *(1,) * (rank - 1 - axis)), axis, update.shape[axis])
+    rows = (*update.shape[: axis + 1], *(1,) * (rank - 1 - axis))
     outer = math.prod(cache.shape[:axis])
     places = call.reshape(call.emit("Expand", places, shape=rows), (outer, -1))
     places = call.emit("Add", places, call.scale(call.arange(outer, trailing_axes=1), cache.shape[axis]))

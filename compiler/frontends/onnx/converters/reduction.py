@@ -25,7 +25,7 @@ def _axes(call: Call) -> tuple[Shape, bool]:
     return tuple(sorted({call.axis(axis, rank) for axis in axes})), bool(call.get("keepdims", 1))
 
 
-@converts("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
+@converts("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceLogSumExp")
 def plain(call: Call) -> Tensor:
     return _fold(call, call.op, call[0], *_axes(call))
 
@@ -43,11 +43,6 @@ def sum_square(call: Call) -> Tensor:
 @converts("ReduceLogSum")
 def log_sum(call: Call) -> Tensor:
     return call.emit("Log", _fold(call, "ReduceSum", call[0], *_axes(call)))
-
-
-@converts("ReduceLogSumExp")
-def log_sum_exp(call: Call) -> Tensor:
-    return _fold(call, call.op, call[0], *_axes(call))
 
 
 @converts("ArgMax", "ArgMin")
