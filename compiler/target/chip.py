@@ -1,7 +1,7 @@
 """The chip as frozen, validated data. Names carry units; GB/s are decimal.
 
-The compiler reads sizes, features and nominal rates. Only the device reads `Chip.timing`, where every fitted
-parameter lives, so fitting never changes a tiling.
+The compiler reads sizes, features and nominal rates. Every fitted parameter lives in `Chip.timing`, which kernel
+lowering does not read, so fitting never changes a tiling.
 """
 
 from typing import Annotated
