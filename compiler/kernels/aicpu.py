@@ -1,13 +1,12 @@
 """Ops that have no AI Core kernel run as plain loops on one AICPU core."""
 
 from compiler.ir import DType, Node
-from compiler.kernels.cube.shapes import cube_dtype, useful_macs
+from compiler.kernels.cube.shapes import CUBE_FAMILIES, cube_dtype, useful_macs
 from compiler.kernels.emit import Operands
 from compiler.kernels.program import Blocks, Body, Buffer, Compute, Engine, Memory, Part, Phase, Pipe, Transfer, Unit
 from compiler.ops import OPS, Family
 from compiler.target import Chip
 
-_CUBE_FAMILIES = (Family.MATMUL, Family.CONV, Family.ATTENTION)
 _ARITHMETIC_FAMILIES = (Family.ELEMENTWISE, Family.POOL, Family.REDUCE, Family.NORM, Family.SORT)
 MACS_PER_OPERATION = 4
 """Lanes of the AICPU's SIMD unit."""
@@ -18,7 +17,7 @@ def aicpu_reason(node: Node, chip: Chip) -> str | None:
     family = OPS[node.op].family
     if family is Family.AICPU:
         return f"{node.op} has no AI Core kernel"
-    if family in _CUBE_FAMILIES and not chip.depth(cube_dtype(node)):
+    if family in CUBE_FAMILIES and not chip.depth(cube_dtype(node)):
         return f"the Cube of {chip.name} has no {cube_dtype(node)}"
     if family in _ARITHMETIC_FAMILIES and any(x.dtype is DType.FP64 for x in (*node.operands, *node.outputs)):
         return "the Vector unit has no fp64"
@@ -30,7 +29,7 @@ def emit(node: Node, operands: Operands) -> Phase:
     mix = op.mix_for(node.attributes)
     per_element = mix.scalar or max(1, mix.unary + mix.binary + mix.reduce + mix.gather + 8 * (mix.exp + mix.div))
     operations = per_element * max(x.elements for x in (*node.operands, *node.outputs))
-    if op.family in _CUBE_FAMILIES:
+    if op.family in CUBE_FAMILIES:
         operations += useful_macs(node) / MACS_PER_OPERATION
     loads, stores = (
         tuple(Part(operands[x], x.nbytes, x.nbytes) for x in side if x.nbytes)

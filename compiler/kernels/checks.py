@@ -16,6 +16,7 @@ from compiler.kernels.program import (
     Unit,
     instructions,
 )
+from compiler.kernels.splicing import used_bytes
 from compiler.ops import OPS, Family, Trait
 from compiler.target import Chip
 
@@ -47,11 +48,11 @@ def totals(program: TileProgram, vectors_per_cube: int) -> Totals:
 
 
 @lru_cache(maxsize=4096)
-def fit_problems(program: TileProgram, chip: Chip) -> tuple[str, ...]:
+def _fit_problems(program: TileProgram, chip: Chip) -> tuple[str, ...]:
     found = []
     for phase in program.phases:
         for memory in set(Memory) - {Memory.GM}:
-            used = sum(buffer.slot_bytes * buffer.slots for buffer in phase.buffers if buffer.memory is memory)
+            used = used_bytes(phase.buffers, memory)
             if used > (size := getattr(chip.core, f"{memory}_bytes")):
                 found.append(f"its tiles take {used} bytes of {memory.upper()}, which has {size}")
         cores = {Engine.AI_CPU: chip.cores.aicpu, Engine.MIX: chip.cores.cube}.get(phase.engine, chip.vector_cores)
@@ -64,12 +65,12 @@ def problems(kernel: Kernel, subgraph: Subgraph, chip: Chip) -> list[str]:
     program, operands = kernel.program, (*subgraph.inputs, *subgraph.outputs)
     if len(program.accesses) != len(operands) + 1:
         return [f"its program has {len(program.accesses) - 1} operands, and its subgraph {len(operands)}"]
-    found = list(fit_problems(program, chip))
+    found = list(_fit_problems(program, chip))
     loaded, stored, work = totals(program, chip.vectors_per_cube)
     ops = [OPS[node.op] for node in subgraph.nodes]
     mutates = any(Trait.MUTATES in op.traits or op.family is Family.CUSTOM for op in ops)
     empty = any(not x.elements for node in subgraph.nodes for x in (*node.operands, *node.outputs))
-    routed = any(op.family is Family.MATMUL and op.name == "GroupedMatMul" for op in ops)
+    routed = any(op.name == "GroupedMatMul" for op in ops)
     partial = empty or routed or any(op.family in _READS_PART for op in ops)
     for index, (tensor, access) in enumerate(zip(operands, program.accesses)):
         if index < len(subgraph.inputs):

@@ -1,6 +1,7 @@
 """Small tools for writing tile programs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import TypeVar
 
 from compiler.errors import ChipError
@@ -48,7 +49,7 @@ def deal(
         dealt += count
     edges = sorted({0, cores, dealt % cores, *starts})
     blocks = []
-    for first, end in zip(edges, edges[1:]):  # noqa: RUF007
+    for first, end in pairwise(edges):
         counts = [
             count // cores + ((first - start) % cores < count % cores) for (count, _), start in zip(items, starts)
         ]
@@ -84,10 +85,9 @@ class Operands:
         """Replace the default, which is that an input is read once and an output written once, whole."""
         self._accesses[self.index[tensor]] = access
 
-    def reserve(self, nbytes: int) -> int:
-        """Add to the workspace; returns its operand number."""
+    def reserve(self, nbytes: int) -> None:
+        """Add to the workspace."""
         self.workspace_bytes += nbytes
-        return self.workspace
 
     @property
     def accesses(self) -> tuple[Access, ...]:

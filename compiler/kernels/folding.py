@@ -29,8 +29,9 @@ from compiler.kernels.program import (
     Unit,
     instructions,
 )
+from compiler.kernels.sharing import is_view, source_of
 from compiler.kernels.splicing import Splicer, only_phase, operands_of, renumbered, rewritten, used_bytes
-from compiler.kernels.stages import Refusal, is_view, part_of, source_of
+from compiler.kernels.stages import Refusal, part_of
 from compiler.ops import OPS, Family
 from compiler.target import Chip
 
@@ -125,7 +126,7 @@ class _Folder:
         if not self.by_blocks and not all(is_view(n) or is_positionwise(n) for n in self.fold.rest.nodes):
             raise Refusal(f"'{node.name}' moves single elements, and so needs a tiling of its own")
         body = only_phase(self.alone).blocks[0].body
-        self.steps = [(step, times) for step, times in instructions(body)]
+        self.steps = list(instructions(body))
         moves = [(step, times) for step, times in self.steps if isinstance(step, Transfer)]
         self.far_part = next(s.parts[0] for s, _ in moves if (s.pipe in STORE_PIPES) == self.fold.into_stores)
         own = [(s, times) for s, times in moves if (s.pipe in STORE_PIPES) != self.fold.into_stores]

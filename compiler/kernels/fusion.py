@@ -3,7 +3,7 @@
 from compiler.ir import Node
 from compiler.kernels.aicpu import aicpu_reason
 from compiler.kernels.kernel import Subgraph
-from compiler.kernels.stages import is_view, source_of
+from compiler.kernels.sharing import is_view, mutates, source_of
 from compiler.kernels.vector_work import rows_of
 from compiler.ops import OPS, Family, Trait
 from compiler.target import Chip
@@ -19,7 +19,7 @@ _MAIN_FIRST = (*PRODUCT_FAMILIES, Family.POOL, Family.NORM, Family.REDUCE)
 
 def main_node(subgraph: Subgraph) -> Node:
     """The node that decides the kernel's tiling, and gives it its name."""
-    nodes = [node for node in subgraph.nodes if OPS[node.op].family is not Family.VIEW] or subgraph.nodes
+    nodes = [node for node in subgraph.nodes if not is_view(node)] or subgraph.nodes
     return next((node for family in _MAIN_FIRST for node in nodes if OPS[node.op].family is family), nodes[0])
 
 
@@ -34,7 +34,7 @@ def structural_refusal(subgraph: Subgraph, chip: Chip) -> str | None:
         by_family.setdefault(op.family, []).append(node)
         if reason := aicpu_reason(node, chip):
             return f"'{node.name}' runs on the AICPU: {reason}"
-        if Trait.MUTATES in op.traits:
+        if mutates(node):
             return f"'{node.name}' writes its input"
         if op.family not in (*VECTOR_FAMILIES, Family.VIEW) and (node is not main or family not in PRODUCT_FAMILIES):
             return f"'{node.name}' ({node.op}) needs a tiling of its own"

@@ -1,64 +1,26 @@
-"""From a subgraph to a kernel: pick the family, and reuse the kernel of an equal subgraph."""
+"""From a subgraph to a kernel: one template, or several joined. Equal subgraphs share a kernel."""
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import cast
 
 from msgspec import structs
 
 from compiler.errors import ChipError, PlanError
-from compiler.ir import Node, Symbolic, Tensor, ceil_div
+from compiler.ir import Symbolic, Tensor
 from compiler.ir.dims import bind, symbols_in
-from compiler.kernels import aicpu, movement, sort, vector
 from compiler.kernels.chaining import BAND_SHARE_OF_L1, chained, find_links
-from compiler.kernels.cube import product
-from compiler.kernels.cube.attention import AttentionEmitter
-from compiler.kernels.cube.emitter import ProductEmitter
-from compiler.kernels.cube.shapes import cube_dtype, useful_macs
-from compiler.kernels.emit import Operands
 from compiler.kernels.folding import LAYOUT_FAMILIES, NoRoom, find_fold, folded
-from compiler.kernels.fusion import PRODUCT_FAMILIES, main_node, structural_refusal, tile_refusal
+from compiler.kernels.fusion import main_node, structural_refusal, tile_refusal
 from compiler.kernels.kernel import Kernel, Subgraph
-from compiler.kernels.program import Access, Blocks, Compute, Engine, Phase, Pipe, TileProgram
-from compiler.kernels.stages import Group, Refusal, Stages, is_view, part_of, stages_of
+from compiler.kernels.program import Engine
+from compiler.kernels.sharing import is_view
+from compiler.kernels.stages import Group, Refusal, Stages, part_of, stages_of
 from compiler.kernels.staging import require_memory, staged
-from compiler.kernels.streaming import Pipeline, Stream
-from compiler.kernels.vector_work import VectorWork
-from compiler.ops import OPS, Family
+from compiler.kernels.templates import cann_type, engine_of, from_template, most_cores
+from compiler.ops import OPS
 from compiler.target import Chip
 
 SCRATCH_SHARE_OF_UB = 0.3
-FAMILY_NAMES = {
-    Family.MATMUL: "matmul",
-    Family.CONV: "conv",
-    Family.ATTENTION: "attention",
-    Family.ELEMENTWISE: "elementwise",
-    Family.POOL: "pooling",
-    Family.REDUCE: "reduction",
-    Family.NORM: "reduction",
-    Family.TRANSPOSE: "layout",
-    Family.TRANSDATA: "layout",
-    Family.COPY: "layout",
-    Family.GATHER: "gather",
-    Family.SCATTER: "gather",
-    Family.SORT: "topk",
-}
-
-
-def engine_of(node: Node, chip: Chip) -> Engine:
-    """The engine that would run this node alone."""
-    family = OPS[node.op].family
-    if aicpu.aicpu_reason(node, chip):
-        return Engine.AI_CPU
-    if family in PRODUCT_FAMILIES or not chip.cores.split:
-        return Engine.AI_CORE
-    return Engine.MIX if family is Family.ATTENTION else Engine.AI_VECTOR_CORE
-
-
-def cann_type(node: Node) -> str:
-    if OPS[node.op].family is Family.MATMUL and node.op == "MatMul" and len(node.input(1).shape) > 2:
-        return "BatchMatMulV2"
-    return OPS[node.op].cann_type or node.op
 
 
 class Lowering:
@@ -127,7 +89,7 @@ class Lowering:
         if not links:
             return self._cached(subgraph)
         beside_bands = self._with_less("l1_bytes", 1 - BAND_SHARE_OF_L1)._cached
-        return _compound(chained(subgraph, links, self.chip, _core_limits(subgraph, self.chip)[0], beside_bands))
+        return _compound(chained(subgraph, links, self.chip, most_cores(subgraph, self.chip)[0], beside_bands))
 
     def _on_cores(self, subgraph: Subgraph) -> Kernel:
         kernel = self.lower_group(subgraph)
@@ -166,7 +128,7 @@ class Lowering:
     def _cached(self, subgraph: Subgraph) -> Kernel:
         key = signature(subgraph)
         if key not in self._kernels:
-            self._kernels[key] = _lower(_at_bound(subgraph) if _is_symbolic(subgraph) else subgraph, self.chip)
+            self._kernels[key] = from_template(_at_bound(subgraph) if _is_symbolic(subgraph) else subgraph, self.chip)
         return self._kernels[key]
 
 
@@ -216,70 +178,3 @@ def _at_bound(subgraph: Subgraph) -> Subgraph:
     )
     inputs, outputs = (tuple(twins[x] for x in side) for side in (subgraph.inputs, subgraph.outputs))
     return replace(subgraph, nodes=nodes, inputs=inputs, outputs=outputs)
-
-
-def _lower(subgraph: Subgraph, chip: Chip) -> Kernel:
-    main, operands = main_node(subgraph), Operands(subgraph)
-    if own := OPS[main.op].lower:
-        return cast(Kernel, own(subgraph, chip))
-    phase, tiling = _emit(main, operands, chip)
-    on_cube = phase.engine is not Engine.AI_CPU and OPS[main.op].family in (*PRODUCT_FAMILIES, Family.ATTENTION)
-    dtype = cube_dtype(main) if on_cube else (main.operands or main.outputs)[0].dtype
-    return Kernel(
-        type=cann_type(main),
-        ops=tuple(cann_type(node) for node in subgraph.nodes),
-        family="aicpu" if phase.engine is Engine.AI_CPU else FAMILY_NAMES.get(OPS[main.op].family, "layout"),
-        dtype=dtype.value,
-        program=TileProgram((phase,), operands.accesses),
-        tiling=tiling,
-        macs=useful_macs(main) if on_cube else 0,
-        cube_macs_per_step=256 * chip.depth(dtype, main.attributes.get("hf32", False)) if on_cube else 0,
-        workspace_bytes=operands.workspace_bytes,
-    )
-
-
-def _emit(main: Node, operands: Operands, chip: Chip) -> tuple[Phase, str]:
-    subgraph, family = operands.subgraph, OPS[main.op].family
-    if aicpu.aicpu_reason(main, chip):
-        return aicpu.emit(main, operands), ""
-    cubes, vectors = _core_limits(subgraph, chip)
-    if any(not x.elements for x in (*main.operands[: 1 if family is not Family.COPY else 0], *main.outputs[:1])):
-        return _fill(operands, chip, vectors), "empty"
-    if family in PRODUCT_FAMILIES:
-        shape = product.of_conv(main, chip) if family is Family.CONV else product.of_matmul(main, chip)
-        shape = _with_pool_halo(shape, main, subgraph, cubes)
-        emitter = ProductEmitter(main, [n for n in subgraph.nodes if n is not main], shape, operands, chip, cubes)
-        return emitter.emit(), str(emitter.tiling)
-    if family is Family.ATTENTION and all(x.elements for x in main.operands):
-        attention = AttentionEmitter(main, operands, chip, cubes)
-        return attention.emit(), str(attention)
-    if family in movement.PIPELINES:
-        return movement.PIPELINES[family](main, operands, chip).emit(chip, vectors)
-    pipeline = sort.pipeline(main, operands, chip) if family is Family.SORT else vector.pipeline(operands, chip)
-    return pipeline.emit(chip, vectors)
-
-
-def _core_limits(subgraph: Subgraph, chip: Chip) -> tuple[int, int]:
-    limits = [node.core_limit for node in subgraph.nodes if node.core_limit]
-    cubes = min(chip.cores.cube, subgraph.cores or chip.cores.cube, *(cube for cube, _ in limits))
-    return cubes, min(chip.vector_cores, subgraph.cores or chip.vector_cores, *(vector for _, vector in limits))
-
-
-def _with_pool_halo(shape: product.Product, conv: Node, subgraph: Subgraph, cores: int) -> product.Product:
-    """Where two cores' shares of an image meet, both convolve the rows that a pool's windows overlap."""
-    for pool in (node for node in subgraph.nodes if OPS[node.op].family is Family.POOL):
-        overlap = pool.attributes["kernel"][0] - (pool.attributes["strides"] or (1,))[0]
-        seams = min(ceil_div(cores, shape.batch), pool.outputs[0].shape[2]) - 1
-        shape = replace(shape, m=shape.m + max(0, overlap) * seams * shape.m // conv.outputs[0].shape[2])
-    return shape
-
-
-def _fill(operands: Operands, chip: Chip, cores: int) -> Phase:
-    """An op over no elements reads nothing, and writes its identity into whatever outputs it has."""
-    for x in operands.subgraph.inputs:
-        operands.touch(x, Access())
-    work = VectorWork(chip.core.vector_bytes_per_cycle)
-    if stores := [Stream(operands[y], y.nbytes) for y in operands.subgraph.outputs if y.nbytes]:
-        return Pipeline(sum(stream.nbytes for stream in stores), (), stores, work).emit(chip, cores)[0]
-    engine = Engine.AI_VECTOR_CORE if chip.cores.split else Engine.AI_CORE
-    return Phase(engine, (), (Blocks(1, (Compute(Pipe.SCALAR, work.scalar(1)),)),))

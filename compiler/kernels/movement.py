@@ -7,9 +7,10 @@ from compiler.ir import Format, Node, Shape, Tensor, round_up
 from compiler.ir.layout import FRACTAL
 from compiler.kernels.emit import BLOCK_BYTES, Operands
 from compiler.kernels.program import Access, Unit
+from compiler.kernels.sharing import mutates
 from compiler.kernels.streaming import Pipeline, Stream, runs
 from compiler.kernels.vector_work import ROUND_TRIP_OPERATIONS, SHORT_RUN_BYTES, VectorWork, stored_elements
-from compiler.ops import OPS, Family, Trait
+from compiler.ops import OPS, Family
 from compiler.target import Chip
 
 
@@ -20,7 +21,7 @@ def copy(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     source, result = node.input(0), node.outputs[0]
     loads = [Stream(operands[x], x.nbytes) for x in node.operands]
     stores = [Stream(operands[y], y.nbytes) for y in outputs]
-    if Trait.MUTATES in OPS[node.op].traits and source not in node.operands[1:]:
+    if mutates(node) and source not in node.operands[1:]:
         loads = loads[1:]
         operands.touch(source, Access())
     elif result.nbytes < source.nbytes:  # slices of the input
@@ -131,7 +132,7 @@ def scatter(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     work = VectorWork(chip.core.vector_bytes_per_cycle)
     loads = [Stream(operands[x], x.nbytes) for x in dict.fromkeys(node.operands[1:]) if x.nbytes]
     stores = [_indexed(operands[result], updates, _run_elements(node, updates), work)]
-    if Trait.MUTATES in OPS[node.op].traits:
+    if mutates(node):
         operands.touch(result, Access(written_bytes=min(updates.nbytes, result.nbytes)))
         if data not in node.operands[1:]:
             operands.touch(data, Access())

@@ -9,7 +9,7 @@ Programs hold amounts of work, never times or cache hits. Loops are never unroll
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import StrEnum
 
 from msgspec import Struct
@@ -168,13 +168,17 @@ class TileProgram(Data, frozen=True):
 
     @property
     def engine(self) -> Engine:
-        engines = {phase.engine for phase in self.phases}
-        return engines.pop() if len(engines) == 1 else Engine.MIX
+        return shared_engine(self.phases)
 
     @property
     def cores(self) -> int:
         """Its block count: the cores of its widest phase."""
         return max(phase.cores for phase in self.phases)
+
+
+def shared_engine(phases: Iterable[Phase]) -> Engine:
+    engines = {phase.engine for phase in phases}
+    return engines.pop() if len(engines) == 1 else Engine.MIX
 
 
 def instructions(body: Body, times: int = 1) -> Iterator[tuple[Instruction, int]]:

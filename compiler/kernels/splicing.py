@@ -7,23 +7,26 @@ from msgspec.structs import replace
 from compiler.ir import Tensor, round_up
 from compiler.kernels.kernel import Kernel, Subgraph
 from compiler.kernels.program import Access, Blocks, Body, Buffer, Instruction, Loop, Memory, Phase, Transfer
-from compiler.kernels.stages import Refusal, source_of
+from compiler.kernels.sharing import source_of
+from compiler.kernels.stages import Refusal
 
 WORKSPACE_ALIGNMENT_BYTES = 512
 
 Rewrite = Callable[[Instruction], Iterable[Instruction]]
 
 
-def rewritten_body(body: Body, rewrite: Rewrite) -> Body:
+def _rewritten_body(body: Body, rewrite: Rewrite) -> Body:
     return tuple(
         new
         for old in body
-        for new in ((Loop(old.count, rewritten_body(old.body, rewrite)),) if isinstance(old, Loop) else rewrite(old))
+        for new in ((Loop(old.count, _rewritten_body(old.body, rewrite)),) if isinstance(old, Loop) else rewrite(old))
     )
 
 
 def rewritten(phase: Phase, rewrite: Rewrite) -> Phase:
-    return replace(phase, blocks=tuple(Blocks(each.count, rewritten_body(each.body, rewrite)) for each in phase.blocks))
+    return replace(
+        phase, blocks=tuple(Blocks(each.count, _rewritten_body(each.body, rewrite)) for each in phase.blocks)
+    )
 
 
 def renumbered(phase: Phase, numbers: Sequence[int]) -> Phase:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from compiler.ir import Node, Tensor
 from compiler.kernels.kernel import Subgraph
-from compiler.ops import OPS, Family, Trait
+from compiler.kernels.sharing import is_view, mutates
 
 
 class Group(NamedTuple):
@@ -34,21 +34,10 @@ def stages_of(subgraph: Subgraph) -> Stages:
     return subgraph.stages if isinstance(subgraph, StagedSubgraph) else ()
 
 
-def is_view(node: Node) -> bool:
-    return OPS[node.op].family is Family.VIEW
-
-
-def source_of(tensor: Tensor, within: Container[Node] | None = None) -> Tensor:
-    """The tensor whose memory this one is, through any views, or through those `within` some nodes."""
-    while (node := tensor.producer) and is_view(node) and (within is None or node in within):
-        tensor = node.input(0)
-    return tensor
-
-
 def enclose(nodes: Iterable[Node], returned: Container[Tensor], cores: int | None = None) -> Subgraph:
     """As `Subgraph.of`, but what is written in place is always an output."""
     plain = Subgraph.of(nodes, returned)
-    mutated = [node.outputs[0] for node in plain.nodes if Trait.MUTATES in OPS[node.op].traits]
+    mutated = [node.outputs[0] for node in plain.nodes if mutates(node)]
     return Subgraph(plain.nodes, plain.inputs, tuple(dict.fromkeys((*plain.outputs, *mutated))), cores)
 
 

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from compiler.ir import ceil_div
 from compiler.kernels.kernel import Kernel, Subgraph
-from compiler.kernels.program import Blocks, Engine, Instruction, Phase, Pipe, TileProgram
+from compiler.kernels.program import Blocks, Engine, Instruction, Phase, Pipe, TileProgram, shared_engine
+from compiler.kernels.sharing import is_view, mutates, source_of
 from compiler.kernels.splicing import Splicer, merged_kernel, only_phase, operands_of, overlaid, renumbered, rewritten
-from compiler.kernels.stages import Refusal, is_view, source_of
-from compiler.ops import OPS, Trait
+from compiler.kernels.stages import Refusal
 from compiler.target import Chip
 
 Lowered = tuple[Subgraph, Kernel]
@@ -46,7 +46,7 @@ def require_memory(subgraph: Subgraph) -> None:
     """Refuses a kernel whose operands would overlap in memory."""
     members = set(subgraph.nodes)
     for node in subgraph.nodes:
-        if Trait.MUTATES in OPS[node.op].traits:
+        if mutates(node):
             target = source_of(node.input(0), members).producer
             if target in members:
                 raise Refusal(f"'{node.name}' writes in place what '{target.name}' has just made")
@@ -57,7 +57,7 @@ def require_memory(subgraph: Subgraph) -> None:
 def blocks_needed(programs: Iterable[TileProgram], chip: Chip) -> tuple[int, int]:
     """The blocks that these would take side by side, and how many the chip has of that kind."""
     phases = [program.phases[0] for program in programs]
-    engine = _shared_engine(phases)
+    engine = shared_engine(phases)
     if engine is Engine.AI_VECTOR_CORE:
         return sum(phase.cores for phase in phases), chip.cores.vector
     lanes = chip.vectors_per_cube
@@ -70,7 +70,7 @@ def side_by_side(lanes: tuple[Phase, ...], chip: Chip) -> Phase:
     needed, available = blocks_needed((TileProgram((phase,), ()) for phase in lanes), chip)
     if needed > available:
         raise Refusal(f"side by side its groups need {needed} cores, and there are {available}")
-    engine = _shared_engine(lanes)
+    engine = shared_engine(lanes)
     apart = [_apart(phase, str(number), engine, chip) for number, phase in enumerate(lanes)]
     blocks = tuple(blocks for phase in apart for blocks in phase.blocks)
     return Phase(engine, overlaid([phase.buffers for phase in apart]), blocks, max(phase.setup for phase in lanes))
@@ -81,11 +81,6 @@ _renumbered = lru_cache(maxsize=4096)(renumbered)
 
 def _cores(kernel: Kernel) -> str:
     return f"{kernel.program.cores} core{'s' * (kernel.program.cores > 1)}"
-
-
-def _shared_engine(phases: Sequence[Phase]) -> Engine:
-    engines = {phase.engine for phase in phases}
-    return engines.pop() if len(engines) == 1 else Engine.MIX
 
 
 def _apart(phase: Phase, prefix: str, engine: Engine, chip: Chip) -> Phase:

@@ -20,7 +20,7 @@ POSITION_STRIP_BYTES = 6144
 def pipeline(operands: Operands, chip: Chip) -> Pipeline:
     subgraph = operands.subgraph
     elements = max(stored_elements(x) for node in subgraph.nodes for x in (*node.operands, *node.outputs))
-    resident, loads = split_inputs(operands, subgraph.inputs, elements, chip)
+    resident, loads = _split_inputs(operands, subgraph.inputs, elements, chip)
     stores = [Stream(operands[y], y.nbytes) for y in subgraph.outputs]
     plain = Pipeline(elements, loads, stores, VectorWork.of(subgraph.nodes, chip), resident)
     for node in subgraph.nodes:
@@ -37,7 +37,7 @@ def pipeline(operands: Operands, chip: Chip) -> Pipeline:
     return plain
 
 
-def split_inputs(
+def _split_inputs(
     operands: Operands, inputs: tuple[Tensor, ...], elements: int, chip: Chip
 ) -> tuple[list[Stream], list[Stream]]:
     """The broadcast inputs that are small enough to stay in UB, and the inputs that stream through it."""

@@ -11,7 +11,8 @@ from typing import Any
 
 from compiler import kernels
 from compiler.errors import PlanError, suggestion
-from compiler.kernels.stages import Refusal, is_view
+from compiler.kernels.sharing import is_view
+from compiler.kernels.stages import Refusal
 from compiler.kernels.staging import require_memory
 from compiler.partition.flow import Flow, Lane, Launch, Nodes
 from compiler.partition.model.estimate import CostModel

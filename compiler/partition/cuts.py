@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from compiler.errors import OptionError, suggestion
 from compiler.ir import Node
-from compiler.kernels.stages import is_view
+from compiler.kernels.sharing import is_view
 from compiler.options import Options
 from compiler.partition.flow import Flow, Nodes
 
@@ -13,9 +13,9 @@ from compiler.partition.flow import Flow, Nodes
 class Cuts:
     def __init__(self, flow: Flow, options: Options) -> None:
         self.flow = flow
-        self.pinned = set(nodes_named(flow, options.pin_cuts))
+        self.pinned = set(_nodes_named(flow, options.pin_cuts))
         """No reader shares a kernel with these."""
-        self.forbidden = dict.fromkeys(nodes_named(flow, options.forbid_cuts))
+        self.forbidden = dict.fromkeys(_nodes_named(flow, options.forbid_cuts))
         """Every reader shares a kernel with these."""
         for node in self.forbidden:
             if node in self.pinned:
@@ -37,7 +37,7 @@ class Cuts:
         return result
 
 
-def nodes_named(flow: Flow, names: Iterable[str]) -> list[Node]:
+def _nodes_named(flow: Flow, names: Iterable[str]) -> list[Node]:
     """By a node's name; or a layer's, for the last node that came from it; or a glob of either."""
     if not names:
         return []

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from compiler.ir import Graph, Node, Tensor
 from compiler.kernels import Lowering, Subgraph, aicpu_reason
-from compiler.kernels.stages import Group, Refusal, StagedSubgraph, enclose, is_view
+from compiler.kernels.sharing import is_view, memory_of, mutates
+from compiler.kernels.stages import Group, Refusal, StagedSubgraph, enclose
 from compiler.ops import OPS, Family, Trait
 from compiler.options import Log, Options
 from compiler.partition import rules
-from compiler.partition.model.residency import memory_of
+from compiler.passes.context import same_scope
 from compiler.passes.selection import enabled_passes
 from compiler.plan.aliases import Aliases
 
@@ -71,7 +72,7 @@ class Flow:
         """Why these two can never be in one kernel."""
         if reason := self.alone.get(first) or self.alone.get(second):
             return reason
-        if (first.stream_label, first.core_limit) != (second.stream_label, second.core_limit):
+        if not same_scope(first, second):
             return f"'{second.name}' has another stream label or core limit"
         return None
 
@@ -140,7 +141,7 @@ class Flow:
 
     def _order_around_writes(self) -> None:
         """Memory that is written in place is read in the same order as under the rules."""
-        writes = {node for node in self.nodes if Trait.MUTATES in OPS[node.op].traits}
+        writes = {node for node in self.nodes if mutates(node)}
         written = {memory_of(node.input(0)) for node in writes}
         writer: dict[Tensor, Node] = {}
         readers: dict[Tensor, list[Node]] = {}

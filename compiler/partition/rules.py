@@ -12,7 +12,9 @@ import heapq
 
 from compiler import kernels
 from compiler.ir import Graph, Node
+from compiler.kernels.fusion import PRODUCT_FAMILIES, is_positionwise
 from compiler.kernels.kernel import Subgraph
+from compiler.kernels.sharing import is_view
 from compiler.ops import OPS, Family, Trait
 from compiler.options import Decision, Log, Options
 from compiler.passes.context import layers_of, same_scope
@@ -46,7 +48,7 @@ class _Partitioner:
 
     def follow_cube_ops(self) -> None:
         for node in self.nodes:
-            if OPS[node.op].family in (Family.MATMUL, Family.CONV) and not kernels.aicpu_reason(node, self.chip):
+            if OPS[node.op].family in PRODUCT_FAMILIES and not kernels.aicpu_reason(node, self.chip):
                 candidates, reason = self._followers(node)
                 while len(candidates) > 1 and (refusal := self._refusal(candidates[-1])):
                     reason = refusal
@@ -85,7 +87,7 @@ class _Partitioner:
             return f"a kernel holds at most {MOST_NODES} ops"
         if node.outputs[0].shape != result.shape:
             return f"{node.op} changes the shape"
-        if not (Trait.POINTWISE in OPS[node.op].traits or node.op in ("BatchNorm", *_IN_FIXPIPE)):
+        if not is_positionwise(node):
             return f"no template puts {node.op} after a Cube op"
         if not self.chip.features.ub_fusion and not _runs_in_fixpipe(node):
             return f"{self.chip.name} has no UB fusion, and FixPipe cannot do {node.op}"
@@ -167,7 +169,7 @@ class _Partitioner:
 def _cannot_stream(node: Node, last_of: dict[Node, Node], last: Node) -> str | None:
     """Ops such as SwiGLU and RoPE are kernels of their own: they pair up elements that lie apart."""
     for member in (node, *(reader for reader in node.outputs[0].consumers if last_of[reader] is last)):
-        if not (Trait.POINTWISE in OPS[member.op].traits or member.op in ("BatchNorm", *_IN_FIXPIPE)):
+        if not is_positionwise(member):
             return f"{member.op} is a kernel of its own"
     return None
 
@@ -178,4 +180,4 @@ def _runs_in_fixpipe(node: Node) -> bool:
 
 
 def _default_reason(node: Node) -> str:
-    return "a view needs no kernel" if OPS[node.op].family is Family.VIEW else "no fusion rule joins it to a reader"
+    return "a view needs no kernel" if is_view(node) else "no fusion rule joins it to a reader"

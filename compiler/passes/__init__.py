@@ -1,6 +1,5 @@
 """Graph passes, a module each. `pipeline.py` lists them in order."""
 
-from compiler.ops import lowered  # noqa: F401
 from compiler.passes.manager import optimise
 from compiler.passes.pipeline import PIPELINE
 

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from compiler.ir import ND, Constant, Graph, Layout, Node, Tensor
 from compiler.ir.verifier import verify
-from compiler.ops import OPS, Family, Trait, add_node
+from compiler.kernels.sharing import is_view, mutates, source_of
+from compiler.ops import add_node
 from compiler.ops.constants import derive
 from compiler.options import Decision, Log, Options
 from compiler.target import Chip
@@ -83,7 +84,7 @@ class Context:
 
     def note_overwritten(self, tensor: Tensor) -> None:
         """Record that an in-place op now writes the tensor's memory. Between passes this is worked out afresh."""
-        self._overwritten.update(views_of(view_source(tensor)))
+        self._overwritten.update(views_of(source_of(tensor)))
 
     def touches_overwritten(self, node: Node) -> bool:
         return bool(self._overwritten) and not self._overwritten.isdisjoint((*node.operands, *node.outputs))
@@ -157,21 +158,6 @@ def inherit_layers(heir: Node, removed: Iterable[Node]) -> None:
 
 def same_scope(a: Node, b: Node) -> bool:
     return a.stream_label == b.stream_label and a.core_limit == b.core_limit
-
-
-def mutates(node: Node) -> bool:
-    return node.op in OPS and Trait.MUTATES in OPS[node.op].traits
-
-
-def is_view(node: Node) -> bool:
-    return OPS[node.op].family is Family.VIEW
-
-
-def view_source(tensor: Tensor) -> Tensor:
-    """The tensor that this one is a view of, or itself."""
-    while tensor.producer and is_view(tensor.producer):
-        tensor = tensor.producer.input(0)
-    return tensor
 
 
 def views_of(tensor: Tensor) -> list[Tensor]:

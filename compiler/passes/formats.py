@@ -11,9 +11,10 @@ from compiler.ir import ND, DType, Format, Layout, Node, Tensor
 from compiler.ir.layout import FRACTAL
 from compiler.ir.printer import layout_text
 from compiler.ir.verifier import is_row_major, same_storage
+from compiler.kernels.sharing import is_view, mutates, source_of
 from compiler.ops import OPS, Family, Trait
 from compiler.passes.aipp import MOST_IMAGE_CHANNELS
-from compiler.passes.context import Context, is_view, mutates, view_source
+from compiler.passes.context import Context
 from compiler.target import Chip
 
 Choice = tuple[dict[int, Layout], Layout]
@@ -123,7 +124,7 @@ def _matmul(context: Context, node: Node) -> Choice:
 
 
 def _is_flattened_image(x: Tensor) -> bool:
-    source = view_source(x)
+    source = source_of(x)
     if source.producer and source.producer.op == "TransData":
         source = source.producer.input(0)
     return len(x.shape) == 2 and x.layout == ND and source.layout.format is Format.NC1HWC0

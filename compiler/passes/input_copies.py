@@ -4,7 +4,8 @@ d -> TensorMove -> in-place op = v;  Assign(d, v)      becomes      d -> in-plac
 """
 
 from compiler.ir import Node, Tensor
-from compiler.passes.context import Context, is_view, layers_of, mutates, views_of
+from compiler.kernels.sharing import is_view, mutates
+from compiler.passes.context import Context, layers_of, views_of
 
 
 def remove_input_copies(context: Context) -> None:

@@ -6,11 +6,12 @@ in the narrow dtype.
 
 from compiler.errors import UnsupportedError
 from compiler.ir import DType, Node, Tensor
+from compiler.kernels.cube.shapes import CUBE_FAMILIES
+from compiler.kernels.sharing import is_view, mutates
 from compiler.ops import OPS, Family, Trait, infer
-from compiler.passes.context import Context, is_view, mutates
+from compiler.passes.context import Context
 
-_CUBE = (Family.MATMUL, Family.CONV, Family.ATTENTION)
-_NARROWED_WHEN_MIXED = (*_CUBE, Family.POOL)
+_NARROWED_WHEN_MIXED = (*CUBE_FAMILIES, Family.POOL)
 _FLOATS = (DType.FP32, DType.FP16, DType.BF16)
 _DTYPE_ATTRIBUTES = ("to", "out_dtype", "dtype")
 _KEPT_INPUTS = {
@@ -24,13 +25,13 @@ _KEPT_INPUTS = {
 """Inputs that keep their dtype: a quantisation scale is often too small for fp16, and indices too large for bf16."""
 
 
-def lowered_dtypes(context: Context) -> dict[DType, DType]:
+def _lowered_dtypes(context: Context) -> dict[DType, DType]:
     """The dtype in which Cube ops will compute, for each of the model's float dtypes that changes."""
     mode, chip = context.options.precision, context.chip
     if mode == "origin":
         return {}
     if mode == "auto" and context.graph.metadata.get("auto_precision", "fp16") == "keep":
-        used = {node.input(0).dtype for node in context.graph.nodes if OPS[node.op].family in _CUBE}
+        used = {node.input(0).dtype for node in context.graph.nodes if OPS[node.op].family in CUBE_FAMILIES}
         if not chip.depth(DType.BF16):
             used |= {tensor.dtype for tensor in context.graph.tensors()} & {DType.BF16}
         return {dtype: DType.FP16 for dtype in _FLOATS if dtype in used and not chip.depth(dtype)}
@@ -43,12 +44,12 @@ def lowered_dtypes(context: Context) -> dict[DType, DType]:
 
 
 def lower_precision(context: Context) -> None:
-    if lowered := lowered_dtypes(context):
+    if lowered := _lowered_dtypes(context):
         if context.options.precision == "auto" and context.graph.metadata.get("auto_precision") == "keep":
             context.warn(f"{context.chip.name} has no {' or '.join(lowered)} on its Cube, so fp16 is used instead.")
         _Lowering(context, lowered).run()
     for node in context.graph.nodes:
-        if OPS[node.op].family in _CUBE and not context.chip.depth(dtype := node.input(0).dtype):
+        if OPS[node.op].family in CUBE_FAMILIES and not context.chip.depth(dtype := node.input(0).dtype):
             if dtype.bits <= 8 and dtype is not DType.BOOL:
                 raise UnsupportedError(
                     f"Node '{node.name}' ({node.op}) multiplies {dtype}, which the Cube of {context.chip.name} lacks. "

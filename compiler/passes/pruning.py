@@ -1,6 +1,7 @@
 """Dead code removal: keep what outputs, in-place ops and kept nodes reach through data and control edges."""
 
-from compiler.passes.context import Context, mutates
+from compiler.kernels.sharing import mutates
+from compiler.passes.context import Context
 
 
 def prune(context: Context) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 from compiler.errors import OptionError
 from compiler.ir import Constant, DType, Node, Tensor
-from compiler.passes.context import Context, layers_of, mutates, same_scope
+from compiler.kernels.sharing import mutates
+from compiler.passes.context import Context, layers_of, same_scope
 from compiler.passes.patterns import Bindings, Pattern, matched_nodes, scalar_value
 
 
@@ -61,8 +62,6 @@ class Rule:
     pattern: Pattern
     rewrite: Callable[[Match], Tensor]
     check: Callable[[Match], str | None] | None = None
-    shares: bool = False
-    """Matched nodes may have other readers, for whom they stay."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -97,7 +96,7 @@ def _try(context: Context, rule: Rule, root: Node) -> None:
         reason = rule.check(match) if rule.check else None
         if reason is not None and not isinstance(reason, str):
             raise OptionError(f"The check of '{rule.name}' must return None to accept, or a reason to decline.")
-        reason = reason or _unsafe(context, match, rule.shares) or _rewrite(context, rule, match)
+        reason = reason or _unsafe(context, match) or _rewrite(context, rule, match)
         if reason is None:
             return
         refusal = refusal or (match.nodes, reason)
@@ -105,7 +104,7 @@ def _try(context: Context, rule: Rule, root: Node) -> None:
         context.declined(rule.name, *refusal)
 
 
-def _unsafe(context: Context, match: Match, shares: bool) -> str | None:
+def _unsafe(context: Context, match: Match) -> str | None:
     for node in match.nodes:
         if node.keep or mutates(node):
             return "a node is marked to be kept" if node.keep else "a node writes in place"
@@ -115,7 +114,7 @@ def _unsafe(context: Context, match: Match, shares: bool) -> str | None:
             return "a node has control edges"
         if context.touches_overwritten(node):
             return "an in-place op writes one of its tensors"
-        for result in node.outputs[node is match.root :] if not shares else ():
+        for result in node.outputs[node is match.root :]:
             if context.graph.is_output(result) or any(reader not in match.nodes for reader, _ in result.uses):
                 return "an intermediate result is needed elsewhere"
     return None

@@ -1,7 +1,8 @@
 """Delete a TensorMove wherever its readers can safely use its source's memory instead, as GE does."""
 
 from compiler.ir import Node, Tensor
-from compiler.passes.context import Context, is_view, mutates, view_source, views_of, writers_of
+from compiler.kernels.sharing import is_view, mutates, source_of
+from compiler.passes.context import Context, views_of, writers_of
 
 
 def remove_tensor_moves(context: Context) -> None:
@@ -58,7 +59,7 @@ def _refusal(context: Context, copy: Node, owner: Tensor, returned_owners: set[T
 
 def _order_readers(context: Context, order: "_Order", copy: Node) -> str | None:
     """Make sure that, once source and result are the same memory, all reads come before the write."""
-    source, result = view_source(copy.input(0)), copy.outputs[0]
+    source, result = source_of(copy.input(0)), copy.outputs[0]
     for writer in writers_of(source):
         if not all(order.precedes(reader, writer) for reader in _readers(result)):
             return "another node overwrites its source before its readers are known to have finished"

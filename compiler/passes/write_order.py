@@ -6,7 +6,8 @@ Every later pass can then move nodes freely, as long as it keeps data and contro
 from collections import defaultdict
 
 from compiler.ir import Node, Tensor
-from compiler.passes.context import Context, is_view, mutates, view_source
+from compiler.kernels.sharing import is_view, mutates, source_of
+from compiler.passes.context import Context
 
 
 def order_writes(context: Context) -> None:
@@ -30,7 +31,7 @@ def order_writes(context: Context) -> None:
         for tensor in node.operands:
             memory = owners.get(tensor, tensor)
             writer = last_writer.get(memory)
-            if writer and view_source(tensor).producer is not writer:
+            if writer and source_of(tensor).producer is not writer:
                 order(writer, node)
             readers[memory].append(node)
         if mutates(node):

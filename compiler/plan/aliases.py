@@ -9,20 +9,13 @@ from collections.abc import Sequence
 
 from compiler.ir import Format, Graph, Node, Symbolic, Tensor
 from compiler.kernels.kernel import Subgraph
-from compiler.ops import OPS, Family, Trait
+from compiler.kernels.sharing import is_view, mutates
+from compiler.ops import OPS, Family
 from compiler.options import Decision, Log
 
 PIECE_ALIGNMENT_BYTES = 32
 MAX_WRITERS = 64
 """Every reader of a task-free Concat waits for all of its writers, so their number is bounded."""
-
-
-def is_view(node: Node) -> bool:
-    return OPS[node.op].family is Family.VIEW
-
-
-def mutates(node: Node) -> bool:
-    return Trait.MUTATES in OPS[node.op].traits
 
 
 def whole_and_pieces(node: Node) -> tuple[Tensor, list[Tensor]]:

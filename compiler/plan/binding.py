@@ -27,7 +27,7 @@ def bind_plan(plan: Plan, input_shapes: Mapping[str, Shape] | None = None) -> Pl
     return _retile(plan, sizes) if sizes else plan
 
 
-def shape_text(shape: Shape) -> str:
+def _shape_text(shape: Shape) -> str:
     return f"[{', '.join('{}~{}'.format(*bounds(dim)) if isinstance(dim, Symbolic) else str(dim) for dim in shape)}]"
 
 
@@ -40,8 +40,8 @@ def _pick_gear(plan: Plan, shapes: Mapping[str, Shape]) -> Plan:
     gears = [gear for _, gear in plan.gears]
     matches = [gear for gear in gears if all(gear.graph.inputs[name].shape == shape for name, shape in shapes.items())]
     if not matches:
-        choices = "; ".join(", ".join(shape_text(gear.graph.inputs[name].shape) for name in shapes) for gear in gears)
-        given = ", ".join(f"{name}: {shape_text(shape)}" for name, shape in shapes.items())
+        choices = "; ".join(", ".join(_shape_text(gear.graph.inputs[name].shape) for name in shapes) for gear in gears)
+        given = ", ".join(f"{name}: {_shape_text(shape)}" for name, shape in shapes.items())
         raise ShapeError(f"No gear matches {given}, and inputs are never padded. The gears are: {choices}.")
     return max(matches, key=input_elements)
 
@@ -59,13 +59,13 @@ def _sizes(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, int]:
                 bounds(dim)[0] <= size <= bounds(dim)[1] for dim, size in zip(declared, shape)
             )
             remedy = (
-                f"Its sizes are tied to others, which make it {shape_text(bind(declared, sizes))}."
+                f"Its sizes are tied to others, which make it {_shape_text(bind(declared, sizes))}."
                 if tied
                 else "Compile it for this shape, or for a range that holds it."
             )
             raise ShapeError(
-                f"The input '{name}' has the shape {shape_text(shape)}, "
-                f"but the plan was compiled for {shape_text(declared)}. {remedy}"
+                f"The input '{name}' has the shape {_shape_text(shape)}, "
+                f"but the plan was compiled for {_shape_text(declared)}. {remedy}"
             )
     return sizes
 

@@ -5,22 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from os import PathLike, fspath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from compiler.errors import PlanError
 from compiler.ir import Graph, Node
+from compiler.kernels import Lowering
 from compiler.kernels.kernel import Subgraph
 from compiler.kernels.stages import stages_of
 from compiler.options import Log, Options
+from compiler.passes.context import layers_of
 from compiler.passes.selection import enabled_passes
 from compiler.plan.aliases import Aliases
 from compiler.plan.memory import plan_memory, require_fit, with_workspaces
 from compiler.plan.plan import CopyTask, Elided, KernelTask, Plan, RecordTask, Region, Task, WaitTask
 from compiler.plan.steps import Step, make_steps
 from compiler.plan.streams import assign_streams, place_events
-
-if TYPE_CHECKING:
-    from compiler.kernels import Lowering
 
 
 def build_plan(graph: Graph, subgraphs: Sequence[Subgraph], lowering: Lowering, options: Options, log: Log) -> Plan:
@@ -76,7 +75,7 @@ def _tasks(steps: Sequence[Step]) -> Iterator[Task]:
                 step.stream,
                 step.kernel,
                 tuple(node.name for node in step.subgraph.nodes),
-                tuple(dict.fromkeys(layer for node in step.subgraph.nodes for layer in node.layers)),
+                layers_of(step.subgraph.nodes),
                 tuple(tensor.name for tensor in step.reads),
                 tuple(tensor.name for tensor in step.writes),
                 core_limit=step.subgraph.cores,

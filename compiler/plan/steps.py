@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from compiler.ir import Graph, Node, Tensor
+from compiler.kernels import Lowering
 from compiler.kernels.kernel import Kernel, Subgraph
 from compiler.plan.aliases import Aliases
-
-if TYPE_CHECKING:
-    from compiler.kernels import Lowering
 
 
 @dataclass(slots=True, eq=False)

@@ -10,7 +10,7 @@ from compiler.plan.steps import Step
 from compiler.target import Chip
 
 MAX_STREAMS = 256
-# Rough weights that only steer the assignment. They are nominal, so that fitting a chip never changes a plan.
+# Rough weights that only steer the assignment. They are nominal, so that fitting a chip never changes a stream.
 _START_US = 2.0
 _AICPU_START_US = 50.0
 _EVENT_US = 1.0

@@ -5,6 +5,8 @@ import math
 from compiler.ir import DType, Node
 from compiler.ops import OPS, Family
 
+CUBE_FAMILIES = (Family.MATMUL, Family.CONV, Family.ATTENTION)
+
 
 def is_transposed_conv(node: Node) -> bool:
     return "output_padding" in node.attributes

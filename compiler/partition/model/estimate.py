@@ -45,7 +45,3 @@ class CostModel:
         operands = 1 + max((part.operand for transfer in transfers for part in transfer.parts), default=0)
         phase = Phase(engine, tuple(buffers), (Blocks(cores, body),))
         return formula.phase_us(self.coefficients, phase_features(phase, Traffic([miss_share] * operands), self.chip))
-
-    def task_overhead_us(self, uses_cube: bool = False) -> float:
-        """What it costs to start a task of one block, the gap before it included."""
-        return self.coefficients.gap_us + self.launch_us(1, uses_cube)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from compiler.ir import Graph, Tensor
 from compiler.kernels.program import TileProgram
-from compiler.ops import OPS, Family, Trait
+from compiler.kernels.sharing import memory_of
 from compiler.partition.model.features import Traffic, moved_bytes
 from compiler.target import Chip
 
@@ -48,13 +48,6 @@ def traffic_of(program: TileProgram, residency: Residency, chip: Chip) -> Traffi
     written = residency.write_back_bytes if missed + stored else 0.0
     turnaround = min(missed, written) / (missed + written or 1)
     return Traffic(shares, written / (missed + stored or 1), bursts_per_byte, turnaround)
-
-
-def memory_of(tensor: Tensor) -> Tensor:
-    """The tensor whose bytes it has, through views and writes in place."""
-    while (node := tensor.producer) and (OPS[node.op].family is Family.VIEW or Trait.MUTATES in OPS[node.op].traits):
-        tensor = node.input(0)
-    return tensor
 
 
 def residencies(graph: Graph, steps: Sequence[Step], chip: Chip, reused_bytes: int | None = None) -> list[Residency]:

@@ -1,0 +1,120 @@
+"""The fixed templates: the family of a subgraph's main node picks the emitter that writes its tile program."""
+
+from dataclasses import replace
+from typing import cast
+
+from compiler.ir import Node, ceil_div
+from compiler.kernels import aicpu, movement, sort, vector
+from compiler.kernels.cube import product
+from compiler.kernels.cube.attention import AttentionEmitter
+from compiler.kernels.cube.emitter import ProductEmitter
+from compiler.kernels.cube.shapes import CUBE_FAMILIES, cube_dtype, useful_macs
+from compiler.kernels.emit import Operands
+from compiler.kernels.fusion import PRODUCT_FAMILIES, main_node
+from compiler.kernels.kernel import Kernel, Subgraph
+from compiler.kernels.program import Access, Blocks, Compute, Engine, Phase, Pipe, TileProgram
+from compiler.kernels.streaming import Pipeline, Stream
+from compiler.kernels.vector_work import VectorWork
+from compiler.ops import OPS, Family
+from compiler.target import Chip
+
+_FAMILY_NAMES = {
+    Family.MATMUL: "matmul",
+    Family.CONV: "conv",
+    Family.ATTENTION: "attention",
+    Family.ELEMENTWISE: "elementwise",
+    Family.POOL: "pooling",
+    Family.REDUCE: "reduction",
+    Family.NORM: "reduction",
+    Family.TRANSPOSE: "layout",
+    Family.TRANSDATA: "layout",
+    Family.COPY: "layout",
+    Family.GATHER: "gather",
+    Family.SCATTER: "gather",
+    Family.SORT: "topk",
+}
+
+
+def engine_of(node: Node, chip: Chip) -> Engine:
+    """The engine that would run this node alone."""
+    family = OPS[node.op].family
+    if aicpu.aicpu_reason(node, chip):
+        return Engine.AI_CPU
+    if family in PRODUCT_FAMILIES or not chip.cores.split:
+        return Engine.AI_CORE
+    return Engine.MIX if family is Family.ATTENTION else Engine.AI_VECTOR_CORE
+
+
+def cann_type(node: Node) -> str:
+    if node.op == "MatMul" and len(node.input(1).shape) > 2:
+        return "BatchMatMulV2"
+    return OPS[node.op].cann_type or node.op
+
+
+def from_template(subgraph: Subgraph, chip: Chip) -> Kernel:
+    """For static shapes. Raises `ChipError` if no tile fits."""
+    main, operands = main_node(subgraph), Operands(subgraph)
+    if own := OPS[main.op].lower:
+        return cast(Kernel, own(subgraph, chip))
+    phase, tiling = _emit(main, operands, chip)
+    on_cube = phase.engine is not Engine.AI_CPU and OPS[main.op].family in CUBE_FAMILIES
+    dtype = cube_dtype(main) if on_cube else (main.operands or main.outputs)[0].dtype
+    return Kernel(
+        type=cann_type(main),
+        ops=tuple(cann_type(node) for node in subgraph.nodes),
+        family="aicpu" if phase.engine is Engine.AI_CPU else _FAMILY_NAMES.get(OPS[main.op].family, "layout"),
+        dtype=dtype.value,
+        program=TileProgram((phase,), operands.accesses),
+        tiling=tiling,
+        macs=useful_macs(main) if on_cube else 0,
+        cube_macs_per_step=256 * chip.depth(dtype, main.attributes.get("hf32", False)) if on_cube else 0,
+        workspace_bytes=operands.workspace_bytes,
+    )
+
+
+def _emit(main: Node, operands: Operands, chip: Chip) -> tuple[Phase, str]:
+    subgraph, family = operands.subgraph, OPS[main.op].family
+    if aicpu.aicpu_reason(main, chip):
+        return aicpu.emit(main, operands), ""
+    cubes, vectors = most_cores(subgraph, chip)
+    if any(not x.elements for x in (*main.operands[: 1 if family is not Family.COPY else 0], *main.outputs[:1])):
+        return _fill(operands, chip, vectors), "empty"
+    if family in PRODUCT_FAMILIES:
+        shape = product.of_conv(main, chip) if family is Family.CONV else product.of_matmul(main, chip)
+        shape = _with_pool_halo(shape, main, subgraph, cubes)
+        emitter = ProductEmitter(main, [n for n in subgraph.nodes if n is not main], shape, operands, chip, cubes)
+        return emitter.emit(), str(emitter.tiling)
+    if family is Family.ATTENTION and all(x.elements for x in main.operands):
+        attention = AttentionEmitter(main, operands, chip, cubes)
+        return attention.emit(), str(attention)
+    if family in movement.PIPELINES:
+        return movement.PIPELINES[family](main, operands, chip).emit(chip, vectors)
+    pipeline = sort.pipeline(main, operands, chip) if family is Family.SORT else vector.pipeline(operands, chip)
+    return pipeline.emit(chip, vectors)
+
+
+def most_cores(subgraph: Subgraph, chip: Chip) -> tuple[int, int]:
+    """The cube cores and the vector cores that it may take."""
+    limits = [node.core_limit for node in subgraph.nodes if node.core_limit]
+    cubes = min(chip.cores.cube, subgraph.cores or chip.cores.cube, *(cube for cube, _ in limits))
+    return cubes, min(chip.vector_cores, subgraph.cores or chip.vector_cores, *(vector for _, vector in limits))
+
+
+def _with_pool_halo(shape: product.Product, conv: Node, subgraph: Subgraph, cores: int) -> product.Product:
+    """Where two cores' shares of an image meet, both convolve the rows that a pool's windows overlap."""
+    for pool in (node for node in subgraph.nodes if OPS[node.op].family is Family.POOL):
+        overlap = pool.attributes["kernel"][0] - (pool.attributes["strides"] or (1,))[0]
+        seams = min(ceil_div(cores, shape.batch), pool.outputs[0].shape[2]) - 1
+        shape = replace(shape, m=shape.m + max(0, overlap) * seams * shape.m // conv.outputs[0].shape[2])
+    return shape
+
+
+def _fill(operands: Operands, chip: Chip, cores: int) -> Phase:
+    """An op over no elements reads nothing, and writes its identity into whatever outputs it has."""
+    for x in operands.subgraph.inputs:
+        operands.touch(x, Access())
+    work = VectorWork(chip.core.vector_bytes_per_cycle)
+    if stores := [Stream(operands[y], y.nbytes) for y in operands.subgraph.outputs if y.nbytes]:
+        return Pipeline(sum(stream.nbytes for stream in stores), (), stores, work).emit(chip, cores)[0]
+    engine = Engine.AI_VECTOR_CORE if chip.cores.split else Engine.AI_CORE
+    return Phase(engine, (), (Blocks(1, (Compute(Pipe.SCALAR, work.scalar(1)),)),))
