@@ -23,7 +23,10 @@ def _confusion(attributes: Attributes, x: Array) -> Array:
 
 def _causal_mask(attributes: Attributes) -> Array:
     queries, keys = attributes["shape"]
-    return np.tile(np.where(np.tri(queries, keys, keys - queries, dtype=bool), 0, -np.inf), (attributes["repeats"], 1))
+    visible = np.tri(queries, keys, keys - queries, dtype=bool)
+    if window := attributes.get("window"):  # saved plans may lack it
+        visible &= ~np.tri(queries, keys, keys - queries - window, dtype=bool)
+    return np.tile(np.where(visible, 0, -np.inf), (attributes["repeats"], 1))
 
 
 # A layout conversion that also reshapes to `shape`, permutes whole rows by `perm` and reshapes to `result_shape`.

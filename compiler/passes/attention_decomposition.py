@@ -46,8 +46,9 @@ def _decompose(context: Context, node: Node) -> None:
     rows = heads // key_heads * queries
     scores = add("MatMul", reshaped(q, batch, key_heads, rows, size), k, transpose_b=True)
     scores = add("Mul", scores, number(size**-0.5 if attributes["scale"] is None else attributes["scale"]))
-    if attributes["causal"] and queries != 1:
-        sizes = {"shape": (queries, keys), "repeats": heads // key_heads, "dtype": dtype}
+    window = attributes["window"] if attributes["window"] < int(keys) else 0
+    if attributes["causal"] and (queries != 1 or window):
+        sizes = {"shape": (queries, keys), "repeats": heads // key_heads, "dtype": dtype, "window": window}
         if (key := ("causal_mask", *sizes.values())) not in context.memo:
             context.memo[key] = graph.add_constant("causal_mask", derive("CausalMask", [], sizes)[0])
         scores = add("Add", scores, context.memo[key])

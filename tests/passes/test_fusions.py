@@ -179,6 +179,14 @@ def test_an_attention_node_is_decomposed_without_repeating_keys(layout, queries,
     assert [counts(plan)[op] for op in ("Attention", "MatMul", "Softmax", "Expand")] == [0, 2, 1, 0]
 
 
+@pytest.mark.parametrize(("queries", "window"), [(1, 2), (3, 2), (5, 1), (5, 9)])
+def test_decomposed_attention_keeps_its_window(queries, window):
+    b = Builder()
+    q, k, v = (b.input(name, (1, 2, queries if name == "q" else 5, 8), "fp32") for name in "qkv")
+    b.output(b.op("Attention", q, k, v, causal=True, window=window), b.op("Attention", q, k, v, causal=True))
+    checked_plan(b, COUPLED_FP32)
+
+
 def test_a_transpose_becomes_a_matmul_flag():
     b, x = start(4, 6)
     b.output(b.op("Transpose", x, perm=(1, 0)) @ b.op("Transpose", b.input("y", (5, 4), "fp32"), perm=(1, 0)))
