@@ -22,6 +22,9 @@ from compiler.target import Chip
 def compile_graph(graph: Graph, chip: Chip, options: Options | None = None) -> Plan:
     """A checked plan; the graph is left as it was. With gears, it is the largest gear's plan and lists them all."""
     options = options or Options()
+    for name in options.reusable_inputs:
+        if name not in graph.inputs:
+            raise OptionError(f"The model has no input '{name}' to reuse.{suggestion(name, graph.inputs)}")
     lowering = Lowering(chip)
     if not options.gears:
         return _compile(graph.copy(), lowering, options)

@@ -167,3 +167,8 @@ def test_bad_input_exits_2_with_its_cause_and_writes_nothing(cli, net, tmp_path,
 def test_an_error_is_a_json_document_too(cli):
     ended = cli("run", "gemm", "--soc", "nothing", "--json")
     assert (ended.status, ended.json["error_type"]) == (2, "ChipError") and ended.json["error"] in ended.err
+
+
+def test_a_misspelt_reusable_input_is_refused(cli):
+    done = cli("compile", "resnet18", "--reusable-input", "imag")
+    assert done.status == 2 and "Did you mean 'image'" in done.err
