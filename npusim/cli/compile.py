@@ -24,7 +24,6 @@ def command(
 ) -> None:
     """Compile MODEL to a plan, which `npusim run PLAN` simulates. Without -o, the plan is only described."""
     from compiler.plan.file import save_plan
-
     from npusim.api import compile
     from npusim.runs.memory import region_sizes
 
