@@ -10,7 +10,6 @@ from compiler.kernels.stages import Refusal
 from compiler.kernels.staging import require_memory
 from compiler.partition.cuts import Cuts
 from compiler.partition.flow import Lane, Launch, Stage
-from compiler.partition.model.residency import capacity_bytes
 from compiler.partition.model.schedule import Demand, cores_held
 from compiler.partition.pricing import Menu, core_limits
 from compiler.partition.siblings import Siblings
@@ -130,7 +129,7 @@ class Launches:
     def _spill_us(self, menus: Sequence[Menu]) -> float:
         """A kernel holds all its stages' tensors until it ends, so one that crowds L2 may send them to DRAM."""
         chip = self.flow.chip
-        crowding = min(1.0, max(0.0, sum(menu.footprint_bytes for menu in menus) / capacity_bytes(chip) - 0.5))
+        crowding = min(1.0, max(0.0, sum(menu.footprint_bytes for menu in menus) / chip.l2_capacity_bytes - 0.5))
         return crowding * sum(menu.activation_bytes for menu in menus) / (1000 * chip.dram.bandwidth_gb_s)
 
     def _sound(self, start: int, end: int) -> list[tuple[int, int]]:

@@ -9,7 +9,6 @@ from compiler.kernels.program import Engine
 from compiler.kernels.staging import blocks_needed
 from compiler.partition.flow import Lane, Nodes, Stage
 from compiler.partition.model import features, formula
-from compiler.partition.model.residency import capacity_bytes
 from compiler.partition.pricing import DOUBT, Menu, Price, Pricer
 
 MOST_LANES = 4
@@ -79,7 +78,7 @@ class Siblings:
 
     def _crowds(self, menus: Sequence[Menu]) -> bool:
         """Branches that advance together hold more of L2 than one after the other, which no stage's price shows."""
-        return sum(menu.activation_bytes for menu in menus) > _SHARE_OF_L2 * capacity_bytes(self.flow.chip)
+        return sum(menu.activation_bytes for menu in menus) > _SHARE_OF_L2 * self.flow.chip.l2_capacity_bytes
 
     def _divide(self, menus: tuple[Menu, ...]) -> Division | None:
         """Cores go by each group's work, which is its time on its present share, times that share."""

@@ -16,6 +16,9 @@ Rate = Annotated[float, Meta(ge=1e-6, le=1e12)]
 Cost = Annotated[float, Meta(ge=0, le=1e12)]
 Share = Annotated[float, Meta(ge=1e-3, le=2)]
 
+L2_SOFT_EDGE = 0.15
+"""A set-associative cache starts to lose lines this far below its capacity, and keeps some this far above."""
+
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True, cache_hash=True):
     pass
@@ -191,6 +194,14 @@ class Chip(Section, frozen=True):
     def vectors_per_cube(self) -> int:
         """The Vector units that work beside each Cube in a mixed kernel."""
         return max(1, self.cores.vector // self.cores.cube) if self.cores.split else 1
+
+    @property
+    def l2_capacity_bytes(self) -> float:
+        return self.l2.size_bytes * self.timing.l2_usable_share
+
+    def l2_surviving_share(self, distance_bytes: float) -> float:
+        """The share of some data that is still in L2 after this many distinct bytes, its own included, were touched."""
+        return min(1.0, max(0.0, 0.5 + (1 - distance_bytes / self.l2_capacity_bytes) / (2 * L2_SOFT_EDGE)))
 
     def depth(self, dtype: DType, hf32: bool = False) -> int:
         """The Cube's K per cycle for this dtype, or 0."""

@@ -10,8 +10,6 @@ from compiler.kernels.program import Access
 from compiler.target import Chip
 from npusim.device.jobs import Span
 
-SOFT_EDGE = 0.15
-"""A set-associative cache starts to lose lines this far below its capacity, and keeps some this far above."""
 MOST_SLICES = 16
 SHARE_STEPS = 64
 """Shares are rounded to this many steps, so that a kernel met again in nearly the same state counts as the same."""
@@ -26,15 +24,6 @@ class Residency(NamedTuple):
     """Dirty bytes that the kernel pushes out to DRAM."""
 
 
-def capacity_bytes(chip: Chip) -> float:
-    return chip.l2.size_bytes * chip.timing.l2_usable_share
-
-
-def surviving_share(distance_bytes: float, chip: Chip) -> float:
-    """The share of some data that is still in L2 after this many distinct bytes, its own included, were touched."""
-    return min(1.0, max(0.0, 0.5 + (1 - distance_bytes / capacity_bytes(chip)) / (2 * SOFT_EDGE)))
-
-
 class _Range(NamedTuple):
     end: int
     stamp: int
@@ -43,7 +32,7 @@ class _Range(NamedTuple):
 
 class L2Cache:
     def __init__(self, chip: Chip) -> None:
-        self.capacity = max(1, int(capacity_bytes(chip)))
+        self.capacity = max(1, int(chip.l2_capacity_bytes))
         self._starts: list[int] = []
         self._ranges: dict[int, _Range] = {}
         self._by_age: list[tuple[int, int]] = []  # (stamp, start); entries of ranges since replaced are skipped

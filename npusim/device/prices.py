@@ -25,7 +25,7 @@ from compiler.kernels.program import (
 )
 from compiler.target import Chip
 from npusim.device.fabric import DRAM, L2, Usage
-from npusim.device.l2 import Residency, surviving_share
+from npusim.device.l2 import Residency
 
 PIPES = tuple(Pipe)
 SECTOR_BYTES = 32
@@ -136,7 +136,7 @@ class Traffic(NamedTuple):
         shares, missed = [], 0.0
         for operand, (access, hits) in enumerate(zip(program.accesses, residency.hit_shares)):
             misses = access.read_bytes * (1 - hits)
-            misses += sum(nbytes * (1 - surviving_share(distance, chip)) for nbytes, distance in access.rereads)
+            misses += sum(nbytes * (1 - chip.l2_surviving_share(distance)) for nbytes, distance in access.rereads)
             shares.append(min(1.0, misses / loaded[operand]) if loaded[operand] else 0.0)
             missed += shares[-1] * loaded[operand]
         allocated = missed + stored.total()

@@ -11,8 +11,6 @@ from compiler.kernels.sharing import memory_of
 from compiler.partition.model.features import Traffic, moved_bytes
 from compiler.target import Chip
 
-SOFT_EDGE = 0.15
-"""Hits fade out between this far below the capacity and this far above."""
 _STEPS = 32
 _SLACK = 1.25
 """Activations spread over this many times the bytes that are alive, as freed blocks do not fit new ones exactly."""
@@ -29,13 +27,8 @@ class Residency(NamedTuple):
     write_back_bytes: float = 0.0
 
 
-def capacity_bytes(chip: Chip) -> float:
-    return chip.l2.size_bytes * chip.timing.l2_usable_share
-
-
 def lost_share(distance_bytes: float, chip: Chip) -> float:
-    share = 0.5 + (distance_bytes / capacity_bytes(chip) - 1) / (2 * SOFT_EDGE)
-    return 0.0 if share <= 0 else 1.0 if share >= 1 else round(share * _STEPS) / _STEPS
+    return round((1 - chip.l2_surviving_share(distance_bytes)) * _STEPS) / _STEPS
 
 
 def traffic_of(program: TileProgram, residency: Residency, chip: Chip) -> Traffic:
@@ -78,7 +71,7 @@ def residencies(graph: Graph, steps: Sequence[Step], chip: Chip, reused_bytes: i
         misses.append(tuple(shares))
         dirty.append(evicted)
         entering.append(evicted + sum(read * share for (_, read, _), share in zip(step, shares)))
-    return list(map(Residency, misses, _written_back(entering, dirty, capacity_bytes(chip))))
+    return list(map(Residency, misses, _written_back(entering, dirty, chip.l2_capacity_bytes)))
 
 
 class _Ruler:

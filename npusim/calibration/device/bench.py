@@ -8,7 +8,7 @@ from compiler.kernels import Kernel, Lowering, Subgraph
 from compiler.kernels.program import Access, Pipe, TileProgram
 from compiler.target import Chip
 from npusim.device.jobs import Span
-from npusim.device.l2 import L2Cache, Residency, capacity_bytes, surviving_share
+from npusim.device.l2 import L2Cache, Residency
 from npusim.device.rehearsal import rehearse
 
 Launch = tuple[TileProgram, Residency]
@@ -52,13 +52,15 @@ def launches(subgraphs: Sequence[Subgraph], kernels: Sequence[Kernel], cache: st
     footprint = sum(map(_bytes, touched.values()))
     copies = int(cache.partition(":")[2] or 1)
     weights = sum(_bytes(access) for x, access in touched.items() if x.constant)
-    kept = surviving_share(footprint, chip)
+    kept = chip.l2_surviving_share(footprint)
     if cache:  # a loop: all comes round again after one footprint, and each copy of the weights after all of them
-        weights_kept = surviving_share(copies * weights + footprint - weights, chip)
+        weights_kept = chip.l2_surviving_share(copies * weights + footprint - weights)
         inputs_kept = outputs_kept = kept
     else:  # a producer may have left the inputs in L2, or a part of them, and the outputs reuse dirty lines
         weights_kept = 0.0
-        partly = chip.timing.in_model_partial_share * max(0.0, min(1.0, capacity_bytes(chip) / (footprint or 1)) - kept)
+        partly = chip.timing.in_model_partial_share * max(
+            0.0, min(1.0, chip.l2_capacity_bytes / (footprint or 1)) - kept
+        )
         inputs_kept, outputs_kept = kept * chip.timing.in_model_hit_share + partly, kept + partly
     result = []
     for subgraph, program in pairs:
