@@ -14,6 +14,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+_SECTOR_BYTES = 32
+_LINE_BYTES = 128
+
 
 class Engine(StrEnum):
     AI_CORE = "AI_CORE"  # a cube core, or a coupled core
@@ -96,6 +99,17 @@ class Part(Data, frozen=True):
     burst_bytes: int
     aligned: bool = True
     """Every burst starts on a 32-byte boundary."""
+
+    @property
+    def moved_bytes(self) -> float:
+        """Its bursts, each rounded up to whole sectors, with one more where they start inside one."""
+        sectors = -(-self.burst_bytes // _SECTOR_BYTES) + (not self.aligned)
+        return self.nbytes * sectors * _SECTOR_BYTES / max(1, self.burst_bytes)
+
+    @property
+    def dram_bursts(self) -> float:
+        """Bursts shorter than a line share it with their neighbours; an unaligned one counts twice."""
+        return self.nbytes / max(self.burst_bytes, _LINE_BYTES) * (1 if self.aligned else 2)
 
 
 class Transfer(Data, frozen=True, tag=True):

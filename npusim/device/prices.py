@@ -15,7 +15,6 @@ from compiler.kernels.program import (
     Instruction,
     Loop,
     Memory,
-    Part,
     Phase,
     Pipe,
     TileProgram,
@@ -28,9 +27,6 @@ from npusim.device.fabric import DRAM, L2, Usage
 from npusim.device.l2 import Residency
 
 PIPES = tuple(Pipe)
-SECTOR_BYTES = 32
-"""A burst moves whole sectors."""
-LINE_BYTES = 128
 
 
 @lru_cache(maxsize=64)
@@ -97,24 +93,16 @@ def loads_l1(transfer: Transfer, phase: Phase) -> bool:
     return any(buffer.memory is Memory.L1 and buffer.name in targets for buffer in phase.buffers)
 
 
-def moved_bytes(part: Part) -> float:
-    """Its bursts, each rounded up to whole sectors, with one more where they start inside one."""
-    if part.aligned and part.burst_bytes % SECTOR_BYTES == 0:
-        return part.nbytes
-    sectors = -(-part.burst_bytes // SECTOR_BYTES) + (not part.aligned)
-    return part.nbytes / part.burst_bytes * sectors * SECTOR_BYTES
-
-
 @lru_cache(maxsize=4096)
 def bursts_per_byte(program: TileProgram) -> float:
-    """Over its operands; the workspace stays in L2. Bursts shorter than a line share it with their neighbours."""
+    """Over its operands; the workspace stays in L2."""
     bursts = nbytes = 0.0
     for blocks in (blocks for phase in program.phases for blocks in phase.blocks):
         for instruction, times in instructions(blocks.body, blocks.count):
             for part in instruction.parts if isinstance(instruction, Transfer) else ():
                 if part.nbytes and part.operand < len(program.accesses) - 1:
                     nbytes += times * part.nbytes
-                    bursts += times * part.nbytes / max(part.burst_bytes, LINE_BYTES) * (1 if part.aligned else 2)
+                    bursts += times * part.dram_bursts
     return bursts / nbytes if nbytes else 0.0
 
 
@@ -231,7 +219,7 @@ class Pricer:
         moved = missed = cycles = 0.0
         for part in transfer.parts:
             step.nbytes += part.nbytes
-            moved += moved_bytes(part)
+            moved += part.moved_bytes
             missed += 0 if stores else part.nbytes * self.traffic.miss_shares[part.operand]
             burst_cycles = timing.burst_cycles + (0 if part.aligned else timing.unaligned_burst_cycles)
             cycles += timing.transfer_issue_cycles + part.nbytes / part.burst_bytes * burst_cycles

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from compiler.kernels.emit import BLOCK_BYTES
 from compiler.kernels.program import (
     STORE_PIPES,
     VECTOR_PIPES,
@@ -52,7 +51,6 @@ UNITS = {
     Unit.CROSS_CORE_FLAG: "flags",
     Unit.AICPU_OPERATION: "aicpu",
 }
-_LINE_BYTES = 128
 _OF_A_PORT = ("l1", "ub", "out", "bursts", "unaligned", "issues", "missed", "miss_share", "trips")
 NAMES = (
     *dict.fromkeys(UNITS.values()),
@@ -126,7 +124,7 @@ def moved_bytes(program: TileProgram, chip: Chip) -> tuple[Counter[int], float, 
             for part in instruction.parts if isinstance(instruction, Transfer) else ():
                 if part.operand < len(program.accesses) - 1:
                     nbytes += times * part.nbytes
-                    bursts += times * (2 - part.aligned) * part.nbytes / max(part.burst_bytes, _LINE_BYTES)
+                    bursts += times * part.dram_bursts
     return loaded, stored, bursts / (nbytes or 1)
 
 
@@ -196,7 +194,7 @@ def _add_transfer(
     moved = bursts = unaligned = 0.0
     for part in transfer.parts:
         count = part.nbytes / max(1, part.burst_bytes)
-        moved += count * BLOCK_BYTES * (-(-part.burst_bytes // BLOCK_BYTES) + (not part.aligned))
+        moved += part.moved_bytes
         bursts, unaligned = bursts + count, unaligned + count * (not part.aligned)
         if not stores and part.nbytes:
             static.loaded[port, part.operand] += part.nbytes * times

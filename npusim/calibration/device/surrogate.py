@@ -23,7 +23,6 @@ from npusim.device.prices import (
     bursts_per_byte,
     loads_l1,
     miss_cycles_per_byte,
-    moved_bytes,
     port_cycles_per_byte,
     unit_cycles,
 )
@@ -122,7 +121,7 @@ def _pipe_features(body: Body, phase: Phase, traffics: list[Traffic]) -> Array:
         port = _PORT + (2 if stores else 0 if loads_l1(instruction, phase) else 1)
         for part in instruction.parts:
             bursts = times * part.nbytes / part.burst_bytes
-            row[port] += times * moved_bytes(part)
+            row[port] += times * part.moved_bytes
             row[_ISSUES] += times
             row[_BURSTS] += bursts
             row[_UNALIGNED] += 0 if part.aligned else bursts
