@@ -43,15 +43,10 @@ def workload_name(model: Any) -> str | None:
 
 
 def parameters_of(model: Any) -> list[str]:
-    """The keys that `params` takes: a built-in workload's own, or for a config.json those of a language model."""
-    if name := workload_name(model):
-        return list(workloads.WORKLOADS[name].defaults)
-    path = os.path.expanduser(model) if isinstance(model, str | os.PathLike) else ""
-    if not (path.lower().endswith(".json") or os.path.isdir(path)):
+    """The keys that `params` takes for this MODEL; none for a model held as an object."""
+    if not isinstance(model, str | os.PathLike):
         return []
-    from workloads.llm.published import default_parameters
-
-    return list(default_parameters(1, "fp16"))
+    return workloads.parameters_of(workload_name(model) or os.path.expanduser(model))
 
 
 def model_name(model: Any, graph: Graph) -> str:

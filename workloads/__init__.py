@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from compiler.files import PathLike
     from compiler.ir import Graph
 
-__all__ = ["WORKLOADS", "Workload", "build", "from_config"]
+__all__ = ["WORKLOADS", "Workload", "build", "from_config", "parameters_of"]
 
 
 def build(name: str, params: Mapping[str, Any] | None = None) -> Graph:
@@ -47,3 +47,14 @@ def from_config(path: PathLike, params: Mapping[str, Any] | None = None) -> Grap
     with Builder(file.absolute().parent.name or "llm" if file.stem.lower() == "config" else file.stem) as builder:
         write_step(builder, model, **resolve(f"'{file}'", defaults, params or {}))
     return builder.graph
+
+
+def parameters_of(model: str) -> list[str]:
+    """The keys that `params` takes: a built-in workload's own, or for a config.json those of a language model."""
+    if model in WORKLOADS:
+        return list(WORKLOADS[model].defaults)
+    if not (model.lower().endswith(".json") or os.path.isdir(model)):
+        return []
+    from workloads.llm.published import default_parameters
+
+    return list(default_parameters(1, "fp16"))

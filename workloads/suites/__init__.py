@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from compiler.errors import Error, FileError, LimitError, OptionError, suggestion
 from compiler.files import PathLike, read_toml
+from workloads import parameters_of
 from workloads.catalogue import WORKLOADS
 from workloads.llm.published import default_parameters
 from workloads.parameters import resolve
@@ -61,7 +62,7 @@ def load_suite(name_or_path: PathLike) -> Suite:
             entries[entry.name] = entry
         _check_size(len(entries), where)
     for key in shared["params"].keys() - {key for entry in entries.values() for key in entry.params}:
-        known = {key for entry in entries.values() for key in _parameters_of(entry.model)}
+        known = {key for entry in entries.values() for key in parameters_of(entry.model)}
         raise OptionError(f"{where}: no workload has the parameter '{key}'.{suggestion(key, sorted(known))}")
     return Suite(str(top.get("name", "")).strip() or path.stem, tuple(entries.values()))
 
@@ -74,7 +75,7 @@ def _entries(table: Any, shared: Mapping[str, dict[str, Any]], folder: Path, whe
         raise FileError(f'{where} names no model. Add a line such as model = "resnet50".')
     model = _model(table["model"].strip(), folder, where)
     own_params, own_options = (_table(table.get(key, {}), f"{where}, {key}") for key in ("params", "options"))
-    params = {key: value for key, value in shared["params"].items() if key in _parameters_of(model)} | own_params
+    params = {key: value for key, value in shared["params"].items() if key in parameters_of(model)} | own_params
     options = {**shared["options"], **own_options}
     for key in _PATH_OPTIONS:
         if isinstance(options.get(key), str) and os.path.isfile(found := _beside(folder, options[key])):
@@ -112,12 +113,6 @@ def _model(model: str, folder: Path, where: str) -> str:
     if not Path(path).suffix and not os.path.exists(path):
         raise OptionError(f"{where}: there is no workload or file '{model}'.{suggestion(model, WORKLOADS)}")
     return path
-
-
-def _parameters_of(model: str) -> Collection[str]:
-    if model in WORKLOADS:
-        return WORKLOADS[model].defaults
-    return default_parameters(1, "fp16") if model.lower().endswith(".json") or os.path.isdir(model) else ()
 
 
 def _beside(folder: Path, path: str) -> str:
