@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ from compiler.errors import Error, FileError, LimitError, OptionError, suggestio
 from compiler.files import PathLike, read_toml
 from workloads import parameters_of
 from workloads.catalogue import WORKLOADS
-from workloads.llm.published import default_parameters
 from workloads.parameters import resolve
 
 MAX_ENTRIES = 10_000
