@@ -10,8 +10,8 @@ from statistics import geometric_mean
 from typing import Any
 
 from compiler.partition.cost import Moves
-from compiler.partition.model.file import coefficients_for
 from compiler.target import Chip, load_chip
+from compiler.timing.model.file import coefficients_for
 from npusim.calibration.partition.subjects import Subject, latency_us, simulated
 from npusim.runner import Pool, run_all
 from workloads.suites import SUITES, load_suite

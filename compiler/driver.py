@@ -9,11 +9,11 @@ from compiler.ir.dims import symbols_in
 from compiler.kernels import Lowering
 from compiler.options import Log, Options
 from compiler.partition.choice import cost_model, partition
-from compiler.partition.estimates import add_estimates
 from compiler.passes import optimise
 from compiler.plan.binding import input_elements
 from compiler.plan.build import build_plan
 from compiler.plan.checker import check_plan
+from compiler.plan.estimates import add_estimates
 from compiler.plan.plan import Plan
 from compiler.plan.sizes import bind_graph
 from compiler.target import Chip

@@ -11,7 +11,7 @@ from compiler.driver import compile_graph
 from compiler.errors import LimitError, OptionError
 from compiler.files import PathLike
 from compiler.ir import Graph
-from compiler.kernels.program import instructions
+from compiler.ir.program import instructions
 from compiler.options import Options
 from compiler.plan.binding import bind_plan
 from compiler.plan.checker import check_plan

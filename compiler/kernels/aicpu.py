@@ -1,9 +1,9 @@
 """Ops that have no AI Core kernel run as plain loops on one AICPU core."""
 
 from compiler.ir import DType, Node
+from compiler.ir.program import Blocks, Body, Buffer, Compute, Engine, Memory, Part, Phase, Pipe, Transfer, Unit
 from compiler.kernels.cube.shapes import CUBE_FAMILIES, cube_dtype, useful_macs
 from compiler.kernels.emit import Operands
-from compiler.kernels.program import Blocks, Body, Buffer, Compute, Engine, Memory, Part, Phase, Pipe, Transfer, Unit
 from compiler.ops import OPS, Family
 from compiler.target import Chip
 

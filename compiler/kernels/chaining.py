@@ -14,11 +14,7 @@ from msgspec.structs import replace
 from compiler.ir import Node, Shape, Tensor, ceil_div, round_up
 from compiler.ir.dims import symbols_in
 from compiler.ir.layout import FRACTAL
-from compiler.kernels.cube.shapes import is_transposed_conv, useful_macs
-from compiler.kernels.emit import deal, in_sequence
-from compiler.kernels.fusion import PRODUCT_FAMILIES, is_positionwise
-from compiler.kernels.kernel import Kernel, Subgraph
-from compiler.kernels.program import (
+from compiler.ir.program import (
     Access,
     Body,
     Buffer,
@@ -32,6 +28,10 @@ from compiler.kernels.program import (
     Transfer,
     Unit,
 )
+from compiler.kernels.cube.shapes import is_transposed_conv, useful_macs
+from compiler.kernels.emit import deal, in_sequence
+from compiler.kernels.fusion import PRODUCT_FAMILIES, is_positionwise
+from compiler.kernels.kernel import Kernel, Subgraph
 from compiler.kernels.splicing import Splicer, merged_kernel, only_phase, operands_of, overlaid, renumbered, rewritten
 from compiler.kernels.stages import Refusal, part_of
 from compiler.ops import OPS, Family

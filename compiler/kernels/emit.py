@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from compiler.errors import ChipError
 from compiler.ir import Tensor
+from compiler.ir.program import Access, Blocks, Body, Loop, Statement, Unit, Work
 from compiler.kernels.kernel import Subgraph
-from compiler.kernels.program import Access, Blocks, Body, Loop, Statement, Unit, Work
 from compiler.target import Chip
 
 BLOCK_BYTES = 32

@@ -12,10 +12,7 @@ from msgspec.structs import replace
 
 from compiler.ir import Format, Node, Tensor, round_up
 from compiler.ir.layout import FRACTAL
-from compiler.kernels.emit import BLOCK_BYTES, work
-from compiler.kernels.fusion import is_positionwise
-from compiler.kernels.kernel import Kernel, Subgraph
-from compiler.kernels.program import (
+from compiler.ir.program import (
     STORE_PIPES,
     Access,
     Buffer,
@@ -29,10 +26,13 @@ from compiler.kernels.program import (
     Unit,
     instructions,
 )
-from compiler.kernels.sharing import is_view, source_of
+from compiler.kernels.emit import BLOCK_BYTES, work
+from compiler.kernels.fusion import is_positionwise
+from compiler.kernels.kernel import Kernel, Subgraph
 from compiler.kernels.splicing import Splicer, only_phase, operands_of, renumbered, rewritten, used_bytes
 from compiler.kernels.stages import Refusal, part_of
 from compiler.ops import OPS, Family
+from compiler.ops.sharing import is_view, source_of
 from compiler.target import Chip
 
 LAYOUT_FAMILIES = (Family.TRANSDATA, Family.TRANSPOSE)

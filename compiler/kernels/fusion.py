@@ -3,9 +3,9 @@
 from compiler.ir import Node
 from compiler.kernels.aicpu import aicpu_reason
 from compiler.kernels.kernel import Subgraph
-from compiler.kernels.sharing import is_view, mutates, source_of
 from compiler.kernels.vector_work import rows_of
 from compiler.ops import OPS, Family, Trait
+from compiler.ops.sharing import is_view, mutates, source_of
 from compiler.target import Chip
 
 PRODUCT_FAMILIES = (Family.MATMUL, Family.CONV)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from compiler.ir import Node, Tensor
-from compiler.kernels.program import Engine, TileProgram
+from compiler.ir.program import Engine, TileProgram
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -8,16 +8,16 @@ from msgspec import structs
 from compiler.errors import ChipError, PlanError
 from compiler.ir import Symbolic, Tensor
 from compiler.ir.dims import bind, symbols_in
+from compiler.ir.program import Engine
 from compiler.kernels.chaining import BAND_SHARE_OF_L1, chained, find_links
 from compiler.kernels.folding import LAYOUT_FAMILIES, NoRoom, find_fold, folded
 from compiler.kernels.fusion import main_node, structural_refusal, tile_refusal
 from compiler.kernels.kernel import Kernel, Subgraph
-from compiler.kernels.program import Engine
-from compiler.kernels.sharing import is_view
 from compiler.kernels.stages import Group, Refusal, Stages, part_of, stages_of
 from compiler.kernels.staging import require_memory, staged
 from compiler.kernels.templates import cann_type, engine_of, from_template, most_cores
 from compiler.ops import OPS
+from compiler.ops.sharing import is_view
 from compiler.target import Chip
 
 SCRATCH_SHARE_OF_UB = 0.3

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from compiler.ir import Format, Node, Shape, Tensor, round_up
 from compiler.ir.layout import FRACTAL
+from compiler.ir.program import Access, Unit
 from compiler.kernels.emit import BLOCK_BYTES, Operands
-from compiler.kernels.program import Access, Unit
-from compiler.kernels.sharing import mutates
 from compiler.kernels.streaming import Pipeline, Stream, runs
 from compiler.kernels.vector_work import ROUND_TRIP_OPERATIONS, SHORT_RUN_BYTES, VectorWork, stored_elements
 from compiler.ops import OPS, Family
+from compiler.ops.sharing import mutates
 from compiler.target import Chip
 
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 from compiler.ir import Node, round_up
+from compiler.ir.program import Unit
 from compiler.kernels.emit import Operands
-from compiler.kernels.program import Unit
 from compiler.kernels.streaming import Pipeline, Stream
 from compiler.kernels.vector_work import ROUND_TRIP_OPERATIONS, VectorWork, rows_of
 from compiler.target import Chip

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from compiler.ir import Tensor, round_up
+from compiler.ir.program import Access, Blocks, Body, Buffer, Instruction, Loop, Memory, Phase, Transfer
 from compiler.kernels.kernel import Kernel, Subgraph
-from compiler.kernels.program import Access, Blocks, Body, Buffer, Instruction, Loop, Memory, Phase, Transfer
-from compiler.kernels.sharing import source_of
 from compiler.kernels.stages import Refusal
+from compiler.ops.sharing import source_of
 
 WORKSPACE_ALIGNMENT_BYTES = 512
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from compiler.ir import Node, Tensor
 from compiler.kernels.kernel import Subgraph
-from compiler.kernels.sharing import is_view, mutates
+from compiler.ops.sharing import is_view, mutates
 
 
 class Group(NamedTuple):

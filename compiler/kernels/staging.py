@@ -6,11 +6,11 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from compiler.ir import ceil_div
+from compiler.ir.program import Blocks, Engine, Instruction, Phase, Pipe, TileProgram, shared_engine
 from compiler.kernels.kernel import Kernel, Subgraph
-from compiler.kernels.program import Blocks, Engine, Instruction, Phase, Pipe, TileProgram, shared_engine
-from compiler.kernels.sharing import is_view, mutates, source_of
 from compiler.kernels.splicing import Splicer, merged_kernel, only_phase, operands_of, overlaid, renumbered, rewritten
 from compiler.kernels.stages import Refusal
+from compiler.ops.sharing import is_view, mutates, source_of
 from compiler.target import Chip
 
 Lowered = tuple[Subgraph, Kernel]

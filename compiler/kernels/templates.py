@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import cast
 
 from compiler.ir import Node, ceil_div
+from compiler.ir.program import Access, Blocks, Compute, Engine, Phase, Pipe, TileProgram
 from compiler.kernels import aicpu, movement, sort, vector
 from compiler.kernels.cube import product
 from compiler.kernels.cube.attention import AttentionEmitter
@@ -12,7 +13,6 @@ from compiler.kernels.cube.shapes import CUBE_FAMILIES, cube_dtype, useful_macs
 from compiler.kernels.emit import Operands
 from compiler.kernels.fusion import PRODUCT_FAMILIES, main_node
 from compiler.kernels.kernel import Kernel, Subgraph
-from compiler.kernels.program import Access, Blocks, Compute, Engine, Phase, Pipe, TileProgram
 from compiler.kernels.streaming import Pipeline, Stream
 from compiler.kernels.vector_work import VectorWork
 from compiler.ops import OPS, Family

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from compiler.ir import DType, Format, Node, Tensor, round_up
+from compiler.ir.program import Unit, Work
 from compiler.kernels.emit import BLOCK_BYTES, work
-from compiler.kernels.program import Unit, Work
 from compiler.ops import OPS, Family, Mix
 from compiler.target import Chip
 

@@ -10,7 +10,7 @@ TILE_KERNEL = "TileKernel"
 
 def _frontend() -> Any:
     """Imported late: it builds on the other ops, and most graphs have no use for it."""
-    return import_module("compiler.frontends.tile.custom")
+    return import_module("compiler.tile.custom")
 
 
 register(

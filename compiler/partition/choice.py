@@ -5,9 +5,9 @@ from compiler.ir import Graph
 from compiler.kernels import Lowering, Subgraph
 from compiler.options import Log, Options
 from compiler.partition import rules
-from compiler.partition.model.estimate import CostModel
-from compiler.partition.model.file import coefficients_for
 from compiler.target import Chip
+from compiler.timing.model.estimate import CostModel
+from compiler.timing.model.file import coefficients_for
 
 
 def cost_model(chip: Chip, options: Options, log: Log) -> CostModel:

@@ -11,12 +11,12 @@ from compiler.partition.cuts import Cuts
 from compiler.partition.flow import Flow, Lane, Launch
 from compiler.partition.grouping import Grouping
 from compiler.partition.launches import MOST_STAGES, Launches
-from compiler.partition.model.estimate import CostModel
 from compiler.partition.pricing import DOUBT, Menu, Pricer
 from compiler.partition.siblings import Siblings
 from compiler.partition.streams import on_streams
 from compiler.passes.context import layers_of
 from compiler.passes.selection import enabled_passes
+from compiler.timing.model.estimate import CostModel
 
 STREAMS = 4
 """The most that it uses, unless the options ask for several."""

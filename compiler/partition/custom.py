@@ -11,13 +11,13 @@ from typing import Any
 
 from compiler import kernels
 from compiler.errors import PlanError, suggestion
-from compiler.kernels.sharing import is_view
 from compiler.kernels.stages import Refusal
 from compiler.kernels.staging import require_memory
+from compiler.ops.sharing import is_view
 from compiler.partition.flow import Flow, Lane, Launch, Nodes
-from compiler.partition.model.estimate import CostModel
 from compiler.partition.pricing import Pricer
 from compiler.plan.streams import MAX_STREAMS
+from compiler.timing.model.estimate import CostModel
 
 MOST_NODES = 64
 

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from compiler.errors import OptionError, suggestion
 from compiler.ir import Node
-from compiler.kernels.sharing import is_view
+from compiler.ops.sharing import is_view
 from compiler.options import Options
 from compiler.partition.flow import Flow, Nodes
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from compiler.ir import Graph, Node, Tensor
 from compiler.kernels import Lowering, Subgraph, aicpu_reason
-from compiler.kernels.sharing import is_view, memory_of, mutates
 from compiler.kernels.stages import Group, Refusal, StagedSubgraph, enclose
 from compiler.ops import OPS, Family, Trait
+from compiler.ops.sharing import is_view, memory_of, mutates
 from compiler.options import Log, Options
 from compiler.partition import rules
 from compiler.passes.context import same_scope

@@ -10,9 +10,9 @@ from compiler.kernels.stages import Refusal
 from compiler.kernels.staging import require_memory
 from compiler.partition.cuts import Cuts
 from compiler.partition.flow import Lane, Launch, Stage
-from compiler.partition.model.schedule import Demand, cores_held
 from compiler.partition.pricing import Menu, core_limits
 from compiler.partition.siblings import Siblings
+from compiler.timing.model.schedule import Demand, cores_held
 
 MOST_STAGES = 4
 """The simulator does not model instruction fetch, so a kernel is kept to what an instruction cache plausibly holds."""

@@ -8,15 +8,15 @@ from typing import NamedTuple
 from msgspec import structs
 
 from compiler.ir import Tensor
+from compiler.ir.program import Engine, TileProgram
 from compiler.kernels import Subgraph
 from compiler.kernels.lowering import signature
-from compiler.kernels.program import Engine, TileProgram
-from compiler.kernels.sharing import is_view, memory_of
 from compiler.kernels.stages import Refusal
+from compiler.ops.sharing import is_view, memory_of
 from compiler.partition.flow import Flow, Nodes
-from compiler.partition.model.estimate import CostModel
-from compiler.partition.model.features import Traffic
-from compiler.partition.model.residency import Residency, Step, lost_share, residencies, traffic_of
+from compiler.timing.model.estimate import CostModel
+from compiler.timing.model.features import Traffic
+from compiler.timing.model.residency import Residency, Step, lost_share, residencies, traffic_of
 
 DOUBT = 0.03
 """A change must be predicted to save this share of the time that it touches, as the model is not exact."""

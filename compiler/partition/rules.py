@@ -14,8 +14,8 @@ from compiler import kernels
 from compiler.ir import Graph, Node
 from compiler.kernels.fusion import PRODUCT_FAMILIES, is_positionwise
 from compiler.kernels.kernel import Subgraph
-from compiler.kernels.sharing import is_view
 from compiler.ops import OPS, Family, Trait
+from compiler.ops.sharing import is_view
 from compiler.options import Decision, Log, Options
 from compiler.passes.context import layers_of, same_scope
 from compiler.passes.selection import enabled_passes

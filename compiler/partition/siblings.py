@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from compiler.ir import ceil_div
-from compiler.kernels.program import Engine
+from compiler.ir.program import Engine
 from compiler.kernels.staging import blocks_needed
 from compiler.partition.flow import Lane, Nodes, Stage
-from compiler.partition.model import features, formula
 from compiler.partition.pricing import DOUBT, Menu, Price, Pricer
+from compiler.timing.model import features, formula
 
 MOST_LANES = 4
 LOOK_AHEAD = 32

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from compiler.ir import Node
 from compiler.partition.flow import Flow, Launch
-from compiler.partition.model.coefficients import Coefficients
-from compiler.partition.model.schedule import Demand, Placed, Schedule
+from compiler.timing.model.coefficients import Coefficients
+from compiler.timing.model.schedule import Demand, Placed, Schedule
 
 
 def on_streams(

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from compiler.ir import ND, Constant, Graph, Layout, Node, Tensor
-from compiler.ir.verifier import verify
-from compiler.kernels.sharing import is_view, mutates, source_of
 from compiler.ops import add_node
 from compiler.ops.constants import derive
+from compiler.ops.sharing import is_view, mutates, source_of
+from compiler.ops.verifier import verify
 from compiler.options import Decision, Log, Options
 from compiler.target import Chip
 

@@ -10,9 +10,9 @@ from compiler import kernels
 from compiler.ir import ND, DType, Format, Layout, Node, Tensor
 from compiler.ir.layout import FRACTAL
 from compiler.ir.printer import layout_text
-from compiler.ir.verifier import is_row_major, same_storage
-from compiler.kernels.sharing import is_view, mutates, source_of
 from compiler.ops import OPS, Family, Trait
+from compiler.ops.sharing import is_view, mutates, source_of
+from compiler.ops.verifier import is_row_major, same_storage
 from compiler.passes.aipp import MOST_IMAGE_CHANNELS
 from compiler.passes.context import Context
 from compiler.target import Chip

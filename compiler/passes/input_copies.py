@@ -4,7 +4,7 @@ d -> TensorMove -> in-place op = v;  Assign(d, v)      becomes      d -> in-plac
 """
 
 from compiler.ir import Node, Tensor
-from compiler.kernels.sharing import is_view, mutates
+from compiler.ops.sharing import is_view, mutates
 from compiler.passes.context import Context, layers_of, views_of
 
 

@@ -7,8 +7,8 @@ in the narrow dtype.
 from compiler.errors import UnsupportedError
 from compiler.ir import DType, Node, Tensor
 from compiler.kernels.cube.shapes import CUBE_FAMILIES
-from compiler.kernels.sharing import is_view, mutates
 from compiler.ops import OPS, Family, Trait, infer
+from compiler.ops.sharing import is_view, mutates
 from compiler.passes.context import Context
 
 _NARROWED_WHEN_MIXED = (*CUBE_FAMILIES, Family.POOL)

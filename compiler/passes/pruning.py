@@ -1,6 +1,6 @@
 """Dead code removal: keep what outputs, in-place ops and kept nodes reach through data and control edges."""
 
-from compiler.kernels.sharing import mutates
+from compiler.ops.sharing import mutates
 from compiler.passes.context import Context
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from compiler.errors import OptionError
 from compiler.ir import Constant, DType, Node, Tensor
-from compiler.kernels.sharing import mutates
+from compiler.ops.sharing import mutates
 from compiler.passes.context import Context, layers_of, same_scope
 from compiler.passes.patterns import Bindings, Pattern, matched_nodes, scalar_value
 

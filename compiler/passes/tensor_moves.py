@@ -1,7 +1,7 @@
 """Delete a TensorMove wherever its readers can safely use its source's memory instead, as GE does."""
 
 from compiler.ir import Node, Tensor
-from compiler.kernels.sharing import is_view, mutates, source_of
+from compiler.ops.sharing import is_view, mutates, source_of
 from compiler.passes.context import Context, views_of, writers_of
 
 

@@ -6,7 +6,7 @@ Every later pass can then move nodes freely, as long as it keeps data and contro
 from collections import defaultdict
 
 from compiler.ir import Node, Tensor
-from compiler.kernels.sharing import is_view, mutates, source_of
+from compiler.ops.sharing import is_view, mutates, source_of
 from compiler.passes.context import Context
 
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from compiler.ir import Format, Graph, Node, Symbolic, Tensor
 from compiler.kernels.kernel import Subgraph
-from compiler.kernels.sharing import is_view, mutates
 from compiler.ops import OPS, Family
+from compiler.ops.sharing import is_view, mutates
 from compiler.options import Decision, Log
 
 PIECE_ALIGNMENT_BYTES = 32

@@ -7,7 +7,7 @@ from compiler.errors import ShapeError, suggestion
 from compiler.ir import Graph, Shape, Symbolic
 from compiler.ir.dims import bind, bounds, symbols_in
 from compiler.kernels import Lowering
-from compiler.partition.estimates import estimate_again
+from compiler.plan.estimates import estimate_again
 from compiler.plan.memory import require_fit, with_workspaces
 from compiler.plan.plan import Elided, KernelTask, Plan, Region, Task
 from compiler.plan.sizes import bind_graph, learn_sizes

@@ -6,7 +6,7 @@ from itertools import islice
 from compiler.errors import PlanError
 from compiler.ir import Node
 from compiler.kernels import checks
-from compiler.kernels.sharing import is_view, mutates
+from compiler.ops.sharing import is_view, mutates
 from compiler.plan.aliases import needs_stride, whole_and_pieces, why_not_contiguous
 from compiler.plan.plan import Address, CopyTask, KernelTask, Plan, RecordTask, Region, WaitTask
 from compiler.plan.steps import state_tensors

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import cache
 
 from compiler.errors import LimitError
+from compiler.ir.program import Engine
 from compiler.kernels.kernel import Kernel
-from compiler.kernels.program import Engine
 from compiler.plan.steps import Step
 from compiler.target import Chip
 

@@ -75,8 +75,8 @@ def command(
     SUITE is one of `npusim list suites` or a suite file; without it, a built-in mix of workloads is used. An
     interrupted calibration resumes when it is run again. Exits 1 if a workload fails; the rest are still fitted.
     """
-    from compiler.partition.model.file import chip_values, write_cost_file
     from compiler.target import load_chip
+    from compiler.timing.model.file import chip_values, write_cost_file
     from npusim.calibration.partition import report
     from npusim.calibration.partition.calibrate import calibrate, default_suite
     from npusim.runner import Pool
@@ -123,7 +123,7 @@ def command(
 
 def _refuse_other_files(output: Path) -> None:
     """Before the work starts, and so that a slip never replaces a suite or a chip file."""
-    from compiler.partition.model.file import read_cost_file
+    from compiler.timing.model.file import read_cost_file
 
     if os.path.isdir(output) or not output.name:
         raise FileError(f"'{output}' is a folder. Give -o the name of a file, such as cost.toml.")

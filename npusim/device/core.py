@@ -12,9 +12,9 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 
-from compiler.kernels.program import Buffer, Pipe
+from compiler.ir.program import Buffer, Pipe
+from compiler.timing.prices import PIPES, Repeat, Step
 from npusim.device.fabric import Fabric, Flow
-from npusim.device.prices import PIPES, Repeat, Step
 
 _MAIN_LOAD_PIPE = PIPES.index(Pipe.MTE2)
 _QUEUE_TRIPS = 16

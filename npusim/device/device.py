@@ -10,14 +10,15 @@ from typing import Any
 import simpy
 
 from compiler.errors import Error, LimitError, OptionError, PlanError
-from compiler.kernels.program import Access, TileProgram, instructions
+from compiler.ir.program import Access, TileProgram, instructions
 from compiler.target import Chip
+from compiler.timing.bandwidth import D2H, DRAM, H2D, L2, Usage
+from compiler.timing.l2 import L2Cache, Residency
+from compiler.timing.prices import launch_us
 from npusim.device.execution import Fidelity, KernelRun, slowed
-from npusim.device.fabric import D2H, DRAM, H2D, L2, Fabric, Flow, Usage
+from npusim.device.fabric import Fabric, Flow
 from npusim.device.jobs import CopyJob, Job, KernelJob, RecordJob, WaitJob
-from npusim.device.l2 import L2Cache, Residency
 from npusim.device.pools import Grant, Pools, cores_needed
-from npusim.device.prices import launch_us
 from npusim.device.rehearsal import Rehearsal, rehearse
 from npusim.device.timeline import HostRecord, KernelStats, TaskRecord, Timeline
 

@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 import simpy
 
-from compiler.kernels.program import STORE_PIPES, Engine, Phase, Pipe, TileProgram, Transfer
+from compiler.ir.program import STORE_PIPES, Engine, Phase, Pipe, TileProgram, Transfer
 from compiler.target import Chip
+from compiler.timing.bandwidth import DRAM, capacities
+from compiler.timing.l2 import Residency
+from compiler.timing.prices import PIPES, Pricer, Repeat, Traffic, launch_us, setup_us
 from npusim.device.core import Core
-from npusim.device.fabric import DRAM, Fabric, capacities
-from npusim.device.l2 import Residency
-from npusim.device.prices import PIPES, Pricer, Repeat, Traffic, launch_us, setup_us
+from npusim.device.fabric import Fabric
 from npusim.device.skipping import SkippingCore
 from npusim.device.timeline import CoreActivity, InstructionSpan, KernelStats
 

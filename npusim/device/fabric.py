@@ -8,11 +8,8 @@ from functools import partial
 import simpy
 
 from compiler.target import Chip
+from compiler.timing.bandwidth import D2H, DRAM, H2D, L2, Usage, capacities
 from npusim.device.timeline import BandwidthSample
-
-L2, DRAM, H2D, D2H = range(4)
-Usage = tuple[tuple[int, float], ...]
-"""(resource, bytes that it carries for each byte of the flow)."""
 
 _SAME_MOMENT_US = 1e-9
 
@@ -25,13 +22,6 @@ class Flow:
     def __init__(self, nbytes: float, limit: float, usage: Usage, members: float, done: Callable[[], object]) -> None:
         self.remaining, self.limit, self.usage, self.members, self.done = nbytes, limit, usage, members, done
         self.rate = 0.0
-
-
-def capacities(chip: Chip) -> tuple[float, float, float, float]:
-    """Bytes per µs that each resource sustains."""
-    l2 = chip.l2.bandwidth_gb_s * chip.timing.l2_efficiency
-    dram = chip.dram.bandwidth_gb_s * chip.timing.dram_efficiency
-    return 1000 * l2, 1000 * dram, 1000 * chip.dma.pcie_gb_s, 1000 * chip.dma.pcie_gb_s
 
 
 class Fabric:

@@ -2,16 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from compiler.kernels.program import TileProgram
-
-
-class Span(NamedTuple):
-    """Bytes of device memory."""
-
-    address: int
-    nbytes: int
+from compiler.ir.program import TileProgram
+from compiler.timing.l2 import Span
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import simpy
 
-from compiler.kernels.program import Engine, TileProgram
+from compiler.ir.program import Engine, TileProgram
 from compiler.target import Chip
 from npusim.device.timeline import TaskRecord
 

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import simpy
 
-from compiler.kernels.program import TileProgram
+from compiler.ir.program import TileProgram
 from compiler.target import Chip
+from compiler.timing.l2 import Residency
 from npusim.device.execution import Fidelity, KernelRun
 from npusim.device.fabric import Fabric
-from npusim.device.l2 import Residency
 from npusim.device.timeline import KernelStats
 
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from compiler.kernels.program import Buffer
+from compiler.ir.program import Buffer
+from compiler.timing.prices import Repeat, Step
 from npusim.device.core import Core, Issued
 from npusim.device.fabric import Fabric
-from npusim.device.prices import Repeat, Step
 
 SAME_PERIOD = 0.005
 LONG_TRIP_TRANSFERS = 6

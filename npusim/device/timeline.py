@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from compiler.kernels.program import Pipe
+from compiler.ir.program import Pipe
 
 CAUSES = ("cube", "vector", "l1_feed", "l2", "dram", "pcie", "scalar", "launch", "event_wait", "imbalance", "aicpu")
 """What time can be spent on. A kernel's `bound` is one of these."""

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from compiler.ir import round_up
 from compiler.plan.plan import CopyTask, KernelTask, Plan, RecordTask, Region, Task
-from npusim.device.jobs import CopyJob, Job, KernelJob, RecordJob, Span, WaitJob
+from compiler.timing.l2 import Span
+from npusim.device.jobs import CopyJob, Job, KernelJob, RecordJob, WaitJob
 from npusim.launch.launcher import Launcher
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from compiler.ops import Array
 from compiler.options import require_choice
 from compiler.plan.binding import bind_plan
 from compiler.plan.plan import Plan
+from compiler.timing.l2 import Span
 from npusim.device import Device
-from npusim.device.jobs import Span
 from npusim.device.timeline import Timeline
 from npusim.launch.jobs import is_chosen, issue, make_job, region_bases, tensor_spans
 from npusim.launch.launcher import Launcher

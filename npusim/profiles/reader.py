@@ -11,7 +11,7 @@ from pathlib import Path
 from compiler.errors import FileError
 from compiler.files import PathLike
 from compiler.ir import Shape
-from compiler.kernels.program import Pipe
+from compiler.ir.program import Pipe
 from npusim.profiles.rows import Measurement, Operand, Profile, Row
 from npusim.profiles.table import Table, column_key, is_blank, number, read_table
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from compiler.ir import Shape
-from compiler.kernels.program import Pipe
+from compiler.ir.program import Pipe
 from npusim.profiles.table import Table
 
 

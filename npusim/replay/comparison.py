@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from compiler.kernels.program import Pipe
+from compiler.ir.program import Pipe
 from compiler.target import Chip
 from npusim.profiles import Measurement, Profile, Row
 from npusim.replay.prediction import Prediction

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from compiler.errors import Error
-from compiler.kernels.program import Pipe
+from compiler.ir.program import Pipe
 from compiler.target import Chip
 from npusim.calibration.device.bench import Bench, main_kernel
 from npusim.profiles import Row

@@ -3,9 +3,9 @@
 import math
 
 from compiler.errors import UnsupportedError
+from compiler.timing.l2 import Residency
+from compiler.timing.prices import Traffic
 from npusim.calibration.device.bench import Bench, Measured
-from npusim.device.l2 import Residency
-from npusim.device.prices import Traffic
 from npusim.device.rehearsal import rehearse
 from npusim.profiles import Row
 from npusim.replay.draft import DRAM_BYTES, HIT_SHARES

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from compiler.kernels.program import VECTOR_PIPES, Pipe
+from compiler.ir.program import VECTOR_PIPES, Pipe
 from npusim.device.timeline import KernelStats, TaskRecord, Timeline
 from npusim.runs.schema import PIPE_COLUMNS, Row
 

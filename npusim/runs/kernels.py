@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from compiler.ir import DType, Node, Tensor
+from compiler.ir.program import Compute, Engine, Unit, instructions
 from compiler.kernels.kernel import Kernel
-from compiler.kernels.program import Compute, Engine, Unit, instructions
 from compiler.ops.registry import OPS
 from compiler.plan.plan import KernelTask, Plan
 from compiler.target import Chip

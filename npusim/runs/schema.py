@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from compiler.kernels.program import Pipe
+from compiler.ir.program import Pipe
 from npusim.device.timeline import CAUSES
 
 Row = dict[str, Any]

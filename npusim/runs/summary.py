@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from compiler.kernels.program import Engine
+from compiler.ir.program import Engine
 from compiler.plan.plan import Plan
 from compiler.target import Chip
 from npusim.analysis.attribution import cube_useful_us

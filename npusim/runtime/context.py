@@ -10,8 +10,9 @@ from compiler.ir import round_up
 from compiler.plan.memory import size_text
 from compiler.plan.packing import BLOCK_ALIGNMENT_BYTES
 from compiler.target import Chip
+from compiler.timing.l2 import Span
 from npusim.device import Device
-from npusim.device.jobs import Job, RecordJob, Span, WaitJob
+from npusim.device.jobs import Job, RecordJob, WaitJob
 from npusim.device.timeline import TaskRecord
 from npusim.launch.launcher import Launcher
 from npusim.runtime.errors import ArgumentError, NullError, OutOfMemoryError

@@ -7,7 +7,8 @@ from typing import Any
 
 from compiler.plan.memory import block_bytes
 from compiler.plan.plan import Region
-from npusim.device.jobs import Job, Span
+from compiler.timing.l2 import Span
+from npusim.device.jobs import Job
 from npusim.runtime.context import Context
 from npusim.runtime.errors import ArgumentError, InternalError, NullError
 from npusim.runtime.resident import Binding, Resident, describe, raw_bytes

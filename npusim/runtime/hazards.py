@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from compiler.plan.usage import Usage, Use
-from npusim.device.jobs import Span
+from compiler.timing.l2 import Span
 from npusim.runtime.errors import DeadlockError, RaceError, StatusError, UseAfterFreeError
 
 _HOST = -1

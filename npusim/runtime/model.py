@@ -12,7 +12,8 @@ from compiler.options import require_choice
 from compiler.plan.binding import bind_plan
 from compiler.plan.plan import Plan, Region
 from compiler.plan.steps import state_tensors
-from npusim.device.jobs import CopyJob, Span
+from compiler.timing.l2 import Span
+from npusim.device.jobs import CopyJob
 from npusim.launch.jobs import issue
 from npusim.runtime.context import Context
 from npusim.runtime.errors import ArgumentError, UseAfterFreeError

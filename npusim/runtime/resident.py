@@ -10,7 +10,8 @@ from compiler.ir import DType, Tensor
 from compiler.ir.layout import ND
 from compiler.plan.plan import Address, CopyTask, KernelTask, Plan, RecordTask, Region
 from compiler.plan.sizes import depends_on_sizes
-from npusim.device.jobs import CopyJob, Job, KernelJob, RecordJob, Span, WaitJob
+from compiler.timing.l2 import Span
+from npusim.device.jobs import CopyJob, Job, KernelJob, RecordJob, WaitJob
 from npusim.launch.jobs import make_job, tensor_spans
 from npusim.runtime.context import BLOCKING_STREAM, Context
 from npusim.runtime.hazards import Touch

@@ -11,7 +11,8 @@ import numpy as np
 from compiler.errors import OptionError
 from compiler.ir import DType, Layout, Shape
 from compiler.ops import Array
-from npusim.device.jobs import CopyJob, Span
+from compiler.timing.l2 import Span
+from npusim.device.jobs import CopyJob
 from npusim.runtime.context import BLOCKING_STREAM, Context
 from npusim.runtime.errors import ArgumentError, UseAfterFreeError
 from npusim.runtime.hazards import Touch

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from compiler.errors import suggestion
-from compiler.frontends.tile.errors import KernelError
-from compiler.frontends.tile.language.arithmetic import (
+from compiler.ir import DType as _DType
+from compiler.tile.errors import KernelError
+from compiler.tile.language.arithmetic import (
     CastMode,
     SaturationMode,
     abs,
@@ -56,9 +57,9 @@ from compiler.frontends.tile.language.arithmetic import (
     where,
     zeros,
 )
-from compiler.frontends.tile.language.control import is_loop_begin, is_loop_end, loop, loop_unroll
-from compiler.frontends.tile.language.cube import ReLuType, matmul, set_cube_tile_shapes
-from compiler.frontends.tile.language.hints import (
+from compiler.tile.language.control import is_loop_begin, is_loop_end, loop, loop_unroll
+from compiler.tile.language.cube import ReLuType, matmul, set_cube_tile_shapes
+from compiler.tile.language.hints import (
     CachePolicy,
     PrecisionType,
     RunMode,
@@ -74,8 +75,8 @@ from compiler.frontends.tile.language.hints import (
     set_semantic_label,
     set_verify_options,
 )
-from compiler.frontends.tile.language.operations import Element, get_vec_tile_shapes, set_vec_tile_shapes
-from compiler.frontends.tile.language.rows import (
+from compiler.tile.language.operations import Element, get_vec_tile_shapes, set_vec_tile_shapes
+from compiler.tile.language.rows import (
     amax,
     amin,
     concat,
@@ -92,15 +93,14 @@ from compiler.frontends.tile.language.rows import (
     topk,
     transpose,
 )
-from compiler.frontends.tile.language.scalars import Scalar as SymbolicScalar
-from compiler.frontends.tile.language.scalars import ceildiv, cond, symbolic_scalar
-from compiler.frontends.tile.language.scalars import greatest as max
-from compiler.frontends.tile.language.scalars import least as min
-from compiler.frontends.tile.language.tensors import Size as _Size
-from compiler.frontends.tile.language.tensors import Tensor, TileOpFormat
-from compiler.frontends.tile.language.tensors import UnknownName as _UnknownName
-from compiler.frontends.tile.language.windows import assemble, reshape, scatter_update, unsqueeze, view
-from compiler.ir import DType as _DType
+from compiler.tile.language.scalars import Scalar as SymbolicScalar
+from compiler.tile.language.scalars import ceildiv, cond, symbolic_scalar
+from compiler.tile.language.scalars import greatest as max
+from compiler.tile.language.scalars import least as min
+from compiler.tile.language.tensors import Size as _Size
+from compiler.tile.language.tensors import Tensor, TileOpFormat
+from compiler.tile.language.tensors import UnknownName as _UnknownName
+from compiler.tile.language.windows import assemble, reshape, scatter_update, unsqueeze, view
 from npusim.tile.kernel import Kernel, jit
 from npusim.tile.tuning import Trial, Tuning, tune
 

@@ -10,11 +10,11 @@ import numpy as np
 from compiler.errors import OptionError
 from compiler.frontends.builder import Handle
 from compiler.frontends.builder.spelling import to_dtype
-from compiler.frontends.tile.language.tensors import Tensor
-from compiler.frontends.tile.tracing import Argument, annotations_of
 from compiler.ir import DType
 from compiler.ir.dims import symbols_in
 from compiler.ops import Array
+from compiler.tile.language.tensors import Tensor
+from compiler.tile.tracing import Argument, annotations_of
 from npusim.values.inputs import as_array
 
 

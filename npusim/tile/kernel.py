@@ -10,18 +10,18 @@ from typing import Any
 from compiler.driver import compile_graph
 from compiler.errors import OptionError, suggestion
 from compiler.frontends.builder import Handle
-from compiler.frontends.tile import custom
-from compiler.frontends.tile.analysis.checks import Roles
-from compiler.frontends.tile.language.tracer import Site, tracing
-from compiler.frontends.tile.statements import Trace
-from compiler.frontends.tile.tasks.schedule import task_count
-from compiler.frontends.tile.tracing import rebound_names, trace
 from compiler.ir import Attributes, Graph, Shape
 from compiler.ops import add_node
 from compiler.ops.custom import TILE_KERNEL
 from compiler.options import Decision, Options
 from compiler.plan.plan import Plan
 from compiler.target import DEFAULT_CHIP, load_chip
+from compiler.tile import custom
+from compiler.tile.analysis.checks import Roles
+from compiler.tile.language.tracer import Site, tracing
+from compiler.tile.statements import Trace
+from compiler.tile.tasks.schedule import task_count
+from compiler.tile.tracing import rebound_names, trace
 from npusim.api import simulate
 from npusim.runs.result import Result
 from npusim.settings import Simulation, checked, names_of

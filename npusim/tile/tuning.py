@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from compiler.errors import LimitError, OptionError, suggestion
-from compiler.frontends.tile.errors import KernelError
-from compiler.frontends.tile.language.tracer import Site
 from compiler.ir import Shape
+from compiler.tile.errors import KernelError
+from compiler.tile.language.tracer import Site
 from npusim.runs.result import Result
 from npusim.tile.arguments import Call
 from npusim.tile.kernel import Kernel

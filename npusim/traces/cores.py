@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from compiler.kernels.program import Pipe
+from compiler.ir.program import Pipe
 from npusim.runs.result import Result
 from npusim.runs.schema import PIPE_COLUMNS
 from npusim.traces.lanes import Lane, Lanes, nanoseconds, timed

@@ -15,7 +15,7 @@ from compiler.plan.aliases import is_view, mutates, needs_stride, whole_and_piec
 from compiler.plan.plan import CopyTask, KernelTask, Plan
 from compiler.plan.sizes import depends_on_sizes, learn_sizes
 from compiler.plan.steps import state_tensors
-from npusim.device.jobs import Span
+from compiler.timing.l2 import Span
 from npusim.values.memory import Memory
 from npusim.values.storage import pack, stored_bytes, unpack
 

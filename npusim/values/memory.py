@@ -7,7 +7,7 @@ import numpy as np
 from compiler.errors import LimitError, PlanError
 from compiler.ops import Array
 from compiler.plan.memory import size_text
-from npusim.device.jobs import Span
+from compiler.timing.l2 import Span
 
 MAX_VALUE_BYTES = 8 * 2**30
 

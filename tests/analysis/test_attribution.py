@@ -6,11 +6,12 @@ import pytest
 
 import npusim
 from compiler.target import load_chip
+from compiler.timing.l2 import Span
 from npusim import ge
 from npusim.analysis.attribution import by_cause, slowest_layers
 from npusim.analysis.path import critical_path
 from npusim.device import Device
-from npusim.device.jobs import CopyJob, KernelJob, RecordJob, Span, WaitJob
+from npusim.device.jobs import CopyJob, KernelJob, RecordJob, WaitJob
 from npusim.pipeline import run_model
 from npusim.runs.build import result_of
 from npusim.runs.schema import CAUSE_COLUMNS, PATH_COLUMNS

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from compiler.errors import LimitError
-from compiler.kernels.program import (
+from compiler.ir.program import (
     Access,
     Blocks,
     Buffer,
@@ -21,9 +21,11 @@ from compiler.kernels.program import (
 )
 from compiler.target import load_chip
 from compiler.target.chip import Timing
+from compiler.timing.bandwidth import DRAM, L2
+from compiler.timing.l2 import Span
 from npusim.device import Deadlock, Device
-from npusim.device.fabric import DRAM, L2, Flow, share
-from npusim.device.jobs import CopyJob, KernelJob, RecordJob, Span, WaitJob
+from npusim.device.fabric import Flow, share
+from npusim.device.jobs import CopyJob, KernelJob, RecordJob, WaitJob
 
 FREE = ("cube_start_us", "core_start_us", "kernel_gap_us", "dram_turnaround_share", "dram_burst_bytes", "burst_cycles")
 TIMING = replace(

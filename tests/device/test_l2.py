@@ -3,10 +3,9 @@ from collections import OrderedDict
 
 import pytest
 
-from compiler.kernels.program import Access
+from compiler.ir.program import Access
 from compiler.target import load_chip
-from npusim.device.jobs import Span
-from npusim.device.l2 import L2Cache
+from compiler.timing.l2 import L2Cache, Span
 
 
 def hit_share(l2, address, nbytes):

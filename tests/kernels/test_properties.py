@@ -4,14 +4,14 @@ import pytest
 from msgspec.structs import replace
 
 from compiler.ir import DType, Graph
+from compiler.ir.program import Blocks
 from compiler.kernels import Lowering, Subgraph
 from compiler.kernels.checks import problems
 from compiler.kernels.emit import deal
-from compiler.kernels.program import Blocks
 from compiler.ops import add_node
 from compiler.target import load_chip
-from npusim.device.l2 import Residency
-from npusim.device.prices import launch_us
+from compiler.timing.l2 import Residency
+from compiler.timing.prices import launch_us
 from npusim.device.rehearsal import rehearse
 from tests.kernels.random_kernels import CHIPS, random_subgraph
 

@@ -3,7 +3,7 @@
 import random
 
 import npusim
-from compiler.kernels.checks import totals
+from compiler.timing.totals import totals
 from npusim import ge
 
 CHIPS = ("Ascend910B2", "Ascend310P3")

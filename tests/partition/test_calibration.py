@@ -3,8 +3,8 @@ import pytest
 
 import npusim
 from compiler.kernels import Lowering
-from compiler.partition.model.estimate import CostModel
-from compiler.partition.model.file import read_cost_file
+from compiler.timing.model.estimate import CostModel
+from compiler.timing.model.file import read_cost_file
 from npusim import ge
 from npusim.calibration.partition.small_graphs import every_partition
 from npusim.calibration.partition.subjects import Subject

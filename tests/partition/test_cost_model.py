@@ -2,13 +2,13 @@ import pytest
 from msgspec.structs import asdict, replace
 
 import npusim
-from compiler.kernels.program import Buffer, Compute, Engine, Loop, Memory, Part, Pipe, Transfer, Unit
-from compiler.partition.model.coefficients import Coefficients
-from compiler.partition.model.estimate import CostModel
-from compiler.partition.model.features import UNITS
-from compiler.partition.model.file import chip_values, coefficients_for, read_cost_file, write_cost_file
+from compiler.ir.program import Buffer, Compute, Engine, Loop, Memory, Part, Pipe, Transfer, Unit
 from compiler.target import load_chip
 from compiler.target.names import preset_names
+from compiler.timing.model.coefficients import Coefficients
+from compiler.timing.model.estimate import CostModel
+from compiler.timing.model.features import UNITS
+from compiler.timing.model.file import chip_values, coefficients_for, read_cost_file, write_cost_file
 from tests.partition.graphs import mlp
 
 CHIP = load_chip("Ascend910B2")

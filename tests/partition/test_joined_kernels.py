@@ -1,8 +1,8 @@
 import pytest
 
 import npusim
-from compiler.kernels.checks import totals
-from compiler.kernels.program import Transfer, instructions
+from compiler.ir.program import Transfer, instructions
+from compiler.timing.totals import totals
 from npusim import ge
 from tests.partition.graphs import CHIPS, branches, compiled, conv_relu_pool, mlp, moved_bytes
 

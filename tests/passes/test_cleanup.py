@@ -8,8 +8,8 @@ from compiler.frontends.builder import Builder
 from compiler.ir import Constant, DType, Graph
 from compiler.ir.constant import Absent
 from compiler.ir.printer import graph_text
-from compiler.ir.verifier import verify
 from compiler.ops import OPS, add_node
+from compiler.ops.verifier import verify
 from compiler.options import Log, Options
 from compiler.passes import optimise
 from tests.passes.support import SPLIT, checked_plan, nodes, ops, refusals

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from compiler.errors import FileError
-from compiler.kernels.program import Pipe
+from compiler.ir.program import Pipe
 from npusim.profiles import Operand, read_latencies, read_profile
 from npusim.profiles.latencies import is_latency_list
 

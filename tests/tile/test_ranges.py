@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import npusim.tile as pypto
-from compiler.frontends.tile.analysis.regions import first_gap, meet, regions
+from compiler.tile.analysis.regions import first_gap, meet, regions
 
 
 def random_set(rng):

@@ -5,9 +5,9 @@ import pytest
 
 import npusim
 import npusim.tile as pypto
-from compiler.frontends.tile.analysis.unfolding import unfold
-from compiler.frontends.tile.statements import from_text
-from compiler.kernels.checks import totals
+from compiler.tile.analysis.unfolding import unfold
+from compiler.tile.statements import from_text
+from compiler.timing.totals import totals
 from npusim import ge
 from npusim.tile import examples
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npusim
-from compiler.kernels.program import Pipe
+from compiler.ir.program import Pipe
 from compiler.target import load_chip
 from npusim.device.timeline import BandwidthSample, CoreActivity, HostRecord, KernelStats, TaskRecord, Timeline
 from npusim.runs.build import result_of

@@ -6,11 +6,11 @@ Stages are a block apart, so that the Cube works on the next scores while the Ve
 import math
 
 from compiler.ir import Node, ceil_div, round_up
+from compiler.ir.program import Access, Body, Buffer, Compute, Engine, Memory, Part, Phase, Pipe, Transfer, Unit
 from compiler.kernels.cube.emitter import cube_steps
 from compiler.kernels.cube.epilogue import FLAG
 from compiler.kernels.cube.shapes import attention_sizes, visible_keys
 from compiler.kernels.emit import BLOCK_BYTES, Operands, deal, even_size, in_sequence, loop, pieces, too_small, work
-from compiler.kernels.program import Access, Body, Buffer, Compute, Engine, Memory, Part, Phase, Pipe, Transfer, Unit
 from compiler.kernels.vector_work import VectorWork
 from compiler.target import Chip
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from compiler.ir import Format, Node, ceil_div, round_up
 from compiler.ir.layout import FRACTAL
+from compiler.ir.program import Access, Body, Buffer, Compute, Memory, Part, Phase, Pipe, Transfer, Unit
 from compiler.kernels.cube.epilogue import FLAG, Epilogue
 from compiler.kernels.cube.product import Product, Side
 from compiler.kernels.cube.tiling import choose, l1_element_bytes
 from compiler.kernels.emit import Operands, deal, loop, pieces, work
-from compiler.kernels.program import Access, Body, Buffer, Compute, Memory, Part, Phase, Pipe, Transfer, Unit
 from compiler.kernels.streaming import Stream
 from compiler.kernels.vector_work import SCALAR_OPERATIONS_PER_TILE, VectorWork
 from compiler.ops import OPS, Family

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 
 from compiler.ir import Format, Node, Tensor, ceil_div, round_up
+from compiler.ir.program import Body, Buffer, Compute, Engine, Memory, Part, Pipe, Transfer, Unit
 from compiler.kernels.cube.product import Product
 from compiler.kernels.cube.tiling import ACCUMULATOR_BYTES, Tiling
 from compiler.kernels.emit import BLOCK_BYTES, Operands, loop, too_small
-from compiler.kernels.program import Body, Buffer, Compute, Engine, Memory, Part, Pipe, Transfer, Unit
 from compiler.kernels.streaming import Stream
 from compiler.kernels.vector_work import VectorWork, stored_elements
 from compiler.ops import OPS, Family, Trait

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from compiler.ir import DType, Format, Node, Tensor, ceil_div, round_up
 from compiler.ir.layout import FRACTAL, packed_groups
+from compiler.ir.program import Unit
 from compiler.kernels.cube.shapes import cube_dtype, is_transposed_conv
 from compiler.kernels.emit import BLOCK_BYTES
-from compiler.kernels.program import Unit
 from compiler.ops.windows import Window
 from compiler.target import Chip
 

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from compiler.ir import Tensor
+from compiler.ir.program import Access, Pipe, TileProgram
 from compiler.kernels import Kernel, Lowering, Subgraph
-from compiler.kernels.program import Access, Pipe, TileProgram
 from compiler.target import Chip
-from npusim.device.jobs import Span
-from npusim.device.l2 import L2Cache, Residency
+from compiler.timing.l2 import L2Cache, Residency, Span
 from npusim.device.rehearsal import rehearse
 
 Launch = tuple[TileProgram, Residency]

@@ -7,8 +7,8 @@ from functools import cache, partial
 from msgspec.structs import replace
 
 from compiler.errors import Error
+from compiler.ir.program import Pipe
 from compiler.kernels import Lowering
-from compiler.kernels.program import Pipe
 from compiler.plan.plan import Plan
 from compiler.target import Chip
 from compiler.target.chip import Timing

@@ -10,14 +10,11 @@ import numpy as np
 from msgspec.structs import replace
 from scipy import sparse
 
-from compiler.kernels.checks import totals
-from compiler.kernels.program import STORE_PIPES, Body, Engine, Phase, Transfer, Unit, instructions
+from compiler.ir.program import STORE_PIPES, Body, Engine, Phase, Transfer, Unit, instructions
 from compiler.target import Chip
 from compiler.target.chip import Timing
-from npusim.calibration.device.bench import Launch
-from npusim.calibration.device.cases import CHECKED_PIPES, Case
-from npusim.device.fabric import capacities
-from npusim.device.prices import (
+from compiler.timing.bandwidth import capacities
+from compiler.timing.prices import (
     PIPES,
     Traffic,
     bursts_per_byte,
@@ -26,6 +23,9 @@ from npusim.device.prices import (
     port_cycles_per_byte,
     unit_cycles,
 )
+from compiler.timing.totals import totals
+from npusim.calibration.device.bench import Launch
+from npusim.calibration.device.cases import CHECKED_PIPES, Case
 
 Array = np.ndarray[Any, Any]
 _UNITS = {unit: column for column, unit in enumerate(Unit)}

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from msgspec.structs import asdict
 
 from compiler.errors import OptionError
-from compiler.partition.model.coefficients import Coefficients
-from compiler.partition.model.file import chip_values, coefficients_for
 from compiler.target import Chip
+from compiler.timing.model.coefficients import Coefficients
+from compiler.timing.model.file import chip_values, coefficients_for
 from npusim.calibration.partition.fitting import Sample, fit
 from npusim.calibration.partition.sampling import aicpu_sample, sample
 from npusim.calibration.partition.trials import trial

@@ -8,9 +8,9 @@ import numpy as np
 from msgspec.structs import asdict, replace
 
 from compiler.ops import Array
-from compiler.partition.model import formula
-from compiler.partition.model.coefficients import Coefficients
-from compiler.partition.model.features import NAMES
+from compiler.timing.model import formula
+from compiler.timing.model.coefficients import Coefficients
+from compiler.timing.model.features import NAMES
 
 Sample = Mapping[str, Any]
 """What `sampling.sample` gives for one workload."""

@@ -1,8 +1,8 @@
 """Refits the shipped cost models, one for each architecture: `python -m npusim.calibration.partition.presets`."""
 
-from compiler.partition.model.file import PRESETS, write_cost_file
 from compiler.target import load_chip
 from compiler.target.names import preset, preset_names
+from compiler.timing.model.file import PRESETS, write_cost_file
 from npusim.calibration.partition.calibrate import default_suite, sample_suite
 from npusim.calibration.partition.fitting import fit
 from npusim.calibration.partition.sampling import aicpu_sample

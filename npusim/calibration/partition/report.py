@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from compiler.partition.model.features import NAMES
+from compiler.timing.model.features import NAMES
 from npusim.calibration.partition.calibrate import Studied
 from npusim.calibration.partition.fitting import Table
 from npusim.runs.parquet import parquet_bytes

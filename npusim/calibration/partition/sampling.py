@@ -8,17 +8,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from compiler.ir import DType, Graph
+from compiler.ir.program import Engine, TileProgram
 from compiler.kernels import Lowering
-from compiler.kernels.program import Engine, TileProgram
 from compiler.ops import add_node
 from compiler.partition.cost import Moves
-from compiler.partition.estimates import plan_residencies
-from compiler.partition.model import formula
-from compiler.partition.model.coefficients import Coefficients
-from compiler.partition.model.features import NAMES, phase_features
-from compiler.partition.model.residency import Residency, traffic_of
+from compiler.plan.estimates import plan_residencies
 from compiler.plan.plan import Plan
 from compiler.target import Chip
+from compiler.timing.model import formula
+from compiler.timing.model.coefficients import Coefficients
+from compiler.timing.model.features import NAMES, phase_features
+from compiler.timing.model.residency import Residency, traffic_of
 from npusim.calibration.partition.subjects import Subject, kernels_of, latency_us, simulated
 from npusim.device.timeline import TaskRecord
 

@@ -12,10 +12,10 @@ from compiler.kernels.stages import Refusal
 from compiler.kernels.staging import require_memory
 from compiler.ops import OPS, Trait
 from compiler.partition.flow import Flow, Lane, Launch, Nodes, Stage
-from compiler.partition.model.estimate import CostModel
 from compiler.partition.pricing import Pricer
 from compiler.partition.siblings import Siblings
 from compiler.plan.plan import Plan
+from compiler.timing.model.estimate import CostModel
 from npusim.calibration.partition.subjects import Subject
 
 NODES = 4

@@ -8,12 +8,12 @@ from compiler.kernels import Lowering, Subgraph
 from compiler.options import Log, Options
 from compiler.partition import cost
 from compiler.partition.flow import Flow
-from compiler.partition.model.coefficients import Coefficients
-from compiler.partition.model.estimate import CostModel
 from compiler.plan.binding import bind_plan
 from compiler.plan.build import build_plan
 from compiler.plan.plan import Plan
 from compiler.target import Chip
+from compiler.timing.model.coefficients import Coefficients
+from compiler.timing.model.estimate import CostModel
 from npusim.api import compile_with
 from npusim.device.timeline import TaskRecord
 from npusim.launch import run_plan

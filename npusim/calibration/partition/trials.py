@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
-from compiler.partition.estimates import add_estimates
-from compiler.partition.model.coefficients import Coefficients
-from compiler.partition.model.estimate import CostModel
+from compiler.plan.estimates import add_estimates
 from compiler.target import Chip
+from compiler.timing.model.coefficients import Coefficients
+from compiler.timing.model.estimate import CostModel
 from npusim.calibration.partition.small_graphs import every_partition, small_graphs
 from npusim.calibration.partition.subjects import Subject, latency_us, simulated
 

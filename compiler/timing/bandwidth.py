@@ -1,0 +1,14 @@
+"""The bandwidth that transfers share on a chip."""
+
+from compiler.target import Chip
+
+L2, DRAM, H2D, D2H = range(4)
+Usage = tuple[tuple[int, float], ...]
+"""(resource, bytes that it carries for each byte of the flow)."""
+
+
+def capacities(chip: Chip) -> tuple[float, float, float, float]:
+    """Bytes per µs that each resource sustains."""
+    l2 = chip.l2.bandwidth_gb_s * chip.timing.l2_efficiency
+    dram = chip.dram.bandwidth_gb_s * chip.timing.dram_efficiency
+    return 1000 * l2, 1000 * dram, 1000 * chip.dma.pcie_gb_s, 1000 * chip.dma.pcie_gb_s

@@ -1,0 +1,117 @@
+"""L2: a write-back LRU over address ranges, which lasts from kernel to kernel."""
+
+import heapq
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from compiler.ir.program import Access
+from compiler.target import Chip
+
+MOST_SLICES = 16
+SHARE_STEPS = 64
+"""Shares are rounded to this many steps, so that a kernel met again in nearly the same state counts as the same."""
+
+
+class Span(NamedTuple):
+    """Bytes of device memory."""
+
+    address: int
+    nbytes: int
+
+
+class Residency(NamedTuple):
+    """What L2 does for one kernel."""
+
+    hit_shares: tuple[float, ...]
+    """For each operand, the share of its first reads that hit."""
+    write_back_bytes: float
+    """Dirty bytes that the kernel pushes out to DRAM."""
+
+
+class _Range(NamedTuple):
+    end: int
+    stamp: int
+    dirty_share: float
+
+
+class L2Cache:
+    def __init__(self, chip: Chip) -> None:
+        self.capacity = max(1, int(chip.l2_capacity_bytes))
+        self._starts: list[int] = []
+        self._ranges: dict[int, _Range] = {}
+        self._by_age: list[tuple[int, int]] = []  # (stamp, start); entries of ranges since replaced are skipped
+        self._used = self._stamp = 0
+
+    def run(self, accesses: Sequence[Access], spans: Sequence[Span]) -> Residency:
+        """A kernel walks all its operands side by side, so a large one is taken in slices."""
+        touched = [
+            (index, span.address, min(nbytes, span.nbytes), writes)
+            for index, (access, span) in enumerate(zip(accesses, spans))
+            for nbytes, writes in ((access.read_bytes, False), (access.written_bytes, True))
+            if nbytes and span.nbytes
+        ]
+        footprint = sum(nbytes for _, _, nbytes, _ in touched)
+        slices = min(MOST_SLICES, math.ceil(8 * footprint / self.capacity))
+        hits, written_back = [0.0] * len(accesses), 0.0
+        for step in range(slices):
+            for index, address, nbytes, writes in touched:
+                found = self._touch(address + nbytes * step // slices, address + nbytes * (step + 1) // slices, writes)
+                hits[index] += 0 if writes else found / nbytes
+            written_back += self._evict()
+        written_back = _rounded(written_back / footprint) * footprint if footprint else 0.0
+        return Residency(tuple(map(_rounded, hits)), written_back)
+
+    def discard(self, span: Span) -> None:
+        """Forget bytes that a DMA engine has overwritten in DRAM."""
+        self._remove(span.address, span.address + span.nbytes)
+
+    def _touch(self, start: int, end: int, writes: bool) -> int:
+        if start == end:
+            return 0
+        self._stamp += 1
+        if (old := self._ranges.get(start)) and old.end == end:  # the usual hit, which need not shift `_starts`
+            self._ranges[start] = _Range(end, self._stamp, 1.0 if writes else old.dirty_share)
+            heapq.heappush(self._by_age, (self._stamp, start))
+            return end - start
+        found, dirty = self._remove(start, end)
+        self._add(start, _Range(end, self._stamp, 1.0 if writes else dirty / (end - start)))
+        return found
+
+    def _add(self, start: int, entry: _Range) -> None:
+        self._starts.insert(bisect_left(self._starts, start), start)
+        self._ranges[start] = entry
+        self._used += entry.end - start
+        heapq.heappush(self._by_age, (entry.stamp, start))
+
+    def _remove(self, start: int, end: int) -> tuple[int, float]:
+        """Returns the bytes that were present, and those that were dirty."""
+        starts, found, dirty = self._starts, 0, 0.0
+        first, last = bisect_right(starts, start), bisect_left(starts, end)
+        if first and self._ranges[starts[first - 1]].end > start:
+            first -= 1
+        overlapping = starts[first:last]
+        del starts[first:last]
+        for old_start in overlapping:
+            old = self._ranges.pop(old_start)
+            self._used -= old.end - old_start
+            overlap = min(old.end, end) - max(old_start, start)
+            found, dirty = found + overlap, dirty + overlap * old.dirty_share
+            if old_start < start:
+                self._add(old_start, _Range(start, old.stamp, old.dirty_share))
+            if old.end > end:
+                self._add(end, old)
+        return found, dirty
+
+    def _evict(self) -> float:
+        written_back = 0.0
+        while self._used > self.capacity:
+            stamp, start = heapq.heappop(self._by_age)
+            if (entry := self._ranges.get(start)) and entry.stamp == stamp:
+                written_back += self._remove(start, min(entry.end, start + self._used - self.capacity))[1]
+        return written_back
+
+
+def _rounded(share: float) -> float:
+    return round(share * SHARE_STEPS) / SHARE_STEPS

@@ -1,0 +1,67 @@
+"""When kernels of predicted lengths would start and end, given their streams, their events, the cores and DRAM."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from compiler.ir.program import Engine, TileProgram
+from compiler.target import Chip
+from compiler.timing.model.coefficients import Coefficients
+
+
+class Demand(NamedTuple):
+    time_us: float
+    dram_us: float
+    cores: tuple[int, int, int]
+    """Cube, vector and AICPU cores, held from start to end."""
+
+
+class Placed(NamedTuple):
+    stream: int
+    end_us: float
+
+
+def cores_held(programs: Iterable[TileProgram], chip: Chip) -> tuple[int, int, int]:
+    """By programs that take turns. On a coupled chip every AI Core counts as a vector core."""
+    cube = vector = aicpu = 0
+    for phase in (phase for program in programs for phase in program.phases):
+        if phase.engine is Engine.AI_CPU:
+            aicpu = max(aicpu, phase.cores)
+        elif phase.engine is Engine.AI_VECTOR_CORE or not chip.cores.split:
+            vector = max(vector, phase.cores)
+        else:
+            cube = max(cube, phase.cores)
+            vector = max(vector, phase.cores * chip.vectors_per_cube * (phase.engine is Engine.MIX))
+    return cube, vector, aicpu
+
+
+class Schedule:
+    def __init__(self, chip: Chip, coefficients: Coefficients) -> None:
+        self.coefficients = coefficients
+        self.end_us = 0.0
+        self._sizes = chip.cores.cube, chip.vector_cores, chip.cores.aicpu
+        self._latest: dict[int, tuple[float, Demand]] = {}
+        self._dram_free_us = 0.0
+
+    @property
+    def latency_us(self) -> float:
+        """From the first kernel's start, which follows a gap."""
+        return max(0.0, self.end_us - self.coefficients.gap_us)
+
+    def start_us(self, stream: int, demand: Demand, after: Sequence[Placed]) -> float:
+        start_us = free_us = self._latest[stream][0] if stream in self._latest else 0.0
+        for other in after:
+            if other.stream != stream and other.end_us > free_us:
+                start_us = max(start_us, other.end_us + self.coefficients.event_us)
+        held = demand.cores
+        for end_us, running in sorted(self._latest.values(), reverse=True):
+            held = (held[0] + running.cores[0], held[1] + running.cores[1], held[2] + running.cores[2])
+            if end_us <= start_us or any(count > size for count, size in zip(held, self._sizes)):
+                return max(start_us, end_us)
+        return start_us
+
+    def place(self, stream: int, demand: Demand, after: Sequence[Placed]) -> Placed:
+        start_us = self.start_us(stream, demand, after) + self.coefficients.gap_us
+        self._dram_free_us = max(self._dram_free_us, start_us) + demand.dram_us
+        end_us = max(start_us + demand.time_us, self._dram_free_us)
+        self._latest[stream], self.end_us = (end_us, demand), max(self.end_us, end_us)
+        return Placed(stream, end_us)
