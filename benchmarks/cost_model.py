@@ -6,9 +6,9 @@ python benchmarks/cost_model.py [CHIP...] prints the accuracy table of docs/part
 import sys
 
 from compiler.target import load_chip
+from npusim.batch import Pool
 from npusim.calibration.partition.calibrate import SMALL_GRAPHS, calibrate, default_suite
 from npusim.calibration.partition.report import merits, tables_of
-from npusim.runner import Pool
 
 CHANGES = {
     "Ascend910B2": [{}, {"dram.bandwidth_gb_s": 400}, {"cores.cube": 6, "cores.vector": 12}],

@@ -12,8 +12,8 @@ from typing import Any
 from compiler.partition.cost import Moves
 from compiler.target import Chip, load_chip
 from compiler.timing.model.file import coefficients_for
+from npusim.batch import Pool, run_all
 from npusim.calibration.partition.subjects import Subject, latency_us, simulated
-from npusim.runner import Pool, run_all
 from workloads.suites import SUITES, load_suite
 
 CAUSES = {

@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from npusim.analysis.advice import advise
     from npusim.analysis.comparison import diff
     from npusim.api import compile, simulate
-    from npusim.runs.result import Result, load_run
+    from npusim.result import Result, load_run
 
 __all__ = [
     "ChipError",
@@ -74,8 +74,8 @@ _HOMES = {
     "diff": "npusim.analysis.comparison",
     "compile": "npusim.api",
     "simulate": "npusim.api",
-    "Result": "npusim.runs.result",
-    "load_run": "npusim.runs.result",
+    "Result": "npusim.result",
+    "load_run": "npusim.result",
     "load_plan": "compiler.plan.file",
     "save_plan": "compiler.plan.file",
 }

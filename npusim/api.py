@@ -20,11 +20,10 @@ from compiler.plan.plan import Plan
 from compiler.shapes import parse_shapes
 from compiler.target import DEFAULT_CHIP, Chip, load_chip
 from npusim.encoding import plain
-from npusim.launch import run_plan
-from npusim.launch.jobs import is_chosen
+from npusim.host import run_plan
+from npusim.host.jobs import is_chosen
 from npusim.models import load_graph, model_file, model_name, workload_name
-from npusim.runs.build import result_of
-from npusim.runs.result import Result
+from npusim.result import Result, result_of
 from npusim.settings import GEAR_FLAGS, MODEL_SETTINGS, Simulation, checked, names_of
 
 MAX_DETAIL_INSTRUCTIONS = 300_000

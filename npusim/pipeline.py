@@ -11,9 +11,9 @@ from compiler.options import Options
 from compiler.plan.plan import Plan
 from compiler.target import Chip
 from npusim.api import compile_with, simulate
+from npusim.host.values.arrays import read_npz
 from npusim.models import load_graph, workload_name
-from npusim.runs.arrays import read_npz
-from npusim.runs.result import Result
+from npusim.result import Result
 from npusim.settings import MODEL_SETTINGS, Simulation, checked, names_of
 
 RUN_SETTINGS = (*names_of(Simulation), "values", "inputs", "run_shapes")

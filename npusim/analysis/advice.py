@@ -10,8 +10,8 @@ from compiler.ir import Graph
 from npusim.analysis.trials import Trial, listed, trials_for
 from npusim.models import load_graph, model_file, workload_name
 from npusim.pipeline import run_model, settings_of
-from npusim.runs.result import Result
-from npusim.runs.schema import Row
+from npusim.result import Result
+from npusim.results.schema import Row
 from npusim.units import duration
 
 LEAST_GAIN_PERCENT = 1.0

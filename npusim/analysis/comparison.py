@@ -8,9 +8,9 @@ from typing import Any
 from compiler.errors import OptionError
 from compiler.files import PathLike
 from compiler.target.values import flattened
-from npusim.analysis.attribution import NO_LAYER, summed_causes
-from npusim.runs.result import Result, load_run
-from npusim.runs.schema import PATH_COLUMNS, Row
+from npusim.result import Result, load_run
+from npusim.results.attribution import NO_LAYER, summed_causes
+from npusim.results.schema import PATH_COLUMNS, Row
 
 FIGURES = ("latency_us", "end_to_end_us", "kernel_count", "aicpu_kernel_count", "dram_bytes", "peak_memory_bytes")
 NOISE_US = 1e-6

@@ -5,7 +5,7 @@ from typing import Any
 
 from compiler.files import PathLike
 from npusim.analysis.comparison import diff
-from npusim.runner.batch import read_batch
+from npusim.batch.folder import read_batch
 
 
 def diff_suites(a: PathLike, b: PathLike) -> dict[str, Any]:

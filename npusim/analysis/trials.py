@@ -11,7 +11,7 @@ from compiler.passes.aipp import MOST_IMAGE_CHANNELS
 from compiler.target import Chip
 from npusim.analysis.rewrites import aicpu, channels, int8
 from npusim.models import parameters_of
-from npusim.runs.result import Result
+from npusim.result import Result
 from npusim.units import size
 
 BATCH_FACTOR = 4

@@ -7,15 +7,15 @@ from msgspec.structs import replace
 
 from compiler.errors import FileError
 from compiler.target import Chip, load_chip, save_chip
+from npusim.batch.progress import progress
 from npusim.calibration.device.cases import Case, of_latency, of_profile
 from npusim.calibration.device.fit import BOUNDS, FOLDS, ROUNDS, Fit, fit
 from npusim.calibration.device.report import errors_by_group
 from npusim.cli.options import chip_options, json_option
 from npusim.cli.output import console, print_json, printable, refuse_overwriting, table, warn
-from npusim.profiles import read_latencies, read_profile
-from npusim.profiles.latencies import is_latency_list
-from npusim.profiles.reader import HOW_TO_RECORD_SHAPES
-from npusim.runner.progress import progress
+from npusim.silicon.profiles import read_latencies, read_profile
+from npusim.silicon.profiles.latencies import is_latency_list
+from npusim.silicon.profiles.reader import HOW_TO_RECORD_SHAPES
 
 MAX_CASES = 20_000
 

@@ -77,11 +77,11 @@ def command(
     """
     from compiler.target import load_chip
     from compiler.timing.model.file import chip_values, write_cost_file
+    from npusim.batch import Pool
+    from npusim.batch.suites import find_suite
     from npusim.calibration.partition import report
     from npusim.calibration.partition.calibrate import calibrate, default_suite
-    from npusim.runner import Pool
-    from npusim.runs.folders import marker, write_folder
-    from npusim.suites import find_suite
+    from npusim.results.folders import marker, write_folder
 
     chip, found = load_chip(soc, overrides), find_suite(suite) if suite else default_suite()
     _refuse_other_files(output)

@@ -25,7 +25,7 @@ def command(
     """Compile MODEL to a plan, which `npusim run PLAN` simulates. Without -o, the plan is only described."""
     from compiler.plan.file import save_plan
     from npusim.api import compile
-    from npusim.runs.memory import region_sizes
+    from npusim.results.memory import region_sizes
 
     model = options.one_model(model, atc_model)
     if output:

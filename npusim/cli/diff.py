@@ -41,7 +41,7 @@ def command(run_a: Path, run_b: Path, fail_above: float | None, top: int, as_jso
     """
     from npusim.analysis.comparison import diff, is_slower
     from npusim.analysis.suites import diff_suites
-    from npusim.runs.folders import kind_of
+    from npusim.results.folders import kind_of
 
     if kind_of(run_a) == "suite":
         difference = diff_suites(run_a, run_b)

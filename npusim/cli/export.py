@@ -9,9 +9,9 @@ from npusim.cli.options import given, json_option
 from npusim.cli.output import print_json, refuse_overwriting, warn
 
 EXPORTERS = {
-    "chrome": ("npusim.traces.chrome", ("max_mb",)),
-    "html": ("npusim.report", ("no_advice",)),
-    "msprof": ("npusim.msprof", ()),
+    "chrome": ("npusim.export.chrome.trace", ("max_mb",)),
+    "html": ("npusim.analysis.report", ("no_advice",)),
+    "msprof": ("npusim.export.msprof", ()),
 }
 """For each format: a module with `export(run, output, **options) -> warnings`, and the options that it takes."""
 

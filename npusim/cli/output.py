@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
 
-    from npusim.runner.batch import Batch
+    from npusim.batch.folder import Batch
 
 RUNS_FOLDER = "traces"
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")

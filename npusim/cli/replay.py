@@ -10,11 +10,11 @@ import msgspec
 from compiler.target import load_chip
 from npusim.cli.options import chip_options, json_option
 from npusim.cli.output import console, print_json, printable, refuse_overwriting, shortened, table, warn
-from npusim.profiles import read_profile
-from npusim.profiles.reader import HOW_TO_RECORD_SHAPES
-from npusim.replay.comparison import SLOW_RATIO, Accuracy, Comparison, compare, entries_of
-from npusim.replay.output import draw, plot_format, write_predictions
-from npusim.replay.prediction import predict
+from npusim.silicon.profiles import read_profile
+from npusim.silicon.profiles.reader import HOW_TO_RECORD_SHAPES
+from npusim.silicon.replay.comparison import SLOW_RATIO, Accuracy, Comparison, compare, entries_of
+from npusim.silicon.replay.output import draw, plot_format, write_predictions
+from npusim.silicon.replay.prediction import predict
 from npusim.units import duration
 
 _LISTED = 10

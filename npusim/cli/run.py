@@ -38,7 +38,7 @@ def command(
     MODEL is a built-in workload, an .onnx, .onnx.gz or .pt2 file, a Hugging Face config.json, or a saved plan.
     """
     from npusim.pipeline import run_model
-    from npusim.runs.folders import check_writable, folder_name
+    from npusim.results.folders import check_writable, folder_name
 
     model = options.one_model(model, atc_model)
     if out:

@@ -28,9 +28,9 @@ def command(
     NAME is one of `npusim list suites`; without it, all of them run. Options given here win over the suite's own.
     Exits 1 if any workload fails.
     """
-    from npusim.runner import Pool
-    from npusim.runs.folders import folder_name
-    from npusim.suites import find_suite, run_suite
+    from npusim.batch import Pool
+    from npusim.batch.suites import find_suite, run_suite
+    from npusim.results.folders import folder_name
 
     found, settings = find_suite(suite), options.settings_of(rest)
     chip = Path(settings.get("soc", DEFAULT_CHIP)).stem

@@ -9,11 +9,11 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from npusim.analysis.attribution import cube_useful_us, slowest_layers
 from npusim.cli.advice import print_advice
 from npusim.cli.output import console, memory_parts, printable, shortened, table
-from npusim.runs.result import Result
-from npusim.runs.summary import causes_us
+from npusim.result import Result
+from npusim.results.attribution import cube_useful_us, slowest_layers
+from npusim.results.summary import causes_us
 from npusim.units import duration, size
 
 _MOST_CAUSES = 5

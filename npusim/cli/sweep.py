@@ -56,11 +56,11 @@ def command(
 
     Finished points are kept, so the same command resumes. Exits 1 if any point fails.
     """
-    from npusim.runner import Pool
-    from npusim.runs.folders import folder_name
-    from npusim.sweeps.axes import parse_axes
-    from npusim.sweeps.pareto import choose_objectives
-    from npusim.sweeps.running import PLOT_FILE, run_sweep
+    from npusim.batch import Pool
+    from npusim.batch.sweeps.axes import parse_axes
+    from npusim.batch.sweeps.pareto import choose_objectives
+    from npusim.batch.sweeps.running import PLOT_FILE, run_sweep
+    from npusim.results.folders import folder_name
 
     model, settings = options.one_model(model, atc_model), options.settings_of(rest)
     axes = parse_axes(vary, model, settings)

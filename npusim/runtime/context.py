@@ -14,10 +14,10 @@ from compiler.timing.l2 import Span
 from npusim.device import Device
 from npusim.device.jobs import Job, RecordJob, WaitJob
 from npusim.device.timeline import TaskRecord
-from npusim.launch.launcher import Launcher
+from npusim.host.launcher import Launcher
+from npusim.host.values import Memory
 from npusim.runtime.errors import ArgumentError, NullError, OutOfMemoryError
 from npusim.runtime.hazards import Hazards, Touch
-from npusim.values import Memory
 
 BLOCKING_STREAM = 0
 """Where the device runs the copies that use no stream of the caller's."""

@@ -14,15 +14,15 @@ from compiler.plan.plan import Plan, Region
 from compiler.plan.steps import state_tensors
 from compiler.timing.l2 import Span
 from npusim.device.jobs import CopyJob
-from npusim.launch.jobs import issue
+from npusim.host.jobs import issue
+from npusim.host.values import PlanValues, pack
+from npusim.host.values.inputs import as_dtype, random_input
 from npusim.runtime.context import Context
 from npusim.runtime.errors import ArgumentError, UseAfterFreeError
 from npusim.runtime.hazards import Touch
 from npusim.runtime.resident import Binding, Resident, describe
 from npusim.runtime.streams import Stream
 from npusim.runtime.tensors import DeviceTensor, HostTensor, Tensor, copy
-from npusim.values import PlanValues, pack
-from npusim.values.inputs import as_dtype, random_input
 
 
 class Model:

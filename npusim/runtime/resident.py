@@ -12,11 +12,11 @@ from compiler.plan.plan import Address, CopyTask, KernelTask, Plan, RecordTask, 
 from compiler.plan.sizes import depends_on_sizes
 from compiler.timing.l2 import Span
 from npusim.device.jobs import CopyJob, Job, KernelJob, RecordJob, WaitJob
-from npusim.launch.jobs import make_job, tensor_spans
+from npusim.host.jobs import make_job, tensor_spans
+from npusim.host.values import PlanValues
 from npusim.runtime.context import BLOCKING_STREAM, Context
 from npusim.runtime.hazards import Touch
 from npusim.runtime.tensors import Description, DeviceTensor
-from npusim.values import PlanValues
 
 Issuer = Callable[[Sequence[tuple[int, Job]]], None]
 

@@ -15,16 +15,16 @@ from compiler.plan.file import load_plan
 from compiler.plan.plan import Plan
 from compiler.target import DEFAULT_CHIP, Chip, load_chip
 from npusim.device import Device
+from npusim.host.values.inputs import as_array
 from npusim.runtime.context import BLOCKING_STREAM, Context
 from npusim.runtime.errors import ArgumentError
 from npusim.runtime.executor import Executor
 from npusim.runtime.model import Model
 from npusim.runtime.streams import Event, Stream
 from npusim.runtime.tensors import Description, DeviceTensor, HostTensor, allocate, copy
-from npusim.values.inputs import as_array
 
 if TYPE_CHECKING:
-    from npusim.runs.result import Result
+    from npusim.result import Result
 
 
 class Session:
@@ -117,7 +117,7 @@ class Session:
 
     def result(self, name: str = "session") -> Result:
         """Synchronise, and return all that has run, with the tables, run folder and trace that a model's run has."""
-        from npusim.runs.build import result_of
+        from npusim.result import result_of
 
         self.synchronize()
         device = self._context.device

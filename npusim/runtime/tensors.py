@@ -13,12 +13,12 @@ from compiler.ir import DType, Layout, Shape
 from compiler.ops import Array
 from compiler.timing.l2 import Span
 from npusim.device.jobs import CopyJob
+from npusim.host.values import pack, require_room, unpack
+from npusim.host.values.inputs import as_dtype
+from npusim.host.values.storage import stored_bytes
 from npusim.runtime.context import BLOCKING_STREAM, Context
 from npusim.runtime.errors import ArgumentError, UseAfterFreeError
 from npusim.runtime.hazards import Touch
-from npusim.values import pack, require_room, unpack
-from npusim.values.inputs import as_dtype
-from npusim.values.storage import stored_bytes
 
 MAX_BYTES = 2**63 - 1
 

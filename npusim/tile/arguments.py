@@ -15,7 +15,7 @@ from compiler.ir.dims import symbols_in
 from compiler.ops import Array
 from compiler.tile.language.tensors import Tensor
 from compiler.tile.tracing import Argument, annotations_of
-from npusim.values.inputs import as_array
+from npusim.host.values.inputs import as_array
 
 
 class Call:

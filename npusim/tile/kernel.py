@@ -23,7 +23,7 @@ from compiler.tile.statements import Trace
 from compiler.tile.tasks.schedule import task_count
 from compiler.tile.tracing import rebound_names, trace
 from npusim.api import simulate
-from npusim.runs.result import Result
+from npusim.result import Result
 from npusim.settings import Simulation, checked, names_of
 from npusim.tile.arguments import Call
 

@@ -8,13 +8,13 @@ import npusim
 from compiler.target import load_chip
 from compiler.timing.l2 import Span
 from npusim import ge
-from npusim.analysis.attribution import by_cause, slowest_layers
-from npusim.analysis.path import critical_path
 from npusim.device import Device
 from npusim.device.jobs import CopyJob, KernelJob, RecordJob, WaitJob
 from npusim.pipeline import run_model
-from npusim.runs.build import result_of
-from npusim.runs.schema import CAUSE_COLUMNS, PATH_COLUMNS
+from npusim.result import result_of
+from npusim.results.attribution import by_cause, slowest_layers
+from npusim.results.path import critical_path
+from npusim.results.schema import CAUSE_COLUMNS, PATH_COLUMNS
 from npusim.runtime import Session
 
 

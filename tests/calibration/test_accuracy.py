@@ -6,7 +6,7 @@ import npusim
 from npusim.calibration.device.cases import simulate
 from npusim.calibration.device.presets import PROFILES, measured_cases
 from npusim.calibration.device.report import errors_by_group
-from npusim.profiles import read_profile
+from npusim.silicon.profiles import read_profile
 
 # Median and p90 error in percent: about a tenth above what the presets reach on the rows that they were fitted to.
 LIMITS = {

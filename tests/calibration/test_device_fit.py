@@ -7,8 +7,8 @@ import random
 import pytest
 
 from compiler.target import load_chip
-from npusim.profiles import read_profile
-from npusim.replay.prediction import predict
+from npusim.silicon.profiles import read_profile
+from npusim.silicon.replay.prediction import predict
 
 HIDDEN = {"dram_efficiency": 0.55, "mte1_efficiency": 0.4, "core_start_us": 0.2, "cube_start_us": 7.0}
 COLUMNS = ("Type", "Input Shapes", "Input Data Types", "Output Shapes", "Output Data Types", "Cache", "Duration(us)")

@@ -8,8 +8,8 @@ import pytest
 
 import npusim
 from npusim.cli.dispatch import CALIBRATIONS, COMMANDS
-from npusim.runs.schema import PATH_COLUMNS, TABLES
-from npusim.runs.summary import FIGURES
+from npusim.results.schema import PATH_COLUMNS, TABLES
+from npusim.results.summary import FIGURES
 
 MODULES = [name for name in COMMANDS if name != "calibrate"] + [f"calibrate_{name}" for name in CALIBRATIONS]
 

@@ -10,7 +10,7 @@ from compiler.ops.constants import materialise
 from compiler.options import Options
 from compiler.plan.sizes import bind_graph
 from compiler.target import load_chip
-from npusim.launch import run_plan
+from npusim.host import run_plan
 
 SPLIT = load_chip("Ascend910B2")
 COUPLED = load_chip("Ascend310P3")

@@ -12,7 +12,7 @@ from compiler.options import Log, Options
 from compiler.passes import optimise
 from compiler.passes.topk_table import ALREADY_REWRITTEN, Query, has_long_assist, refusal
 from compiler.target import load_chip
-from npusim.launch import run_plan
+from npusim.host import run_plan
 from tests.passes.support import nodes, ops, refusals
 
 ORIGIN = Options(precision="origin")

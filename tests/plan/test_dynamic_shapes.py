@@ -9,7 +9,7 @@ from compiler.options import Options
 from compiler.plan.binding import bind_plan
 from compiler.plan.checker import check_plan
 from compiler.shapes import parse_shapes
-from npusim.launch import run_plan
+from npusim.host import run_plan
 from tests.plan.plans import CHIP, constant, data, op, plan_of, start
 
 WEIGHTS = data((64, 32), 1)

@@ -13,7 +13,7 @@ from compiler.plan.checker import check_plan
 from compiler.plan.plan import CopyTask, Elided, Region, WaitTask
 from compiler.target import load_chip
 from npusim import ge
-from npusim.launch import run_plan
+from npusim.host import run_plan
 from tests.plan.plans import constant, data, op, plan_of, random_graph, residual, residual_value, start
 
 BLOCK_BYTES = 8 * 256 * 4 + 512

@@ -13,7 +13,7 @@ from compiler.options import Options
 from compiler.plan import file
 from compiler.plan.file import MAGIC, is_plan_file, load_plan, save_plan
 from compiler.shapes import parse_shapes
-from npusim.launch import run_plan
+from npusim.host import run_plan
 from tests.plan.plans import CHIP, data, op, plan_of, random_graph, residual, start
 from tests.plan.test_dynamic_shapes import check_values, network
 

@@ -8,7 +8,7 @@ from compiler.errors import OptionError, PlanError
 from compiler.options import Options
 from compiler.plan.checker import check_plan
 from compiler.plan.plan import RecordTask, WaitTask
-from npusim.launch import run_plan
+from npusim.host import run_plan
 from tests.plan.plans import CHIP, constant, data, op, plan_of, random_graph, residual, singly, start
 
 

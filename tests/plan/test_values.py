@@ -7,9 +7,9 @@ from compiler.errors import FileError, LimitError, OptionError, ShapeError
 from compiler.ir import ND, DType, Format, Layout
 from compiler.ir.casting import convert
 from compiler.ir.layout import storage_shape
-from npusim.launch import run_plan
-from npusim.values import pack, unpack
-from npusim.values.storage import stored_bytes
+from npusim.host import run_plan
+from npusim.host.values import pack, unpack
+from npusim.host.values.storage import stored_bytes
 from tests.plan.plans import constant, data, op, plan_of, residual, residual_value, start
 
 

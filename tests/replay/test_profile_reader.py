@@ -6,8 +6,8 @@ import pytest
 
 from compiler.errors import FileError
 from compiler.ir.program import Pipe
-from npusim.profiles import Operand, read_latencies, read_profile
-from npusim.profiles.latencies import is_latency_list
+from npusim.silicon.profiles import Operand, read_latencies, read_profile
+from npusim.silicon.profiles.latencies import is_latency_list
 
 SILICON = Path(__file__).parents[3] / "shared" / "silicon"
 OPERANDS = [f"{side} {part}" for side in ("Input", "Output") for part in ("Shapes", "Data Types", "Formats")]

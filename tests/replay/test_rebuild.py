@@ -10,9 +10,9 @@ from compiler.ir import DType, Format
 from compiler.kernels import Lowering
 from compiler.ops import OPS, Family
 from compiler.target import load_chip
-from npusim.profiles import Operand, Row, read_profile
-from npusim.replay.rebuild import rebuild
-from npusim.replay.rebuilders import rebuilder_for
+from npusim.silicon.profiles import Operand, Row, read_profile
+from npusim.silicon.replay.rebuild import rebuild
+from npusim.silicon.replay.rebuilders import rebuilder_for
 
 SILICON = Path(__file__).parents[3] / "shared" / "silicon"
 FORMATS = {"nz": "FRACTAL_NZ", "z": "FRACTAL_Z", "5d": "NC1HWC0"}

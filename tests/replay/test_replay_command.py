@@ -7,8 +7,8 @@ from compiler.driver import compile_graph
 from compiler.kernels import Lowering
 from compiler.target import load_chip
 from npusim.cli import main
-from npusim.profiles import Operand, Row
-from npusim.replay.rebuild import rebuild
+from npusim.silicon.profiles import Operand, Row
+from npusim.silicon.replay.rebuild import rebuild
 from workloads import build
 
 HEADER = ["Name", "Type", "Input Shapes", "Input Data Types", "Output Shapes", "Output Data Types"]

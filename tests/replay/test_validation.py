@@ -1,7 +1,7 @@
 import pytest
 
 from compiler.target import load_chip
-from npusim.replay.validation import Checked, validate, write_record
+from npusim.results.evidence import Checked, validate, write_record
 
 
 def test_the_share_and_the_error_are_weighted_by_time(tmp_path):

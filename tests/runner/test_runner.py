@@ -3,7 +3,7 @@ import os
 import pytest
 
 from compiler.errors import OptionError
-from npusim.runner import Pool, run_all
+from npusim.batch import Pool, run_all
 
 INLINE = Pool(workers=0)
 

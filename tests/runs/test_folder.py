@@ -8,8 +8,8 @@ import pandas
 import pytest
 
 import npusim
-from npusim.runs.arrays import npz_bytes, read_npz
-from npusim.runs.schema import TABLES
+from npusim.host.values.arrays import npz_bytes, read_npz
+from npusim.results.schema import TABLES
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import pytest
 
 import npusim
 from npusim.pipeline import run_model, settings_of
-from npusim.runs.schema import CAUSE_COLUMNS
+from npusim.results.schema import CAUSE_COLUMNS
 
 
 def model(text):

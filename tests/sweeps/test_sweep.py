@@ -7,8 +7,8 @@ import pandas
 import pytest
 
 import npusim
-from npusim.sweeps import plot
-from npusim.sweeps.pareto import front
+from npusim.batch.sweeps import plot
+from npusim.batch.sweeps.pareto import front
 
 SMALL = ["--param=n=256", "--param=k=256", "--workers=0", "--out=out"]
 

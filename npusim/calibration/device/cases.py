@@ -13,13 +13,13 @@ from compiler.plan.plan import Plan
 from compiler.target import Chip
 from compiler.target.chip import Timing
 from npusim.api import compile_with
-from npusim.calibration.device.bench import Launch, launches, main_kernel
 from npusim.device import Device
 from npusim.device.rehearsal import rehearse
-from npusim.launch.jobs import make_job, region_bases, tensor_spans
+from npusim.host.jobs import make_job, region_bases, tensor_spans
 from npusim.models import load_graph
-from npusim.profiles import Latency, Measurement, Profile, Row
-from npusim.replay.rebuild import rebuild
+from npusim.silicon.profiles import Latency, Measurement, Profile, Row
+from npusim.silicon.replay.bench import Launch, launches, main_kernel
+from npusim.silicon.replay.rebuild import rebuild
 
 WHOLE_MODELS = "whole models"
 CHECKED_PIPES = (Pipe.VECTOR, Pipe.MTE1)

@@ -15,9 +15,9 @@ from compiler.target.presets import FITTED
 from npusim.calibration.device.cases import Case, of_latency, of_profile
 from npusim.calibration.device.fit import BOUNDS, Fit, fit
 from npusim.calibration.device.report import errors_by_group
-from npusim.profiles import read_latencies, read_profile
-from npusim.replay.output import draw_points
-from npusim.replay.validation import Checked, write_record
+from npusim.results.evidence import Checked, write_record
+from npusim.silicon.profiles import read_latencies, read_profile
+from npusim.silicon.replay.output import draw_points
 
 PROFILES = {
     "gemm-910b": ("Ascend910B1", {}),

@@ -24,8 +24,8 @@ from compiler.timing.prices import (
     unit_cycles,
 )
 from compiler.timing.totals import totals
-from npusim.calibration.device.bench import Launch
 from npusim.calibration.device.cases import CHECKED_PIPES, Case
+from npusim.silicon.replay.bench import Launch
 
 Array = np.ndarray[Any, Any]
 _UNITS = {unit: column for column, unit in enumerate(Unit)}

@@ -10,11 +10,11 @@ from compiler.errors import OptionError
 from compiler.target import Chip
 from compiler.timing.model.coefficients import Coefficients
 from compiler.timing.model.file import chip_values, coefficients_for
+from npusim.batch import Pool, run_all
 from npusim.calibration.partition.fitting import Sample, fit
 from npusim.calibration.partition.sampling import aicpu_sample, sample
 from npusim.calibration.partition.trials import trial
 from npusim.models import model_file
-from npusim.runner import Pool, run_all
 from workloads import WORKLOADS
 from workloads.suites import Entry, Suite, load_suite
 

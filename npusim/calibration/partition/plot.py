@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from npusim.calibration.partition.report import Tables, errors, regrets
-from npusim.runs.schema import Row
+from npusim.results.schema import Row
 
 _COLOURS = {"before": "0.65", "after": "#d1495b"}
 

@@ -3,10 +3,10 @@
 from compiler.target import load_chip
 from compiler.target.names import preset, preset_names
 from compiler.timing.model.file import PRESETS, write_cost_file
+from npusim.batch import Pool
 from npusim.calibration.partition.calibrate import default_suite, sample_suite
 from npusim.calibration.partition.fitting import fit
 from npusim.calibration.partition.sampling import aicpu_sample
-from npusim.runner import Pool
 
 PREFERRED = ("Ascend910B2", "Ascend310P3")
 

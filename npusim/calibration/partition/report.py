@@ -8,8 +8,8 @@ import numpy as np
 from compiler.timing.model.features import NAMES
 from npusim.calibration.partition.calibrate import Studied
 from npusim.calibration.partition.fitting import Table
-from npusim.runs.parquet import parquet_bytes
-from npusim.runs.schema import Row
+from npusim.results.parquet import parquet_bytes
+from npusim.results.schema import Row
 
 MODELS = ("before", "shipped", "after")
 

@@ -16,7 +16,7 @@ from compiler.timing.model.coefficients import Coefficients
 from compiler.timing.model.estimate import CostModel
 from npusim.api import compile_with
 from npusim.device.timeline import TaskRecord
-from npusim.launch import run_plan
+from npusim.host import run_plan
 from npusim.models import load_graph
 from npusim.pipeline import RUN_SETTINGS
 

@@ -1,0 +1,107 @@
+"""Models as points for the runner: what suites and sweeps have in common."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from compiler.errors import Error
+from compiler.ir import Graph
+from compiler.target import DEFAULT_CHIP, Chip, load_chip
+from npusim.batch.schedule import Outcome, Pool, run_each
+from npusim.batch.shipping import Parcel, file_digest
+from npusim.encoding import plain
+from npusim.models import load_graph, model_file
+from npusim.pipeline import run_model
+from npusim.result import Result, run_files, save_files
+
+JOURNAL_FILE = "points.jsonl"
+_FILE_SETTINGS = ("cost_model", "fusion_switch_file", "inputs")
+
+Point = dict[str, Any]
+
+
+def make_point(model: str, settings: Mapping[str, Any]) -> Point:
+    """The chip is resolved here, so that a worker needs no chip file and a changed one is noticed."""
+    settings = dict(settings)
+    chip = load_chip(settings.pop("soc", DEFAULT_CHIP), settings.pop("overrides", None))
+    files = {name: settings.pop(name) for name in _FILE_SETTINGS if settings.get(name)}
+    if path := model_file(model):
+        files["model"] = path
+    files = {name: os.path.abspath(os.path.expanduser(path)) for name, path in files.items()}
+    digests = [file_digest(path) for path in files.values()]
+    return plain({"model": model, "chip": chip, "settings": settings, "files": files, "digests": digests})
+
+
+def run_points(
+    points: Mapping[int, Point],
+    pool: Pool,
+    outcomes: dict[int, Outcome],
+    *,
+    folder: Path,
+    description: str,
+    runs: Sequence[str] = (),
+) -> None:
+    """Adds to `outcomes` as points end, so the caller has them even if interrupted. A value is a run's summary.
+
+    With `runs`, each point also writes the run folder of that name, inside `folder`.
+    """
+    parcel = Parcel(path for point in points.values() for path in point["files"].values() if pool.scheduler)
+    positions = list(points)
+
+    def collect(index: int, value: tuple[dict[str, Any], dict[str, bytes]]) -> dict[str, Any]:
+        if runs:
+            save_files(folder / runs[positions[index]], value[1])
+        return value[0]
+
+    with closing(
+        run_each(
+            _whole_run if runs else _figures,
+            list(points.values()),
+            pool,
+            shared=parcel,
+            journal=folder / JOURNAL_FILE,
+            collect=collect,
+            still_valid=lambda index: not runs or (folder / runs[positions[index]] / "run.json").exists(),
+            description=description,
+        )
+    ) as ended:
+        for index, outcome in ended:
+            outcomes[positions[index]] = outcome
+
+
+def _figures(point: Point, parcel: Parcel) -> tuple[dict[str, Any], dict[str, bytes]]:
+    result = _simulated(point, parcel)
+    return result.summary | {"warnings": result.warnings}, {}
+
+
+def _whole_run(point: Point, parcel: Parcel) -> tuple[dict[str, Any], dict[str, bytes]]:
+    result = _simulated(point, parcel)
+    return result.summary | {"warnings": result.warnings}, run_files(result)
+
+
+def _simulated(point: Point, parcel: Parcel) -> Result:
+    originals = point["files"]
+    settings = point["settings"] | {name: parcel.path(path) for name, path in originals.items()}
+    model = settings.pop("model", point["model"])
+
+    def load(model: str, params: Mapping[str, Any], shapes: Any, _example_inputs: None) -> Graph:
+        return _graph(model, tuple(params.items()), shapes and tuple(shapes.items()), tuple(point["digests"]))
+
+    try:
+        _, result = run_model(model, settings | {"soc": msgspec.convert(point["chip"], Chip)}, load)
+    except Error as error:
+        raise type(error)(str(error).replace(model, originals.get("model", model))) from None
+    result.source["model"] = originals.get("model", result.source["model"])
+    result.options |= {name: path for name, path in originals.items() if name in result.options}
+    return result
+
+
+@lru_cache(maxsize=4)
+def _graph(model: str, params: tuple[Any, ...], shapes: tuple[Any, ...] | None, _digests: tuple[str, ...]) -> Graph:
+    """Most points differ in chip or options alone, and the compiler leaves a graph as it found it."""
+    return load_graph(model, dict(params), dict(shapes) if shapes else None)

@@ -1,0 +1,137 @@
+"""Handing points to an executor, keeping those that finish, and surviving those that fail or crash."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, wait
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from compiler.errors import Error
+from npusim import __version__
+from npusim.batch.executors import Place, cluster, core_count, local
+from npusim.batch.journal import Journal, digest_of, source_digest
+from npusim.batch.progress import progress
+from npusim.encoding import plain
+
+Function = Callable[[Any, Any], Any]
+_CRASHED = "Its worker process died, perhaps for lack of memory. Try fewer --workers."
+
+
+class Pool(NamedTuple):
+    """The command line's --workers, --scheduler and --fresh."""
+
+    workers: int | None = None
+    scheduler: str | None = None
+    fresh: bool = False
+
+
+class Outcome(NamedTuple):
+    value: Any = None
+    error: str | None = None
+    resumed: bool = False
+
+
+def run_all(function: Function, points: Sequence[Any], pool: Pool, **settings: Any) -> list[Outcome]:
+    """The outcomes of `run_each`, in the order of the points."""
+    with closing(run_each(function, points, pool, **settings)) as outcomes:
+        return [outcome for _, outcome in sorted(outcomes)]
+
+
+def run_each(
+    function: Function,
+    points: Sequence[Any],
+    pool: Pool,
+    *,
+    shared: Any = None,
+    journal: Path | None = None,
+    context: Any = None,
+    collect: Callable[[int, Any], Any] = lambda _, value: value,
+    still_valid: Callable[[int], bool] = lambda _: True,
+    description: str = "",
+) -> Generator[tuple[int, Outcome], None, None]:
+    """Call the module-level `function(point, shared)` for each point; yield positions and outcomes as they come.
+
+    Points are plain data. `collect(position, value)` runs here, and what it returns is the outcome's value, as JSON
+    gives it back. That is kept in `journal` under the point and `context`, plain data that must cover whatever in
+    `shared` changes a result. Points that failed, or are not `still_valid`, run again in the next command.
+    """
+    book = Journal(journal) if journal else None
+    keys = [digest_of(source_digest(), function.__qualname__, context, point) for point in points] if book else []
+    kept = book.read() if book and not pool.fresh else {}
+    resumed = {
+        position: Outcome(kept[key], resumed=True)
+        for position, key in enumerate(keys)
+        if key in kept and still_valid(position)
+    }
+    yield from resumed.items()
+    waiting = deque((position, point) for position, point in enumerate(points) if position not in resumed)
+    with (
+        progress(description, len(resumed), len(points)) as advance,
+        closing(_computed(function, waiting, pool, shared)) as outcomes,
+    ):
+        for position, outcome in outcomes:
+            if outcome.error is None:
+                outcome = Outcome(plain(collect(position, outcome.value)))
+                if book:
+                    book.append(keys[position], outcome.value)
+            advance()
+            yield position, outcome
+
+
+def _computed(
+    function: Function, waiting: deque[tuple[int, Any]], pool: Pool, shared: Any
+) -> Generator[tuple[int, Outcome], None, None]:
+    """A dying process takes its whole pool along. The points it may have held run again alone, to find the cause."""
+    if pool.scheduler and waiting:
+        with cluster(pool.scheduler, shared) as place:
+            yield from _drain(function, waiting, place, deque())
+        return
+    while waiting:
+        suspects: deque[tuple[int, Any]] = deque()
+        with local(min(core_count() if pool.workers is None else pool.workers, len(waiting)), shared) as place:
+            yield from _drain(function, waiting, place, suspects)
+        while suspects:
+            culprits: deque[tuple[int, Any]] = deque()
+            with local(1, shared) as place:
+                yield from _drain(function, suspects, place._replace(window=1), culprits)
+            yield from ((position, Outcome(error=_CRASHED)) for position, _ in culprits)
+
+
+def _drain(
+    function: Function, waiting: deque[tuple[int, Any]], place: Place, lost: deque[tuple[int, Any]]
+) -> Iterator[tuple[int, Outcome]]:
+    """Runs until nothing waits or the executor breaks. Points that were in it then go to `lost`."""
+    running: dict[Future[Outcome], tuple[int, Any]] = {}
+    while running or (waiting and not lost):
+        while waiting and not lost and len(running) < place.window:
+            entry = waiting.popleft()
+            try:
+                running[place.executor.submit(_attempt, function, entry[1], place.shared, __version__)] = entry
+            except BrokenExecutor:
+                lost.append(entry)
+        for future in wait(running, return_when=FIRST_COMPLETED).done:
+            entry = running.pop(future)
+            try:
+                outcome = future.result()
+            except BrokenExecutor:
+                lost.append(entry)
+                continue
+            except CancelledError:
+                raise Error(
+                    "The cluster went away. Finished points are kept: run the command again to resume."
+                ) from None
+            except Exception as error:  # the cluster could not deliver the point, or lost worker after worker to it
+                outcome = Outcome(error=f"{type(error).__name__}: {error}")
+            yield entry[0], outcome
+
+
+def _attempt(function: Function, point: Any, shared: Any, version: str) -> Outcome:
+    if version != __version__:
+        return Outcome(error=f"The worker has npusim {__version__}. Install {version} on it.")
+    try:
+        return Outcome(function(point, shared))
+    except Error as error:
+        return Outcome(error=str(error))
+    except Exception as error:
+        return Outcome(error=f"{type(error).__name__}: {error}")

@@ -1,0 +1,78 @@
+"""From a suite's entries to points, and from their results to folders."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from compiler.errors import Error, OptionError
+from compiler.target import DEFAULT_CHIP, load_chip
+from compiler.target.values import flattened
+from npusim.batch import Pool
+from npusim.batch.folder import Batch, run_batch
+from npusim.batch.journal import digest_of
+from npusim.batch.points import Point, make_point
+from npusim.models import parameters_of
+from npusim.pipeline import check_settings
+from npusim.results.folders import folder_name
+from npusim.settings import setting_name
+from workloads.suites import SUITES, Entry, Suite, load_suite
+
+EVERYTHING = "all"
+
+
+def find_suite(name_or_path: str) -> Suite:
+    if name_or_path.lower() != EVERYTHING:
+        return load_suite(name_or_path)
+    entries = {entry.name: entry for name in SUITES for entry in load_suite(name).entries}
+    return Suite(EVERYTHING, tuple(entries.values()))
+
+
+def run_suite(suite: Suite, settings: Mapping[str, Any], pool: Pool, folder: Path) -> Batch:
+    """`settings` win over an entry's own. A parameter among them goes to the workloads that have it."""
+    check_settings(settings)
+    load_chip(settings.get("soc", DEFAULT_CHIP), settings.get("overrides"))
+    for key in settings.get("params", {}):
+        if not any(key in parameters_of(entry.model) for entry in suite.entries):
+            raise OptionError(f"No workload of the suite '{suite.name}' has a parameter '{key}'.")
+    points: list[Point | str] = []
+    for entry in suite.entries:
+        own = _settings_of(entry, settings)
+        try:
+            check_settings(own)
+        except OptionError as error:
+            raise OptionError(f"Workload '{entry.name}': {error}") from None
+        try:
+            points.append(make_point(entry.model, own))
+        except Error as error:
+            points.append(str(error))
+    # A folder is named by what it holds, so one that an earlier command wrote is never mistaken for another.
+    runs = [f"runs/{folder_name(entry.name)}-{digest_of(point)[:8]}" for entry, point in zip(suite.entries, points)]
+    labels = [{"name": entry.name, "run": run} for entry, run in zip(suite.entries, runs)]
+
+    def unlink_failures(rows: list[dict[str, Any]]) -> None:
+        for row in rows:
+            if row["error"] is not None:
+                row["run"] = None
+
+    return run_batch(
+        "suite",
+        {"name": suite.name, "settings": settings},
+        labels,
+        points,
+        pool,
+        folder,
+        columns={"name": str, "run": str},
+        finish=unlink_failures,
+        runs=runs,
+    )
+
+
+def _settings_of(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
+    own = {setting_name(name): value for name, value in entry.options.items()}
+    params = {key: value for key, value in settings.get("params", {}).items() if key in parameters_of(entry.model)}
+    if not isinstance(overrides := own.get("overrides", {}), Mapping):
+        raise OptionError(
+            f"Workload '{entry.name}': write chip values as a table, such as set = {{l2.size_bytes = 1024}}."
+        )
+    overrides = flattened(overrides) | settings.get("overrides", {})
+    return own | dict(settings) | {"params": entry.params | params, "overrides": overrides}

@@ -1,0 +1,70 @@
+"""From axes to points, and from their results to a table and a plot."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from compiler.errors import ChipError, LimitError
+from compiler.files import write_atomically
+from compiler.target import DEFAULT_CHIP, load_chip
+from npusim.batch import Pool
+from npusim.batch.folder import Batch, run_batch
+from npusim.batch.points import Point, make_point
+from npusim.batch.sweeps.axes import Axis
+from npusim.batch.sweeps.pareto import Objective, mark_front
+from npusim.pipeline import check_settings
+
+MAX_POINTS = 50_000
+PLOT_FILE = "sweep.png"
+
+
+def run_sweep(
+    model: str,
+    axes: Sequence[Axis],
+    objectives: Sequence[Objective],
+    settings: Mapping[str, Any],
+    pool: Pool,
+    folder: Path,
+) -> Batch:
+    """The product of the axes, the last varying fastest. A varied key wins over the same one in `settings`."""
+    if (count := math.prod(len(axis.values) for axis in axes)) > MAX_POINTS:
+        raise LimitError(f"The sweep has {count:,} points, and the limit is {MAX_POINTS:,}. List fewer values.")
+    check_settings(settings)
+    load_chip(settings.get("soc", DEFAULT_CHIP), settings.get("overrides"))
+    labels, points = [], []
+    for values in itertools.product(*(axis.values for axis in axes)):
+        labels.append({axis.key: value for axis, value in zip(axes, values)})
+        points.append(_point(model, settings, axes, values))
+    about = {
+        "model": model,
+        "settings": settings,
+        "vary": {axis.key: axis.values for axis in axes},
+        "objectives": [objective._asdict() for objective in objectives],
+    }
+    batch = run_batch(
+        "sweep",
+        about,
+        labels,
+        points,
+        pool,
+        folder,
+        columns={**{axis.key: type(axis.values[0]) for axis in axes}, "pareto": bool},
+        stale=[PLOT_FILE],
+        finish=lambda rows: mark_front(rows, axes, objectives),
+    )
+    if succeeded := [row for row in batch.rows if row["error"] is None]:
+        from npusim.batch.sweeps.plot import plot_png
+
+        write_atomically(batch.folder / PLOT_FILE, plot_png(succeeded, axes, objectives))
+    return batch
+
+
+def _point(model: str, settings: Mapping[str, Any], axes: Sequence[Axis], values: Sequence[Any]) -> Point | str:
+    for axis, value in zip(axes, values):
+        settings = axis.applied(settings, value)
+    try:
+        return make_point(model, settings)
+    except ChipError as error:
+        return str(error)

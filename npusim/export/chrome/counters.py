@@ -1,0 +1,48 @@
+"""Counter tracks: bandwidth, and memory in use."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from compiler.ir.dims import ceil_div
+from npusim.export.chrome.lanes import Lanes, nanoseconds
+from npusim.results.record import Record
+from npusim.results.schema import Row
+
+PROCESS = "Memory"
+_BANDWIDTHS = {"dram_gb_s": "DRAM", "l2_gb_s": "L2", "h2d_gb_s": "PCIe to device", "d2h_gb_s": "PCIe to host"}
+
+
+def counter_events(result: Record, lanes: Lanes, most_samples: int) -> Iterator[str]:
+    """Where a track has more samples than `most_samples`, neighbours are averaged over time."""
+    tracks = [
+        (f"{name} bandwidth", "GB/s", [(row["time_us"], row[column]) for row in result.rows("bandwidth")])
+        for column, name in _BANDWIDTHS.items()
+    ]
+    tracks.append(
+        ("Memory in use", "MiB", [(row["time_us"], _total_bytes(row) / 2**20) for row in result.rows("memory")])
+    )
+    for name, unit, samples in tracks:
+        previous = None
+        for time_ns, value in {
+            nanoseconds(time): round(value, 3) for time, value in _thinned(samples, most_samples)
+        }.items():
+            if value != previous:
+                yield lanes.counter(PROCESS, name, time_ns, unit, value)
+            previous = value
+
+
+def _total_bytes(row: Row) -> int:
+    return sum(value for column, value in row.items() if column.endswith("_bytes"))
+
+
+def _thinned(samples: Sequence[tuple[float, float]], most: int) -> Sequence[tuple[float, float]]:
+    if len(samples) <= most:
+        return samples
+    step = ceil_div(len(samples), max(1, most - 1))
+    thinned = []
+    for first in range(0, len(samples) - 1, step):
+        group = samples[first : first + step + 1]
+        area = sum(value * (end - start) for (start, value), (end, _) in pairwise(group))
+        length = group[-1][0] - group[0][0]
+        thinned.append((group[0][0], area / length if length else group[-1][1]))
+    return [*thinned, samples[-1]]

@@ -1,0 +1,79 @@
+"""The lanes of the host, streams, DMA engines and AICPU, and the arrows between them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from npusim.export.chrome.lanes import Lane, Lanes, Slice, nanoseconds, spaced
+from npusim.results.record import Record
+from npusim.results.schema import Row
+
+HOST, STREAMS, DMA, AICPU = "Host", "Streams", "DMA", "AICPU"
+_HOST_LANE = Lane(HOST, "Host thread", 0)
+_KERNEL_ARGS = (
+    *("type", "engine", "bound", "blocks", "tiling", "macs", "dram_bytes", "l2_bytes"),
+    *("ops", "layers", "nodes", "cut_reason", "estimated_us"),
+)
+
+
+class Schedule:
+    def __init__(self, result: Record) -> None:
+        self.tasks = sorted(result.rows("tasks"), key=lambda task: (task["start_us"], task["task"]))
+        calls = [_slice(call, "waiting" if call["waiting"] else "host") for call in result.rows("host")]
+        kernels = {row["task"]: row for row in result.rows("kernels")}
+        records_ns = {task["task"]: nanoseconds(task["end_us"]) for task in self.tasks if task["kind"] == "record"}
+        lanes: dict[Lane, list[Slice]] = defaultdict(list, {_HOST_LANE: calls})
+        self.positions: dict[int, tuple[Lane, int]] = {}
+        for task in self.tasks:
+            item = _slice(task, task["kind"])._replace(args=_args(task, kernels.get(task["task"])))
+            if (record_ns := records_ns.get(task["event_record"])) is not None:
+                item = item._replace(end_ns=max(item.end_ns, record_ns + 1))  # room for its arrow to land
+            stream = Lane(STREAMS, f"Stream {task['stream']}", task["stream"])
+            self.positions[task["task"]] = stream, len(lanes[stream])
+            lanes[stream].append(item)
+            if engine := task["dma_engine"]:
+                lanes[Lane(DMA, engine, 0)].append(item)
+            for core in task["aicpu_core_ids"]:
+                lanes[Lane(AICPU, f"AICPU {core}", core)].append(item._replace(args=None))
+        self.lanes = {lane: spaced(lanes[lane]) for lane in sorted(lanes)}
+
+    def arrows(self, lanes: Lanes) -> Iterator[str]:
+        """From each host call to the first task that it put on each stream, and from each record to its waits."""
+        launched = set()
+        for task in self.tasks:
+            stream, item = self._placed(task["task"])
+            if task["host_call"] is not None and (task["host_call"], stream) not in launched:
+                launched.add((task["host_call"], stream))
+                call = self.lanes[_HOST_LANE][task["host_call"]]
+                if call.start_ns <= item.start_ns:
+                    yield from lanes.arrow(
+                        2 * task["task"] + 1, "launch", (_HOST_LANE, call.start_ns), (stream, item.start_ns)
+                    )
+            if task["event_record"] in self.positions:
+                source, record = self._placed(task["event_record"])
+                if record.start_ns < item.end_ns:
+                    yield from lanes.arrow(
+                        2 * task["task"] + 2, "event", (source, record.start_ns), (stream, item.end_ns - 1)
+                    )
+
+    def _placed(self, task: int) -> tuple[Lane, Slice]:
+        lane, position = self.positions[task]
+        return lane, self.lanes[lane][position]
+
+
+def _slice(row: Row, category: str) -> Slice:
+    return Slice(nanoseconds(row["start_us"]), nanoseconds(row["end_us"]), row["name"] or category, category)
+
+
+def _args(task: Row, kernel: Row | None) -> Row:
+    if kernel is None:
+        return {"task": task["task"]} | ({"bytes": task["copied_bytes"]} if task["kind"] == "copy" else {})
+    args = {"task": task["task"]}
+    for key in _KERNEL_ARGS:
+        if value := kernel[key]:
+            args[key] = (
+                ", ".join(value) if isinstance(value, list) else round(value, 3) if isinstance(value, float) else value
+            )
+    for side in ("input", "output"):
+        operands = zip(*(kernel[f"{side}_{part}"] or () for part in ("dtypes", "shapes", "formats")))
+        args[f"{side}s"] = "; ".join(f"{dtype}{shape} {layout}" for dtype, shape, layout in operands)
+    return args

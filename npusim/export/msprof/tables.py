@@ -1,0 +1,143 @@
+"""The profiler's CSV files, each as records with the header first."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from npusim.encoding import json_text
+from npusim.export.msprof.clock import STEP, busy_spans, nanoseconds, timestamp
+from npusim.results.attribution import cube_busy_us
+from npusim.results.record import Record
+from npusim.results.schema import Row
+from npusim.silicon.replay.draft import DRAM_BYTES, HIT_SHARES
+
+NO_MODEL = 2**32 - 1
+MOST_STRUCTURE_CHARACTERS = 120_000
+"""Python's CSV reader, which Ascend's tools use, refuses a file with a cell of over 128 KiB."""
+_DTYPES = {
+    "fp64": "DOUBLE",
+    "fp32": "FLOAT",
+    "fp16": "FLOAT16",
+    "bf16": "DT_BF16",
+    "fp8_e4m3": "FLOAT8_E4M3FN",
+    "fp8_e5m2": "FLOAT8_E5M2",
+}
+_IDENTITY = (
+    *("Step Id", "Device_id", "Model ID", "Task ID", "Stream ID", "Name", "Type", "OP State", "Accelerator Core"),
+    *("Start Time(us)", "Duration(us)", "Wait Time(us)", "Block Dim", "Mix Block Dim", "HF32 Eligible"),
+    *(f"{side} {part}" for side in ("Input", "Output") for part in ("Shapes", "Data Types", "Formats")),
+)
+_CUBE_PIPES = {"mac": "cube", "scalar": "scalar", "mte1": "mte1", "mte2": "mte2", "fixpipe": "fixpipe"}
+_VECTOR_PIPES = {"vec": "vector", "scalar": "scalar", "mte2": "mte2", "mte3": "mte3"}
+_MIXED_VECTOR_PIPES = {**_VECTOR_PIPES, "scalar": "vector_scalar", "mte2": "vector_mte2"}
+_COUPLED_PIPES = {"vec": "vector", "mac": "cube", "scalar": "scalar", "mte1": "mte1", "mte2": "mte2", "mte3": "mte3"}
+
+
+def core_type(kernel: Row) -> str:
+    return "MIX_AIC" if kernel["engine"] == "MIX" else str(kernel["engine"])
+
+
+def kernel_details(result: Record) -> Iterator[list[str]]:
+    """The profiler's columns, then `Attributes` and `Cache`, which tell `replay` what the shapes do not."""
+    split, kernels = result.chip["cores"]["split"], result.rows("kernels")
+    yield [*_IDENTITY, *_counters(defaultdict(float), result.chip, split), "Attributes", "Cache"]
+    ended_ns: dict[int, int] = {}
+    for row in kernels:
+        start_ns, end_ns = nanoseconds(row["start_us"]), nanoseconds(row["start_us"] + row["duration_us"])
+        wait_ns, ended_ns[row["stream"]] = start_ns - ended_ns.get(row["stream"], start_ns), end_ns
+        attributes = _attributes(row)
+        cells = [
+            *(STEP, 0, NO_MODEL, row["task"], row["stream"], row["name"], row["type"], "static", core_type(row)),
+            *(timestamp(start_ns), timestamp(end_ns - start_ns), timestamp(wait_ns)),
+            row["blocks"] or 0 if row["engine"] != "AI_CPU" else 0,
+            row["vector_cores"] if row["engine"] == "MIX" else 0,
+            "YES" if attributes.get("hf32") else "NO",
+            *_operands(row, "input"),
+            *_operands(row, "output"),
+            *_counters(row, result.chip, split).values(),
+            json_text(attributes),
+            _cache(row),
+        ]
+        yield list(map(str, cells))
+
+
+def _operands(kernel: Row, side: str) -> tuple[str, str, str]:
+    if not kernel[f"{side}_dtypes"]:
+        return "N/A", "N/A", "N/A"
+    shapes = ";".join(",".join(map(str, shape)) for shape in kernel[f"{side}_storage_shapes"])
+    dtypes = ";".join(_DTYPES.get(dtype, dtype.upper()) for dtype in kernel[f"{side}_dtypes"])
+    return f'"{shapes}"', dtypes, ";".join(kernel[f"{side}_formats"])
+
+
+def _counters(kernel: Row, chip: Row, split: bool) -> dict[str, str]:
+    """A chip with split cores has one set of columns for each kind of core."""
+    engine = kernel["engine"]
+    if split:
+        vector_pipes = _MIXED_VECTOR_PIPES if engine == "MIX" else _VECTOR_PIPES
+        groups = [
+            ("aicore_time(us)", "aic_", _CUBE_PIPES, kernel["cube_cores"]),
+            ("aiv_time(us)", "aiv_", vector_pipes, kernel["vector_cores"]),
+        ]
+    else:
+        groups = [("aicore_time(us)", "", _COUPLED_PIPES, kernel["cube_cores"])]
+    cells = {}
+    for title, prefix, pipes, cores in groups:
+        core_us = kernel["duration_us"] if cores else 0.0
+        cells[title], cells[f"{prefix}total_cycles"] = f"{core_us:.3f}", f"{core_us * cores * chip['clock_mhz']:.0f}"
+        for name, pipe in pipes.items():
+            busy_us = kernel[f"pipe_{pipe}_us"] if cores else 0.0
+            cells[f"{prefix}{name}_time(us)"] = f"{busy_us:.3f}"
+            cells[f"{prefix}{name}_ratio"] = f"{busy_us / (core_us or 1):.3f}"
+    on_cube = cube_busy_us(kernel, chip["cores"]["cube"]) > 0
+    cells["cube_utilization(%)"] = f"{100 * kernel['cube_cores'] / chip['cores']['cube'] * on_cube:.3f}"
+    return dict.fromkeys(cells, "N/A") if engine == "AI_CPU" else cells
+
+
+def _attributes(kernel: Row) -> dict[str, Any]:
+    attributes = {
+        key: value for key, value in json.loads(kernel["attributes"] or "{}").items() if value not in (None, [])
+    }
+    if fused := list(kernel["ops"]):
+        fused.remove(kernel["type"] if kernel["type"] in fused else fused[0])
+        attributes |= {"fused": fused} if fused else {}
+    if kernel["structure"] and len(kernel["structure"]) <= MOST_STRUCTURE_CHARACTERS:
+        attributes = {"structure": json.loads(kernel["structure"])}
+    elif kernel["family"] == "matmul" and kernel["main_op"]:
+        attributes["rows"] = kernel["output_shapes"][0][-2]
+    if kernel["input_l2_hit_shares"] is not None:
+        attributes[HIT_SHARES] = [round(share, 4) for share in kernel["input_l2_hit_shares"]]
+        attributes[DRAM_BYTES] = round(kernel["dram_bytes"])
+    return attributes
+
+
+def _cache(kernel: Row) -> str:
+    shares = set(kernel["input_l2_hit_shares"] or ())
+    return "warm" if not kernel["dram_bytes"] else "cold" if shares == {0} else ""
+
+
+def op_statistic(result: Record) -> Iterator[list[str]]:
+    groups: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for row in result.rows("kernels"):
+        groups[row["type"], core_type(row)].append(row["duration_us"])
+    total_us = sum(map(sum, groups.values()))
+    times = [f"{name} Time(us)" for name in ("Total", "Min", "Avg", "Max")]
+    yield ["Device_id", "OP Type", "Core Type", "Count", *times, "Ratio(%)"]
+    for names, own in sorted(groups.items(), key=lambda item: -sum(item[1])):
+        figures = sum(own), min(own), sum(own) / len(own), max(own), 100 * sum(own) / total_us
+        yield ["0", *names, str(len(own)), *(f"{figure:.3f}" for figure in figures)]
+
+
+def step_trace_time(result: Record) -> Iterator[list[str]]:
+    spans = busy_spans(result)
+    stage_ns, computing_ns = spans[-1][1] - spans[0][0] if spans else 0, sum(end - start for start, end in spans)
+    times_ns = {
+        "Computing": computing_ns,
+        **dict.fromkeys(("Communication(Not Overlapped)", "Overlapped", "Communication"), 0),
+        "Free": stage_ns - computing_ns,
+        "Stage": stage_ns,
+        **dict.fromkeys(("Bubble", "Communication(Not Overlapped and Exclude Receive)"), 0),
+        "Preparing": spans[0][0] if spans else 0,
+    }
+    yield ["Device_id", "Step", *times_ns]
+    yield ["0", str(STEP), *map(timestamp, times_ns.values())]

@@ -1,0 +1,126 @@
+"""The critical path summed by cause and by layer."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from npusim.results.path import CriticalPath, Step
+from npusim.results.schema import PATH_COLUMNS, Row
+
+NO_LAYER = "(host and copies)"
+_BLOCK_NUMBER = re.compile(r"(?<![^./_])\d+(?=[./])")
+
+
+def by_cause(steps: Iterable[Step]) -> dict[str, float]:
+    totals = dict.fromkeys(PATH_COLUMNS, 0.0)
+    for step in steps:
+        for cause, time_us in step.causes_us.items():
+            totals[cause] += time_us
+    return totals
+
+
+def causes_of(row: Mapping[str, Any]) -> dict[str, float]:
+    """The causes of a summary or of a table's row that took any time, the largest first."""
+    times = ((cause, row.get(column) or 0.0) for cause, column in PATH_COLUMNS.items())
+    return dict(sorted((item for item in times if item[1] > 0), key=lambda item: -item[1]))
+
+
+def summed_causes(rows: Iterable[Row]) -> dict[str, float]:
+    total: Counter[str] = Counter()
+    for row in rows:
+        total.update(causes_of(row))
+    return dict(total)
+
+
+def slowest_layers(layers: Iterable[Row], count: int) -> list[Row]:
+    """Layers that differ only in the number of their block count as one, named like `layers.*.mlp x32`."""
+    alike: dict[str, list[Row]] = {}
+    for row in layers:
+        alike.setdefault(_BLOCK_NUMBER.sub("*", row["layer"]), []).append(row)
+    times_us = {pattern: sum(row["critical_us"] for row in rows) for pattern, rows in alike.items()}
+    return [
+        {
+            "name": f"{pattern} x{len(alike[pattern])}" if len(alike[pattern]) > 1 else alike[pattern][0]["layer"],
+            "time_us": times_us[pattern],
+            "causes": summed_causes(alike[pattern]),
+        }
+        for pattern in sorted(times_us, key=times_us.__getitem__, reverse=True)[:count]
+    ]
+
+
+def figures(path: CriticalPath, kernels: Sequence[Row], cube_cores: int) -> Row:
+    """Its part of a run's summary."""
+    causes = by_cause(path.latency)
+    latency_us = sum(causes.values())
+    return {
+        **{PATH_COLUMNS[cause]: time_us for cause, time_us in causes.items()},
+        "bound": max(causes, key=causes.__getitem__) if kernels else None,
+        "issued_macs": float(sum(row["issued_macs"] or 0 for row in kernels)),
+        "cube_busy_share": sum(cube_busy_us(row, cube_cores) for row in kernels) / latency_us if latency_us else 0.0,
+    }
+
+
+def cube_busy_us(kernel: Row, cube_cores: int) -> float:
+    """How long the Cube pipe worked, on padding too, as a mean over all of the chip's cores."""
+    return kernel["pipe_cube_us"] * kernel["cube_cores"] / cube_cores
+
+
+def cube_useful_us(kernel: Row) -> float:
+    """How long its useful MACs would take at the chip's peak."""
+    return kernel["macs"] / kernel["peak_macs_per_us"] if kernel["macs"] else 0.0
+
+
+def main_layer(kernel: Row) -> str:
+    """Of the layers fused into a kernel, the one that it is named after."""
+    layers = kernel["layers"] or [kernel["name"]]
+    return max((layer for layer in layers if kernel["name"].startswith(layer)), key=len, default=layers[0])
+
+
+def path_rows(path: CriticalPath, kernels: Sequence[Row]) -> list[Row]:
+    layers = {row["task"]: main_layer(row) for row in kernels}
+    return [
+        {
+            "kind": step.kind,
+            "name": step.name,
+            "task": step.task,
+            "layer": layers.get(step.task),
+            "in_latency": steps is path.latency,
+            "start_us": step.start_us,
+            "end_us": step.end_us,
+            **{column: step.causes_us.get(cause, 0.0) for cause, column in PATH_COLUMNS.items()},
+        }
+        for steps in path
+        for step in steps
+    ]
+
+
+def layer_rows(path: CriticalPath, kernels: Sequence[Row], cube_cores: int) -> list[Row]:
+    """A kernel, the gap before it and the host's work to launch it all count for its main layer."""
+    layers = {row["task"]: main_layer(row) for row in kernels}
+    members: dict[str, list[Row]] = {}
+    for row in kernels:
+        members.setdefault(layers[row["task"]], []).append(row)
+    steps: dict[str, list[Step]] = {layer: [] for layer in members}
+    for step in path.latency:
+        steps.setdefault(layers.get(step.task, NO_LAYER), []).append(step)
+    return [_layer_row(layer, members.get(layer, []), by_cause(own), cube_cores) for layer, own in steps.items()]
+
+
+def _layer_row(layer: str, kernels: Sequence[Row], causes: Mapping[str, float], cube_cores: int) -> Row:
+    critical_us = sum(causes.values())
+    return {
+        "layer": layer,
+        "fused_layers": [name for name in dict.fromkeys(n for row in kernels for n in row["layers"]) if name != layer],
+        "types": list(dict.fromkeys(row["type"] for row in kernels)),
+        "kernel_count": len(kernels),
+        "kernel_us": float(sum(row["duration_us"] for row in kernels)),
+        "critical_us": critical_us,
+        "bound": max(causes, key=causes.__getitem__) if critical_us else None,
+        **{PATH_COLUMNS[cause]: time_us for cause, time_us in causes.items()},
+        "cube_busy_us": float(sum(cube_busy_us(row, cube_cores) for row in kernels)),
+        "cube_useful_us": float(sum(map(cube_useful_us, kernels))),
+        "macs": float(sum(row["macs"] or 0 for row in kernels)),
+        "issued_macs": float(sum(row["issued_macs"] or 0 for row in kernels)),
+        "dram_bytes": float(sum(row["dram_bytes"] for row in kernels)),
+    }

@@ -1,0 +1,125 @@
+"""What a simulation found, fresh from the device or read back from its folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from compiler.errors import FileError, OptionError, suggestion
+from compiler.files import PathLike
+from npusim.host.values.arrays import read_npz
+from npusim.results.attribution import causes_of
+from npusim.results.folders import read_marker
+from npusim.results.schema import TABLES, Row
+
+if TYPE_CHECKING:
+    import numpy as np
+    import pandas
+
+OUTPUTS_FILE = "outputs.npz"
+RECORD_KEYS = {
+    "summary": dict,
+    "source": dict,
+    "options": dict,
+    "chip": dict,
+    "warnings": list,
+    "decisions": list,
+    "elided": list,
+}
+
+
+class _Table:
+    """A table of the run, as a new DataFrame each time."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, result: Record, owner: type | None = None) -> pandas.DataFrame:
+        from npusim.results.parquet import data_frame
+
+        return self if result is None else data_frame(result.rows(self.name), TABLES[self.name])
+
+
+class Record:
+    """Figures, tables and values of one run."""
+
+    kernels = _Table()
+    layers = _Table()
+    critical_path = _Table()
+    tasks = _Table()
+    host = _Table()
+    pipes = _Table()
+    instructions = _Table()
+    bandwidth = _Table()
+    memory = _Table()
+    tensors = _Table()
+
+    def __init__(
+        self,
+        record: Mapping[str, Any],
+        make_rows: Callable[[str], list[Row]],
+        outputs: Mapping[str, np.ndarray[Any, Any]] | None = None,
+    ) -> None:
+        self.summary: dict[str, Any] = record["summary"]
+        self.source: dict[str, Any] = record["source"]
+        self.options: dict[str, Any] = record["options"]
+        self.chip: dict[str, Any] = record["chip"]
+        self.warnings: list[str] = record["warnings"]
+        self.decisions: list[Row] = record["decisions"]
+        self.elided: list[Row] = record["elided"]
+        self.advice: dict[str, Any] | None = record.get("advice")
+        self.outputs: dict[str, np.ndarray[Any, Any]] = _Outputs(outputs or {})
+        self._make_rows = make_rows
+        self._rows: dict[str, list[Row]] = {}
+
+    @property
+    def latency_us(self) -> float:
+        """From the first kernel's start to the last kernel's end."""
+        return self.summary["latency_us"]
+
+    @property
+    def end_to_end_us(self) -> float:
+        """With the host's work and the copies in and out."""
+        return self.summary["end_to_end_us"]
+
+    @property
+    def attribution(self) -> dict[str, float]:
+        """The latency in microseconds by cause, the largest first."""
+        return causes_of(self.summary)
+
+    def rows(self, table: str) -> list[Row]:
+        """A table as dicts, which needs no pandas."""
+        if table not in TABLES:
+            raise OptionError(f"A run has no table '{table}'.{suggestion(table, TABLES)}")
+        if table not in self._rows:
+            self._rows[table] = self._make_rows(table)
+        return self._rows[table]
+
+    @classmethod
+    def load(cls, folder: PathLike) -> Self:
+        """Read a folder that `npusim run` or `Result.save` wrote."""
+        from npusim.results.parquet import read_rows
+        from npusim.results.summary import FIGURES
+
+        path = Path(os.path.expanduser(folder))
+        if path.name == "run.json" and path.is_file():
+            path = path.parent
+        record = read_marker(path, "run")
+        damaged = [key for key, kind in RECORD_KEYS.items() if not isinstance(record.get(key), kind)]
+        if damaged := damaged or [key for key in FIGURES if key not in record["summary"]]:
+            raise FileError(f"'{path / 'run.json'}' lacks '{damaged[0]}'. Run the model again.")
+        tables = {name: read_rows(path / f"{name}.parquet", columns) for name, columns in TABLES.items()}
+        outputs = read_npz(path / OUTPUTS_FILE) if (path / OUTPUTS_FILE).exists() else None
+        return cls(record, tables.__getitem__, outputs)
+
+    def __repr__(self) -> str:
+        return "<Result: {model} on {soc}, {latency_us:,.1f} us, {kernel_count} kernels>".format(**self.summary)
+
+
+class _Outputs(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        if not self:
+            raise KeyError(f"This run has no values, so no '{name}'. Pass inputs= or values=True to simulate.")
+        raise KeyError(f"The model has no output '{name}'.{suggestion(str(name), self)}")

@@ -1,0 +1,46 @@
+"""Predicting rows. Nothing here is given a measurement."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+from compiler.errors import Error
+from compiler.ir.program import Pipe
+from compiler.target import Chip
+from npusim.silicon.profiles import Row
+from npusim.silicon.replay.bench import Bench, main_kernel
+from npusim.silicon.replay.rebuild import rebuild
+from npusim.silicon.replay.residency import measure
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    duration_us: float | None
+    """None if the row cannot be modelled."""
+    note: str
+    """What was assumed, or why there is no prediction."""
+    pipe_us: Mapping[Pipe, float] = field(default_factory=dict)
+    family: str = ""
+    """That of the row's main kernel, as is `dtype`."""
+    dtype: str = ""
+
+
+def predict(rows: Iterable[Row], chip: Chip) -> list[Prediction]:
+    """Each row is simulated by itself, and equal rows once."""
+    bench = Bench(chip)
+
+    @cache
+    def one(row: Row) -> Prediction:
+        try:
+            rebuilt = rebuild(row, chip)
+            result = measure(bench, rebuilt, row)
+        except Error as error:
+            return Prediction(None, str(error).rstrip("."))
+        except (ArithmeticError, LookupError):  # one row that no compiler would emit must not cost all the others
+            return Prediction(None, f"no kernel of the type {row.type} takes these operands")
+        main = main_kernel(result.kernels)
+        on_aicpu = "predicted for the AICPU" if main.family == "aicpu" and "AICPU" not in rebuilt.note else ""
+        note = "; ".join(filter(None, (rebuilt.note, on_aicpu)))
+        return Prediction(result.duration_us, note, result.pipe_us, main.family, main.dtype)
+
+    return list(map(one, rows))
