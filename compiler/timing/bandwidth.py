@@ -2,7 +2,8 @@
 
 from compiler.target import Chip
 
-L2, DRAM, H2D, D2H = range(4)
+RESOURCES = ("l2", "dram", "h2d", "d2h")
+L2, DRAM, H2D, D2H = range(len(RESOURCES))
 Usage = tuple[tuple[int, float], ...]
 """(resource, bytes that it carries for each byte of the flow)."""
 

@@ -1,5 +1,7 @@
-"""The SimPy model of the chip. Time passes only here."""
+"""The SimPy model of chips and their links. Time passes only here."""
 
-from npusim.device.device import Deadlock, Device
+from npusim.device.cluster import Cluster, Deadlock
+from npusim.device.device import Device, Process
+from npusim.device.timer import KernelTimer
 
-__all__ = ["Deadlock", "Device"]
+__all__ = ["Cluster", "Deadlock", "Device", "KernelTimer", "Process"]

@@ -1,40 +1,31 @@
-"""The device: in-order streams of kernels, copies and events. Whoever calls it plays the host."""
+"""The device: in-order streams of kernels, copies and events."""
 
-import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import simpy
 
-from compiler.errors import Error, LimitError, OptionError, PlanError
+from compiler.errors import LimitError, OptionError, PlanError
 from compiler.ir.program import Access, TileProgram, instructions
 from compiler.target import Chip
 from compiler.timing.bandwidth import D2H, DRAM, H2D, L2, Usage
 from compiler.timing.l2 import L2Cache, Residency
 from compiler.timing.prices import launch_us
 from npusim.device.execution import Fidelity, KernelRun, slowed
-from npusim.device.fabric import Fabric, Flow
+from npusim.device.fabric import Fabric
 from npusim.device.jobs import CopyJob, Job, KernelJob, RecordJob, WaitJob
 from npusim.device.pools import Grant, Pools, cores_needed
-from npusim.device.rehearsal import Rehearsal, rehearse
-from npusim.device.timeline import HostRecord, KernelStats, TaskRecord, Timeline
+from npusim.device.timeline import KernelStats, TaskRecord, Timeline
+from npusim.device.timer import SHARED_TIMER, KernelTimer, Rehearsal, rehearse
 
 MAX_EXACT_INSTRUCTIONS = 20_000_000
 MAX_DETAIL_INSTRUCTIONS = 1_000_000
 
 Process = Generator[simpy.Event, Any, Any]
 _KINDS: dict[type, Any] = {KernelJob: "kernel", CopyJob: "copy", RecordJob: "record", WaitJob: "wait"}
-
-
-class Deadlock(Error):
-    """The host waits for tasks that can never end. `tasks` are those at the heads of the stuck streams."""
-
-    def __init__(self, message: str, tasks: Iterable[TaskRecord] = ()) -> None:
-        super().__init__(message)
-        self.tasks = tuple(tasks)
 
 
 class _Event:
@@ -46,30 +37,37 @@ class _Event:
 
 
 class Device:
-    def __init__(self, chip: Chip, fidelity: Fidelity = "fast") -> None:
+    """One chip. It only schedules events; whoever owns the environment steps it."""
+
+    def __init__(
+        self,
+        env: simpy.Environment,
+        chip: Chip,
+        fabric: Fabric,
+        fidelity: Fidelity = "fast",
+        timer: KernelTimer = SHARED_TIMER,
+    ) -> None:
         if fidelity not in ("fast", "exact"):
             raise OptionError(f"The fidelity '{fidelity}' is unknown. Choose fast or exact.")
-        self.chip, self.fidelity = chip, fidelity
+        self.env, self.chip, self.fabric, self.fidelity, self.timer = env, chip, fabric, fidelity, timer
         self.timeline = Timeline()
-        self.simulation_events = 0
-        self._env = simpy.Environment()
-        self._fabric = Fabric(self._env, chip, self.timeline.bandwidth)
-        self._pools = Pools(self._env, chip)
+        fabric.samples = self.timeline.bandwidth
+        self._pools = Pools(env, chip)
         self._l2 = L2Cache(chip)
         self._streams: dict[int, deque[tuple[Job, TaskRecord, _Event | None]]] = {}
         self._events: dict[int, _Event] = {}
+        self._awaited: dict[TaskRecord, simpy.Event] = {}
         self._rehearsals: dict[tuple[TileProgram, Residency], Rehearsal] = {}
         self._instructions = {"exact": 0, "detail": 0}
 
     @property
     def now_us(self) -> float:
-        return self._env.now
+        return self.env.now
 
-    def host(self, name: str, duration_us: float) -> None:
-        """The host works for this long, and the device runs meanwhile."""
-        start_us, timeout = self.now_us, self._env.timeout(duration_us)
-        self._run_until(lambda: timeout.processed)
-        self.timeline.host.append(HostRecord(name, start_us, self.now_us))
+    @property
+    def rehearsed_events(self) -> int:
+        """The events behind its distinct kernels, whether or not the timer had met them before."""
+        return sum(rehearsal.events for rehearsal in self._rehearsals.values())
 
     def submit(self, stream: int, job: Job) -> TaskRecord:
         event = None
@@ -78,7 +76,7 @@ class Device:
         elif isinstance(job, RecordJob | WaitJob):
             event = self._events.get(job.event)
             if event is None or (isinstance(job, RecordJob) and event.record):
-                event = self._events[job.event] = _Event(self._env)
+                event = self._events[job.event] = _Event(self.env)
         kind, tasks, calls = _KINDS[type(job)], self.timeline.tasks, len(self.timeline.host)
         name = job.name if isinstance(job, KernelJob | CopyJob) else f"{kind} event {job.event}"
         tasks.append(TaskRecord(len(tasks), name, kind, stream, self.now_us, calls - 1 if calls else None, job.tag))
@@ -87,16 +85,17 @@ class Device:
         queue = self._streams.setdefault(stream, deque())
         queue.append((job, tasks[-1], event))
         if len(queue) == 1:
-            self._env.process(self._stream(queue))
+            self.env.process(self._stream(queue))
         return tasks[-1]
 
-    def synchronize(self, stream: int | None = None) -> None:
-        """Block the host until a stream, or every stream, is empty."""
-        queues = [queue for number, queue in self._streams.items() if stream in (None, number)]
-        self._block("synchronize", lambda: not any(queues))
+    def unfinished(self, stream: int | None = None) -> list[list[TaskRecord]]:
+        """What is left on a stream, or on each, in order. Idle streams are left out."""
+        queues = [queue for number, queue in self._streams.items() if queue and stream in (None, number)]
+        return [[record for _, record, _ in queue] for queue in queues]
 
-    def wait_for(self, record: TaskRecord) -> None:
-        self._block(f"wait for {record.name}", lambda: record.end_us is not None)
+    def ended(self, record: TaskRecord) -> simpy.Event:
+        """An event that fires when an unfinished task ends."""
+        return self._awaited.setdefault(record, self.env.event())
 
     def warm(self, jobs: Iterable[Job]) -> list[Residency]:
         """Leave L2 as these jobs would, in no time. Returns what it did for each kernel."""
@@ -107,21 +106,6 @@ class Device:
             elif isinstance(job, CopyJob):
                 self._copy_through_l2(job)
         return residencies
-
-    def _block(self, name: str, finished: Callable[[], bool]) -> None:
-        start_us = self.now_us
-        self._run_until(finished)
-        if self.now_us > start_us:
-            self.timeline.host.append(HostRecord(name, start_us, self.now_us, waiting=True))
-
-    def _run_until(self, finished: Callable[[], bool]) -> None:
-        while not finished():
-            if self._env.peek() == math.inf:
-                stuck = [queue[0][1] for queue in self._streams.values() if queue]
-                names = "; ".join(f"stream {record.stream} is stuck at '{record.name}'" for record in stuck)
-                raise Deadlock(f"The wait can never end: {names}. Record each event before waiting for it.", stuck)
-            self._env.step()
-            self.simulation_events += 1
 
     def _admit(self, job: KernelJob) -> None:
         for kind, count in cores_needed(job.program, self.chip).items():
@@ -150,6 +134,8 @@ class Device:
                 yield from self._signal(event, record)
             record.end_us, previous = self.now_us, record.index
             queue.popleft()
+            if record in self._awaited:
+                self._awaited.pop(record).succeed()
 
     def _signal(self, event: _Event, record: TaskRecord) -> Process:
         record.start_us = self.now_us
@@ -159,7 +145,7 @@ class Device:
         blocked = not event.fired.triggered
         if blocked:
             yield event.fired
-            yield self._env.timeout(self.chip.timing.event_wait_us)
+            yield self.env.timeout(self.chip.timing.event_wait_us)
         assert event.record is not None
         record.event_record = event.record.index
         record.released_by = event.record.index if blocked else record.released_by
@@ -170,15 +156,13 @@ class Device:
     def _kernel(self, job: KernelJob, record: TaskRecord) -> Process:
         grant = yield from self._acquire(cores_needed(job.program, self.chip), record)
         record.cube_cores, record.vector_cores, record.aicpu_cores = grant["cube"], grant["vector"], grant["aicpu"]
-        yield self._env.timeout(self.chip.timing.kernel_gap_us)
+        yield self.env.timeout(self.chip.timing.kernel_gap_us)
         record.start_us = self.now_us
         if job.on_start:
             job.on_start()
         residency = self._l2.run(job.program.accesses, job.operands)
         if self.fidelity == "exact":
-            record.stats = yield from KernelRun(job.program, residency, self.chip, "exact", job.detail).run(
-                self._fabric
-            )
+            record.stats = yield from KernelRun(job.program, residency, self.chip, "exact", job.detail).run(self.fabric)
         else:
             record.stats = yield from self._play_back(job, residency)
         if job.on_end:
@@ -188,8 +172,9 @@ class Device:
     def _play_back(self, job: KernelJob, residency: Residency) -> Generator[simpy.Event, Any, KernelStats]:
         """A rehearsed kernel is one flow at its mean rate, so other traffic still slows it, and it them."""
         if (rehearsal := self._rehearsals.get((job.program, residency))) is None:
-            rehearsal = self._rehearsals[job.program, residency] = rehearse(job.program, residency, self.chip)
-            self.simulation_events += rehearsal.events
+            rehearsal = self._rehearsals[job.program, residency] = self.timer.rehearse(
+                job.program, residency, self.chip
+            )
         duration_us, stats, dram_cost, _ = rehearsal
         if job.detail:
             stats = replace(
@@ -197,11 +182,11 @@ class Device:
             )
         start_us, delay_us = self.now_us, launch_us(job.program, self.chip)
         if not stats.l2_bytes:
-            yield self._env.timeout(duration_us)
+            yield self.env.timeout(duration_us)
             return stats
         nbytes = stats.l2_bytes / job.program.cores
         usage = ((L2, 1.0), (DRAM, stats.dram_bytes * dram_cost / stats.l2_bytes))[: 2 if stats.dram_bytes else 1]
-        yield self._flow(nbytes, nbytes / (duration_us - delay_us), usage, job.program.cores, delay_us)
+        yield self.fabric.transfer(nbytes, nbytes / (duration_us - delay_us), usage, job.program.cores, delay_us)
         extra_us = self.now_us - start_us - duration_us
         return slowed(stats, extra_us, self.chip) if extra_us > 1e-6 else stats
 
@@ -219,7 +204,7 @@ class Device:
         else:
             gb_s = dma.pcie_gb_s if job.pinned else min(dma.pcie_gb_s, dma.pageable_gb_s)
             latency_us, usage = dma.pcie_latency_us, ((H2D if direction == "h2d" else D2H, 1.0), *usage)
-        yield self._flow(record.nbytes, 1000 * gb_s, usage, 1, latency_us)
+        yield self.fabric.transfer(record.nbytes, 1000 * gb_s, usage, 1, latency_us)
         if job.on_end:
             job.on_end()
         self._pools.release(grant, record)
@@ -234,11 +219,6 @@ class Device:
         spans = [job.source, job.destination] if job.destination else [job.source]
         hit_shares, written_back = self._l2.run([Access(nbytes), Access(written_bytes=nbytes)][: len(spans)], spans)
         return 1 - hit_shares[0] + written_back / max(1, nbytes)
-
-    def _flow(self, nbytes: float, limit: float, usage: Usage, members: int, delay_us: float) -> simpy.Event:
-        done = self._env.event()
-        self._fabric.start(Flow(nbytes, limit, usage, members, done.succeed), self.now_us + delay_us)
-        return done
 
 
 @lru_cache(maxsize=4096)

@@ -1,14 +1,14 @@
-"""Shared bandwidth. Every transfer is a flow, and flows share L2, DRAM and the PCIe link max-min fairly."""
+"""Shared bandwidth. Every transfer is a flow, and flows share a chip's L2, DRAM, PCIe and links max-min fairly."""
 
 import heapq
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import simpy
 
 from compiler.target import Chip
-from compiler.timing.bandwidth import D2H, DRAM, H2D, L2, Usage, capacities
+from compiler.timing.bandwidth import D2H, DRAM, H2D, L2, RESOURCES, Usage, capacities
 from npusim.device.timeline import BandwidthSample
 
 _SAME_MOMENT_US = 1e-9
@@ -27,14 +27,29 @@ class Flow:
 class Fabric:
     """One SimPy timeout at a time stands for the next start or end of any flow."""
 
-    def __init__(self, env: simpy.Environment, chip: Chip, samples: list[BandwidthSample] | None = None) -> None:
-        self.env, self.capacities, self.samples = env, capacities(chip), samples
+    def __init__(self, env: simpy.Environment, chip: Chip) -> None:
+        self.env, self.capacities = env, list(capacities(chip))
+        self.resources = {name: number for number, name in enumerate(RESOURCES)}
+        self.samples: list[BandwidthSample] | None = None
         self._active: list[Flow] = []
         self._waiting: list[tuple[float, int, Flow]] = []
         self._started = 0
         self._updated_us = 0.0
         self._alarm_us = math.inf
         self._alarms = 0
+
+    def link(self, name: str, gb_s: float) -> int:
+        """The number by which flows use one of the chip's links. A link joins the resources on its first use."""
+        if name not in self.resources:
+            self.resources[name] = len(self.capacities)
+            self.capacities.append(1000.0 * gb_s)
+        return self.resources[name]
+
+    def transfer(self, nbytes: float, limit: float, usage: Usage, members: float, delay_us: float) -> simpy.Event:
+        """Start a flow after a delay. The event fires when it ends."""
+        done = self.env.event()
+        self.start(Flow(nbytes, limit, usage, members, done.succeed), self.env.now + delay_us)
+        return done
 
     def start(self, flow: Flow, at_us: float) -> None:
         self._started += 1
@@ -84,7 +99,7 @@ class Fabric:
             self.samples.append(sample)
 
 
-def share(flows: list[Flow], capacities: tuple[float, ...]) -> list[float]:
+def share(flows: list[Flow], capacities: Sequence[float]) -> list[float]:
     """Set each flow's rate, and return each resource's load.
 
     Rates rise together. A flow stops rising at its own limit, or when a resource that it uses is full.

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from compiler.ir import round_up
 from compiler.plan.plan import CopyTask, KernelTask, Plan, RecordTask, Region, Task
 from compiler.timing.l2 import Span
+from npusim.device import Process
 from npusim.device.jobs import CopyJob, Job, KernelJob, RecordJob, WaitJob
-from npusim.host.launcher import Launcher
+from npusim.host.host import Host
 
 if TYPE_CHECKING:
     from npusim.host.values import PlanValues
@@ -57,13 +58,13 @@ def make_job(
     return KernelJob(task.name, task.kernel.program, operands, detailed, task, on_start, on_end)
 
 
-def issue(launcher: Launcher, plan: Plan, jobs: Sequence[tuple[int, Job]], eager: bool) -> None:
+def issue(host: Host, plan: Plan, jobs: Sequence[tuple[int, Job]], eager: bool) -> Process:
     """Launch a plan's jobs on their streams: as one graph, or op by op. A plan bound from ranges goes op by op."""
     if eager or plan.host_tiling:
         for stream, job in jobs:
             if isinstance(job, KernelJob):
-                launcher.prepare(job.name, None if plan.host_tiling else job.program)
-            launcher.launch(stream, job)
+                yield from host.prepare(job.name, None if plan.host_tiling else job.program)
+            yield from host.launch(stream, job)
         return
     inner = [index for index, (_, job) in enumerate(jobs) if isinstance(job, KernelJob)]
     start, end = (inner[0], inner[-1] + 1) if inner else (0, 0)
@@ -72,8 +73,8 @@ def issue(launcher: Launcher, plan: Plan, jobs: Sequence[tuple[int, Job]], eager
     while end < len(jobs) and not isinstance(jobs[end][1], CopyJob):
         end += 1
     for stream, job in jobs[:start]:
-        launcher.launch(stream, job)
+        yield from host.launch(stream, job)
     if end > start:
-        launcher.launch_graph(plan.graph.name, jobs[start:end])
+        yield from host.launch_graph(plan.graph.name, jobs[start:end])
     for stream, job in jobs[end:]:
-        launcher.launch(stream, job)
+        yield from host.launch(stream, job)

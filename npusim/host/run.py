@@ -5,16 +5,19 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
+import simpy
+
 from compiler.errors import OptionError, suggestion
 from compiler.ops import Array
 from compiler.options import require_choice
 from compiler.plan.binding import bind_plan
 from compiler.plan.plan import Plan
 from compiler.timing.l2 import Span
-from npusim.device import Device
+from npusim.device import Cluster, Process
+from npusim.device.jobs import Job
 from npusim.device.timeline import Timeline
+from npusim.host.host import Host
 from npusim.host.jobs import is_chosen, issue, make_job, region_bases, tensor_spans
-from npusim.host.launcher import Launcher
 from npusim.host.values import Memory, PlanValues, complete_inputs, read_inputs, require_room
 
 
@@ -64,11 +67,15 @@ def run_plan(
         computed.load_state()
     jobs = [(task.stream, make_job(task, spans, bases, computed, detail)) for task in plan.tasks]
 
-    device = Device(plan.chip, fidelity="exact" if fidelity == "exact" else "fast")
-    launcher = Launcher(device, plan.chip)
-    if cache == "warm":
-        device.warm([job for _, job in jobs])
-        launcher.cache.update(task.kernel.program for task in plan.kernel_tasks)
-    issue(launcher, plan, jobs, launch == "eager")
-    launcher.synchronize()
-    return Execution(plan, device.timeline, computed.outputs() if computed else {}, device.simulation_events)
+    cluster = Cluster(simpy.Environment(), plan.chip, fidelity="exact" if fidelity == "exact" else "fast")
+    (device,) = cluster.devices
+    cluster.run(_run_host(Host(device), plan, jobs, launch == "eager", cache == "warm"))
+    return Execution(plan, device.timeline, computed.outputs() if computed else {}, cluster.simulation_events)
+
+
+def _run_host(host: Host, plan: Plan, jobs: Sequence[tuple[int, Job]], eager: bool, warm: bool) -> Process:
+    if warm:
+        host.device.warm([job for _, job in jobs])
+        host.cache.update(task.kernel.program for task in plan.kernel_tasks)
+    yield from issue(host, plan, jobs, eager)
+    yield from host.synchronize()

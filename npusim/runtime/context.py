@@ -1,4 +1,4 @@
-"""What the objects of one session share: the device, its memory, the host's launcher and the hazard checks."""
+"""What the objects of one session share: the device, its memory, its host and the hazard checks."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import simpy
+
 from compiler.ir import round_up
 from compiler.plan.memory import size_text
 from compiler.plan.packing import BLOCK_ALIGNMENT_BYTES
 from compiler.target import Chip
 from compiler.timing.l2 import Span
-from npusim.device import Device
+from npusim.device import Cluster, Process
+from npusim.device.execution import Fidelity
 from npusim.device.jobs import Job, RecordJob, WaitJob
 from npusim.device.timeline import TaskRecord
-from npusim.host.launcher import Launcher
+from npusim.host.host import Host
 from npusim.host.values import Memory
 from npusim.runtime.errors import ArgumentError, NullError, OutOfMemoryError
 from npusim.runtime.hazards import Hazards, Touch
@@ -25,10 +28,11 @@ _Kind = TypeVar("_Kind")
 
 
 class Context:
-    def __init__(self, chip: Chip, device: Device, values: bool) -> None:
+    def __init__(self, chip: Chip, fidelity: Fidelity, values: bool) -> None:
         self.chip = chip
-        self.device = device
-        self.launcher = Launcher(device, chip)
+        self.cluster = Cluster(simpy.Environment(), chip, fidelity=fidelity)
+        (self.device,) = self.cluster.devices
+        self.host = Host(self.device)
         self.hazards = Hazards()
         self.memory = Memory() if values else None
         self.allocated_bytes = 0
@@ -38,6 +42,10 @@ class Context:
         """The loaded plan of each op that an executor has recorded."""
         self._tensor_numbers = itertools.count()
         self._next_address = 0
+
+    def call(self, action: Process) -> Any:
+        """The user's program is the host, so each of its calls runs the simulation until that call returns."""
+        return self.cluster.run(action)[0]
 
     def tensor_name(self, name: str | None) -> str:
         return f"tensor_{next(self._tensor_numbers)}" if name is None else str(name)
@@ -78,7 +86,7 @@ class Context:
 
     def launch(self, stream: int, job: Job, touches: Sequence[Touch] = ()) -> TaskRecord:
         self.note(stream, job, touches)
-        return self.launcher.launch(stream, job)
+        return self.call(self.host.launch(stream, job))
 
     def own(self, value: Any, kind: type[_Kind], role: str) -> _Kind:
         """The argument, if it is of this kind and of this session."""

@@ -60,7 +60,7 @@ class Executor:
             name = ", ".join(dict.fromkeys(call.plan.graph.name for call in untiled))
             kernels = sum(len(call.plan.kernel_tasks) for call in untiled)
             key = None if self._has_copy else tuple(self._calls)
-            self._cache_hit = self._context.launcher.prepare(name, key, kernels)
+            self._cache_hit = self._context.call(self._context.host.prepare(name, key, kernels))
             self._tiled_calls = len(self._calls)
         return self._workspace_bytes
 
@@ -166,7 +166,7 @@ class Executor:
 
         def issue(jobs: Sequence[tuple[int, Job]]) -> None:
             for number, job in jobs:
-                context.launcher.launch(number, job)
+                context.call(context.host.launch(number, job))
 
         resident.enqueue(stream, binding, issue)
         for y, target, span in zip(graph.outputs.values(), targets, spans):

@@ -88,7 +88,7 @@ class Model:
             if isinstance(target, DeviceTensor) and binding.can_place(plan.graph.outputs[name]):
                 binding.place(plan.graph.outputs[name], target._locate(self.name), target.name)
         values = resident.enqueue(
-            stream.number, binding, lambda jobs: issue(context.launcher, plan, jobs, launch == "eager")
+            stream.number, binding, lambda jobs: context.call(issue(context.host, plan, jobs, launch == "eager"))
         )
         results = {
             name: self._deliver(name, y, targets.get(name), binding, values, stream)

@@ -49,7 +49,8 @@ class Resident:
             self._varying = [x.name for x in plan.graph.tensors() if x.constant and depends_on_sizes(x.constant)]
         if self.weights.nbytes:
             upload = CopyJob(f"weights of {plan.graph.name}", None, self.weights)
-            context.device.wait_for(context.launcher.launch(BLOCKING_STREAM, upload))
+            record = context.call(context.host.launch(BLOCKING_STREAM, upload))
+            context.call(context.host.wait_for(record))
 
     def allocate(self, region: Region, nbytes: int) -> Span:
         name = f"{region} of {self.plan.graph.name}"

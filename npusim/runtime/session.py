@@ -14,7 +14,6 @@ from compiler.options import require_choice
 from compiler.plan.file import load_plan
 from compiler.plan.plan import Plan
 from compiler.target import DEFAULT_CHIP, Chip, load_chip
-from npusim.device import Device
 from npusim.host.values.inputs import as_array
 from npusim.runtime.context import BLOCKING_STREAM, Context
 from npusim.runtime.errors import ArgumentError
@@ -41,7 +40,7 @@ class Session:
         require_choice("fidelity", fidelity, ("fast", "exact"))
         chip = load_chip(soc, overrides)
         self._options = {"fidelity": fidelity, "values": bool(values)}
-        self._context = Context(chip, Device(chip, fidelity="exact" if fidelity == "exact" else "fast"), values)
+        self._context = Context(chip, "exact" if fidelity == "exact" else "fast", values)
 
     @property
     def now_us(self) -> float:
@@ -108,12 +107,12 @@ class Session:
         """The host spends time on something else, such as decoding an image, while the device runs on."""
         if not hasattr(duration_us, "__float__") or not 0 <= duration_us < math.inf:
             raise ArgumentError(f"Host work takes a finite time of 0 us or more, not {duration_us!r}.")
-        self._context.device.host(str(name), float(duration_us))
+        self._context.call(self._context.host.work(str(name), float(duration_us)))
 
     def synchronize(self) -> None:
         """Block the host until every stream is idle."""
         self._context.hazards.host_waits_for_streams()
-        self._context.launcher.synchronize()
+        self._context.call(self._context.host.synchronize())
 
     def result(self, name: str = "session") -> Result:
         """Synchronise, and return all that has run, with the tables, run folder and trace that a model's run has."""
@@ -121,7 +120,7 @@ class Session:
 
         self.synchronize()
         device = self._context.device
-        events = device.simulation_events
+        events = self._context.cluster.simulation_events
         return result_of(
             device.timeline, self._context.chip, name=name, simulation_events=events, options=self._options
         )

@@ -20,8 +20,9 @@ class Event:
         """Block the host until its latest record has run."""
         self._context.hazards.host_waits_for_event(self._number)
         assert self._record is not None
-        self._context.device.wait_for(self._record)
-        self._context.device.host("synchronize", self._context.chip.host.synchronize_us)
+        host = self._context.host
+        self._context.call(host.wait_for(self._record))
+        self._context.call(host.work("synchronize", host.costs.synchronize_us))
 
     @property
     def time_us(self) -> float:
@@ -69,7 +70,7 @@ class Stream:
     def synchronize(self) -> None:
         """Block the host until every task queued here has ended."""
         self._context.hazards.host_waits_for_streams([self.number])
-        self._context.launcher.synchronize(self.number)
+        self._context.call(self._context.host.synchronize(self.number))
 
     def __repr__(self) -> str:
         return f"<stream {self.number}>"

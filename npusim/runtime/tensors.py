@@ -185,7 +185,7 @@ def copy(destination: Tensor, source: Tensor, stream: int, staged: bool = False)
         context.hazards.require_progress(stream)
     if staged:
         context.hazards.host_touches(reading)
-        context.device.host(f"stage {source.name}", nbytes / (context.chip.host.memcpy_gb_s * 1e3))
+        context.call(context.host.work(f"stage {source.name}", nbytes / (context.chip.host.memcpy_gb_s * 1e3)))
     if not nbytes:
         return
     on_start = on_end = None
@@ -202,4 +202,4 @@ def copy(destination: Tensor, source: Tensor, stream: int, staged: bool = False)
     record = context.launch(stream, job, [writing] if staged else [reading, writing])
     if blocking:
         context.hazards.host_waits_for_streams([stream])
-        context.device.wait_for(record)
+        context.call(context.host.wait_for(record))

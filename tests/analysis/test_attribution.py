@@ -3,13 +3,15 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+import simpy
 
 import npusim
 from compiler.target import load_chip
 from compiler.timing.l2 import Span
 from npusim import ge
-from npusim.device import Device
+from npusim.device import Cluster
 from npusim.device.jobs import CopyJob, KernelJob, RecordJob, WaitJob
+from npusim.host.host import Host
 from npusim.pipeline import run_model
 from npusim.result import result_of
 from npusim.results.attribution import by_cause, slowest_layers
@@ -87,7 +89,9 @@ def test_causes_sum_to_the_latency(settings):
 @pytest.mark.parametrize("seed", range(25))
 def test_any_mix_of_streams_copies_and_waits_is_accounted_for(seed):
     chance, chip = random.Random(seed), load_chip()
-    device, records, events = Device(chip), [], 0
+    cluster, records, events = Cluster(simpy.Environment(), chip), [], 0
+    (device,) = cluster.devices
+    host = Host(device)
     program = (
         npusim.compile("elementwise", params={"rows": 8 << seed % 8, "columns": 512}).kernel_tasks[0].kernel.program
     )
@@ -95,9 +99,9 @@ def test_any_mix_of_streams_copies_and_waits_is_accounted_for(seed):
     for action in ["kernel", *chance.choices(["kernel", "kernel", "copy", "record", "wait", "host", "block"], k=40)]:
         stream = chance.randrange(3)
         if action == "host":
-            device.host("work", chance.choice([0, 1, 20]))
+            cluster.run(host.work("work", chance.choice([0, 1, 20])))
         elif action == "block":
-            device.wait_for(chance.choice(records))
+            cluster.run(host.wait_for(chance.choice(records)))
         elif action == "kernel":
             records.append(device.submit(stream, KernelJob("kernel", program, operands)))
         elif action == "copy":
@@ -107,7 +111,7 @@ def test_any_mix_of_streams_copies_and_waits_is_accounted_for(seed):
             records.append(device.submit(stream, RecordJob(events := events + 1)))
         else:
             records.append(device.submit(stream, WaitJob(chance.randint(1, events))))
-    device.synchronize()
+    cluster.run(host.drain())
     assert_accounted_for(result_of(device.timeline, chip))
 
 

@@ -1,6 +1,7 @@
 """Timings worked out on paper, on a chip with round numbers: a cycle is a nanosecond, and a GB/s a byte a cycle."""
 
 import pytest
+import simpy
 from msgspec.structs import replace
 
 from compiler.errors import LimitError
@@ -23,9 +24,10 @@ from compiler.target import load_chip
 from compiler.target.chip import Timing
 from compiler.timing.bandwidth import DRAM, L2
 from compiler.timing.l2 import Span
-from npusim.device import Deadlock, Device
-from npusim.device.fabric import Flow, share
+from npusim.device import Cluster, Deadlock, Device, KernelTimer
+from npusim.device.fabric import Fabric, Flow, share
 from npusim.device.jobs import CopyJob, KernelJob, RecordJob, WaitJob
+from npusim.host.host import Host
 
 FREE = ("cube_start_us", "core_start_us", "kernel_gap_us", "dram_turnaround_share", "dram_burst_bytes", "burst_cycles")
 TIMING = replace(
@@ -44,7 +46,15 @@ TILE = 12800  # 100 cycles through a port of 128 bytes a cycle
 
 @pytest.fixture(params=["fast", "exact"])
 def device(request):
-    return Device(CHIP, request.param)
+    return alone(request.param)
+
+
+def alone(fidelity):
+    """A device whose `drain()` steps its environment until every stream is empty."""
+    cluster = Cluster(simpy.Environment(), CHIP, fidelity=fidelity)
+    (device,) = cluster.devices
+    device.drain = lambda: cluster.run(Host(device).drain())
+    return device
 
 
 def job(tiles=1, cores=1, slots=2, repeats=300, tile=TILE, base=0):
@@ -63,7 +73,7 @@ def job(tiles=1, cores=1, slots=2, repeats=300, tile=TILE, base=0):
 def cycles(device, *jobs):
     """Each job on a stream of its own; the cycles at which they end."""
     records = [device.submit(stream, one) for stream, one in enumerate(jobs)]
-    device.synchronize()
+    device.drain()
     return [round(1000 * record.end_us, 3) for record in records]
 
 
@@ -100,7 +110,7 @@ def test_latency_is_paid_once_when_loads_follow_each_other(device):
 
 def test_two_flows_share_dram_until_the_shorter_ends():
     # 64 bytes a cycle each for 200 cycles; the longer then has DRAM to itself for its other 200.
-    ends = cycles(Device(CHIP, "exact"), job(repeats=1), job(repeats=1, tile=3 * TILE, base=2**20))
+    ends = cycles(alone("exact"), job(repeats=1), job(repeats=1, tile=3 * TILE, base=2**20))
     assert ends == [1000 + 200 + 100 + 1 + 150, 1000 + 400 + 100 + 1 + 350]
 
 
@@ -124,14 +134,14 @@ def test_an_event_orders_two_streams(device):
     second = device.submit(1, job(base=2**20))
     device.submit(0, job())
     device.submit(0, RecordJob(7))
-    device.synchronize()
+    device.drain()
     assert second.start_us == pytest.approx(1.65 + 2)
 
 
 def test_a_wait_that_is_never_recorded_is_reported(device):
     wait = device.submit(3, WaitJob(1))
     with pytest.raises(Deadlock, match="stream 3") as raised:
-        device.synchronize()
+        device.drain()
     assert raised.value.tasks == (wait,)
 
 
@@ -145,7 +155,7 @@ def test_causes_add_up_to_the_duration(device):
 
 def test_exact_refuses_too_many_instructions_at_once():
     with pytest.raises(LimitError, match="--fidelity fast"):
-        Device(CHIP, "exact").submit(0, job(10**7))
+        alone("exact").submit(0, job(10**7))
 
 
 def test_a_flow_at_its_own_limit_leaves_the_rest_to_others():
@@ -155,3 +165,23 @@ def test_a_flow_at_its_own_limit_leaves_the_rest_to_others():
     )
     share([slow, fast, cached], (300.0, 100.0, 1.0, 1.0))
     assert (slow.rate, fast.rate, cached.rate) == (10, 90, 200)
+
+
+def test_two_devices_run_in_one_environment_and_share_the_timer():
+    env, timer = simpy.Environment(), KernelTimer()
+    devices = [Device(env, CHIP, Fabric(env, CHIP), timer=timer) for _ in range(2)]
+
+    def host(device, delay_us):
+        yield from Host(device).work("think", delay_us)
+        device.submit(0, job(cores=2))
+
+    for device, delay_us in zip(devices, (0, 1)):
+        env.process(host(device, delay_us))
+    env.run()
+    assert [device.timeline.tasks[0].end_us for device in devices] == pytest.approx([1.75, 2.75])
+    assert timer.rehearsals == 1
+
+    later = Cluster(simpy.Environment(), CHIP, timer=timer)
+    later.devices[0].submit(0, job(cores=2))
+    later.env.run()
+    assert (later.env.now, timer.rehearsals) == (pytest.approx(1.75), 1)

@@ -12,7 +12,7 @@ from compiler.ops import add_node
 from compiler.target import load_chip
 from compiler.timing.l2 import Residency
 from compiler.timing.prices import launch_us
-from npusim.device.rehearsal import rehearse
+from npusim.device.timer import rehearse
 from tests.kernels.random_kernels import CHIPS, random_subgraph
 
 

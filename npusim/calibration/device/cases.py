@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
+import simpy
 from msgspec.structs import replace
 
 from compiler.errors import Error
@@ -13,8 +14,8 @@ from compiler.plan.plan import Plan
 from compiler.target import Chip
 from compiler.target.chip import Timing
 from npusim.api import compile_with
-from npusim.device import Device
-from npusim.device.rehearsal import rehearse
+from npusim.device import Cluster
+from npusim.device.timer import rehearse
 from npusim.host.jobs import make_job, region_bases, tensor_spans
 from npusim.models import load_graph
 from npusim.silicon.profiles import Latency, Measurement, Profile, Row
@@ -121,6 +122,6 @@ def _warm_launches(plan: Plan) -> list[Launch]:
     bases = region_bases(plan)
     spans = tensor_spans(plan, bases)
     jobs = [make_job(task, spans, bases) for task in plan.tasks]
-    device = Device(plan.chip)
+    (device,) = Cluster(simpy.Environment(), plan.chip).devices
     device.warm(jobs)
     return list(zip((task.kernel.program for task in plan.kernel_tasks), device.warm(jobs)))

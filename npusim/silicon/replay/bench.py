@@ -8,7 +8,7 @@ from compiler.ir.program import Access, Pipe, TileProgram
 from compiler.kernels import Kernel, Lowering, Subgraph
 from compiler.target import Chip
 from compiler.timing.l2 import L2Cache, Residency, Span
-from npusim.device.rehearsal import rehearse
+from npusim.device.timer import rehearse
 
 Launch = tuple[TileProgram, Residency]
 

@@ -5,7 +5,7 @@ import math
 from compiler.errors import UnsupportedError
 from compiler.timing.l2 import Residency
 from compiler.timing.prices import Traffic
-from npusim.device.rehearsal import rehearse
+from npusim.device.timer import rehearse
 from npusim.silicon.profiles import Row
 from npusim.silicon.replay.bench import Bench, Measured
 from npusim.silicon.replay.draft import DRAM_BYTES, HIT_SHARES

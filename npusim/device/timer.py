@@ -1,5 +1,6 @@
-"""A kernel run alone, on a clock of its own. The fast fidelity plays the result back as one flow."""
+"""Kernels run alone, each on a clock of its own. The fast fidelity plays such a rehearsal back as a flow."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import simpy
@@ -31,3 +32,19 @@ def rehearse(
         events += 1
     assert process.value is not None
     return Rehearsal(run.duration_us, process.value, run.traffic.dram_cost, events)
+
+
+class KernelTimer:
+    """Rehearses a kernel once for each chip and state of L2, however many runs and devices launch it."""
+
+    def __init__(self, most_kernels: int = 8192) -> None:
+        self.rehearse = lru_cache(most_kernels)(rehearse)
+
+    @property
+    def rehearsals(self) -> int:
+        """How many kernels it has had to simulate."""
+        return self.rehearse.cache_info().misses
+
+
+SHARED_TIMER = KernelTimer()
+"""That of every device which is given no other."""
