@@ -2,25 +2,34 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from compiler.errors import ChipError
 from compiler.files import PathLike, read_toml, write_atomically
 from compiler.target.chip import Chip
 from compiler.target.names import preset, preset_named
+from compiler.target.system import System
 from compiler.target.values import Values, changed, chip_of, values_of
 
 FORMAT_VERSION = 1
 
 
-def read_chip_file(path: PathLike) -> tuple[Values, str | None]:
-    """The chip's values, and the preset that they are based on."""
+def read_versioned(path: PathLike) -> dict[str, Any]:
+    """The table of a chip or system file whose format this release knows."""
     table = {key.lower(): value for key, value in read_toml(path).items()}
-    version, base = table.pop("format_version", FORMAT_VERSION), table.pop("base", None)
+    version = table.pop("format_version", FORMAT_VERSION)
     table.pop("overridden", None)
     if not str(version).isdecimal() or int(version) < 1:
         raise ChipError(f"format_version must be a whole number such as {FORMAT_VERSION}, not '{version}'.")
     if int(version) > FORMAT_VERSION:
         raise ChipError(f"Its format version is {version}, and this npusim reads up to {FORMAT_VERSION}. Upgrade it.")
+    return table
+
+
+def read_chip_file(path: PathLike) -> tuple[Values, str | None]:
+    """The chip's values, and the preset that they are based on."""
+    table = read_versioned(path)
+    base = table.pop("base", None)
     if base is not None:
         base = preset_named(str(base))
         return changed(values_of(preset(base)), table), base
@@ -32,7 +41,7 @@ def read_chip_file(path: PathLike) -> tuple[Values, str | None]:
         raise ChipError(f"{error}{remedy}") from None
 
 
-def save_chip(chip: Chip, path: PathLike, comments: Mapping[str, str] | None = None) -> None:
+def save_chip(chip: Chip | System, path: PathLike, comments: Mapping[str, str] | None = None) -> None:
     """Write every value. `comments` go beside the values with those dotted keys; that of "" heads the file."""
     import tomli_w
 

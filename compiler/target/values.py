@@ -1,28 +1,29 @@
-"""A chip's values by dotted key, and changing them as people spell them: `96MiB`, `1.6TB/s`, `2x`."""
+"""A chip's or a system's values by dotted key, and changing them as people spell them: `96MiB`, `1.6TB/s`, `2x`."""
 
 import math
 import re
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect
 
 from compiler.errors import ChipError, suggestion
-from compiler.target.chip import Chip
+from compiler.target.chip import Chip, Section
 
 Values = dict[str, Any]
 """Flat: `{"l2.size_bytes": 201326592, ...}`."""
+Kind = TypeVar("Kind", bound=Section)
 
 _SIZES = {prefix + unit: 1024**power for power, prefix in enumerate("kmgt", 1) for unit in ("", "b", "ib")}
 _UNITS_BY_SUFFIX: dict[str, dict[str, float]] = {
     "_bytes": {"b": 1, **_SIZES},
-    "_gb_s": {"mb/s": 1e-3, "gb/s": 1, "tb/s": 1e3, "gib/s": 2**30 / 1e9, "tib/s": 2**40 / 1e9},
+    "gb_s": {"mb/s": 1e-3, "gb/s": 1, "tb/s": 1e3, "gib/s": 2**30 / 1e9, "tib/s": 2**40 / 1e9},
     "_mhz": {"mhz": 1, "ghz": 1e3},
     "_us": {"ns": 1e-3, "us": 1, "µs": 1, "μs": 1, "ms": 1e3},
     "_ns": {"ns": 1, "us": 1e3},
-    "_efficiency": {"%": 0.01},
+    "efficiency": {"%": 0.01},
     "_share": {"%": 0.01},
 }
 _QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(.*)")
@@ -31,7 +32,7 @@ _SIZE, _USABLE = "dram.size_bytes", "dram.usable_bytes"
 
 
 @cache
-def chip_keys() -> dict[str, inspect.Type]:
+def keys_of(kind: type[Section] = Chip) -> dict[str, inspect.Type]:
     """Every value that a user may set, with its type and limits."""
 
     def walk(prefix: str, type_: inspect.Type) -> dict[str, inspect.Type]:
@@ -39,7 +40,7 @@ def chip_keys() -> dict[str, inspect.Type]:
             return {prefix[1:]: type_}
         return {key: leaf for field in type_.fields for key, leaf in walk(f"{prefix}.{field.name}", field.type).items()}
 
-    return {key: type_ for key, type_ in walk("", inspect.type_info(Chip)).items() if key != "overridden"}
+    return {key: type_ for key, type_ in walk("", inspect.type_info(kind)).items() if key != "overridden"}
 
 
 def flattened(table: Mapping[str, Any], prefix: str = "") -> Values:
@@ -49,32 +50,42 @@ def flattened(table: Mapping[str, Any], prefix: str = "") -> Values:
     return values
 
 
-def values_of(chip: Chip) -> Values:
-    return {key: value for key, value in flattened(msgspec.to_builtins(chip)).items() if key in chip_keys()}
+def values_of(data: Section) -> Values:
+    return {key: value for key, value in flattened(msgspec.to_builtins(data)).items() if key in keys_of(type(data))}
 
 
-def chip_of(values: Values) -> Chip:
+def struct_of(values: Values, kind: type[Kind]) -> Kind:
     table: dict[str, Any] = {}
     for key, value in values.items():
         section, _, name = key.rpartition(".")
         (table.setdefault(section, {}) if section else table)[name] = value
     try:
-        chip = msgspec.convert(table, Chip)
+        return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:
-        raise ChipError(f"The chip is not valid: {str(error).replace('$.', '')}.") from None
+        raise ChipError(f"The {_noun(kind)} is not valid: {str(error).replace('$.', '')}.") from None
+
+
+def chip_of(values: Values) -> Chip:
+    chip = struct_of(values, Chip)
     if chip.dram.usable_bytes > chip.dram.size_bytes:
         raise ChipError(f"{_USABLE} is larger than {_SIZE}. Give only one of them, and the other follows.")
     return chip
 
 
-def changed(values: Values, changes: Mapping[str, Any]) -> Values:
-    """Memory's size and its usable part move together, unless both are given."""
+def given_values(values: Values, changes: Mapping[str, Any], kind: type[Section]) -> Values:
+    """The changes under their full keys, as plain numbers. A multiple is one of the value that it replaces."""
     given: Values = {}
     for spelling, value in flattened(changes).items():
-        key = full_key(spelling)
+        key = full_key(spelling, kind)
         if key in given:
-            raise ChipError(f"The chip value '{key}' is given twice. Keep one.")
-        given[key] = _parsed(key, value, values.get(key))
+            raise ChipError(f"The {_noun(kind)} value '{key}' is given twice. Keep one.")
+        given[key] = _parsed(key, keys_of(kind)[key], value, values.get(key))
+    return given
+
+
+def changed(values: Values, changes: Mapping[str, Any]) -> Values:
+    """Memory's size and its usable part move together, unless both are given."""
+    given = given_values(values, changes, Chip)
     if _SIZE in given and _USABLE not in given:
         given[_USABLE] = max(1, given[_SIZE] * values.get(_USABLE, 1) // values.get(_SIZE, 1))
     elif _SIZE not in given and _SIZE in values and given.get(_USABLE, 0) > values[_SIZE]:
@@ -82,21 +93,25 @@ def changed(values: Values, changes: Mapping[str, Any]) -> Values:
     return values | given
 
 
-def full_key(spelling: str) -> str:
-    """The key as the chip has it. Letter case and hyphens do not matter."""
-    key, keys = spelling.strip().lower().replace("-", "_"), chip_keys()
+def full_key(spelling: str, kind: type[Section] = Chip) -> str:
+    """The key as the chip or the system has it. Letter case and hyphens do not matter."""
+    key, keys = spelling.strip().lower().replace("-", "_"), keys_of(kind)
     if key in keys:
         return key
     near = [own for own in keys if own.startswith((f"{key}.", f"{key}_")) or own.endswith(f".{key}")]
     if len(near) > 1:
-        raise ChipError(f"'{spelling}' is not one chip value. Choose from: {', '.join(near)}.")
+        raise ChipError(f"'{spelling}' is not one {_noun(kind)} value. Choose from: {', '.join(near)}.")
     hint = f" Did you mean '{near[0]}'?" if near else suggestion(key, keys)
     sections = ", ".join(dict.fromkeys(own.partition(".")[0] for own in keys))
-    raise ChipError(f"A chip has no value '{spelling}'.{hint or f' Keys start with: {sections}.'}")
+    raise ChipError(f"A {_noun(kind)} has no value '{spelling}'.{hint or f' Keys start with: {sections}.'}")
 
 
-def _parsed(key: str, value: Any, current: Any) -> Any:
-    type_, text = chip_keys()[key], str(value).strip()
+def _noun(kind: type[Section]) -> str:
+    return kind.__name__.lower()
+
+
+def _parsed(key: str, type_: inspect.Type, value: Any, current: Any) -> Any:
+    text = str(value).strip()
     if isinstance(type_, inspect.BoolType):
         if text.lower() not in _TRUTH:
             raise ChipError(f"{key} must be true or false, not '{text}'.")

@@ -39,6 +39,26 @@ def _chips() -> _Listing:
     )
 
 
+def _systems() -> _Listing:
+    from compiler.target.systems import system_presets
+    from compiler.target.values import values_of
+
+    return _Listing(
+        [
+            {**values_of(system), "description": description, "families": families}
+            for system, description, families in system_presets().values()
+        ],
+        {
+            "System": lambda item: item["name"],
+            "Usual for": lambda item: ", ".join(item["families"]),
+            ">Chips": lambda item: item["chips_per_server"] * item["servers_per_supernode"],
+            ">GB/s": lambda item: f"{item['server.gb_s']:,.0f} a {'peer' if item['mesh'] else 'chip'}",
+            "Description": lambda item: item["description"],
+        },
+        "More chips repeat the system over its network. --json gives every value, for --set system.KEY=VALUE.",
+    )
+
+
 def _workloads() -> _Listing:
     from workloads import WORKLOADS
 
@@ -104,14 +124,21 @@ def _passes() -> _Listing:
     )
 
 
-_LISTINGS = {"chips": _chips, "workloads": _workloads, "suites": _suites, "ops": _ops, "passes": _passes}
+_LISTINGS = {
+    "chips": _chips,
+    "systems": _systems,
+    "workloads": _workloads,
+    "suites": _suites,
+    "ops": _ops,
+    "passes": _passes,
+}
 
 
 @click.command("list")
 @click.argument("topic", type=click.Choice(list(_LISTINGS), case_sensitive=False))
 @json_option
 def command(topic: str, as_json: bool) -> None:
-    """List the built-in chips, workloads or suites, the ops that can be imported, or the compiler's passes."""
+    """List the built-in chips, systems, workloads or suites, the ops that can be imported, or the passes."""
     items, columns, note = _LISTINGS[topic]()
     if as_json:
         print_json({topic: items})

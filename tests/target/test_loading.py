@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from compiler.errors import ChipError, Error
 from compiler.target import load_chip, preset_names, save_chip
-from compiler.target.values import chip_keys, values_of
+from compiler.target.values import keys_of, values_of
 
 MIB = 2**20
 PLATFORM = """\
@@ -126,7 +126,7 @@ def test_only_values_that_differ_count_as_overridden():
 
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
-@given(st.sampled_from(sorted(chip_keys())), st.text("0123456789.-exMiB% ", max_size=8) | st.floats() | st.integers())
+@given(st.sampled_from(sorted(keys_of())), st.text("0123456789.-exMiB% ", max_size=8) | st.floats() | st.integers())
 def test_any_override_is_applied_or_refused(key, value):
     try:
         chip = load_chip("310P3", {key: value})

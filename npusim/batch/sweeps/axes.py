@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from compiler.errors import ChipError, OptionError, suggestion
 from compiler.options import Options
 from compiler.target import DEFAULT_CHIP, Chip, load_chip
-from compiler.target.values import chip_keys, full_key, values_of
+from compiler.target.values import full_key, keys_of, values_of
 from npusim.models import model_file, parameters_of
 from npusim.pipeline import check_settings
 from npusim.settings import Simulation, names_of, scalar, setting_name
@@ -74,14 +74,14 @@ def _axis(key: str, texts: list[str], model: str, settings: Mapping[str, Any], c
         for value in axis.values:
             check_settings(axis.applied({}, value))
         return axis
-    if key in chip_keys() or "." in key:
+    if key in keys_of() or "." in key:
         key, chip = full_key(key), load_chip(settings.get("soc", DEFAULT_CHIP))
         if chips_vary and any(text.lower().endswith("x") for text in texts):  # 2x is another amount on each chip
             return Axis(key, "chip", _column(texts))
         return Axis(key, "chip", _column([_chip_value(chip, key, text) for text in texts]))
     if key in (params := parameters_of(model_file(model) or model)):
         return Axis(key, "param", _column([scalar(text) for text in texts]))
-    near = suggestion(key, [*params, *_OPTIONS, *chip_keys()])
+    near = suggestion(key, [*params, *_OPTIONS, *keys_of()])
     sizes = f"a parameter ({', '.join(params)})" if params else "input_shape, with | between shapes"
     raise OptionError(f"'{key}' cannot be varied.{near} A key is soc, a chip value, an option's name or {sizes}.")
 
