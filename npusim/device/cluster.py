@@ -8,6 +8,8 @@ import simpy
 
 from compiler.errors import Error
 from compiler.target import Chip
+from compiler.target.system import System
+from npusim.device.collectives import Links, Port
 from npusim.device.device import Device, Process
 from npusim.device.execution import Fidelity
 from npusim.device.fabric import Fabric
@@ -30,12 +32,15 @@ class Cluster:
         self,
         env: simpy.Environment,
         chip: Chip,
+        system: System | None = None,
         classes: Sequence[Sequence[int]] = ((0,),),
         fidelity: Fidelity = "fast",
         timer: KernelTimer = SHARED_TIMER,
     ) -> None:
         self.env = env
-        self.devices = [Device(env, chip, Fabric(env, chip), fidelity, timer) for _ in classes]
+        links = Links(env, system, classes) if system else None
+        ports = [Port(links, members[0]) if links else None for members in classes]
+        self.devices = [Device(env, chip, Fabric(env, chip), fidelity, timer, port) for port in ports]
         self._steps = 0
 
     @property
@@ -51,12 +56,18 @@ class Cluster:
                     raise self._deadlock()
                 self.env.step()
                 self._steps += 1
-            if not process.ok:
+            if isinstance(process.value, BaseException):
                 process.defused = True
                 raise process.value
         return [process.value for process in processes]
 
     def _deadlock(self) -> Deadlock:
-        stuck = [left[0] for device in self.devices for left in device.unfinished()]
-        names = "; ".join(f"stream {record.stream} is stuck at '{record.name}'" for record in stuck)
-        return Deadlock(f"The wait can never end: {names}. Record each event before waiting for it.", stuck)
+        stuck = [(device, left[0]) for device in self.devices for left in device.unfinished()]
+        names = "; ".join(
+            f"stream {record.stream}{f' of rank {device.rank}' if device.port else ''} is stuck at '{record.name}'"
+            for device, record in stuck
+        )
+        remedy = "Record each event before waiting for it."
+        if any(record.kind == "collective" for _, record in stuck):
+            remedy = "Every rank of a group must launch its collectives in the same order."
+        return Deadlock(f"The wait can never end: {names}. {remedy}", [record for _, record in stuck])

@@ -1,4 +1,4 @@
-"""The device: in-order streams of kernels, copies and events."""
+"""The device: in-order streams of kernels, copies, collectives and events."""
 
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping
@@ -12,20 +12,28 @@ from compiler.errors import LimitError, OptionError, PlanError
 from compiler.ir.program import Access, TileProgram, instructions
 from compiler.target import Chip
 from compiler.timing.bandwidth import D2H, DRAM, H2D, L2, Usage
+from compiler.timing.collectives import lower
 from compiler.timing.l2 import L2Cache, Residency
 from compiler.timing.prices import launch_us
+from npusim.device.collectives import Meeting, Port, run_rounds
 from npusim.device.execution import Fidelity, KernelRun, slowed
 from npusim.device.fabric import Fabric
-from npusim.device.jobs import CopyJob, Job, KernelJob, RecordJob, WaitJob
-from npusim.device.pools import Grant, Pools, cores_needed
-from npusim.device.timeline import KernelStats, TaskRecord, Timeline
+from npusim.device.jobs import CollectiveJob, CopyJob, Job, KernelJob, RecordJob, WaitJob
+from npusim.device.pools import Grant, Pools, cores_needed, engines_needed
+from npusim.device.timeline import CollectiveStats, KernelStats, RankTask, TaskRecord, Timeline
 from npusim.device.timer import SHARED_TIMER, KernelTimer, Rehearsal, rehearse
 
 MAX_EXACT_INSTRUCTIONS = 20_000_000
 MAX_DETAIL_INSTRUCTIONS = 1_000_000
 
 Process = Generator[simpy.Event, Any, Any]
-_KINDS: dict[type, Any] = {KernelJob: "kernel", CopyJob: "copy", RecordJob: "record", WaitJob: "wait"}
+_KINDS: dict[type, Any] = {
+    KernelJob: "kernel",
+    CopyJob: "copy",
+    CollectiveJob: "collective",
+    RecordJob: "record",
+    WaitJob: "wait",
+}
 
 
 class _Event:
@@ -46,15 +54,17 @@ class Device:
         fabric: Fabric,
         fidelity: Fidelity = "fast",
         timer: KernelTimer = SHARED_TIMER,
+        port: Port | None = None,
     ) -> None:
         if fidelity not in ("fast", "exact"):
             raise OptionError(f"The fidelity '{fidelity}' is unknown. Choose fast or exact.")
         self.env, self.chip, self.fabric, self.fidelity, self.timer = env, chip, fabric, fidelity, timer
+        self.port, self.rank = port, port.rank if port else 0
         self.timeline = Timeline()
         fabric.samples = self.timeline.bandwidth
-        self._pools = Pools(env, chip)
+        self._pools = Pools(env, chip, port.system.hccl.sdma_engines if port else 0)
         self._l2 = L2Cache(chip)
-        self._streams: dict[int, deque[tuple[Job, TaskRecord, _Event | None]]] = {}
+        self._streams: dict[int, deque[tuple[Job, TaskRecord, _Event | Meeting | None]]] = {}
         self._events: dict[int, _Event] = {}
         self._awaited: dict[TaskRecord, simpy.Event] = {}
         self._rehearsals: dict[tuple[TileProgram, Residency], Rehearsal] = {}
@@ -70,17 +80,21 @@ class Device:
         return sum(rehearsal.events for rehearsal in self._rehearsals.values())
 
     def submit(self, stream: int, job: Job) -> TaskRecord:
-        event = None
+        event: _Event | Meeting | None = None
         if isinstance(job, KernelJob):
             self._admit(job)
+        elif isinstance(job, CollectiveJob):
+            if not self.port:
+                raise PlanError(f"'{job.name}' is a collective, but this chip is in no system.")
+            event = self.port.enrol(job.collective)
         elif isinstance(job, RecordJob | WaitJob):
             event = self._events.get(job.event)
             if event is None or (isinstance(job, RecordJob) and event.record):
                 event = self._events[job.event] = _Event(self.env)
         kind, tasks, calls = _KINDS[type(job)], self.timeline.tasks, len(self.timeline.host)
-        name = job.name if isinstance(job, KernelJob | CopyJob) else f"{kind} event {job.event}"
+        name = f"{kind} event {job.event}" if isinstance(job, RecordJob | WaitJob) else job.name
         tasks.append(TaskRecord(len(tasks), name, kind, stream, self.now_us, calls - 1 if calls else None, job.tag))
-        if event and isinstance(job, RecordJob):
+        if isinstance(event, _Event) and isinstance(job, RecordJob):
             event.record = tasks[-1]
         queue = self._streams.setdefault(stream, deque())
         queue.append((job, tasks[-1], event))
@@ -103,7 +117,7 @@ class Device:
         for job in jobs:
             if isinstance(job, KernelJob):
                 residencies.append(self._l2.run(job.program.accesses, job.operands))
-            elif isinstance(job, CopyJob):
+            elif isinstance(job, CopyJob | CollectiveJob):
                 self._copy_through_l2(job)
         return residencies
 
@@ -121,7 +135,7 @@ class Device:
                     f"'{job.name}' takes this run past {limit:,} instructions, the limit of {mode}. {remedy}"
                 )
 
-    def _stream(self, queue: deque[tuple[Job, TaskRecord, _Event | None]]) -> Process:
+    def _stream(self, queue: deque[tuple[Job, TaskRecord, _Event | Meeting | None]]) -> Process:
         previous = None
         while queue:
             job, record, event = queue[0]
@@ -130,7 +144,9 @@ class Device:
                 yield from self._kernel(job, record)
             elif isinstance(job, CopyJob):
                 yield from self._copy(job, record)
-            elif event is not None:
+            elif isinstance(job, CollectiveJob) and isinstance(event, Meeting):
+                yield from self._collective(job, event, record)
+            elif isinstance(event, _Event):
                 yield from self._signal(event, record)
             record.end_us, previous = self.now_us, record.index
             queue.popleft()
@@ -209,15 +225,39 @@ class Device:
             job.on_end()
         self._pools.release(grant, record)
 
-    def _copy_through_l2(self, job: CopyJob) -> float:
-        """DRAM bytes for each byte copied. What comes from the host lands in DRAM; other copies go through L2."""
+    def _collective(self, job: CollectiveJob, meeting: Meeting, record: TaskRecord) -> Process:
+        """Engines are held only between the two meetings, so that ranks never wait for each other's."""
+        assert self.port is not None
+        system, task = self.port.system, RankTask(self.rank, record.index)
+        program = lower(job.collective, system, self.chip, self.rank)
+        yield self.env.timeout(self.chip.timing.kernel_gap_us)
+        record.start_us, released_by = self.now_us, record.released_by
+        if job.on_start:
+            job.on_start()
+        waited_for = yield from meeting.at("start", task)
+        engine: Any = "vector" if program.vector_cores else "sdma"
+        stats = CollectiveStats(job.collective, program.algorithm, engine, program.link_bytes, self.now_us, waited_for)
+        grant = yield from self._acquire(engines_needed(program, system, self.chip), record)
+        record.cube_cores, record.vector_cores = grant.get("cube", ()), grant.get("vector", ())
+        record.collective, record.nbytes, record.released_by = stats, job.collective.nbytes, released_by
+        self._copy_through_l2(job)
+        yield from run_rounds(program, system, self.chip, self.fabric, self.fidelity == "exact")
+        self._pools.release(grant, record)
+        yield from meeting.at("end", task)
+        if job.on_end:
+            job.on_end()
+
+    def _copy_through_l2(self, job: CopyJob | CollectiveJob) -> float:
+        """DRAM bytes for each byte copied. What comes from outside lands in DRAM; other copies go through L2."""
         if job.source is None:
             if job.destination:
                 self._l2.discard(job.destination)
             return 1.0
         nbytes = job.source.nbytes
         spans = [job.source, job.destination] if job.destination else [job.source]
-        hit_shares, written_back = self._l2.run([Access(nbytes), Access(written_bytes=nbytes)][: len(spans)], spans)
+        hit_shares, written_back = self._l2.run(
+            [Access(nbytes), Access(written_bytes=spans[-1].nbytes)][: len(spans)], spans
+        )
         return 1 - hit_shares[0] + written_back / max(1, nbytes)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from compiler.ir.program import TileProgram
+from compiler.timing.collectives import Collective
 from compiler.timing.l2 import Span
 
 
@@ -39,6 +40,19 @@ class CopyJob:
 
 
 @dataclass(frozen=True, slots=True)
+class CollectiveJob:
+    """It starts when its own rank comes to it, and ends only after every rank of its group has started."""
+
+    name: str
+    collective: Collective
+    source: Span | None = None
+    destination: Span | None = None
+    tag: object = None
+    on_start: Callable[[], None] | None = None
+    on_end: Callable[[], None] | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class RecordJob:
     event: int
     tag: object = None
@@ -52,4 +66,4 @@ class WaitJob:
     tag: object = None
 
 
-Job = KernelJob | CopyJob | RecordJob | WaitJob
+Job = KernelJob | CopyJob | CollectiveJob | RecordJob | WaitJob

@@ -6,6 +6,8 @@ import simpy
 
 from compiler.ir.program import Engine, TileProgram
 from compiler.target import Chip
+from compiler.target.system import System
+from compiler.timing.collectives import CollectiveProgram
 from npusim.device.timeline import TaskRecord
 
 Grant = dict[str, tuple[int, ...]]
@@ -26,13 +28,20 @@ def cores_needed(program: TileProgram, chip: Chip) -> dict[str, int]:
     return needed
 
 
+def engines_needed(program: CollectiveProgram, system: System, chip: Chip) -> dict[str, int]:
+    if not (cores := program.vector_cores):
+        return {"sdma": min(program.queues, system.hccl.sdma_engines), "aicpu": int(system.hccl.aicpu)}
+    combined = 0 if chip.cores.split else min(cores, chip.cores.cube)
+    return {"cube": combined, "vector": cores - combined}
+
+
 class Pools:
     """A task gets all that it asks for at once, so its blocks start together and may meet at barriers."""
 
-    def __init__(self, env: simpy.Environment, chip: Chip) -> None:
+    def __init__(self, env: simpy.Environment, chip: Chip, sdma_engines: int = 0) -> None:
         self.env = env
         self.sizes = {"cube": chip.cores.cube, "vector": chip.cores.vector, "aicpu": chip.cores.aicpu}
-        self.sizes |= dict.fromkeys(("h2d", "d2h", "d2d"), chip.dma.engines)
+        self.sizes |= dict.fromkeys(("h2d", "d2h", "d2d"), chip.dma.engines) | {"sdma": sdma_engines}
         self._free = {kind: list(range(size)) for kind, size in self.sizes.items()}
         self._waiting: list[tuple[Mapping[str, int], TaskRecord, simpy.Event]] = []
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from compiler.ir.program import Pipe
+from compiler.timing.collectives import Collective
 
 CAUSES = ("cube", "vector", "l1_feed", "l2", "dram", "pcie", "scalar", "launch", "event_wait", "imbalance", "aicpu")
 """What time can be spent on. A kernel's `bound` is one of these."""
@@ -59,11 +60,30 @@ class HostRecord(NamedTuple):
     """The host was blocked on the device, not working."""
 
 
+class RankTask(NamedTuple):
+    """A task on another simulated rank."""
+
+    rank: int
+    task: int
+
+
+class CollectiveStats(NamedTuple):
+    collective: Collective
+    algorithm: str
+    engine: Literal["vector", "sdma"]
+    link_bytes: float
+    """What this rank sent, or received if that is more."""
+    met_us: float
+    """When the last rank of the group came. Until then this one only waited."""
+    waited_for: RankTask | None
+    """That rank's task, if this one had to wait for it."""
+
+
 @dataclass(slots=True, eq=False)
 class TaskRecord:
     index: int
     name: str
-    kind: Literal["kernel", "copy", "record", "wait"]
+    kind: Literal["kernel", "copy", "collective", "record", "wait"]
     stream: int
     issued_us: float
     issued_by: int | None
@@ -84,6 +104,7 @@ class TaskRecord:
     """For a copy, the DMA engine: h2d0, d2h1, d2d0, ..."""
     nbytes: int = 0
     stats: KernelStats | None = None
+    collective: CollectiveStats | None = None
 
 
 class BandwidthSample(NamedTuple):
