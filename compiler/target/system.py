@@ -99,6 +99,7 @@ class System(Section, frozen=True):
     servers_per_supernode: Count = 1
     """The servers of a supernode share switches, which each chip reaches through its `server` link."""
     supernode_latency_us: Cost = 1.0
+    """What the second level of switches adds."""
     hccl: Hccl = Hccl()
     experts: Experts = Experts()
     overridden: tuple[str, ...] = ()

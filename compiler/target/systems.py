@@ -33,13 +33,13 @@ class Preset(NamedTuple):
 
 
 @cache
-def system_presets() -> dict[str, Preset]:
-    fitted = tomllib.loads(FITTED.read_text(encoding="utf-8"))
+def system_presets(fitted: bool = True) -> dict[str, Preset]:
+    found = tomllib.loads(FITTED.read_text(encoding="utf-8")) if fitted else {}
     presets: dict[str, Preset] = {}
     for name, table in tomllib.loads((FOLDER / "systems.toml").read_text(encoding="utf-8")).items():
         description, families, base = table.pop("description"), table.pop("families"), table.pop("base", None)
         values = values_of(presets[base].system) if base else {}
-        values |= flattened(table) | flattened(fitted.get(name, {})) | {"name": name}
+        values |= flattened(table) | flattened(found.get(name, {})) | {"name": name}
         presets[name] = Preset(struct_of(values, System), description, tuple(families))
     return presets
 

@@ -5,15 +5,18 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from compiler.errors import FileError
+from compiler.errors import FileError, OptionError
 from compiler.target import Chip, load_chip, save_chip
+from compiler.target.systems import load_system, split_overrides
 from npusim.batch.progress import progress
 from npusim.calibration.device.cases import Case, of_latency, of_profile
 from npusim.calibration.device.fit import BOUNDS, FOLDS, ROUNDS, Fit, fit
 from npusim.calibration.device.report import errors_by_group
+from npusim.cli.calibrate_links import calibrate_links
 from npusim.cli.options import chip_options, json_option
 from npusim.cli.output import console, print_json, printable, refuse_overwriting, table, warn
 from npusim.silicon.profiles import read_latencies, read_profile
+from npusim.silicon.profiles.collectives import is_collective_table
 from npusim.silicon.profiles.latencies import is_latency_list
 from npusim.silicon.profiles.reader import HOW_TO_RECORD_SHAPES
 
@@ -22,17 +25,37 @@ MAX_CASES = 20_000
 
 @click.command("device")
 @click.argument("paths", metavar="PROFILE.csv...", nargs=-1, required=True)
-@click.option("--out", "--output", "-o", metavar="CHIP.toml", required=True, help="The chip file to write.")
+@click.option("--out", "--output", "-o", metavar="FILE.toml", required=True, help="The chip or system to write.")
 @click.option("--folds", type=click.IntRange(0, 20), default=FOLDS, show_default=True, help="0 skips cross-validation.")
+@click.option("--system", metavar="NAME|FILE", help="The system that collectives ran on; by default the chip's own.")
 @chip_options
 @json_option
-def command(paths: tuple[str, ...], out: str, folds: int, soc: str, overrides: dict, as_json: bool) -> None:
+def command(
+    paths: tuple[str, ...], out: str, folds: int, system: str | None, soc: str, overrides: dict, as_json: bool
+) -> None:
     """Fit the timing parameters of the chip named by --soc to profiles measured on it, and write a chip file.
 
-    A file with the columns model and latency_ms is read as a list of whole-model latencies.
+    A file with the columns model and latency_ms is read as a list of whole-model latencies. One with op, ranks,
+    bytes and time_us is a table of collectives: it fits the links instead, and a system file is written.
     """
     refuse_overwriting(out, *paths)
-    chip = load_chip(soc, overrides)
+    chip_values, system_values = split_overrides(overrides)
+    chip, tables = load_chip(soc, chip_values), [path for path in paths if is_collective_table(path)]
+    if len(tables) == len(paths):
+        report = calibrate_links(paths, out, chip, load_system(system, chip, system_values), folds)
+    elif tables:
+        raise OptionError(f"'{tables[0]}' fits a system, and the other files a chip. Run the command once for each.")
+    elif system or system_values:
+        raise OptionError("A system's values go with a table of collectives. These files fit a chip.")
+    else:
+        report = _calibrate_chip(paths, out, chip, folds)
+    if as_json:
+        print_json({**report, "out": out})
+    else:
+        _print(report, out)
+
+
+def _calibrate_chip(paths: tuple[str, ...], out: str, chip: Chip, folds: int) -> dict[str, Any]:
     cases = [case for path in paths for case in _cases(path, chip)]
     if not cases:
         raise FileError(f"No row has both a duration and shapes that can be modelled. {HOW_TO_RECORD_SHAPES}")
@@ -43,11 +66,7 @@ def command(paths: tuple[str, ...], out: str, folds: int, soc: str, overrides: d
     comments = {f"timing.{name}": "the data does not determine it" for name in found.undetermined}
     comments[""] = f"{chip.name}, fitted to {len(cases)} measurements."
     save_chip(replace(chip, timing=found.timing), out, comments)
-    report = _report(cases, found, chip)
-    if as_json:
-        print_json({**report, "out": out})
-    else:
-        _print(report, out)
+    return _report(cases, found, chip)
 
 
 def _cases(path: str, chip: Chip) -> list[Case]:
@@ -103,4 +122,6 @@ def _print(report: dict[str, Any], out: str) -> None:
     screen.print(table(("Group", ">Rows", ">Before", ">After", ">Held out"), errors, "Error in percent, median / p90"))
     screen.print()
     screen.print(table(("Parameter", ">Before", ">After", ""), parameters))
-    screen.print(printable(f"Wrote {out}. Use it with --soc {out}"), soft_wrap=True)
+    screen.print(
+        printable(f"Wrote {out}. Use it with --{'system' if 'system' in report else 'soc'} {out}"), soft_wrap=True
+    )

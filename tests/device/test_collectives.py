@@ -17,7 +17,7 @@ from npusim.host.host import Host
 from tests.device.test_by_hand import CHIP as SMALL_CHIP
 from tests.device.test_by_hand import job as kernel
 
-CHIP = load_chip("910B2", {"timing.kernel_gap_us": 0})
+CHIP = load_chip("910B2", {"timing.kernel_gap_us": 0, "dma.device_gb_s": 500})  # an all-to-all copies 1 MB in 2 us
 MB = 10**6  # 100 us on a link of 10 GB/s
 LINK = Link(gb_s=10, efficiency=1, latency_us=1, vector_core_gb_s=5)
 HCCL = Hccl(start_us=5, step_us=2, queue_us=0, vector_start_us=1, vector_core_us=0.5, alignment_bytes=1)
@@ -62,17 +62,17 @@ def time_us(system, kind, ranks, nbytes, fidelity):
         (MESH, "all_reduce", 2, 8 * MB, 5 + 2 * (3 + 400)),  # one link of the seven
         (MESH, "all_reduce", 4, MB // 10, 5 + 3 + 10),  # one shot
         (MESH, "all_gather", 4, 8 * MB, 5 + 3 + 200),
-        (MESH, "all_to_all", 8, 8 * MB, 5 + 3 + 100),
+        (MESH, "all_to_all", 8, 8 * MB, 5 + 16 + 3 + (3 + 100)),
         (MESH, "broadcast", 4, 4 * MB, 5 + 2 * (3 + 100)),
         (SWITCH, "all_reduce", 8, 8 * MB, 5 + 14 * (3 + 100)),
         (SWITCH, "reduce_scatter", 3, 6 * MB, 5 + 2 * (3 + 200)),
-        (SWITCH, "all_to_all", 8, 8 * MB, 5 + 3 + 700),  # the peers share one port
+        (SWITCH, "all_to_all", 8, 8 * MB, 5 + 16 + 3 + (3 + 700)),  # the peers share one port
         (SWITCH, "all_reduce", 8, MB // 10, 5 + 3 * (3 + 10)),  # recursive doubling
         (with_hccl(SWITCH, halving_bytes=MB), "all_gather", 8, 8 * MB, 5 + 3 * 3 + 100 + 200 + 400),
         (with_hccl(SWITCH, halving_bytes=MB), "all_gather", 6, 6 * MB, 5 + 3 * 3 + 300 + 100 + 100),
         (MESH, "all_reduce", 16, 8 * MB, 5 + 2 * (3 + 100) + 2 * (10 + 100)),  # inside, across, inside
         (MESH, "reduce_scatter", 16, 32 * MB, 5 + (3 + 200) + (10 + 400)),  # the second half of the mesh is hidden
-        (MESH, "all_to_all", 16, 16 * MB, 5 + (3 + 100) + 8 * (10 + 200)),  # pairwise between servers
+        (MESH, "all_to_all", 16, 16 * MB, 5 + 32 + 3 + (3 + 100) + 8 * (10 + 200)),  # pairwise between servers
         (with_hccl(MESH, vector=True), "all_gather", 4, 4 * MB, 1 + (1 + 4 * 0.5) + 200),  # a core for each peer
         (with_hccl(SWITCH, aicpu=True), "all_gather", 4, 4000, 70 + 3 * 10),  # the AICPU sets the pace
         (with_hccl(SWITCH, aicpu=True), "all_gather", 4, 4 * MB, 5 + 3 * (3 + 100)),  # the link does
@@ -104,7 +104,9 @@ def test_uneven_shares_take_as_long_as_the_largest():
         received = tuple(row[rank] for row in sent)
         return [(0, 0, Collective("all_to_all", (0, 1, 2), sum(sent[rank]), sent[rank], received))]
 
-    assert [own[0].end_us for own in run(MESH, jobs, each_alone(3)).values()] == pytest.approx([308] * 3)
+    assert [own[0].end_us for own in run(MESH, jobs, each_alone(3)).values()] == pytest.approx(
+        [5 + 8 + 3 + (3 + 300)] * 3
+    )
 
 
 def test_a_middle_stage_receives_and_then_sends():

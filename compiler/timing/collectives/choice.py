@@ -100,10 +100,11 @@ def _exchange(collective: Collective, circle: Circle, chip: Chip) -> CollectiveP
         counts = circle.direct(0) if collective.kind == "dispatch" else []
         rounds = (*counts, whole, _local_copy(circle, sum(received) or collective.nbytes))
         return CollectiveProgram("fused", rounds, chip.vector_cores, chip.vector_cores / circle.size)
-    if circle.reach == "network":
-        return CollectiveProgram("pairwise", _pairwise(whole))
-    if not circle.system.hccl.vector:
-        return CollectiveProgram("mesh", (whole,))
+    if circle.reach == "network" or not circle.system.hccl.vector:
+        # SDMA reads from HCCL's buffer alone, so each rank first fills its own and tells the peers nearby.
+        ready = (Round(tuple(x._replace(nbytes=0) for x in whole.exchanges if x.distance != "network")),)
+        rounds = (_local_copy(circle, collective.nbytes), *ready, *_pairwise(whole))
+        return CollectiveProgram("pairwise" if circle.reach == "network" else "mesh", rounds)
     cores = min(_EXCHANGE_CORES_PER_PEER * circle.size, chip.vector_cores)
     return CollectiveProgram("mesh", (whole,), cores, cores / circle.size / 2)
 

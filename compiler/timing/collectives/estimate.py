@@ -1,7 +1,5 @@
 """A collective's time in closed form, when it has the links and the memory to itself."""
 
-from collections import Counter
-
 from compiler.target import Chip
 from compiler.target.system import System
 from compiler.timing.bandwidth import DRAM, capacities
@@ -26,9 +24,11 @@ def program_us(program: CollectiveProgram, system: System, chip: Chip) -> float:
 
 def _transfer_us(own: PricedRound, chip: Chip) -> float:
     """The longest of what each flow, each link and the memory need."""
-    busy_ns: Counter[object] = Counter()
-    for number, flow in enumerate(own.flows):
-        busy_ns.update({link.name: flow.nbytes * link.peers / link.gb_s for link in flow.links})
-        dram_ns = 1000 * flow.nbytes * flow.dram_bytes_per_byte / capacities(chip)[DRAM]
-        busy_ns.update({number: flow.nbytes / flow.limit_gb_s, "dram": dram_ns})
-    return max(busy_ns.values(), default=0) / 1000
+    link_ns: dict[str, float] = {}
+    longest_ns = dram_bytes = 0.0
+    for flow in own.flows:
+        longest_ns = max(longest_ns, flow.nbytes / flow.limit_gb_s)
+        dram_bytes += flow.nbytes * flow.dram_bytes_per_byte
+        for link in flow.links:
+            link_ns[link.name] = link_ns.get(link.name, 0.0) + flow.nbytes * link.peers / link.gb_s
+    return max(max([longest_ns, *link_ns.values()]) / 1000, dram_bytes / capacities(chip)[DRAM])

@@ -1,0 +1,1 @@
+"""Fitting a system's link and start-up parameters to measured collectives."""

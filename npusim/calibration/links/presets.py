@@ -1,0 +1,72 @@
+"""Refits the built-in systems: `python -m npusim.calibration.links.presets MEASUREMENTS`."""
+
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+import numpy as np
+
+from compiler.files import write_atomically
+from compiler.target import load_chip
+from compiler.target.systems import FITTED, load_system, system_presets
+from compiler.target.values import values_of
+from npusim.calibration.links.fit import LinkFit, fit_links, loop_floor_us, predict_us
+from npusim.silicon.profiles.collectives import MeasuredCollective, read_collectives
+
+TABLE = "collectives.csv"
+_SHARED_WITH = {"CloudMatrix384": "Atlas800A3"}
+"""A supernode's fit goes to the server that it is made of."""
+
+
+def is_set_aside(row: MeasuredCollective) -> bool:
+    """About a quarter of the sets of (chip, op, ranks) are only ever scored."""
+    return zlib.crc32(f"{row.soc} {row.op} {row.ranks}".encode()) % 4 == 0
+
+
+def scored(folder: Path, set_aside: bool) -> Iterator[tuple[MeasuredCollective, float]]:
+    """The set-aside rows, or the others, each with its prediction by the built-in system."""
+    rows = read_collectives(folder / TABLE)
+    for soc in sorted({row.soc for row in rows}):
+        chip, own = load_chip(soc), [row for row in rows if row.soc == soc]
+        floor_us = loop_floor_us([row for row in own if not is_set_aside(row)])
+        chosen = [row for row in own if is_set_aside(row) == set_aside]
+        yield from zip(chosen, predict_us(chosen, load_system(None, chip), chip, floor_us))
+
+
+def refit(folder: Path) -> None:
+    rows = [row for row in read_collectives(folder / TABLE) if not is_set_aside(row)]
+    lines = ["# Link and start-up parameters, fitted to measured collectives. Generated: see docs/systems.md."]
+    for soc in sorted({row.soc for row in rows}):
+        chip = load_chip(soc)
+        name = load_system(None, chip).name
+        found = fit_links([row for row in rows if row.soc == soc], system_presets(fitted=False)[name].system, chip)
+        lines += ["", f"[{_SHARED_WITH.get(name, name)}]", *_lines(found)]
+    write_atomically(FITTED, "\n".join(lines) + "\n")
+    system_presets.cache_clear()
+
+
+def _lines(found: LinkFit) -> list[str]:
+    values = values_of(found.system)
+    return [
+        f"{key} = {float(f'{values[key]:.4g}')}" + " # at its limit" * (key in found.at_bound) for key in found.fitted
+    ]
+
+
+@click.command(help=__doc__)
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--score", is_flag=True, help="Fit nothing, and print the error on the rows that are set aside.")
+def main(folder: Path, score: bool) -> None:
+    if not score:
+        refit(folder)
+    errors: dict[str, list[float]] = {}
+    for row, predicted_us in scored(folder, score):
+        for name in ("All", load_system(None, load_chip(row.soc)).name):
+            errors.setdefault(name, []).append(100 * abs(predicted_us / row.time_us - 1))
+    click.echo(f"| System | Rows {'set aside' if score else 'fitted'} | Median % | p90 % |\n|---|--:|--:|--:|")
+    for name, found in errors.items():
+        click.echo(f"| {name} | {len(found)} | {np.median(found):.1f} | {np.percentile(found, 90):.1f} |")
+
+
+if __name__ == "__main__":
+    main()
