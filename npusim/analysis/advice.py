@@ -17,6 +17,8 @@ from npusim.units import duration
 LEAST_GAIN_PERCENT = 1.0
 _IDENTITY = ("macs", "weights_bytes", "batch")
 """Figures that differ if the model is no longer the one that ran."""
+_LOST_GROUND = 0.2
+"""A change that takes this much of the time out of measured kernels says so."""
 _NOT_TRIED = "No change could be simulated"
 
 
@@ -113,10 +115,15 @@ class _Bench:
             caveat = f"The gain is for each sample: a run then takes {duration(after['latency_us'])}."
         if before["fits"] and not after["fits"]:
             caveat = f"{caveat} It no longer fits in the chip's memory.".strip()
+        if before["latency_low_us"] is not None and after["latency_low_us"] is None:
+            caveat = f"{caveat} It has no range: {after['no_range_reason']}.".strip()
+        elif after["validated_share"] < before["validated_share"] - _LOST_GROUND:
+            span = f"{duration(after['latency_low_us'])} to {duration(after['latency_high_us'])}"
+            caveat = f"{caveat} Only {after['validated_share']:.0%} of it is validated: expect {span}.".strip()
         return {
             **{key: getattr(trial, key) for key in ("kind", "changes", "title", "how")},
             "caveat": caveat,
-            "latency_us": after["latency_us"],
+            **{key: after[key] for key in ("latency_us", "latency_low_us", "latency_high_us", "validated_share")},
             "gain_percent": 100 * (1 - after["latency_us"] / samples / before["latency_us"]),
             "bound": after["bound"],
             "aicpu_kernel_count": after["aicpu_kernel_count"],

@@ -39,7 +39,17 @@ def command(
     if as_json:
         print_json({"suite": found.name, "out": folder, "failed": len(batch.failures), "results": batch.rows})
     else:
-        headers = ("Workload", "Chip", ">Latency us", ">Throughput", ">Memory", ">Cube", ">Kernels", "Bound")
+        headers = (
+            "Workload",
+            "Chip",
+            ">Latency us",
+            ">Range us",
+            ">Throughput",
+            ">Memory",
+            ">Cube",
+            ">Kernels",
+            "Bound",
+        )
         console().print(table(headers, map(_cells, batch.rows)))
     return report_batch(batch, ["name"], as_json)
 
@@ -52,6 +62,7 @@ def _cells(row: dict[str, Any]) -> tuple[Any, ...]:
         row["name"],
         row["soc"],
         f"{row['latency_us']:,.1f}",
+        "none" if row["latency_low_us"] is None else f"{row['latency_low_us']:,.0f}-{row['latency_high_us']:,.0f}",
         f"{row['tokens_per_s']:,.0f} tok/s" if is_language_model else f"{row['samples_per_s'] or 0:,.0f}/s",
         size(row["peak_memory_bytes"]) + ("" if row["fits"] else " (over)"),
         f"{row['cube_utilisation']:.0%}",

@@ -44,6 +44,11 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
     summary = result.summary
     label = "First token" if summary["ttft_us"] else "Per token" if summary["tpot_us"] else "Latency"
     yield label, duration(summary["latency_us"]), f", {duration(summary['end_to_end_us'])} with host and copies"
+    if summary["latency_low_us"] is not None:
+        low, high = duration(summary["latency_low_us"]), duration(summary["latency_high_us"])
+        yield "On silicon", f"{low} to {high}", ", four times in five"
+    elif summary["no_range_reason"] and summary["kernel_count"]:
+        yield "On silicon", "No range", f": {summary['no_range_reason']}"
     if summary["estimated_us"]:
         yield "Estimate", duration(summary["estimated_us"]), " by the partition cost model"
     if summary["latency_us"]:
@@ -92,10 +97,10 @@ def _trust(summary: Mapping[str, Any], chip: Mapping[str, Any]) -> Iterator[tupl
         yield (
             "Validated",
             f"{summary['validated_share']:.0%}",
-            f" of the time is in kinds of kernel measured on silicon{expected}",
+            f" of the time is in kernels of measured types and sizes{expected}",
         )
     if keys := summary["overridden"]:
-        yield "Overridden", ", ".join(dict.fromkeys(keys)), ": no such chip was measured"
+        yield "Overridden", ", ".join(dict.fromkeys(keys)), ""
 
 
 def _top_kernels(result: Result, top: int, width: int) -> RenderableType:

@@ -1,69 +1,115 @@
-"""How much of a run lies where the simulator was checked against silicon, and the error found there."""
+"""How far to trust a predicted time: the share of it that silicon vouches for, and a range for the real one.
 
-from collections import defaultdict
-from collections.abc import Iterable
-from functools import cache
-from pathlib import Path
+Every stretch of time carries its own evidence. Evidence adds up and scales as time does, so that a run, a step of a
+server and a whole benchmark are all judged alike. The errors of the stretches are taken to move together.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from compiler.files import PathLike, read_toml, write_atomically
+from compiler.files import PathLike
 from compiler.target import Chip
+from compiler.target.names import exact_preset, preset
+from npusim.results.schema import Row
+from npusim.results.validated import RECORD, Errors, Measured, Work, read_record
 
-RECORD = Path(__file__).with_name("validated.toml")
-MIN_ROWS = 3
-"""Fewer measurements than this validate nothing."""
+UNMEASURED = (0.6, 3.0)
+"""The range for time like which nothing was measured. New kinds of kernel more often prove slower than faster."""
+_NOT_TIMED = ("dram.size_bytes", "dram.usable_bytes")
 
 
-class Validation(NamedTuple):
-    share: float
-    """Of the kernels' time, from 0 to 1."""
+class Trust(NamedTuple):
+    validated_share: float
+    """The share of the time in work whose type, dtypes and size were measured on this architecture."""
     expected_error_percent: float | None
-    """The median error of each validated kernel's kind, averaged by time. None if there is no such kernel."""
-    p90_error_percent: float | None
+    """The median error of like work, averaged over the time that has such."""
+    low: float | None
+    high: float | None
+    """Four in five measurements should lie between `low` and `high` times the prediction."""
+    reason: str | None
+    """Why there is no range."""
+
+    def around(self, predicted: float) -> tuple[float | None, float | None]:
+        """The range of a time. For a rate, divide by `high` and `low` instead."""
+        return (None, None) if self.low is None or self.high is None else (predicted * self.low, predicted * self.high)
 
 
-class Checked(NamedTuple):
-    """One measured kernel beside its prediction."""
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    total_us: float = 0.0
+    validated_us: float = 0.0
+    supported_us: float = 0.0
+    """In work like some that was measured, whose errors are therefore known."""
+    error_us: float = 0.0
+    low_us: float = 0.0
+    high_us: float = 0.0
 
-    architecture: int
-    family: str
-    dtype: str
-    predicted_us: float
-    measured_us: float
+    @staticmethod
+    def measured(time_us: float, errors: Errors, validated: bool = True) -> Evidence:
+        """Time whose held-out errors are known: in kernels, links or the host."""
+        error_us = time_us * errors.median_percent / 100
+        return Evidence(time_us, time_us * validated, time_us, error_us, time_us * errors.low, time_us * errors.high)
 
+    @staticmethod
+    def unmeasured(time_us: float) -> Evidence:
+        return Evidence(time_us, low_us=time_us * UNMEASURED[0], high_us=time_us * UNMEASURED[1])
 
-def validate(chip: Chip, kernels: Iterable[tuple[str, str, float]], record: PathLike = RECORD) -> Validation:
-    """`kernels` holds each one's family, dtype and duration."""
-    known = _load(Path(record)).get(str(chip.architecture), {})
-    total = validated = median = p90 = 0.0
-    for family, dtype, duration_us in kernels:
-        total += duration_us
-        if errors := known.get(f"{family} {dtype}"):
-            validated += duration_us
-            median += duration_us * errors["median_percent"]
-            p90 += duration_us * errors["p90_percent"]
-    return (
-        Validation(validated / total, median / validated, p90 / validated) if validated else Validation(0, None, None)
-    )
+    def __add__(self, other: Evidence) -> Evidence:
+        return Evidence(*(own + theirs for own, theirs in zip(astuple(self), astuple(other))))
 
+    def __mul__(self, times: float) -> Evidence:
+        return Evidence(*(own * times for own in astuple(self)))
 
-def write_record(checks: Iterable[Checked], path: PathLike = RECORD) -> None:
-    """Summarise the checks by architecture, family and dtype, in the file that `validate` reads."""
-    errors: dict[tuple[int, str], list[float]] = defaultdict(list)
-    for architecture, family, dtype, predicted_us, measured_us in checks:
-        errors[architecture, f"{family} {dtype}"].append(100 * abs(predicted_us / measured_us - 1))
-    lines = ["# Generated with the fitted presets: the error against silicon, by architecture, family and dtype."]
-    for (architecture, kind), found in sorted(errors.items()):
-        if len(found) >= MIN_ROWS:
-            median, p90 = np.percentile(found, (50, 90))
-            figures = f"rows = {len(found)}, median_percent = {median:.1f}, p90_percent = {p90:.1f}"
-            lines.append(f'{architecture}."{kind}" = {{ {figures} }}')
-    write_atomically(path, "\n".join(lines) + "\n")
-    _load.cache_clear()
+    def trust(self, chip: Chip) -> Trust:
+        if reason := _unlike_silicon(chip):
+            return Trust(0.0, None, None, None, reason)
+        if not self.supported_us:
+            return Trust(0.0, None, None, None, "nothing like this work was measured on this architecture")
+        shares = (time_us / self.total_us for time_us in (self.validated_us, self.low_us, self.high_us))
+        validated, low, high = shares
+        return Trust(min(1.0, validated), 100 * self.error_us / self.supported_us, low, high, None)
 
 
-@cache
-def _load(path: Path) -> dict[str, dict[str, dict[str, float]]]:
-    return read_toml(path)
+def of_kernels(
+    chip: Chip, kernels: Iterable[tuple[Work, float]], in_network: bool = True, record: PathLike = RECORD
+) -> Evidence:
+    """Each kernel comes with its time. Enough kernels of one inference count as a network, where errors cancel."""
+    known = read_record(record).get(chip.architecture, Measured())
+    times_us: dict[Work, float] = {}
+    count = 0
+    for work, time_us in kernels:
+        times_us[work], count = times_us.get(work, 0.0) + time_us, count + 1
+    as_network = known.networks[1] if in_network and known.networks and count >= known.networks[0] else None
+    return sum((_of_kernel(work, time_us, known, as_network) for work, time_us in times_us.items()), Evidence())
+
+
+def of_run(chip: Chip, latency_us: float, kernels: Sequence[Row], others: Evidence | None = None) -> Evidence:
+    """Of a latency. What neither `others` nor a kernel with the gap before it covers, the host's time, has none."""
+    gap_us, others = chip.timing.kernel_gap_us, others or Evidence()
+    own = of_kernels(chip, ((Work.of_row(row), row["duration_us"] + gap_us) for row in kernels))
+    busy_us, reached_us = 0.0, min((row["start_us"] for row in kernels), default=0.0)
+    for row in sorted(kernels, key=lambda row: row["start_us"]):
+        end_us = max(reached_us, row["start_us"] + row["duration_us"])
+        busy_us, reached_us = busy_us + end_us - max(reached_us, row["start_us"] - gap_us), end_us
+    busy_us = max(0.0, min(busy_us, latency_us - others.total_us))
+    idle = Evidence.unmeasured(max(0.0, latency_us - busy_us - others.total_us))
+    return own * (busy_us / (own.total_us or 1)) + others + idle
+
+
+def _of_kernel(work: Work, time_us: float, known: Measured, as_network: Errors | None) -> Evidence:
+    if as_network and (sizes := known.in_networks.get(work.kind)) and sizes.holds(work):
+        return Evidence.measured(time_us, as_network)
+    if (like := known.likes.get(work.like)) and like[0].holds(work):
+        return Evidence.measured(time_us, like[1], work.kind in known.kinds and known.kinds[work.kind].holds(work))
+    return Evidence.unmeasured(time_us)
+
+
+def _unlike_silicon(chip: Chip) -> str | None:
+    if keys := [key for key in dict.fromkeys(chip.overridden) if key not in _NOT_TIMED]:
+        return f"no chip with this {', '.join(keys[:3])}{', ...' * (len(keys) > 3)} was measured"
+    if (name := exact_preset(chip.name)) and preset(name).timing != chip.timing:
+        return "its timing parameters are not those that were checked; compile it again"
+    return None

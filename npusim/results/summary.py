@@ -9,7 +9,7 @@ from compiler.target import Chip
 from npusim.device.timeline import Timeline
 from npusim.results.activity import finished
 from npusim.results.attribution import cube_useful_us
-from npusim.results.evidence import validate
+from npusim.results.evidence import of_run
 from npusim.results.memory import region_sizes
 from npusim.results.schema import CAUSE_COLUMNS, PATH_COLUMNS, Columns, Row
 
@@ -18,6 +18,9 @@ FIGURES: Columns = {
     "soc": str,
     "overridden": [str],
     "latency_us": float,
+    "latency_low_us": float,
+    "latency_high_us": float,
+    "no_range_reason": str,
     "end_to_end_us": float,
     "estimated_us": float,
     "batch": int,
@@ -72,7 +75,7 @@ def summarise(
         aicpu_kernel_count=len(on_aicpu),
         aicpu_us=float(sum(on_aicpu)),
         simulation_events=simulation_events,
-        **_validation(chip, kernels),
+        **_trust(chip, latency_us, kernels),
     )
     if plan:
         summary.update(region_sizes(plan), peak_memory_bytes=plan.peak_memory_bytes, fits=plan.fits)
@@ -103,6 +106,13 @@ def _shared_first_dimension(plan: Plan) -> int:
     return sizes.pop() if len(sizes) == 1 else 1
 
 
-def _validation(chip: Chip, kernels: Sequence[Row]) -> dict[str, Any]:
-    validation = validate(chip, [(row["family"] or "", row["dtype"] or "", row["duration_us"]) for row in kernels])
-    return {"validated_share": float(validation.share), "expected_error_percent": validation.expected_error_percent}
+def _trust(chip: Chip, latency_us: float, kernels: Sequence[Row]) -> dict[str, Any]:
+    trust = of_run(chip, latency_us, kernels).trust(chip)
+    low_us, high_us = trust.around(latency_us)
+    return {
+        "latency_low_us": low_us,
+        "latency_high_us": high_us,
+        "no_range_reason": trust.reason,
+        "validated_share": trust.validated_share,
+        "expected_error_percent": trust.expected_error_percent,
+    }

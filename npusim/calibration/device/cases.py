@@ -18,8 +18,9 @@ from npusim.device import Cluster
 from npusim.device.timer import rehearse
 from npusim.host.jobs import make_job, region_bases, tensor_spans
 from npusim.models import load_graph
+from npusim.results.validated import Work
 from npusim.silicon.profiles import Latency, Measurement, Profile, Row
-from npusim.silicon.replay.bench import Launch, launches, main_kernel
+from npusim.silicon.replay.bench import Launch, launches, main_work
 from npusim.silicon.replay.rebuild import rebuild
 
 WHOLE_MODELS = "whole models"
@@ -40,8 +41,8 @@ class Case:
     chip: Chip
     launches: Callable[[Chip], Sequence[Launch]]
     measured_us: float
-    kind: tuple[str, str] = ("", "")
-    """Its main kernel's family and dtype."""
+    works: tuple[Work, ...]
+    """A row's main kernel, or all of a model's."""
     timer_gaps: int = 0
     kernel_gaps: int = 0
     profiled_kernels: int = 0
@@ -63,17 +64,17 @@ def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], i
             kernels = [lowering.lower(subgraph) for subgraph in subgraphs]
         except Error:
             continue
-        main = main_kernel(kernels)
+        main = main_work(subgraphs, kernels)
         blocks = (typical.blocks or 0) * (main.family in PLAIN_FAMILIES)
         case = Case(
             source,
-            f"{row.type} {main.dtype} {row.input_shapes}",
+            f"{row.type} {main.dtypes[0]} {row.input_shapes}",
             row.group or main.family,
             _fold_key(row, main.family),
             chip,
             partial(launches, subgraphs, kernels, row.cache),
             typical.duration_us or 0,
-            (main.family, main.dtype),
+            (main,),
             timer_gaps=row.timer == "events",
             profiled_kernels=0 if row.timer == "events" else len(kernels),
             pipe_us=tuple(typical.pipe_us.get(pipe, 0.0) * blocks for pipe in CHECKED_PIPES),
@@ -89,8 +90,18 @@ def of_latency(latency: Latency, source: str, chip: Chip) -> Case:
     plan = compile_with(latency.model, settings, load_graph)
     warm = _warm_launches(plan)
     label = f"{latency.name} {latency.input_shape.partition(';')[0]}"
+    dtypes = {x.name: x.dtype for x in plan.graph.tensors()}
+    works = tuple(Work.of(task.kernel, [dtypes[name] for name in task.inputs]) for task in plan.kernel_tasks)
     return Case(
-        source, label, WHOLE_MODELS, latency.name, chip, lambda _: warm, latency.latency_us, kernel_gaps=len(warm) - 1
+        source,
+        label,
+        WHOLE_MODELS,
+        latency.name,
+        chip,
+        lambda _: warm,
+        latency.latency_us,
+        works,
+        kernel_gaps=len(warm) - 1,
     )
 
 

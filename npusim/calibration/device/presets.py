@@ -15,7 +15,7 @@ from compiler.target.presets import FITTED
 from npusim.calibration.device.cases import Case, of_latency, of_profile
 from npusim.calibration.device.fit import BOUNDS, Fit, fit
 from npusim.calibration.device.report import errors_by_group
-from npusim.results.evidence import Checked, write_record
+from npusim.results.validated import Checked, write_record
 from npusim.silicon.profiles import read_latencies, read_profile
 from npusim.silicon.replay.output import draw_points
 
@@ -67,9 +67,7 @@ def main(folder: Path, plot: Path | None) -> None:
         pairs += zip(cases, fits[architecture].held_out_us or ())
         click.echo(f"Fitted {architecture} to {len(cases)} measurements", err=True)
     write_atomically(FITTED, _toml(fits))
-    write_record(
-        Checked(case.chip.architecture, *case.kind, us, case.measured_us) for case, us in pairs if case.kind[0]
-    )
+    write_record(Checked(case.chip.architecture, case.works, us, case.measured_us) for case, us in pairs)
     if plot:
         draw_points(plot, [(case.group, case.measured_us, us) for case, us in pairs], "Held-out predictions, all chips")
     for title, key in (("Group", lambda case: case.group), ("Data set", lambda case: case.source)):

@@ -9,6 +9,7 @@ from compiler.kernels import Kernel, Lowering, Subgraph
 from compiler.target import Chip
 from compiler.timing.l2 import L2Cache, Residency, Span
 from npusim.device.timer import rehearse
+from npusim.results.validated import Work
 
 Launch = tuple[TileProgram, Residency]
 
@@ -37,9 +38,10 @@ class Bench:
         return Measured(duration_us, pipe_us, kernels)
 
 
-def main_kernel(kernels: Sequence[Kernel]) -> Kernel:
-    """The one that a row counts under. Those that convert its operands do not."""
-    return next((kernel for kernel in kernels if kernel.family != "layout"), kernels[0])
+def main_work(subgraphs: Sequence[Subgraph], kernels: Sequence[Kernel]) -> Work:
+    """The kernel that a row counts under. Those that convert its operands do not."""
+    works = [Work.of(kernel, [x.dtype for x in subgraph.inputs]) for subgraph, kernel in zip(subgraphs, kernels)]
+    return min(works, key=lambda work: work.type in ("TransData", "Transpose", "Cast"))
 
 
 def launches(subgraphs: Sequence[Subgraph], kernels: Sequence[Kernel], cache: str, chip: Chip) -> list[Launch]:

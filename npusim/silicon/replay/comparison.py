@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from compiler.ir.program import Pipe
 from compiler.target import Chip
-from npusim.results.evidence import validate
+from npusim.results.evidence import of_kernels
 from npusim.silicon.profiles import Measurement, Profile, Row
 from npusim.silicon.replay.prediction import Prediction
 
@@ -87,7 +87,7 @@ class Entry(NamedTuple):
 
     @property
     def family(self) -> str:
-        return self.row.group or self.prediction.family
+        return self.row.group or (self.prediction.work.family if self.prediction.work else "")
 
 
 def entries_of(profile: Profile, predictions: Sequence[Prediction]) -> list[Entry]:
@@ -101,7 +101,7 @@ def compare(profile: Profile, predictions: Sequence[Prediction], chip: Chip) -> 
     entries = entries_of(profile, predictions)
     predicted = [entry for entry in entries if entry.predicted_us]
     measured_us = sum(entry.measured_us for entry in entries)
-    kernels = ((entry.prediction.family, entry.prediction.dtype, entry.predicted_us) for entry in predicted)
+    kernels = [(work, entry.predicted_us) for entry in predicted if (work := entry.prediction.work)]
     return Comparison(
         soc=chip.name,
         overridden=chip.overridden,
@@ -110,7 +110,7 @@ def compare(profile: Profile, predictions: Sequence[Prediction], chip: Chip) -> 
         predicted_us=sum(entry.predicted_us for entry in predicted),
         measured_us=measured_us or None,
         covered_time_share=sum(entry.measured_us for entry in predicted) / measured_us if measured_us else None,
-        validated_share=validate(chip, kernels).share,
+        validated_share=of_kernels(chip, kernels, in_network=False).trust(chip).validated_share,
         accuracy=accuracy((entry.predicted_us, entry.measured_us) for entry in predicted),
         families=_families(predicted),
         pipes=_pipes(predicted),

@@ -7,8 +7,9 @@ from functools import cache
 from compiler.errors import Error
 from compiler.ir.program import Pipe
 from compiler.target import Chip
+from npusim.results.validated import Work
 from npusim.silicon.profiles import Row
-from npusim.silicon.replay.bench import Bench, main_kernel
+from npusim.silicon.replay.bench import Bench, main_work
 from npusim.silicon.replay.rebuild import rebuild
 from npusim.silicon.replay.residency import measure
 
@@ -20,9 +21,8 @@ class Prediction:
     note: str
     """What was assumed, or why there is no prediction."""
     pipe_us: Mapping[Pipe, float] = field(default_factory=dict)
-    family: str = ""
-    """That of the row's main kernel, as is `dtype`."""
-    dtype: str = ""
+    work: Work | None = None
+    """That of the row's main kernel."""
 
 
 def predict(rows: Iterable[Row], chip: Chip) -> list[Prediction]:
@@ -38,9 +38,9 @@ def predict(rows: Iterable[Row], chip: Chip) -> list[Prediction]:
             return Prediction(None, str(error).rstrip("."))
         except (ArithmeticError, LookupError):  # one row that no compiler would emit must not cost all the others
             return Prediction(None, f"no kernel of the type {row.type} takes these operands")
-        main = main_kernel(result.kernels)
+        main = main_work(rebuilt.subgraphs, result.kernels)
         on_aicpu = "predicted for the AICPU" if main.family == "aicpu" and "AICPU" not in rebuilt.note else ""
         note = "; ".join(filter(None, (rebuilt.note, on_aicpu)))
-        return Prediction(result.duration_us, note, result.pipe_us, main.family, main.dtype)
+        return Prediction(result.duration_us, note, result.pipe_us, main)
 
     return list(map(one, rows))
