@@ -36,14 +36,16 @@ def data_frame(rows: Sequence[Row], columns: Columns) -> pandas.DataFrame:
 
 
 def read_rows(path: Path, columns: Columns) -> list[Row]:
+    """A column that the release which wrote the file did not have is None."""
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             table = file.read(use_threads=False)
     except (OSError, pyarrow.ArrowException):
         raise FileError(f"'{path}' is missing or damaged. Run the model again.") from None
-    if missing := [name for name in columns if name not in table.column_names]:
-        raise FileError(f"'{path}' lacks the column '{missing[0]}'. Run the model again.")
-    return table.to_pylist()
+    missing = dict.fromkeys(name for name in columns if name not in table.column_names)
+    if (first := next(iter(columns))) in missing:
+        raise FileError(f"'{path}' lacks the column '{first}'. Run the model again.")
+    return [row | missing for row in table.to_pylist()]
 
 
 def _arrow_table(rows: Sequence[Row], columns: Columns) -> pyarrow.Table:

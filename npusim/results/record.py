@@ -108,8 +108,9 @@ class Record:
             path = path.parent
         record = read_marker(path, "run")
         damaged = [key for key, kind in RECORD_KEYS.items() if not isinstance(record.get(key), kind)]
-        if damaged := damaged or [key for key in FIGURES if key not in record["summary"]]:
+        if damaged := damaged or [key for key in ("model", "soc", "latency_us") if key not in record["summary"]]:
             raise FileError(f"'{path / 'run.json'}' lacks '{damaged[0]}'. Run the model again.")
+        record["summary"] = dict.fromkeys(FIGURES) | record["summary"]  # an earlier release had fewer figures
         tables = {name: read_rows(path / f"{name}.parquet", columns) for name, columns in TABLES.items()}
         outputs = read_npz(path / OUTPUTS_FILE) if (path / OUTPUTS_FILE).exists() else None
         return cls(record, tables.__getitem__, outputs)
