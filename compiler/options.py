@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from compiler.errors import OptionError, suggestion
+from compiler.ir.ranks import Parallelism
 
 PRECISIONS = ("auto", "fp16", "bf16", "mixed", "origin")
 PARTITIONERS = ("rules", "cost")
@@ -38,8 +39,19 @@ class Options:
     """Inputs whose buffers the plan may overwrite."""
     allow_oversize: bool = False
     dump_passes: str | None = None
+    tp: int = 1
+    pp: int = 1
+    dp: int = 1
+    ep: bool = False
+    system: str | None = None
+    """A preset or a file. None is the chip's usual server."""
+
+    @property
+    def parallelism(self) -> Parallelism:
+        return Parallelism(self.tp, self.pp, self.dp, self.ep)
 
     def __post_init__(self) -> None:
+        _ = self.parallelism  # which checks itself
         require_choice("precision", self.precision, PRECISIONS)
         if not callable(self.partition):
             require_choice("partitioner", self.partition, PARTITIONERS)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, Literal, Never
 
 from compiler.driver import compile_graph
 from compiler.errors import LimitError, OptionError
@@ -18,18 +18,16 @@ from compiler.plan.checker import check_plan
 from compiler.plan.file import is_plan_file, load_plan
 from compiler.plan.plan import Plan
 from compiler.shapes import parse_shapes
-from compiler.target import DEFAULT_CHIP, Chip, load_chip
+from compiler.target import Chip
 from npusim.encoding import plain
 from npusim.host import run_plan
 from npusim.host.jobs import is_chosen
 from npusim.models import load_graph, model_file, model_name, workload_name
 from npusim.result import Result, result_of
-from npusim.settings import GEAR_FLAGS, MODEL_SETTINGS, Simulation, checked, names_of
+from npusim.settings import GEAR_FLAGS, RUN_KEYWORDS, Gears, Settings, Shapes, Simulation, checked
 
 MAX_DETAIL_INSTRUCTIONS = 300_000
 """As many as fit in a trace of the default size."""
-
-Shapes = str | Mapping[str, Any]
 
 
 def compile(
@@ -40,17 +38,44 @@ def compile(
     params: Mapping[str, Any] | None = None,
     input_shapes: Shapes | None = None,
     example_inputs: Any = None,
-    **options: Any,
+    dynamic_batch_size: Gears | None = None,
+    dynamic_image_size: Gears | None = None,
+    dynamic_dims: Gears | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
+    dp: int | None = None,
+    ep: bool | None = None,
+    system: PathLike | None = None,
+    precision: Literal["auto", "fp16", "bf16", "mixed", "origin"] | None = None,
+    opt_level: Literal[1, 3] | None = None,
+    disable_passes: Sequence[str] | None = None,
+    enable_passes: Sequence[str] | None = None,
+    custom_passes: Sequence[Any] | None = None,
+    fusion_switch_file: PathLike | None = None,
+    aipp: bool | None = None,
+    small_channel: bool | None = None,
+    streams: int | None = None,
+    partition: Literal["rules", "cost"] | Callable[..., Any] | None = None,
+    cost_model: PathLike | None = None,
+    pin_cuts: Sequence[str] | None = None,
+    forbid_cuts: Sequence[str] | None = None,
+    gears: Sequence[Mapping[str, int]] | None = None,
+    reusable_inputs: Sequence[str] | None = None,
+    allow_oversize: bool | None = None,
+    dump_passes: PathLike | None = None,
+    **unknown: Never,
 ) -> Plan:
     """Compile a model for a chip, Ascend910B2 unless `soc` names another preset or a chip file.
 
     `model` is a built-in workload's name; the path of an ONNX or .pt2 file, a Hugging Face config.json or a saved
     plan; an `onnx.ModelProto`; an `ExportedProgram`, or a torch module with `example_inputs`; or an `npusim.ge.Graph`.
     `overrides` replaces chip values by dotted key. `params` sizes a workload, and `input_shapes` any other model.
-    `options` are the command line's, such as `precision="origin"`, `streams=2` or `disable_passes=["cse"]`.
+    The others are the command line's options. None leaves one at its default, or at a saved plan's own value.
     """
-    named = {"soc": soc, "overrides": overrides, "params": params, "input_shapes": input_shapes}
-    return compile_with(model, {**named, "example_inputs": example_inputs, **options}, load_graph)
+    keywords = {name: value for name, value in (locals() | unknown).items() if name not in ("model", "unknown")}
+    if misplaced := [name for name in RUN_KEYWORDS if keywords.get(name) is not None]:
+        raise OptionError(f"'{misplaced[0]}' goes to simulate, not to compile.")
+    return compile_with(model, Settings.of(**keywords))
 
 
 def simulate(
@@ -94,22 +119,18 @@ def simulate(
     )
 
 
-def compile_with(model: Any, settings: Mapping[str, Any], load: Callable[..., Graph]) -> Plan:
-    """`compile`, with its keywords as data and a loader that may remember graphs."""
-    settings = {name: value for name, value in settings.items() if value is not None}
-    for name in ("overrides", "params"):
-        if not isinstance(settings.get(name, {}), Mapping):
-            raise OptionError(f"{name} must be a dict from key to value, not {settings[name]!r}.")
-    if misplaced := [name for name in (*names_of(Simulation), "inputs", "values") if name in settings]:
-        raise OptionError(f"'{misplaced[0]}' goes to simulate, not to compile.")
+def compile_with(model: Any, settings: Settings, load: Callable[..., Graph] = load_graph) -> Plan:
+    """`compile`, with a loader that may remember graphs."""
     if isinstance(model, Plan) or _is_saved_plan(model):
         return _saved_plan(model, settings)
-    chip = load_chip(settings.get("soc", DEFAULT_CHIP), settings.get("overrides"))
-    shapes, gears = parse_shapes(settings.get("input_shapes"), **{flag: settings.get(flag) for flag in GEAR_FLAGS})
-    options = checked(Options, {"gears": gears, **settings}, ignored=MODEL_SETTINGS)
-    graph = load(model, settings.get("params", {}), shapes or None, settings.get("example_inputs"))
-    plan = compile_graph(graph, chip, options)
-    sizes = {name: settings[name] for name in ("params", "input_shapes", *GEAR_FLAGS) if settings.get(name)}
+    chip, options = settings.chip(), settings.options
+    settings.system(chip)
+    if options.parallelism.chips > 1:
+        raise OptionError(f"A plan holds one chip, so {options.parallelism} cannot be compiled.")
+    shapes, gears = parse_shapes(settings.input_shapes, **{flag: getattr(settings, flag) for flag in GEAR_FLAGS})
+    graph = load(model, settings.params, shapes or None, settings.example_inputs)
+    plan = compile_graph(graph, chip, replace(options, gears=options.gears or gears))
+    sizes = {name: value for name in ("params", "input_shapes", *GEAR_FLAGS) if (value := getattr(settings, name))}
     plan.graph.metadata["source"] = plain({"name": model_name(model, graph), "model": _locator(model), **sizes})
     return plan
 
@@ -125,23 +146,20 @@ def _locator(model: Any) -> str | None:
     return os.path.abspath(path) if path else workload_name(model)
 
 
-def _saved_plan(model: Any, settings: Mapping[str, Any]) -> Plan:
+def _saved_plan(model: Any, settings: Settings) -> Plan:
     plan = model
     if not isinstance(plan, Plan):
         plan = load_plan(model)
         check_plan(plan)
         name = plan.graph.metadata.get("source", {}).get("name", plan.graph.name)
         plan.graph.metadata["source"] = {"name": name, "model": _locator(model), "saved_plan": True}
-    asked = {name: value for name, value in settings.items() if value not in ({}, (), [])}
-    if asked.keys() & {"soc", "overrides"}:
-        chip = load_chip(asked.pop("soc", plan.chip), asked.pop("overrides", None))
-        if chip != plan.chip:
-            raise OptionError(
-                f"This plan is tiled for its own {plan.chip.name}. Compile the model again for another chip."
-            )
-    shapes = asked.pop("input_shapes", None)
-    for name, value in asked.items():
-        if name not in plan.options or str(plain(value)) != str(plain(plan.options[name])):
+    if settings.changed(soc=settings.keywords.get("soc", plan.chip)).chip() != plan.chip:
+        raise OptionError(f"This plan is tiled for its own {plan.chip.name}. Compile the model again for another chip.")
+    compiled, shapes = asdict(Options()) | plan.options, settings.input_shapes
+    for name, value in settings.keywords.items():
+        if name in ("soc", "overrides", "input_shapes", *RUN_KEYWORDS) or value in ({}, (), []):
+            continue
+        if name not in compiled or plain(value) != plain(compiled[name]):
             raise OptionError(
                 f"A plan is compiled already, so '{name}' cannot change. Compile the model again with it."
             )

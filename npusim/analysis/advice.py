@@ -68,7 +68,7 @@ class _Bench:
 
     def __init__(self, result: Result, model: Any, notes: list[str]) -> None:
         self.model, self.notes = model, notes
-        self.settings = settings_of(result) | {"fidelity": "fast"}
+        self.settings = settings_of(result).changed(fidelity="fast")
         self._graphs: dict[str, Graph] = {}
         self.baseline = self._run({})
         if any(not math.isclose(self.baseline.summary[key] or 0, result.summary[key] or 0) for key in _IDENTITY):
@@ -102,7 +102,7 @@ class _Bench:
                 raise _NothingToChange
             return graph
 
-        return run_model(self.model, {**self.settings, **changed}, load)[1]
+        return run_model(self.model, self.settings.changed(**changed), load)[1]
 
     def _outcome(self, trial: Trial) -> Row:
         before, after = self.baseline.summary, self._run(trial.settings, trial).summary

@@ -12,6 +12,7 @@ from compiler.target import Chip
 from npusim.analysis.rewrites import aicpu, channels, int8
 from npusim.models import parameters_of
 from npusim.result import Result
+from npusim.settings import Settings
 from npusim.units import size
 
 BATCH_FACTOR = 4
@@ -32,9 +33,9 @@ class Trial:
     caveat: str = ""
 
 
-def trials_for(result: Result, graph: Graph, model: Any, settings: Mapping[str, Any]) -> Iterator[Trial]:
+def trials_for(result: Result, graph: Graph, model: Any, settings: Settings) -> Iterator[Trial]:
     """`graph` is the model as loaded, and `settings` give `result` again."""
-    chip, params = settings["soc"], settings.get("params", {})
+    chip, params = settings.chip(), settings.params
     yield from _launching(result, settings)
     yield from _compiling(result, graph, settings)
     yield from _off_the_aicpu(result)
@@ -51,36 +52,36 @@ def listed(names: list[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + others
 
 
-def _launching(result: Result, settings: Mapping[str, Any]) -> Iterator[Trial]:
+def _launching(result: Result, settings: Settings) -> Iterator[Trial]:
     tiles_on_host = any(call["name"].startswith("tile ") for call in result.rows("host"))
-    if tiles_on_host and (shapes := settings.get("run_shapes")) and not settings.get("params"):
+    if tiles_on_host and (shapes := settings.run_shapes) and isinstance(shapes, Mapping) and not settings.params:
         static = {"launch": "graph", "input_shapes": shapes, "run_shapes": None}
-        how = f'--input-shape "{_shape_text(shapes)}"' + " --launch graph" * (settings["launch"] == "eager")
+        how = f'--input-shape "{_shape_text(shapes)}"' + " --launch graph" * (settings.simulation.launch == "eager")
         yield Trial("graph_mode", "option", "Compile for fixed shapes, so that one launch runs the graph", how, static)
-    elif settings["launch"] == "eager":
+    elif settings.simulation.launch == "eager":
         yield Trial("graph_mode", "option", "Launch the graph as a whole", "--launch graph", {"launch": "graph"})
 
 
-def _compiling(result: Result, graph: Graph, settings: Mapping[str, Any]) -> Iterator[Trial]:
-    kernels = result.rows("kernels")
-    if len(kernels) > 1 and settings["partition"] == "rules":
+def _compiling(result: Result, graph: Graph, settings: Settings) -> Iterator[Trial]:
+    kernels, options = result.rows("kernels"), settings.options
+    if len(kernels) > 1 and options.partition == "rules":
         caveat = "On a chip this needs custom kernels."
         title = "Cut kernels by predicted cost"
         yield Trial("cost_partition", "option", title, "--partition cost", {"partition": "cost"}, caveat=caveat)
-    if len(kernels) > 2 and settings["streams"] == 1:
+    if len(kernels) > 2 and options.streams == 1:
         yield Trial("streams", "option", "Run branches side by side", f"--streams {STREAMS}", {"streams": STREAMS})
-    if settings["opt_level"] == 1 or settings["disable_passes"] or settings["fusion_switch_file"]:
+    if options.opt_level == 1 or options.disable_passes or options.fusion_switch_file:
         defaults = {"opt_level": 3, "disable_passes": (), "fusion_switch_file": None}
         how = "Leave out --opt-level, --disable-pass and --fusion-switch-file."
         yield Trial("passes", "option", "Run all of the default passes", how, defaults)
-    if settings["precision"] != "fp16" and any(_is_wide(row) for row in kernels):
+    if options.precision != "fp16" and any(_is_wide(row) for row in kernels):
         fp16 = {"precision": "fp16"}
         yield Trial("precision", "option", "Compute in fp16", "--precision fp16", fp16, caveat=_ACCURACY)
     if any(_is_image_convolution(*use) for x in graph.inputs.values() for use in x.uses):
-        if not settings["small_channel"]:
+        if not options.small_channel:
             title = "Pad the image's channels to 4, not 16"
             yield Trial("small_channel", "option", title, "--small-channel", {"small_channel": True})
-        if not settings["aipp"]:
+        if not options.aipp:
             caveat = "The input becomes 8-bit pixels."
             yield Trial("aipp", "option", "Convert pixels on their way in", "--aipp", {"aipp": True}, caveat=caveat)
 
@@ -116,13 +117,13 @@ def _off_the_aicpu(result: Result) -> Iterator[Trial]:
         )
 
 
-def _batching(result: Result, graph: Graph, model: Any, settings: Mapping[str, Any]) -> Iterator[Trial]:
+def _batching(result: Result, graph: Graph, model: Any, settings: Settings) -> Iterator[Trial]:
     batch, larger = result.summary["batch"], result.summary["batch"] * BATCH_FACTOR
     if symbols_in([x.shape for x in graph.inputs.values()]):
         return
     title = f"Run {larger} samples at once"
     if "batch" in parameters_of(model):
-        params = {**settings.get("params", {}), "batch": larger}
+        params = {**settings.params, "batch": larger}
         yield Trial("batch", "option", title, f"--param batch={larger}", {"params": params})
     elif not parameters_of(model) and not hasattr(model, "graph_signature") and not _is_built(model):
         inputs = {name: x.shape for name, x in graph.inputs.items()}

@@ -11,13 +11,14 @@ import msgspec
 
 from compiler.errors import Error
 from compiler.ir import Graph
-from compiler.target import DEFAULT_CHIP, Chip, load_chip
+from compiler.target import Chip
 from npusim.batch.schedule import Outcome, Pool, run_each
 from npusim.batch.shipping import Parcel, file_digest
 from npusim.encoding import plain
 from npusim.models import load_graph, model_file
 from npusim.pipeline import run_model
 from npusim.result import Result, run_files, save_files
+from npusim.settings import Settings
 
 JOURNAL_FILE = "points.jsonl"
 _FILE_SETTINGS = ("cost_model", "fusion_switch_file", "inputs")
@@ -25,16 +26,18 @@ _FILE_SETTINGS = ("cost_model", "fusion_switch_file", "inputs")
 Point = dict[str, Any]
 
 
-def make_point(model: str, settings: Mapping[str, Any]) -> Point:
+def make_point(model: str, settings: Settings) -> Point:
     """The chip is resolved here, so that a worker needs no chip file and a changed one is noticed."""
-    settings = dict(settings)
-    chip = load_chip(settings.pop("soc", DEFAULT_CHIP), settings.pop("overrides", None))
-    files = {name: settings.pop(name) for name in _FILE_SETTINGS if settings.get(name)}
+    keywords = settings.pinned().keywords
+    chip = keywords.pop("soc")
+    files = {name: keywords.pop(name) for name in _FILE_SETTINGS if keywords.get(name)}
+    if os.path.isfile(keywords.get("system", "")):
+        files["system"] = keywords.pop("system")
     if path := model_file(model):
         files["model"] = path
     files = {name: os.path.abspath(os.path.expanduser(path)) for name, path in files.items()}
     digests = [file_digest(path) for path in files.values()]
-    return plain({"model": model, "chip": chip, "settings": settings, "files": files, "digests": digests})
+    return plain({"model": model, "chip": chip, "settings": keywords, "files": files, "digests": digests})
 
 
 def run_points(
@@ -84,16 +87,21 @@ def _whole_run(point: Point, parcel: Parcel) -> tuple[dict[str, Any], dict[str, 
     return result.summary | {"warnings": result.warnings}, run_files(result)
 
 
+def unpack_point(point: Point, parcel: Parcel) -> tuple[str, Settings]:
+    """The model and the settings, with files where this process finds them."""
+    keywords = point["settings"] | {name: parcel.path(path) for name, path in point["files"].items()}
+    return keywords.pop("model", point["model"]), Settings.of(soc=msgspec.convert(point["chip"], Chip), **keywords)
+
+
 def _simulated(point: Point, parcel: Parcel) -> Result:
     originals = point["files"]
-    settings = point["settings"] | {name: parcel.path(path) for name, path in originals.items()}
-    model = settings.pop("model", point["model"])
+    model, settings = unpack_point(point, parcel)
 
     def load(model: str, params: Mapping[str, Any], shapes: Any, _example_inputs: None) -> Graph:
         return _graph(model, tuple(params.items()), shapes and tuple(shapes.items()), tuple(point["digests"]))
 
     try:
-        _, result = run_model(model, settings | {"soc": msgspec.convert(point["chip"], Chip)}, load)
+        _, result = run_model(model, settings, load)
     except Error as error:
         raise type(error)(str(error).replace(model, originals.get("model", model))) from None
     result.source["model"] = originals.get("model", result.source["model"])

@@ -5,16 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from compiler.errors import Error, OptionError
-from compiler.target import DEFAULT_CHIP, load_chip
 from compiler.target.values import flattened
 from npusim.batch import Pool
 from npusim.batch.folder import Batch, run_batch
 from npusim.batch.journal import digest_of
 from npusim.batch.points import Point, make_point
 from npusim.models import parameters_of
-from npusim.pipeline import check_settings
 from npusim.results.folders import folder_name
-from npusim.settings import setting_name
+from npusim.settings import Settings, setting_name
 from workloads.suites import SUITES, Entry, Suite, load_suite
 
 EVERYTHING = "all"
@@ -27,18 +25,16 @@ def find_suite(name_or_path: str) -> Suite:
     return Suite(EVERYTHING, tuple(entries.values()))
 
 
-def run_suite(suite: Suite, settings: Mapping[str, Any], pool: Pool, folder: Path) -> Batch:
+def run_suite(suite: Suite, settings: Settings, pool: Pool, folder: Path) -> Batch:
     """`settings` win over an entry's own. A parameter among them goes to the workloads that have it."""
-    check_settings(settings)
-    load_chip(settings.get("soc", DEFAULT_CHIP), settings.get("overrides"))
-    for key in settings.get("params", {}):
+    settings.system(settings.chip())
+    for key in settings.params:
         if not any(key in parameters_of(entry.model) for entry in suite.entries):
             raise OptionError(f"No workload of the suite '{suite.name}' has a parameter '{key}'.")
     points: list[Point | str] = []
     for entry in suite.entries:
-        own = _settings_of(entry, settings)
         try:
-            check_settings(own)
+            own = _settings_of(entry, settings)
         except OptionError as error:
             raise OptionError(f"Workload '{entry.name}': {error}") from None
         try:
@@ -56,7 +52,7 @@ def run_suite(suite: Suite, settings: Mapping[str, Any], pool: Pool, folder: Pat
 
     return run_batch(
         "suite",
-        {"name": suite.name, "settings": settings},
+        {"name": suite.name, "settings": settings.keywords},
         labels,
         points,
         pool,
@@ -67,12 +63,10 @@ def run_suite(suite: Suite, settings: Mapping[str, Any], pool: Pool, folder: Pat
     )
 
 
-def _settings_of(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
+def _settings_of(entry: Entry, settings: Settings) -> Settings:
     own = {setting_name(name): value for name, value in entry.options.items()}
-    params = {key: value for key, value in settings.get("params", {}).items() if key in parameters_of(entry.model)}
+    params = {key: value for key, value in settings.params.items() if key in parameters_of(entry.model)}
     if not isinstance(overrides := own.get("overrides", {}), Mapping):
-        raise OptionError(
-            f"Workload '{entry.name}': write chip values as a table, such as set = {{l2.size_bytes = 1024}}."
-        )
-    overrides = flattened(overrides) | settings.get("overrides", {})
-    return own | dict(settings) | {"params": entry.params | params, "overrides": overrides}
+        raise OptionError("write chip values as a table, such as set = {l2.size_bytes = 1024}.")
+    overrides = flattened(overrides) | dict(settings.overrides)
+    return Settings.of(**own | settings.keywords | {"params": entry.params | params, "overrides": overrides})

@@ -15,6 +15,7 @@ from npusim.units import size
 @options.model_argument
 @click.option("--output", "-o", type=click.Path(path_type=Path), metavar="PLAN", help="The plan file to write.")
 @options.chip_options
+@options.parallel_options
 @options.model_options
 @options.compiler_options
 @options.inspection_options
@@ -24,13 +25,13 @@ def command(
 ) -> None:
     """Compile MODEL to a plan, which `npusim run PLAN` simulates. Without -o, the plan is only described."""
     from compiler.plan.file import save_plan
-    from npusim.api import compile
+    from npusim.api import compile_with
     from npusim.results.memory import region_sizes
 
     model = options.one_model(model, atc_model)
     if output:
         refuse_overwriting(output, model)
-    plan = compile(model, **options.settings_of(rest))
+    plan = compile_with(model, options.settings_of(rest))
     if output:
         save_plan(plan, output)
     for warning in plan.warnings:

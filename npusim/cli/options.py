@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from compiler.target import DEFAULT_CHIP
+
+if TYPE_CHECKING:
+    from npusim.settings import Settings
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -71,6 +74,10 @@ def _names(*names: str, metavar: str, help: str) -> Callable[[Any], Any]:
     return click.option(*names, metavar=metavar, multiple=True, help=f"{help} Repeatable.")
 
 
+def _count(*names: str, help: str) -> Callable[[Any], Any]:
+    return click.option(*names, type=int, metavar="N", default=1, show_default=True, help=help)
+
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
 
 
@@ -95,6 +102,18 @@ chip_options = _group(
         help="A chip from `npusim list chips`, or a chip file.",
     ),
     _pairs("--set", "overrides", help="Override a chip value, such as l2.size_bytes."),
+)
+
+system_option = click.option(
+    "--system", metavar="NAME|FILE", help="The servers and their links.  [default: the chip's usual server]"
+)
+
+parallel_options = _group(
+    _count("--tp", "--tensor-parallel-size", "-tp", "tp", help="Chips over which each layer is cut."),
+    _count("--pp", "--pipeline-parallel-size", "-pp", "pp", help="Pipeline stages."),
+    _count("--dp", "--data-parallel-size", "-dp", "dp", help="Data-parallel ranks, each with a batch of its own."),
+    click.option("--ep", "--enable-expert-parallel", "ep", is_flag=True, help="Spread whole experts over tp x dp."),
+    system_option,
 )
 
 param_option = _pairs("--param", "params", help="A workload parameter, such as batch=8.")
@@ -139,7 +158,7 @@ compiler_options = _group(
     click.option("--aipp", is_flag=True, help="Inputs are 8-bit pixels, converted by the first convolution."),
     click.option("--small-channel", is_flag=True, help="Pad the first convolution's channels to 4, not 16."),
     click.option("--enable-small-channel", "enable_small_channel", type=bool, hidden=True),
-    click.option("--streams", type=int, metavar="N", default=1, show_default=True, help="Compute streams."),
+    _count("--streams", help="Compute streams."),
     _choice("--partition", choices=["rules", "cost"], help="Cut kernels by CANN's rules, or by predicted cost."),
     click.option("--cost-model", metavar="FILE", help="A file from `npusim calibrate partition`."),
     _names("--pin-cut", "pin_cuts", metavar="NAME", help="End a kernel at this layer."),
@@ -191,9 +210,11 @@ def one_model(model: str | None, atc_model: str | None) -> str:
     return chosen
 
 
-def settings_of(options: dict[str, Any]) -> dict[str, Any]:
-    """What the user typed of the groups above, as settings for `run_model`."""
-    settings = given(options)
-    if "enable_small_channel" in settings:
-        settings["small_channel"] = settings.pop("enable_small_channel")
-    return settings
+def settings_of(options: dict[str, Any]) -> "Settings":
+    """What the user typed of the groups above."""
+    from npusim.settings import Settings
+
+    keywords = given(options)
+    if "enable_small_channel" in keywords:
+        keywords["small_channel"] = keywords.pop("enable_small_channel")
+    return Settings.of(**keywords)

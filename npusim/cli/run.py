@@ -13,6 +13,7 @@ from npusim.cli.output import RUNS_FOLDER, print_json, warn
 @options.model_argument
 @options.out_option(f"{RUNS_FOLDER}/MODEL-CHIP")
 @options.chip_options
+@options.parallel_options
 @options.model_options
 @options.compiler_options
 @options.simulation_options

@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-from compiler.target import DEFAULT_CHIP
 from npusim.cli import options
 from npusim.cli.output import RUNS_FOLDER, console, print_json, report_batch, table
 from npusim.units import size
@@ -15,6 +14,7 @@ from npusim.units import size
 @click.argument("suite", metavar="[NAME | FILE.toml]", default="all")
 @options.out_option(f"{RUNS_FOLDER}/suite-NAME-CHIP")
 @options.chip_options
+@options.parallel_options
 @options.param_option
 @options.compiler_options
 @options.simulation_options
@@ -33,7 +33,7 @@ def command(
     from npusim.results.folders import folder_name
 
     found, settings = find_suite(suite), options.settings_of(rest)
-    chip = Path(settings.get("soc", DEFAULT_CHIP)).stem
+    chip = Path(str(settings.soc)).stem
     folder = out or Path(RUNS_FOLDER, folder_name("suite", found.name, chip))
     batch = run_suite(found, settings, Pool(workers, scheduler, fresh), folder)
     if as_json:

@@ -34,6 +34,7 @@ _MOST_ROWS = 40
     "--maximise", "--maximize", "maximise", metavar="COLUMN", multiple=True, help="The same, where more is better."
 )
 @options.chip_options
+@options.parallel_options
 @options.model_options
 @options.compiler_options
 @options.simulation_options

@@ -9,7 +9,7 @@ from compiler.ir import DType
 from compiler.target import load_chip
 from npusim import ge
 from npusim.analysis.rewrites import aicpu, channels, int8
-from npusim.pipeline import run_model
+from tests.analysis.runs import run_model
 
 
 def trials(advice):

@@ -1,7 +1,7 @@
 import pytest
 
 import npusim
-from npusim.pipeline import run_model
+from tests.analysis.runs import run_model
 
 SMALL = ("resnet18", "--param", "image_size=64")
 

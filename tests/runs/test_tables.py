@@ -6,6 +6,7 @@ import pytest
 import npusim
 from npusim.pipeline import run_model, settings_of
 from npusim.results.schema import CAUSE_COLUMNS
+from npusim.settings import Settings
 
 
 def model(text):
@@ -87,7 +88,7 @@ def test_language_models_report_token_times(phase, key, tokens):
 
 def test_a_saved_run_knows_how_to_repeat_itself(tmp_path):
     settings = {"soc": "310P3", "overrides": {"cores.cube": 4}, "params": {"m": "1~512"}, "launch": "eager"}
-    _, result = run_model("gemm", settings | {"run_shapes": {"a": (48, 4096)}, "disable_passes": ["cse"]})
+    _, result = run_model("gemm", Settings.of(**settings, run_shapes={"a": (48, 4096)}, disable_passes=["cse"]))
     loaded = npusim.load_run(result.save(tmp_path))
     _, again = run_model(loaded.source["model"], settings_of(loaded))
     assert (again.summary, again.options) == (result.summary, result.options)

@@ -1,17 +1,17 @@
 """What `--vary KEY=V1,V2,...` means."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 from compiler.errors import ChipError, OptionError, suggestion
 from compiler.options import Options
-from compiler.target import DEFAULT_CHIP, Chip, load_chip
+from compiler.target import Chip, load_chip
+from compiler.target.systems import PREFIX
 from compiler.target.values import full_key, keys_of, values_of
 from npusim.models import model_file, parameters_of
-from npusim.pipeline import check_settings
-from npusim.settings import Simulation, names_of, scalar, setting_name
+from npusim.settings import Settings, Simulation, names_of, scalar, setting_name
 
 _SHAPES = ("input_shapes", "run_shapes")
 _LISTS = ("disable_passes", "enable_passes", "pin_cuts", "forbid_cuts", "reusable_inputs")
@@ -37,16 +37,16 @@ class Axis(NamedTuple):
     def changes_the_work(self) -> bool:
         return self.kind == "param" or setting_name(self.key) in _SHAPES
 
-    def applied(self, settings: Mapping[str, Any], value: Any) -> dict[str, Any]:
+    def applied(self, settings: Settings, value: Any) -> Settings:
         if self.kind != "option":
             group = "overrides" if self.kind == "chip" else "params"
-            return {**settings, group: {**settings.get(group, {}), self.key: value}}
+            return settings.changed(**{group: {**getattr(settings, group), self.key: value}})
         if (name := setting_name(self.key)) in _LISTS:
             value = [] if value == "none" else str(value).split("+")
-        return {**settings, name: None if value == "none" else value}
+        return settings.changed(**{name: None if value == "none" else value})
 
 
-def parse_axes(texts: Sequence[str], model: str, settings: Mapping[str, Any]) -> list[Axis]:
+def parse_axes(texts: Sequence[str], model: str, settings: Settings) -> list[Axis]:
     """A misspelt key, chip or option is refused here. A value that only some points cannot take fails those points."""
     axes: dict[str, Axis] = {}
     chips_vary = any(setting_name(text.partition("=")[0]) == "soc" for text in texts)
@@ -65,17 +65,20 @@ def parse_axes(texts: Sequence[str], model: str, settings: Mapping[str, Any]) ->
     return list(axes.values())
 
 
-def _axis(key: str, texts: list[str], model: str, settings: Mapping[str, Any], chips_vary: bool) -> Axis:
+def _axis(key: str, texts: list[str], model: str, settings: Settings, chips_vary: bool) -> Axis:
     if setting_name(key) == "soc":
         names = [(text, load_chip(text).name) for text in texts]
         return Axis("soc", "option", _column([text if os.path.isfile(text) else name for text, name in names]))
     if setting_name(key) in _OPTIONS:
         axis = Axis(key, "option", _column([scalar(text) for text in texts]))
         for value in axis.values:
-            check_settings(axis.applied({}, value))
+            axis.applied(Settings(), value)
         return axis
+    if key.startswith(PREFIX):
+        settings.changed(overrides={key: texts[0]}).system(settings.chip())
+        return Axis(key, "chip", _column([scalar(text) for text in texts]))
     if key in keys_of() or "." in key:
-        key, chip = full_key(key), load_chip(settings.get("soc", DEFAULT_CHIP))
+        key, chip = full_key(key), load_chip(settings.soc)
         if chips_vary and any(text.lower().endswith("x") for text in texts):  # 2x is another amount on each chip
             return Axis(key, "chip", _column(texts))
         return Axis(key, "chip", _column([_chip_value(chip, key, text) for text in texts]))

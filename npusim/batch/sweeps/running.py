@@ -2,19 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from compiler.errors import ChipError, LimitError
 from compiler.files import write_atomically
-from compiler.target import DEFAULT_CHIP, load_chip
 from npusim.batch import Pool
 from npusim.batch.folder import Batch, run_batch
 from npusim.batch.points import Point, make_point
 from npusim.batch.sweeps.axes import Axis
 from npusim.batch.sweeps.pareto import Objective, mark_front
-from npusim.pipeline import check_settings
+from npusim.settings import Settings
 
 MAX_POINTS = 50_000
 PLOT_FILE = "sweep.png"
@@ -24,22 +23,21 @@ def run_sweep(
     model: str,
     axes: Sequence[Axis],
     objectives: Sequence[Objective],
-    settings: Mapping[str, Any],
+    settings: Settings,
     pool: Pool,
     folder: Path,
 ) -> Batch:
     """The product of the axes, the last varying fastest. A varied key wins over the same one in `settings`."""
     if (count := math.prod(len(axis.values) for axis in axes)) > MAX_POINTS:
         raise LimitError(f"The sweep has {count:,} points, and the limit is {MAX_POINTS:,}. List fewer values.")
-    check_settings(settings)
-    load_chip(settings.get("soc", DEFAULT_CHIP), settings.get("overrides"))
+    settings.system(settings.chip())
     labels, points = [], []
     for values in itertools.product(*(axis.values for axis in axes)):
         labels.append({axis.key: value for axis, value in zip(axes, values)})
         points.append(_point(model, settings, axes, values))
     about = {
         "model": model,
-        "settings": settings,
+        "settings": settings.keywords,
         "vary": {axis.key: axis.values for axis in axes},
         "objectives": [objective._asdict() for objective in objectives],
     }
@@ -61,10 +59,10 @@ def run_sweep(
     return batch
 
 
-def _point(model: str, settings: Mapping[str, Any], axes: Sequence[Axis], values: Sequence[Any]) -> Point | str:
-    for axis, value in zip(axes, values):
-        settings = axis.applied(settings, value)
+def _point(model: str, settings: Settings, axes: Sequence[Axis], values: Sequence[Any]) -> Point | str:
     try:
+        for axis, value in zip(axes, values):
+            settings = axis.applied(settings, value)
         return make_point(model, settings)
-    except ChipError as error:
+    except (ChipError, LimitError) as error:
         return str(error)

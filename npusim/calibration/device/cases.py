@@ -13,11 +13,10 @@ from compiler.kernels import Lowering
 from compiler.plan.plan import Plan
 from compiler.target import Chip
 from compiler.target.chip import Timing
-from npusim.api import compile_with
+from npusim.api import compile
 from npusim.device import Cluster
 from npusim.device.timer import rehearse
 from npusim.host.jobs import make_job, region_bases, tensor_spans
-from npusim.models import load_graph
 from npusim.results.validated import Work
 from npusim.silicon.profiles import Latency, Measurement, Profile, Row
 from npusim.silicon.replay.bench import Launch, launches, main_work
@@ -85,9 +84,14 @@ def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], i
 
 
 def of_latency(latency: Latency, source: str, chip: Chip) -> Case:
-    settings = {"soc": chip, "input_shapes": latency.input_shape or None, "allow_oversize": True}
-    settings |= {"aipp": latency.aipp, "small_channel": latency.small_channel}
-    plan = compile_with(latency.model, settings, load_graph)
+    plan = compile(
+        latency.model,
+        chip,
+        input_shapes=latency.input_shape or None,
+        allow_oversize=True,
+        aipp=latency.aipp,
+        small_channel=latency.small_channel,
+    )
     warm = _warm_launches(plan)
     label = f"{latency.name} {latency.input_shape.partition(';')[0]}"
     dtypes = {x.name: x.dtype for x in plan.graph.tensors()}

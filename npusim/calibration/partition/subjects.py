@@ -17,10 +17,9 @@ from compiler.timing.model.estimate import CostModel
 from npusim.api import compile_with
 from npusim.device.timeline import TaskRecord
 from npusim.host import run_plan
-from npusim.models import load_graph
-from npusim.pipeline import RUN_SETTINGS
+from npusim.settings import RUN_KEYWORDS, Settings
 
-_DECIDED_HERE = ("soc", "overrides", "partition", "cost_model", "pin_cuts", "forbid_cuts", "streams", *RUN_SETTINGS)
+_DECIDED_HERE = ("soc", "overrides", "partition", "cost_model", "pin_cuts", "forbid_cuts", "streams", *RUN_KEYWORDS)
 _OPTIONS = Options(allow_oversize=True)
 
 
@@ -33,8 +32,8 @@ class Subject:
     def of(workload: Mapping[str, Any], chip: Chip) -> "Subject":
         """From a suite's entry, as plain data. Its chip and its way of partitioning are set aside."""
         options = {name: value for name, value in workload["options"].items() if name not in _DECIDED_HERE}
-        settings = {**options, "params": workload["params"], "soc": chip, "allow_oversize": True}
-        return Subject(bind_plan(compile_with(workload["model"], settings, load_graph)).graph, Lowering(chip))
+        settings = Settings.of(**options).changed(params=workload["params"], soc=chip, allow_oversize=True)
+        return Subject(bind_plan(compile_with(workload["model"], settings)).graph, Lowering(chip))
 
     def plan(self, subgraphs: Sequence[Subgraph], streams: int = 1) -> Plan:
         return build_plan(self.graph, subgraphs, self.lowering, Options(allow_oversize=True, streams=streams), Log())

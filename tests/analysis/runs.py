@@ -1,0 +1,6 @@
+from npusim import pipeline
+from npusim.settings import Settings
+
+
+def run_model(model, keywords):
+    return pipeline.run_model(model, Settings.of(**keywords))
