@@ -41,13 +41,13 @@ def problems(kernel: Kernel, subgraph: Subgraph, chip: Chip) -> list[str]:
     ops = [OPS[node.op] for node in subgraph.nodes]
     mutates = any(Trait.MUTATES in op.traits or op.family is Family.CUSTOM for op in ops)
     empty = any(not x.elements for node in subgraph.nodes for x in (*node.operands, *node.outputs))
-    routed = any(op.name == "GroupedMatMul" for op in ops)
-    partial = empty or routed or any(op.family in _READS_PART for op in ops)
+    routed = any(op.name == "GroupedMatMul" or op.family is Family.ROUTING for op in ops)
+    partial = empty or routed or mutates or any(op.family in _READS_PART for op in ops)
     for index, (tensor, access) in enumerate(zip(operands, program.accesses)):
         if index < len(subgraph.inputs):
             if loaded[index] < (needed := access.read_bytes if partial else tensor.nbytes):
                 found.append(f"it loads {loaded[index]} of the {needed} bytes of '{tensor.name}'")
-        elif stored[index] < (needed := access.written_bytes if mutates else tensor.nbytes):
+        elif stored[index] < (needed := access.written_bytes if mutates or routed else tensor.nbytes):
             found.append(f"it stores {stored[index]} of the {needed} bytes of '{tensor.name}'")
     macs = 0 if program.engine is Engine.AI_CPU else sum(map(useful_macs, subgraph.nodes))
     if (issued := round(work[Unit.CUBE_STEP] * kernel.cube_macs_per_step)) < macs:

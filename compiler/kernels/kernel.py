@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from compiler.ir import Node, Tensor
 from compiler.ir.program import Engine, TileProgram
+from compiler.ops.sharing import mutates
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -27,12 +28,14 @@ class Subgraph:
 
     @staticmethod
     def of(nodes: Iterable[Node], graph_outputs: Container[Tensor]) -> Subgraph:
-        """Its outputs are what others read, what the graph returns, and the results of a node that nobody reads."""
+        """Its outputs are what others read, the graph returns or a node writes in place, and unread nodes' results."""
         members = dict.fromkeys(nodes)
         inputs = dict.fromkeys(x for node in members for x in node.operands if x.producer not in members)
         outputs: list[Tensor] = []
         for node in members:
             read = [y for y in node.outputs if y in graph_outputs or any(user not in members for user, _ in y.uses)]
+            if mutates(node) and node.outputs[0] not in read:
+                read.insert(0, node.outputs[0])
             outputs += read if read or any(y.uses for y in node.outputs) else node.outputs
         return Subgraph(tuple(members), tuple(inputs), tuple(outputs))
 
@@ -45,7 +48,8 @@ class Kernel(Struct, frozen=True, cache_hash=True):
     ops: tuple[str, ...]
     """CANN's names for all its ops."""
     family: str
-    """matmul, conv, attention, elementwise, layout, reduction, topk, pooling, gather, tile, compound or aicpu."""
+    """matmul, conv, attention, elementwise, layout, reduction, topk, pooling, gather, moe, sequence, tile,
+    compound or aicpu."""
     dtype: str
     """The dtype of its main op's first input."""
     program: TileProgram

@@ -1,12 +1,12 @@
 """Kernels of several stages. A group's nodes share tiles, a stage's groups run side by side, and stages take turns."""
 
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from compiler.ir import Node, Tensor
 from compiler.kernels.kernel import Subgraph
-from compiler.ops.sharing import is_view, mutates
+from compiler.ops.sharing import is_view
 
 
 class Group(NamedTuple):
@@ -35,10 +35,7 @@ def stages_of(subgraph: Subgraph) -> Stages:
 
 
 def enclose(nodes: Iterable[Node], returned: Container[Tensor], cores: int | None = None) -> Subgraph:
-    """As `Subgraph.of`, but what is written in place is always an output."""
-    plain = Subgraph.of(nodes, returned)
-    mutated = [node.outputs[0] for node in plain.nodes if mutates(node)]
-    return Subgraph(plain.nodes, plain.inputs, tuple(dict.fromkeys((*plain.outputs, *mutated))), cores)
+    return replace(Subgraph.of(nodes, returned), cores=cores)
 
 
 def part_of(whole: Subgraph, nodes: Sequence[Node], cores: int | None = None) -> Subgraph:

@@ -5,9 +5,9 @@ from typing import cast
 
 from compiler.ir import Node, ceil_div
 from compiler.ir.program import Access, Blocks, Compute, Engine, Phase, Pipe, TileProgram
-from compiler.kernels import aicpu, movement, sort, vector
-from compiler.kernels.cube import product
-from compiler.kernels.cube.attention import AttentionEmitter
+from compiler.kernels import aicpu, movement, sort, tokens, vector
+from compiler.kernels.cube import delta_rule, product
+from compiler.kernels.cube.attention import AttentionEmitter, IndexerEmitter
 from compiler.kernels.cube.emitter import ProductEmitter
 from compiler.kernels.cube.shapes import CUBE_FAMILIES, cube_dtype, useful_macs
 from compiler.kernels.emit import Operands
@@ -32,6 +32,8 @@ _FAMILY_NAMES = {
     Family.GATHER: "gather",
     Family.SCATTER: "gather",
     Family.SORT: "topk",
+    Family.ROUTING: "moe",
+    Family.SEQUENCE: "sequence",
 }
 
 
@@ -42,7 +44,7 @@ def engine_of(node: Node, chip: Chip) -> Engine:
         return Engine.AI_CPU
     if family in PRODUCT_FAMILIES or not chip.cores.split:
         return Engine.AI_CORE
-    return Engine.MIX if family is Family.ATTENTION else Engine.AI_VECTOR_CORE
+    return Engine.MIX if family is Family.ATTENTION or node.op == "GatedDeltaRule" else Engine.AI_VECTOR_CORE
 
 
 def cann_type(node: Node) -> str:
@@ -85,8 +87,12 @@ def _emit(main: Node, operands: Operands, chip: Chip) -> tuple[Phase, str]:
         emitter = ProductEmitter(main, [n for n in subgraph.nodes if n is not main], shape, operands, chip, cubes)
         return emitter.emit(), str(emitter.tiling)
     if family is Family.ATTENTION and all(x.elements for x in main.operands):
-        attention = AttentionEmitter(main, operands, chip, cubes)
+        attention = (AttentionEmitter if main.op == "Attention" else IndexerEmitter)(main, operands, chip, cubes)
         return attention.emit(), str(attention)
+    if main.op == "GatedDeltaRule":
+        return delta_rule.emit(main, operands, chip, cubes)
+    if main.op in tokens.PIPELINES:
+        return tokens.PIPELINES[main.op](main, operands, chip).emit(chip, vectors)
     if family in movement.PIPELINES:
         return movement.PIPELINES[family](main, operands, chip).emit(chip, vectors)
     pipeline = sort.pipeline(main, operands, chip) if family is Family.SORT else vector.pipeline(operands, chip)

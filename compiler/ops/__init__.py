@@ -1,11 +1,14 @@
 """Every op, one module per family. Importing a module registers its ops."""
 
 from compiler.ops import (  # noqa: F401
+    attention,
     custom,
     detection,
     elementwise,
+    experts,
     indexing,
     linear,
+    linear_attention,
     lowered,
     mathematical,
     movement,

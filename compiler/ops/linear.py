@@ -1,6 +1,5 @@
 """Matrix products and convolutions: the Cube's ops."""
 
-import itertools
 import math
 
 import numpy as np
@@ -55,22 +54,6 @@ def conv(attributes: Attributes, x: Array, w: Array, bias: Array | None = None) 
     return y if bias is None else y + bias.reshape(-1, *(1,) * len(sizes))
 
 
-def _infer_grouped(
-    attributes: Attributes, x: TensorType, w: TensorType, sizes: TensorType, *scale: object
-) -> TensorType:
-    require(len(x.shape) == 2 and len(w.shape) == 3, "it needs rows [rows, K] and weights [groups, K, N].")
-    require(sizes.shape == w.shape[:1], f"it needs {w.shape[0]} group sizes.")
-    return infer_matmul(attributes, x, TensorType(w.dtype, w.shape[1:]))
-
-
-def _grouped_matmul(attributes: Attributes, x: Array, w: Array, sizes: Array, scale: Array | None = None) -> Array:
-    x, w = accumulable(x.mT if attributes["transpose_a"] else x), w.mT if attributes["transpose_b"] else w
-    y = np.zeros((len(x), w.shape[2]), x.dtype)
-    for group, (start, end) in enumerate(itertools.pairwise([0, *np.cumsum(sizes)])):
-        y[start:end] = x[start:end] @ accumulable(w[group]) * (1 if scale is None else scale[group])
-    return y
-
-
 def _transposed_sizes(attributes: Attributes, window: Window, sizes: Shape) -> Shape:
     extra = attributes["output_padding"] or (0,) * len(sizes)
     axes = zip(sizes, window.strides, window.extents, extra, window.leading, window.trailing)
@@ -101,9 +84,6 @@ CONV_DEFAULTS = {"groups": 1, **WINDOW_DEFAULTS, **_CUBE_DEFAULTS}
 
 register(Op("MatMul", Family.MATMUL, infer_matmul, matmul, "MatMulV2", defaults=MATMUL_DEFAULTS))
 register(Op("Conv", Family.CONV, infer_conv, conv, "Conv2D", defaults=CONV_DEFAULTS))
-# Consecutive runs of rows, one for each group, meet that group's weights. Rows past the last run give zeros.
-# For quantised weights, a fourth input holds a scale for each group and column.
-register(Op("GroupedMatMul", Family.MATMUL, _infer_grouped, _grouped_matmul, "GroupedMatmul", defaults=MATMUL_DEFAULTS))
 # The filter is [input channels, output channels / groups, ...]. `pads` crop the result; a negative one extends it.
 register(
     Op(

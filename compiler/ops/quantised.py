@@ -75,10 +75,16 @@ def _scaled(y: Array, axis: int, scale: Array | None, bias: Array | None) -> Arr
 
 
 def _quant_matmul(attributes: Attributes, a: Array, b: Array, *vectors: Array | None) -> Array:
-    scale, bias, a_zero, b_zero = (*vectors, None, None, None, None)[:4]
+    scale, bias, a_zero, b_zero, row_scale = (*vectors, *[None] * 5)[:5]
     a = _centred(a, a_zero, -1 if attributes["transpose_a"] else -2)
-    b = _centred(b, b_zero, -2 if attributes["transpose_b"] else -1)
-    return _scaled(matmul(attributes, a, b), -1, scale, bias)
+    if attributes["group_size"] and scale is not None:
+        b, scale = dequantised_weight(attributes, b, scale, b_zero), None
+    else:
+        b = _centred(b, b_zero, -2 if attributes["transpose_b"] else -1)
+    y = matmul(attributes, a, b)
+    if row_scale is not None:
+        scale = row_scale.reshape(*y.shape[:-1], 1) * (1 if scale is None else scale)
+    return _scaled(y, -1, scale, bias)
 
 
 def _quant_conv(attributes: Attributes, x: Array, w: Array, *vectors: Array | None) -> Array:
@@ -86,12 +92,16 @@ def _quant_conv(attributes: Attributes, x: Array, w: Array, *vectors: Array | No
     return _scaled(conv(attributes, _centred(x, x_zero, 1), _centred(w, w_zero, 0)), 1, scale, bias)
 
 
+def dequantised_weight(attributes: Attributes, b: Array, scale: Array, zero: Array | None = None) -> Array:
+    depth, columns = (-1, -2) if attributes["transpose_b"] else (-2, -1)
+    along = {"axis": depth if attributes["group_size"] else columns, "block_size": attributes["group_size"]}
+    return _dequantize(along, b, scale, zero)
+
+
 def _weight_quant_matmul(
     attributes: Attributes, a: Array, b: Array, scale: Array, zero: Array | None = None, bias: Array | None = None
 ) -> Array:
-    depth, columns = (-1, -2) if attributes["transpose_b"] else (-2, -1)
-    along = {"axis": depth if attributes["group_size"] else columns, "block_size": attributes["group_size"]}
-    return matmul(attributes, a, _dequantize(along, b, scale, zero), bias)
+    return matmul(attributes, a, dequantised_weight(attributes, b, scale, zero), bias)
 
 
 # A scale or zero point is a scalar, a vector along `axis`, or has the input's rank: with `block_size`, one value for
@@ -133,6 +143,7 @@ register(
 )
 # Inputs: both operands, then optionally a scale (scalar, or per column or output channel), a bias, and each operand's
 # zero point. An integer bias is added before the scale and a float one after. Without a scale the sums are int32.
+# QuantMatMul takes a scale for each row last, and with `group_size`, scales laid out as for WeightQuantMatMul.
 register(
     Op(
         "QuantMatMul",
@@ -140,7 +151,7 @@ register(
         _quantised_product(infer_matmul),
         _quant_matmul,
         "QuantBatchMatmulV3",
-        defaults=MATMUL_DEFAULTS,
+        defaults={**MATMUL_DEFAULTS, "group_size": 0},
     )
 )
 register(Op("QuantConv", Family.CONV, _quantised_product(infer_conv), _quant_conv, "Conv2D", defaults=CONV_DEFAULTS))

@@ -35,6 +35,8 @@ class Family(Enum):
     SCATTER = auto()  # inputs data, indices, updates: each index writes one run
     SORT = auto()  # `axis`, `k`
     ATTENTION = auto()  # inputs q, k, v; `layout`, `causal`, `paged`
+    ROUTING = auto()  # chooses experts, or moves rows to them and back; each op has a kernel of its own
+    SEQUENCE = auto()  # works on the heads of each token in turn; each op has a kernel of its own
     AICPU = auto()  # no AI Core kernel
     CUSTOM = auto()  # a user's kernel, which brings its own tile program
 

@@ -22,8 +22,14 @@ def source_of(tensor: Tensor, within: Container[Node] | None = None) -> Tensor:
     return tensor
 
 
+def lender_of(tensor: Tensor) -> Node | None:
+    """Its producer, if the tensor lies in that node's first input. An in-place op's later results do not."""
+    node = tensor.producer
+    return node if node and (is_view(node) or mutates(node)) and node.outputs[0] is tensor else None
+
+
 def memory_of(tensor: Tensor) -> Tensor:
     """The tensor whose bytes it has, through views and writes in place."""
-    while (node := tensor.producer) and (is_view(node) or mutates(node)):
+    while node := lender_of(tensor):
         tensor = node.input(0)
     return tensor

@@ -1,39 +1,17 @@
-"""The fused ops of transformer blocks."""
+"""The fused vector ops of transformer blocks: gated activations and rotary positions."""
 
 import numpy as np
 
 from compiler.ir import Attributes, TensorType
 from compiler.ops.elementwise import sigmoid
-from compiler.ops.normalisation import softmax
-from compiler.ops.registry import Array, Family, Mix, Op, register
-from compiler.ops.rules import check_axes, like_first, require, same_size, with_dim
+from compiler.ops.registry import OPS, Array, Family, Mix, Op, register
+from compiler.ops.rules import check_axes, require, with_dim
 
-
-def _infer_attention(attributes: Attributes, q: TensorType, k: TensorType, v: TensorType, *mask: object) -> TensorType:
-    require(len(q.shape) == len(k.shape) == len(v.shape) == 4, "query, key and value need rank 4.")
-    heads = attributes["layout"].index("N")
-    require(q.shape[heads] % k.shape[heads] == 0, "the key heads must divide the query heads.")
-    require(same_size(q.shape[3], k.shape[3]), "query and key differ in head size.")
-    require(all(map(same_size, k.shape[:3], v.shape[:3])), "key and value differ in shape.")
-    return TensorType(q.dtype, with_dim(q.shape, 3, v.shape[3]))
-
-
-def _attention(attributes: Attributes, q: Array, k: Array, v: Array, mask: Array | None = None) -> Array:
-    order = tuple(map(attributes["layout"].index, "BNSD"))
-    q, k, v = (x.transpose(order) for x in (q, k, v))
-    k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
-    scores = q @ k.mT * (q.shape[3] ** -0.5 if attributes["scale"] is None else attributes["scale"])
-    if mask is not None:
-        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
-    if attributes["causal"]:
-        queries, keys = scores.shape[2:]
-        scores = np.where(np.tri(queries, keys, keys - queries, dtype=bool), scores, -np.inf)
-        if window := attributes["window"]:
-            scores = np.where(np.tri(queries, keys, keys - queries - window, dtype=bool), -np.inf, scores)
-    return (np.nan_to_num(softmax(scores, (3,))) @ v).transpose(order)
+_GELUS = {"gelu": "none", "gelu_tanh": "tanh"}
 
 
 def _infer_swiglu(attributes: Attributes, x: TensorType, up: TensorType | None = None) -> TensorType:
+    require(attributes["activation"] in ("silu", *_GELUS), "its activation must be silu, gelu or gelu_tanh.")
     if up is not None:
         return x
     (axis,) = check_axes((attributes["axis"],), len(x.shape))
@@ -43,40 +21,87 @@ def _infer_swiglu(attributes: Attributes, x: TensorType, up: TensorType | None =
 
 def _swiglu(attributes: Attributes, x: Array, up: Array | None = None) -> Array:
     gate, up = np.split(x, 2, attributes["axis"]) if up is None else (x, up)
-    return gate * sigmoid(gate) * up
+    if limit := attributes["limit"]:
+        gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit)
+    if approximate := _GELUS.get(attributes["activation"]):
+        return OPS["Gelu"].value({"approximate": approximate}, gate) * (up + attributes["shift"])
+    return gate * sigmoid(attributes["alpha"] * gate) * (up + attributes["shift"])
+
+
+def _swiglu_mix(attributes: Attributes) -> Mix:
+    gelu = attributes["activation"] in _GELUS
+    unary = 2 + gelu + 3 * bool(attributes["limit"]) + bool(attributes["shift"])
+    return Mix(unary=unary, binary=1 + 3 * gelu, exp=1, div=1, fp32=True)
+
+
+def _infer_rotary(attributes: Attributes, x: TensorType, cos: TensorType, sin: TensorType) -> TensorType:
+    require(x.shape and cos.shape and cos.shape[-1] <= x.shape[-1], "its angles are wider than its rows.")
+    return x
 
 
 def _rotary(attributes: Attributes, x: Array, cos: Array, sin: Array) -> Array:
+    if 1 < (size := cos.shape[-1]) < x.shape[-1]:
+        return np.concatenate([_rotary(attributes, x[..., :size], cos, sin), x[..., size:]], -1)
     if attributes["interleaved"]:
         return x * cos + np.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape) * sin
     first, second = np.split(x, 2, -1)
     return x * cos + np.concatenate([-second, first], -1) * sin
 
 
-# `layout` is BNSD or BSND: batch, heads, sequence, head size. A mask broadcasts to [B, N, queries, keys] and is added,
-# or if boolean says what may be seen. `causal` aligns the last query with the last key. `paged` changes timing only:
-# keys and values lie in scattered blocks of that many tokens. With `causal`, a `window` other than 0 lets each query
-# see only that many keys, its own included.
+def _head_counts(attributes: Attributes) -> tuple[int, int, int]:
+    return attributes["heads"], attributes["kv_heads"], attributes["kv_heads"]
+
+
+def _infer_split(attributes: Attributes, qkv: TensorType, cos: TensorType, *others: object) -> list[TensorType]:
+    counts = _head_counts(attributes)
+    require(len(qkv.shape) == len(cos.shape) == 2, "it needs one row of heads, and one of angles, for each token.")
+    require(qkv.shape[1] % sum(counts) == 0, f"its rows do not hold {sum(counts)} heads.")
+    size = qkv.shape[1] // sum(counts)
+    require(cos.shape[1] <= size, "its angles are wider than its heads.")
+    return [TensorType(qkv.dtype, (qkv.shape[0], count, size)) for count in counts]
+
+
+def _split_norm_rotary(attributes: Attributes, qkv: Array, cos: Array, sin: Array, *gains: Array | None) -> list[Array]:
+    counts = _head_counts(attributes)
+    *turning, v = np.split(qkv.reshape(len(qkv), sum(counts), -1), np.cumsum(counts[:2]), 1)
+    norm = {"axes": (2,), "epsilon": attributes["epsilon"]}
+    normed = [x if g is None else OPS["RmsNorm"].value(norm, x, g) for x, g in zip(turning, (*gains, None, None))]
+    return [*(_rotary(attributes, x, cos[:, None], sin[:, None]) for x in normed), v]
+
+
+# SwiGlu takes the gate and the up projection, or one tensor that holds both along `axis`. It gives
+# gate * sigmoid(alpha * gate) * (up + shift), or GELU in place of the first two. A `limit` clamps both beforehand.
 register(
     Op(
-        "Attention",
-        Family.ATTENTION,
-        _infer_attention,
-        _attention,
-        "FusedInferAttentionScore",
-        defaults={"layout": "BNSD", "scale": None, "causal": False, "paged": 0, "window": 0},
+        "SwiGlu",
+        Family.ELEMENTWISE,
+        _infer_swiglu,
+        _swiglu,
+        mix=_swiglu_mix,
+        defaults={"activation": "silu", "alpha": 1.0, "limit": 0.0, "shift": 0.0},
     )
 )
-# SwiGlu takes the gate and the up projection, or one tensor that holds both along `axis`.
-register(Op("SwiGlu", Family.ELEMENTWISE, _infer_swiglu, _swiglu, mix=Mix(unary=2, binary=1, exp=1, div=1, fp32=True)))
+# Where the angles are narrower than a row, the rest of the row passes unchanged.
 register(
     Op(
         "Rotary",
         Family.ELEMENTWISE,
-        like_first,
+        _infer_rotary,
         _rotary,
         "RotaryMul",
         Mix(unary=2, binary=3, fp32=True),
         defaults={"interleaved": False},
+    )
+)
+# Inputs: the fused projection [tokens, all heads x size], cosines and sines [tokens, width], and optionally the gains
+# of an RMS norm of each query head and each key head. It gives queries, keys and values as [tokens, heads, size].
+register(
+    Op(
+        "SplitNormRotary",
+        Family.SEQUENCE,
+        _infer_split,
+        _split_norm_rotary,
+        "SplitQkvRmsNormRope",
+        defaults={"epsilon": 1e-5, "interleaved": False},
     )
 )

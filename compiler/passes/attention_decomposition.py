@@ -6,19 +6,29 @@ The query heads that share a key head are stacked as rows of one product, so key
 from typing import Any
 
 from compiler.ir import Constant, DType, Node, Tensor
+from compiler.ops.attention import SINKS
 from compiler.ops.constants import derive
 from compiler.passes.context import Context
 from compiler.passes.fusions.attention import SWAP_HEADS
 
 _HIDDEN_SCORE = -6e4
 """As low as fp16 safely goes."""
+_ONLY_FUSED = ("query_lens", "chunk", "soft_cap")
 
 
 def decompose_attention(context: Context) -> None:
-    if not context.chip.features.flash_attention:
-        for node in context.graph.nodes:
-            if node.op == "Attention":
+    features, lacking = context.chip.features, False
+    for node in context.graph.nodes if not features.flash_attention else ():
+        if node.op == "Attention":
+            attributes = node.attributes
+            if features.decoder_attention and (attributes["causal"] or attributes["paged"]):
+                continue
+            if any(node.inputs[SINKS:]) or any(map(attributes.get, _ONLY_FUSED)):
+                lacking = True
+            else:
                 _decompose(context, node)
+    if lacking:
+        context.warn(f"{context.chip.name} has no attention kernel, but this attention needs one, so one is assumed.")
 
 
 def _decompose(context: Context, node: Node) -> None:

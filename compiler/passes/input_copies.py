@@ -4,7 +4,7 @@ d -> TensorMove -> in-place op = v;  Assign(d, v)      becomes      d -> in-plac
 """
 
 from compiler.ir import Node, Tensor
-from compiler.ops.sharing import is_view, mutates
+from compiler.ops.sharing import lender_of, mutates
 from compiler.passes.context import Context, layers_of, views_of
 
 
@@ -37,10 +37,10 @@ def remove_input_copies(context: Context) -> None:
 def _origin(value: Tensor) -> tuple[Node | None, list[Node]]:
     """The node that filled the memory of `value` first, and the in-place ops that have written it since."""
     writers = []
-    while (node := value.producer) and (mutates(node) or is_view(node)):
+    while node := lender_of(value):
         writers += [node] if mutates(node) else []
         value = node.input(0)
-    return node, writers[::-1]
+    return value.producer, writers[::-1]
 
 
 def _refusal(context: Context, copy: Node, assign: Node) -> str | None:

@@ -15,9 +15,9 @@ _NARROWED_WHEN_MIXED = (*CUBE_FAMILIES, Family.POOL)
 _FLOATS = (DType.FP32, DType.FP16, DType.BF16)
 _DTYPE_ATTRIBUTES = ("to", "out_dtype", "dtype")
 _KEPT_INPUTS = {
-    "QuantMatMul": (2,),
+    "QuantMatMul": (2, 6),
     "QuantConv": (2,),
-    "GroupedMatMul": (3,),
+    "GroupedMatMul": (3, 5),
     "Quantize": (1,),
     "Dequantize": (1,),
     "TopKD": (1,),

@@ -1,7 +1,7 @@
 """Delete a TensorMove wherever its readers can safely use its source's memory instead, as GE does."""
 
 from compiler.ir import Node, Tensor
-from compiler.ops.sharing import is_view, mutates, source_of
+from compiler.ops.sharing import is_view, lender_of, source_of
 from compiler.passes.context import Context, views_of, writers_of
 
 
@@ -33,7 +33,7 @@ def remove_tensor_moves(context: Context) -> None:
 def _owner(tensor: Tensor, known: dict[Tensor, Tensor]) -> Tensor:
     """The tensor for which this one's memory was first allocated."""
     owner = tensor
-    while owner not in known and (node := owner.producer) and (is_view(node) or mutates(node)):
+    while owner not in known and (node := lender_of(owner)):
         owner = node.input(0)
     return known.setdefault(tensor, known.get(owner, owner))
 

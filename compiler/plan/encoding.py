@@ -70,6 +70,7 @@ def decode_plan(data: bytes, fetch: Callable[[int, int, DType, int | None], Reci
         recipe: Recipe
         if kind == "derived":
             op, inputs, attributes, output = restored(details)
+            attributes = {**lookup(op).defaults, **attributes}
             recipe = Derived(
                 lookup(op).name, tuple(x if x is None else constants[x] for x in inputs), attributes, output
             )
@@ -195,7 +196,8 @@ def _decode_graph(saved: _Graph, constants: list[Constant]) -> Graph:
     nodes: list[Node] = []
     for name, op, inputs, outputs, attributes, layers, after, label, core_limit, keep in saved.nodes:
         operands = [None if x is None else tensors[x] for x in inputs]
-        node = Node(name, lookup(op).name, operands, [tensors[y] for y in outputs], restored(attributes), layers)
+        attributes = {**lookup(op).defaults, **restored(attributes)}  # an op may have gained some since it was saved
+        node = Node(name, lookup(op).name, operands, [tensors[y] for y in outputs], attributes, layers)
         node.stream_label, node.core_limit, node.keep = label, restored(core_limit), keep
         nodes.append(graph.append(node))
         for other in after:

@@ -77,6 +77,8 @@ class Features(Section, frozen=True):
     """The Vector unit works on registers: it takes 64-bit and unaligned data, and keeps row statistics to itself."""
     fp32_exp: bool = True
     """Its exponential and division are good to fp32. If not, kernels refine them with more instructions."""
+    decoder_attention: bool = False
+    """Without `flash_attention`, serving engines still have fused kernels for causal and for paged attention."""
 
 
 class L2(Section, frozen=True):

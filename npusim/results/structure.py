@@ -5,7 +5,7 @@ Tensors go by number: the kernel's inputs first, then each node's results.
 
 from typing import Any
 
-from compiler.ir import Constant, DType, Graph
+from compiler.ir import Constant, DType, Graph, Node
 from compiler.ir.constant import Absent
 from compiler.ir.dims import bind
 from compiler.kernels.stages import Group, StagedSubgraph
@@ -14,12 +14,22 @@ from compiler.plan.encoding import restored, tagged
 
 
 def needs_description(subgraph: StagedSubgraph) -> bool:
-    """It is more than an op with pointwise ops after it, has a core limit, or writes a filter in groups."""
+    """It is more than an op and pointwise ones, has a core limit or special operands, or writes a grouped filter."""
     if any(OPS[node.op].family is Family.CUSTOM for node in subgraph.nodes):
         return False  # a user's kernel is code, which no description holds
     compound = subgraph.stages or any(Trait.POINTWISE not in OPS[node.op].traits for node in subgraph.nodes[1:])
     limited = subgraph.cores or any(node.core_limit for node in subgraph.nodes)
-    return bool(compound or limited) or any(y.layout.groups > 1 for y in subgraph.outputs)
+    return bool(compound or limited or _has_roles(subgraph.nodes[0])) or any(
+        y.layout.groups > 1 for y in subgraph.outputs
+    )
+
+
+def _has_roles(node: Node) -> bool:
+    """A list of its operands does not say which is which, or how much of each it touches."""
+    family = OPS[node.op].family
+    if family in (Family.MATMUL, Family.ATTENTION):
+        return node.op == "GroupedMatMul" or len(node.inputs) > 4 or len(set(node.operands)) < len(node.operands)
+    return family in (Family.ROUTING, Family.SEQUENCE)
 
 
 def describe(subgraph: StagedSubgraph) -> dict[str, Any]:

@@ -44,6 +44,8 @@ class ProductEmitter:
         self.setup = 4 * (OPS[anchor.op].family is Family.CONV and anchor.input(1).layout.format is Format.ND)
         whole_rows = any(OPS[node.op].family in (Family.NORM, Family.REDUCE) for node in followers)
         self.tiling = choose(product, chip, self.cores, whole_rows and OPS[anchor.op].family is Family.MATMUL)
+        if len(product.loads) > 1:  # tiles of unequal groups come in no order that would share a panel
+            self.tiling = self.tiling._replace(resident="")
 
     def emit(self) -> Phase:
         product, tiling = self.product, self.tiling
@@ -64,12 +66,14 @@ class ProductEmitter:
             buffers += (Buffer("weights", Memory.GM, ring),)
         buffers += self.epilogue.buffers(tiling, self.cores, spare_ub)
         shapes = [
-            (product.batch * rows * columns, (m, n))
-            for rows, m in pieces(product.m, tiling.m)
+            (products * rows * columns, (m, n))
+            for products, all_rows in product.groups
+            for rows, m in pieces(all_rows, tiling.m)
             for columns, n in pieces(product.n, tiling.n)
         ]
         shapes.sort(key=lambda shape: -math.prod(shape[1]))
         self._record_reuse()
+        self.epilogue.record_rows_used()
         return Phase(self.epilogue.engine, buffers, deal(shapes, self.cores, self._core), self.setup)
 
     def _core(self, share: list[tuple[int, tuple[int, int]]]) -> Body:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from compiler.ir import Format, Node, Tensor, ceil_div, round_up
-from compiler.ir.program import Body, Buffer, Compute, Engine, Memory, Part, Pipe, Transfer, Unit
+from compiler.ir import DType, Format, Node, Tensor, ceil_div, round_up
+from compiler.ir.program import Access, Body, Buffer, Compute, Engine, Memory, Part, Pipe, Transfer, Unit
 from compiler.kernels.cube.product import Product
 from compiler.kernels.cube.tiling import ACCUMULATOR_BYTES, Tiling
 from compiler.kernels.emit import BLOCK_BYTES, Operands, loop, too_small
@@ -26,13 +26,29 @@ def in_fixpipe(node: Node) -> bool:
     return node.op in ("Add", "Mul") and bool(vectors)
 
 
+def scaling_passes(node: Node, chip: Chip) -> int:
+    """The Vector unit's passes over a quantised product's sums, or 0 where FixPipe can scale them.
+
+    FixPipe takes one scale a column, and unless the chip computes in bf16 it cannot round to that.
+    """
+    if node.op not in ("QuantMatMul", "GroupedMatMul") or node.input(0).dtype.bits > 8:
+        return 0
+    by_rows = node.optional_input(6 if node.op == "QuantMatMul" else 5) is not None
+    size = node.attributes["group_size"]
+    groups = node.input(0).shape[-1] // size if size else 0
+    if by_rows or groups or (node.outputs[0].dtype is DType.BF16 and not chip.features.vector_bf16):
+        return 3 + 2 * by_rows + groups  # widen, scale and narrow; spread each row's scale, and multiply by it
+    return 0
+
+
 class Epilogue:
     def __init__(
         self, anchor: Node, followers: Sequence[Node], product: Product, operands: Operands, chip: Chip
     ) -> None:
         self.chip, self.product, self.operands = chip, product, operands
         subgraph, self.result = operands.subgraph, anchor.outputs[0]
-        self.elements = product.batch * product.m * product.n
+        self.computed = sum(count * rows for count, rows in product.groups) * product.n
+        self.elements = max(self.computed, self.result.elements) if product.loads else self.computed
         self.is_conv = OPS[anchor.op].family is Family.CONV
         read_later = {x for node in followers for x in node.operands}
         self.inputs = [x for x in subgraph.inputs if x.nbytes and (x in read_later or x not in anchor.operands[:2])]
@@ -40,8 +56,11 @@ class Epilogue:
         if chip.features.fixpipe and len(subgraph.outputs) == 1:
             while on_vector and in_fixpipe(on_vector[0]):
                 on_vector.pop(0)
-        self.direct = chip.features.fixpipe and not on_vector
+        passes = scaling_passes(anchor, chip)
+        self.direct = chip.features.fixpipe and not on_vector and not passes
         self.work = VectorWork.of(on_vector, chip)
+        self.work.add(Unit.BINARY_REPEAT, passes, ACCUMULATOR_BYTES * self.elements)
+        self.tile_dtype = DType.INT32 if passes else self.result.dtype
         if not chip.features.fixpipe and len(anchor.operands) > 2 and not self.is_conv:
             self.work.add(Unit.UNARY_REPEAT, 1, self.result.nbytes)
         if self.result.layout.format is Format.ND and not chip.features.nd_to_nz:
@@ -70,13 +89,13 @@ class Epilogue:
         if self.direct:
             return (l0c,)
         per_element = [sum(x.nbytes for x in side) / self.elements for side in (self._streamed(), self._outputs())]
-        tile_bytes, kept = self.result.dtype.bits / 8, self.result.dtype.nbytes(self.kept_pixels * tiling.n)
+        tile_bytes, kept = self.tile_dtype.bits / 8, self.result.dtype.nbytes(self.kept_pixels * tiling.n)
         element_bytes = 2 * (sum(per_element) + tile_bytes) + self.work.temporary_bytes / self.elements
         self.chunk = min(ceil_div(tile, self.lanes), int((spare_ub - kept - BLOCK_BYTES) / element_bytes))
         self.chunk = min(self.chunk, MOST_CHUNK_ELEMENTS)
         if self.chunk < 16:
             raise too_small(self.chip, "ub_bytes", math.ceil(kept + 16 * element_bytes + BLOCK_BYTES))
-        ring = 0 if self.chip.features.l0c_to_ub else self.result.dtype.nbytes(tile)
+        ring = 0 if self.chip.features.l0c_to_ub else self.tile_dtype.nbytes(tile)
         self.operands.reserve(2 * ring * cores)
         return (
             l0c,
@@ -86,6 +105,13 @@ class Epilogue:
             Buffer("out", Memory.UB, int(self.chunk * per_element[1])),
             Buffer("kept", Memory.UB, kept + int(self.chunk * self.work.temporary_bytes / self.elements), 1),
         )
+
+    def record_rows_used(self) -> None:
+        """A grouped matmul leaves alone the rows of other chips' experts, and the vectors of idle ones."""
+        for x in self.inputs if self.product.loads else ():
+            self.operands.touch(x, Access(x.nbytes * self.computed // self.elements))
+        for y in self._outputs() if self.product.loads else ():
+            self.operands.touch(y, Access(written_bytes=y.nbytes * self.computed // self.elements))
 
     def vectors(self, m: int, n: int) -> list[Stream]:
         """A tile's part of the biases and scales, which rides along with its loads into L1."""
@@ -112,7 +138,7 @@ class Epilogue:
             drained = ((Unit.L0C_ELEMENT, elements / chunks), (Unit.VECTOR_ISSUE, 1.0))
             body: Body = (Compute(pipe, drained, fills=("tile",), uses=("c",)),)
         else:  # the tile crosses to the vector cores through L2
-            nbytes = self.result.dtype.nbytes(m * n)
+            nbytes = self.tile_dtype.nbytes(m * n)
             whole = Stream(self.operands.workspace, nbytes)
             head = (
                 Transfer(Pipe.FIXPIPE, (whole.part(1),), ("ring",), ("c",), work=((Unit.L0C_ELEMENT, elements),)),

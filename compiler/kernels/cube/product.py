@@ -8,6 +8,7 @@ from typing import NamedTuple
 from compiler.ir import DType, Format, Node, Tensor, ceil_div, round_up
 from compiler.ir.layout import FRACTAL, packed_groups
 from compiler.ir.program import Unit
+from compiler.kernels.cube.loads import group_loads
 from compiler.kernels.cube.shapes import cube_dtype, is_transposed_conv
 from compiler.kernels.emit import BLOCK_BYTES
 from compiler.ops.windows import Window
@@ -48,6 +49,12 @@ class Product:
     """L1 is filled in multiples of this much of K."""
     pixels_per_byte: float = 0.0
     """Where A is 8-bit pixels, which AIPP converts as they are loaded."""
+    loads: tuple[tuple[int, int], ...] = ()
+    """(products, rows of each), where these differ. `m` is then the most."""
+
+    @property
+    def groups(self) -> tuple[tuple[int, int], ...]:
+        return self.loads or ((self.batch, self.m),)
 
     @property
     def dequantises(self) -> bool:
@@ -60,18 +67,19 @@ def of_matmul(node: Node, chip: Chip) -> Product:
     transpose_a, transpose_b = node.attributes["transpose_a"], node.attributes["transpose_b"]
     (m, n), k = y.shape[-2:], a.shape[-2 if transpose_a else -1]
     batch, a_copies, b_copies = (math.prod(x.shape[:-2]) for x in (y, a, b))
-    b_bytes = b.nbytes
-    if len(b.shape) > len(y.shape):  # experts: rows are routed evenly, to as many as random routing would reach
-        batch = a_copies = max(1, round(b_copies * (1 - (1 - 1 / b_copies) ** m)))
-        m, b_bytes, b_copies = ceil_div(m, batch), b_bytes * batch // b_copies, batch
+    a_bytes, b_bytes, loads = a.nbytes, b.nbytes, group_loads(node) if node.op == "GroupedMatMul" else ()
+    if loads:  # only the experts that get rows load their weights
+        batch, rows = sum(count for count, _ in loads), sum(count * rows for count, rows in loads)
+        a_bytes, b_bytes = a_bytes * min(rows, m) // m, b_bytes * batch // b_copies
+        m, a_copies, b_copies = loads[0][1], batch, batch
     elif b_copies == 1 and not transpose_a and (a.layout.format is Format.ND or m % FRACTAL == 0):
         batch, m, a_copies = 1, batch * m, 1
     sides = (
-        _matrix(a, a.nbytes, a_copies, m * k, not transpose_a, Unit.L0A_BYTE, chip),
+        _matrix(a, a_bytes, a_copies, (rows / batch if loads else m) * k, not transpose_a, Unit.L0A_BYTE, chip),
         _matrix(b, b_bytes, b_copies, n * k, transpose_b, Unit.L0B_BYTE, chip),
     )
     depth = chip.depth(a.dtype, node.attributes["hf32"])
-    return Product(batch, m, n, k, a.dtype, depth, *sides, _c0(a.dtype))
+    return Product(batch, m, n, k, a.dtype, depth, *sides, _c0(a.dtype), loads=loads)
 
 
 def of_conv(node: Node, chip: Chip) -> Product:
@@ -113,7 +121,7 @@ def _c0(dtype: DType) -> int:
     return BLOCK_BYTES * 8 // dtype.bits
 
 
-def _matrix(x: Tensor, read_bytes: int, copies: int, elements: int, k_last: bool, feed: Unit, chip: Chip) -> Side:
+def _matrix(x: Tensor, read_bytes: int, copies: int, elements: float, k_last: bool, feed: Unit, chip: Chip) -> Side:
     density = read_bytes / (copies * elements)
 
     def burst(rows: int, depth: int) -> int:

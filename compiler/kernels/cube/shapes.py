@@ -1,9 +1,13 @@
 """The arithmetic that a Cube op asks for, before any padding."""
 
 import math
+from collections import Counter
+from typing import NamedTuple
 
 from compiler.ir import DType, Node
+from compiler.kernels.cube.loads import group_loads
 from compiler.ops import OPS, Family
+from compiler.ops.attention import CHOSEN, QUERY_ROPE
 
 CUBE_FAMILIES = (Family.MATMUL, Family.CONV, Family.ATTENTION)
 
@@ -18,12 +22,54 @@ def cube_dtype(node: Node) -> DType:
     return second if second.is_float and not first.is_float else first
 
 
-def visible_keys(node: Node, first: int, queries: int) -> int:
-    """How many keys are seen by any of these consecutive queries."""
-    _, _, _, all_queries, keys = attention_sizes(node)
-    window = node.attributes.get("window") or keys
-    end = keys - all_queries + first + queries if node.attributes["causal"] else keys
-    return max(0, min(end, keys, window + queries - 1))
+class Sight(NamedTuple):
+    """Which keys a query sees. A sequence's queries are its last tokens."""
+
+    causal: bool
+    window: int
+    chunk: int
+    chosen: int
+
+    @staticmethod
+    def of(node: Node) -> "Sight":
+        attributes, chosen = node.attributes, node.optional_input(CHOSEN)
+        limits = attributes.get("window", 0), attributes.get("chunk", 0), int(chosen.shape[-1]) if chosen else 0
+        return Sight(attributes["causal"], *limits)
+
+    def span(self, queries: int, keys: int, first: int, end: int) -> int:
+        """How many keys lie in sight of any of the queries from `first` up to `end`."""
+        if not self.causal:
+            return keys
+        place = keys - queries + first
+        start = max(0, place - self.window + 1 if self.window else 0, place - place % self.chunk if self.chunk else 0)
+        return max(0, keys - queries + min(end, queries) - start)
+
+    def pairs(self, queries: int, keys: int) -> int:
+        """The scores that count, for one head."""
+        most = min(self.window or keys, self.chosen or keys)
+        if not self.causal:
+            return queries * min(keys, self.chosen or keys)
+
+        def triangle(tokens: int) -> int:
+            rising = min(tokens, most)
+            return rising * (rising + 1) // 2 + (tokens - rising) * most
+
+        def among_first(tokens: int) -> int:
+            chunks, rest = divmod(tokens, self.chunk) if self.chunk else (0, tokens)
+            return chunks * triangle(self.chunk) + triangle(rest)
+
+        return among_first(keys) - among_first(max(0, keys - queries))
+
+
+def sequences_of(node: Node) -> Counter[tuple[int, int]]:
+    """How many sequences have each number of queries and of keys."""
+    batch, _, _, queries, keys = map(int, attention_sizes(node))
+    return Counter(zip(node.attributes["query_lens"], node.attributes["kv_lens"])) or Counter({(queries, keys): batch})
+
+
+def score_depth(node: Node) -> int:
+    rope = node.optional_input(QUERY_ROPE)
+    return int(node.input(0).shape[3] + (rope.shape[3] if rope else 0))
 
 
 def attention_sizes(node: Node) -> tuple[int, int, int, int, int]:
@@ -36,17 +82,15 @@ def attention_sizes(node: Node) -> tuple[int, int, int, int, int]:
 def useful_macs(node: Node) -> int:
     family, result = OPS[node.op].family, node.outputs[0]
     if family is Family.MATMUL:
-        return result.elements * int(node.input(0).shape[-2 if node.attributes["transpose_a"] else -1])
+        elements = result.elements
+        if node.op == "GroupedMatMul":
+            elements = min(elements, sum(count * rows for count, rows in group_loads(node)) * int(result.shape[1]))
+        return elements * int(node.input(0).shape[-2 if node.attributes["transpose_a"] else -1])
     if family is Family.CONV:
         positions = node.input(0) if is_transposed_conv(node) else result
         return positions.elements * int(math.prod(node.input(1).shape[1:]))
     if family is Family.ATTENTION:
-        batch, heads, _, queries, keys = map(int, attention_sizes(node))
-        pairs = queries * keys
-        if node.attributes["causal"]:  # the last query sees all that its window holds, and each before it one less
-            window = min(keys, node.attributes.get("window") or keys)
-            full = min(queries, keys - window + 1)
-            rest = min(queries - full, window - 1)
-            pairs = full * window + rest * (2 * window - rest - 1) // 2
-        return batch * heads * pairs * int(node.input(0).shape[3] + result.shape[3])
+        sight, values = Sight.of(node), int(result.shape[3]) if node.op == "Attention" else 0
+        pairs = sum(count * sight.pairs(*lengths) for lengths, count in sequences_of(node).items())
+        return int(attention_sizes(node)[1]) * pairs * (score_depth(node) + values)
     return 0

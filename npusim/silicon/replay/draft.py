@@ -93,7 +93,9 @@ class Draft:
     def apply(self, op: str, *inputs: Tensor | None, **attributes: Any) -> Tensor:
         return self.node(op, inputs, **attributes).outputs[0]
 
-    def declare(self, op: str, inputs: Sequence[Tensor], results: Sequence[TensorType], **attributes: Any) -> Node:
+    def declare(
+        self, op: str, inputs: Sequence[Tensor | None], results: Sequence[TensorType], **attributes: Any
+    ) -> Node:
         """Like `node`, for an op whose shape rule needs attributes that a profile lacks and timing does not read."""
         outputs = [self._graph.new_tensor(op, *result) for result in results]
         node = self._graph.append(Node(op, op, list(inputs), outputs, {**lookup(op).defaults, **attributes}))

@@ -9,7 +9,9 @@ from npusim.silicon.profiles import Row
 from npusim.silicon.replay.draft import Rebuilder
 from npusim.silicon.replay.rebuilders import (
     attention,
+    decoder,
     elementwise,
+    experts,
     indexing,
     listed,
     matmul,
@@ -19,11 +21,14 @@ from npusim.silicon.replay.rebuilders import (
     windows,
 )
 
-_MODULES = (attention, elementwise, indexing, listed, matmul, movement, rows, topk, windows)
+_MODULES = (attention, decoder, elementwise, experts, indexing, listed, matmul, movement, rows, topk, windows)
 _BY_FAMILY = {family: rebuilder for module in _MODULES for family, rebuilder in module.BY_FAMILY.items()}
 _VERSION = re.compile(r"(v\d+)?d?$")
+_SUFFIX = re.compile(r"(_?aicore|withimplmode)+$")
+"""These name the engine, or the trade of precision for speed, and not another op."""
 _OUT_OF_SCOPE = {
     r"hcom|hccl|.*(allreduce|allgather|reducescatter|alltoall)": "communication between chips is not modelled",
+    r"moedistribute|dispatchffn": "communication between chips is not modelled",
     r"dsa": "the random-number accelerator is not modelled",
     r"memset|atomicaddrclean|dynamicatomicaddrclean": "the profile does not say how much memory it clears",
     r"pagedattention": "its keys lie in a paged cache, and the profile does not hold their number",
@@ -34,7 +39,7 @@ _OUT_OF_SCOPE = {
 
 def rebuilder_for(row: Row) -> Rebuilder:
     """A type that is not listed is tried without its version, so `ConcatV2D` finds `Concat`."""
-    key = row.type.lower()
+    key = _SUFFIX.sub("", row.type.lower())
     for pattern, reason in _OUT_OF_SCOPE.items():
         if re.match(pattern, key):
             raise UnsupportedError(reason)

@@ -1,7 +1,9 @@
 """Fused attention, from any of CANN's layouts to the IR's two."""
 
+from itertools import pairwise
+
 from compiler.errors import ShapeError, UnsupportedError
-from compiler.ir import Shape
+from compiler.ir import Shape, Tensor
 from compiler.ops import Family
 from npusim.silicon.profiles import Operand
 from npusim.silicon.replay.draft import Draft, Rebuilder
@@ -38,11 +40,37 @@ def _attention(draft: Draft, op: str = "Attention") -> None:
             draft.note("its square mask taken as causal" if causal else "taken as not causal")
     pages = draft.attribute("paged", "block_size")
     paged = pages if type(pages) is int and pages > 1 else _PAGE_TOKENS * bool(draft.flag("paged"))
-    inputs = (draft.take(operand, View(shape)) for operand, shape in zip(operands, shapes))
-    window = max(0, int(draft.attribute("window", default=0)))
-    value = draft.apply(op, *inputs, layout=layout, causal=causal, paged=paged, window=window)
+    q, k, v = (draft.take(operand, View(shape)) for operand, shape in zip(operands, shapes))
+    optional: list[Tensor | None] = [*map(draft.take, _rotary_parts(draft))]
+    scales = [] if k.dtype.is_float else [draft.take(Operand((), "FLOAT", "ND"), weight=True)] * 2
+    optional = [None, None, *(optional or (None, None)), *scales] if optional or scales else []
+    limits = {key: max(0, int(draft.attribute(key, default=0))) for key in ("window", "chunk", "soft_cap")}
+    lengths = {key: draft.integers(key) for key in ("query_lens", "kv_lens")}
+    inputs = (q, k, k if draft.flag("v_is_k") else v, *optional)
+    value = draft.apply(op, *inputs, layout=layout, causal=causal, paged=paged, **limits, **lengths)
     output = next((y for y in draft.outputs if y.elements == value.elements and y.dtype == operands[0].dtype), None)
     draft.give(value, output or draft.outputs[0], View(value.shape))
+
+
+def _rotary_parts(draft: Draft) -> list[Operand]:
+    """MLA's: a later input shaped like the query but for its head size, and after it one for the key."""
+    query = draft.inputs[0].shape
+    for q_rope, k_rope in pairwise(draft.inputs[3:]):
+        if q_rope.shape[:-1] == query[:-1] and k_rope.shape[-1:] == q_rope.shape[-1:] and len(query) == 4:
+            return [q_rope, k_rope]
+    return []
+
+
+def _indexer(draft: Draft) -> None:
+    q, k, weights = (
+        draft.take(x, View((1,) * (rank - len(x.shape)) + x.shape)) for x, rank in zip(draft.inputs, (4, 4, 3))
+    )
+    if q.shape[0] != k.shape[0]:
+        raise UnsupportedError(_UNKNOWN_KEYS)
+    lengths = {key: draft.integers(key) for key in ("query_lens", "kv_lens")}
+    draft.give(
+        draft.apply("SparseIndexer", q, k, weights, count=draft.outputs[0].shape[-1], **lengths), draft.outputs[0]
+    )
 
 
 def _statistics(draft: Draft) -> Operand | None:
@@ -89,6 +117,7 @@ def _with_heads(draft: Draft, layout: str, shapes: list[Shape]) -> list[Shape]:
 
 
 BY_FAMILY = {Family.ATTENTION: _attention}
-BY_TYPE: dict[str, Rebuilder] = dict.fromkeys(
-    ("FlashAttentionScore", "PromptFlashAttention", "IncreFlashAttention"), _attention
-)
+BY_TYPE: dict[str, Rebuilder] = {
+    **dict.fromkeys(("FlashAttentionScore", "PromptFlashAttention", "IncreFlashAttention"), _attention),
+    "LightningIndexer": _indexer,
+}

@@ -210,14 +210,6 @@ def _swiglu(draft: Draft) -> None:
     finish(draft, draft.apply("SwiGlu", both, axis=differing_axis(both.shape, padded_view(output).shape)), ())
 
 
-def _rotary_pair(draft: Draft) -> None:
-    """Queries and keys in one kernel, as one tensor with the heads of both."""
-    query, key, *tables = draft.inputs[:4]
-    axis = differing_axis(query.shape, key.shape) if query.shape != key.shape else len(query.shape) - 2
-    both = query._replace(shape=tuple(dim + key.shape[i] * (i == axis) for i, dim in enumerate(query.shape)))
-    draft.give(draft.apply("Rotary", *map(draft.take, (both, *tables))), both)
-
-
 BY_FAMILY = {Family.ELEMENTWISE: _by_op}
 BY_TYPE: dict[str, Rebuilder] = {
     **{name: partial(chain, op=ops) for name, ops in _CHAINS.items()},
@@ -226,5 +218,4 @@ BY_TYPE: dict[str, Rebuilder] = {
     "AutomaticBufferFusionOp": _unnamed_fusion,
     "AscendQuant": _quantize,
     "SwiGlu": _swiglu,
-    "ApplyRotaryPosEmb": _rotary_pair,
 }

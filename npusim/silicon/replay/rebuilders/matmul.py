@@ -14,10 +14,12 @@ from npusim.silicon.replay.operands import View, dtype_of, padded_view
 from npusim.silicon.replay.rebuilders.elementwise import finish
 
 Sizes = tuple[int, int, int]
+_ROW_SCALE_SLOT = 5
+"""QuantBatchMatmulV3 lists x, weight, scale, offset, bias and the scale of each token."""
 
 
 def _matmul(draft: Draft, op: str) -> None:
-    a, b, attributes, result, rest = _operands(draft)
+    a, b, attributes, result, rest = matrices(draft)
     if a.dtype is not b.dtype and op == "MatMul" and not b.dtype.is_float:
         op = "WeightQuantMatMul"
     if op == "MatMul":
@@ -30,26 +32,19 @@ def _matmul(draft: Draft, op: str) -> None:
         if op == "WeightQuantMatMul":
             groups = vectors[0].elements // result.shape[-1] if vectors else 1
             attributes["group_size"] = a.shape[-2 if attributes["transpose_a"] else -1] // groups if groups > 1 else 0
-        node = draft.declare(op, [a, b, *vectors], [TensorType(attributes["out_dtype"] or a.dtype, result.shape)])
-        node.attributes = {**node.attributes, **attributes}
+        inputs: list[Tensor | None] = [a, b, *vectors]
+        if op == "QuantMatMul" and any(draft.row.inputs[_ROW_SCALE_SLOT:][:1]):
+            inputs = [*inputs[:-1], *[None] * (7 - len(inputs)), vectors[-1]]
+            if draft.flag("dynamic_quant"):
+                wide = draft.take(draft.inputs[0]._replace(dtype=draft.outputs[0].dtype))
+                inputs[0], inputs[6] = draft.node("DynamicQuantize", [wide], axes=(len(a.shape) - 1,)).outputs
+                draft.next_kernel()
+        node = draft.declare(op, inputs, [TensorType(attributes["out_dtype"] or a.dtype, result.shape)], **attributes)
         value, rest = node.outputs[0], fused
     finish(draft, value, rest, result)
 
 
-def _grouped(draft: Draft) -> None:
-    x, weights = draft.inputs[:2]
-    experts = padded_view(weights).shape[:-2]
-    if len(experts) != 1 or len(padded_view(x).shape) != 2:
-        raise ShapeError("only one input with one stack of expert weights is modelled")
-    a, b, attributes, result, _ = _operands(draft)
-    sizes = draft.take(Operand(experts, "INT64", "ND"))
-    draft.note("rows taken as spread evenly over the experts")
-    node = draft.declare("GroupedMatMul", [a, b, sizes], [TensorType(draft.dtype(draft.outputs[0]), result.shape)])
-    node.attributes = {**node.attributes, **attributes}
-    finish(draft, node.outputs[0], (), result)
-
-
-def _operands(draft: Draft) -> tuple[Tensor, Tensor, dict, View, list[Operand]]:
+def matrices(draft: Draft) -> tuple[Tensor, Tensor, dict, View, list[Operand]]:
     """Both matrices, the op's attributes, the result's view, and the inputs that are left."""
     left, right, *rest = draft.inputs * (2 if len(draft.inputs) == 1 else 1)
     output = draft.outputs[0]
@@ -140,10 +135,18 @@ def _is_vector(operand: Operand, result: View) -> bool:
     return abs(operand.elements - result.shape[-1]) < 32
 
 
+def _heads_apart(draft: Draft) -> None:
+    """TransposeBatchMatMul reads or writes its batch, the heads, between the rows."""
+    (heads, _, columns), left, output = draft.inputs[1].shape, draft.inputs[0], draft.outputs[0]
+    rows = output.elements // (heads * columns)
+    a = draft.take(left, View((heads, rows, left.elements // (heads * rows))))
+    draft.give(draft.apply("MatMul", a, draft.take(draft.inputs[1], weight=True)), output)
+
+
 BY_FAMILY = {Family.MATMUL: _matmul}
 BY_TYPE: dict[str, Rebuilder] = {
     **dict.fromkeys(("MatMul", "BatchMatMul", "FullyConnection", "Gemm"), partial(_matmul, op="MatMul")),
+    "TransposeBatchMatMul": _heads_apart,
     "QuantBatchMatmul": partial(_matmul, op="QuantMatMul"),
     "WeightQuantBatchMatmul": partial(_matmul, op="WeightQuantMatMul"),
-    "GroupedMatmul": _grouped,
 }

@@ -1,0 +1,86 @@
+"""Cutting attention into the blocks that cores take: some rows of queries, against the keys that they see.
+
+Blocks of like size are timed as one band at their mean, so that a program stays short however ragged its batch is.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from compiler.ir import Node, ceil_div
+from compiler.kernels.cube.shapes import Sight, attention_sizes, sequences_of
+from compiler.kernels.emit import pieces
+
+FEW_QUERIES = 16
+"""With fewer, the queries of all the heads that share a key head go into one block."""
+CAUSAL_BANDS = 8
+"""The most bands for the query blocks of one sequence under a causal mask."""
+MOST_BANDS = 8
+"""A batch with more kinds of block than this has those within a factor of two of each other joined."""
+
+
+class Band(NamedTuple):
+    blocks: int
+    rows: int
+    keys: int
+    diagonal: bool
+    """Its last keys need a causal mask."""
+
+
+def folded_heads(node: Node, queries: int) -> int:
+    """The query heads in one block. They all share a latent cache, or a sparse choice of keys, whatever the queries."""
+    _, heads, key_heads, _, _ = attention_sizes(node)
+    shared = key_heads == 1 and (node.input(1).shape[3] > 256 or node.op == "SparseIndexer")
+    return heads // key_heads if queries < FEW_QUERIES or shared or Sight.of(node).chosen else 1
+
+
+def bands_of(node: Node, rows: int, block: int, cores: int) -> list[Band]:
+    """Largest first. Keys are split as well where a block would outlast the rest; the parts are added up in memory."""
+    sequences = sequences_of(node)
+    all_blocks = sum(n * ceil_div(queries, rows) for (queries, _), n in sequences.items()) * attention_sizes(node)[1]
+    most = CAUSAL_BANDS if all_blocks < 4 * cores else 1
+    bands = [band for lengths, count in sequences.items() for band in _cut(node, *lengths, count, rows, most)]
+    bands = _joined(bands) if len(sequences) > 1 else bands
+    total, split = sum(band.blocks * _effort(band, block) for band in bands), []
+    for band in bands:
+        share = _effort(band, block) / total if len(sequences) > 1 else 1 / sum(each.blocks for each in bands)
+        parts = max(1, min(int(cores * share / 2 + 1e-9) * 2, band.keys // block))
+        split.append(band._replace(blocks=band.blocks * parts, keys=ceil_div(band.keys, parts)))
+    return sorted(split, key=lambda band: -_effort(band, block))
+
+
+def _effort(band: Band, block: int) -> int:
+    """Roughly: even one row must load every key, and every block has a start."""
+    return (band.rows + 2 * FEW_QUERIES) * (band.keys + block // 4)
+
+
+def _cut(node: Node, queries: int, keys: int, sequences: int, rows: int, most: int) -> Iterator[Band]:
+    sight, folded = Sight.of(node), folded_heads(node, queries)
+    copies = sequences * attention_sizes(node)[1] // folded
+    if sight.chosen:  # each token has keys of its own
+        for count, size in pieces(folded, rows):
+            yield Band(copies * queries * count, size, ceil_div(sight.pairs(queries, keys), queries), False)
+        return
+    diagonal, start = sight.causal and queries >= FEW_QUERIES and folded == 1, 0
+    for count, size in pieces(queries * folded, rows):
+        for times, blocks in pieces(count, ceil_div(count, most if sight.causal else 1)):
+            for _ in range(times):
+                starts = range(start, start + blocks * size, size)
+                seen = sum(sight.span(queries, keys, at // folded, ceil_div(at + size, folded)) for at in starts)
+                yield Band(copies * blocks, size, max(1, ceil_div(seen, blocks)), diagonal)
+                start += blocks * size
+
+
+def _joined(bands: list[Band]) -> list[Band]:
+    alike: defaultdict[tuple[int, int, bool], list[Band]] = defaultdict(list)
+    for band in bands:
+        sizes = (band.rows, band.keys) if len(bands) <= MOST_BANDS else (band.rows.bit_length(), band.keys.bit_length())
+        alike[*sizes, band.diagonal].append(band)
+    joined = []
+    for (_, _, diagonal), members in alike.items():
+        blocks = sum(band.blocks for band in members)
+        rows = ceil_div(sum(band.blocks * band.rows for band in members), blocks)
+        loaded = ceil_div(sum(band.blocks * band.keys for band in members), blocks)
+        multiplied = ceil_div(sum(band.blocks * band.rows * band.keys for band in members), blocks * rows)
+        joined.append(Band(blocks, rows, max(loaded, multiplied), diagonal))
+    return joined

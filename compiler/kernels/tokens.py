@@ -1,0 +1,115 @@
+"""Vector kernels that work token by token: expert routing, the split into heads, and the causal convolution."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from compiler.ir import Node, Tensor, round_up
+from compiler.ir.program import Access, Unit
+from compiler.kernels.emit import Operands
+from compiler.kernels.sort import PAIR_BYTES, SORTED_BLOCK
+from compiler.kernels.streaming import Pipeline, Stream, runs
+from compiler.kernels.vector_work import ROUND_TRIP_OPERATIONS, VectorWork
+from compiler.target import Chip
+
+WIDE_BYTES = 4
+
+
+def _whole(operands: Operands, tensors: Iterable[Tensor]) -> list[Stream]:
+    return [Stream(operands[x], x.nbytes) for x in dict.fromkeys(tensors) if x.nbytes]
+
+
+def _by_rows(pipeline: Pipeline, rows: int, chip: Chip) -> Pipeline:
+    """Tiles take whole rows, or parts of one where it is too long for UB."""
+    whole = replace(pipeline, items=rows)
+    return whole if whole.capacity(chip) else replace(pipeline, together=pipeline.items // rows)
+
+
+def _add_sort(work: VectorWork, rows: int, length: int) -> None:
+    """Blocks are sorted, then merged four at a time."""
+    passes = 1 + math.ceil(math.log(max(1, length / SORTED_BLOCK), 4))
+    work.add(Unit.SORT_REPEAT, passes, WIDE_BYTES * rows * round_up(length, SORTED_BLOCK))
+
+
+def gating(node: Node, operands: Operands, chip: Chip) -> Pipeline:
+    (tokens, experts), k, groups = node.input(0).shape, node.attributes["k"], node.attributes["groups"]
+    nbytes = WIDE_BYTES * tokens * round_up(experts, SORTED_BLOCK)
+    work = VectorWork(chip.core.vector_bytes_per_cycle, temporary_bytes=4 * nbytes)
+    work.add(Unit.UNARY_REPEAT, 4, nbytes)
+    work.add(Unit.EXP_REPEAT, 2, nbytes)
+    work.add(Unit.REDUCE_REPEAT, 2, tokens * work.repeat_bytes)
+    _add_sort(work, tokens, experts)
+    if groups > 1:  # each row ranks its groups, and reads which were kept
+        _add_sort(work, tokens, groups)
+        work.add_per_row(tokens, work.instructions, node.attributes["kept_groups"] * ROUND_TRIP_OPERATIONS)
+    work.add(Unit.SHUFFLE_REPEAT, 2, PAIR_BYTES * tokens * k)
+    work.add_per_row(tokens, 2 + (experts > SORTED_BLOCK), 0)
+    loads, stores = _whole(operands, node.operands[:1]), _whole(operands, operands.subgraph.outputs)
+    resident = _whole(operands, node.operands[1:])
+    return _by_rows(Pipeline(tokens * experts, loads, stores, work, resident, setup=1), tokens, chip)
+
+
+def route(node: Node, operands: Operands, chip: Chip) -> Pipeline:
+    """The slots are sorted by expert, and each token's row is stored at each of its places on this chip."""
+    x, rows, slots = node.input(0), node.outputs[0], node.input(1).elements
+    local = node.attributes["count"] / (node.attributes["experts"] or node.attributes["count"])
+    work = VectorWork(chip.core.vector_bytes_per_cycle)
+    _add_sort(work, 2, slots)  # by expert, and again to invert the order
+    work.add_per_row(slots, 0, 2 + local * ROUND_TRIP_OPERATIONS)
+    stores = _whole(operands, (y for y in operands.subgraph.outputs if y is not rows))
+    if rows in operands.index:
+        written = math.ceil(rows.nbytes * local)
+        operands.touch(rows, Access(written_bytes=written))
+        stores.append(runs(operands[rows], written, x.dtype.nbytes(x.shape[1])))
+    return _by_rows(Pipeline(x.elements, _whole(operands, node.operands), stores, work, setup=1), x.shape[0], chip)
+
+
+def unpermute(node: Node, operands: Operands, chip: Chip) -> Pipeline:
+    """A token's rows are fetched one by one, widened, scaled and added."""
+    rows, result, slots = node.input(0), node.outputs[0], node.input(1).elements
+    fetched, hidden = slots * node.attributes["local_share"], rows.shape[1]
+    nbytes = min(rows.nbytes, rows.dtype.nbytes(math.ceil(fetched * hidden)))
+    operands.touch(rows, Access(nbytes))
+    work = VectorWork(chip.core.vector_bytes_per_cycle, temporary_bytes=2 * WIDE_BYTES * result.elements)
+    work.add(Unit.UNARY_REPEAT, 1 + (rows.dtype.bits < 32), WIDE_BYTES * fetched * hidden)
+    work.add(Unit.BINARY_REPEAT, 1, WIDE_BYTES * fetched * hidden)
+    work.add(Unit.BINARY_REPEAT, 2 * len(node.inputs[3:]), WIDE_BYTES * result.elements)
+    work.add_per_row(fetched, 3, ROUND_TRIP_OPERATIONS)
+    loads = [runs(operands[rows], nbytes, rows.dtype.nbytes(hidden))] if nbytes else []
+    loads += _whole(operands, node.operands[1:])
+    return _by_rows(Pipeline(result.elements, loads, _whole(operands, [result]), work), result.shape[0], chip)
+
+
+def split_heads(node: Node, operands: Operands, chip: Chip) -> Pipeline:
+    qkv, (q, k, _), normed = node.input(0), node.outputs, len(node.operands) > 3
+    heads, nbytes = (q.elements + k.elements) // q.shape[2], WIDE_BYTES * (q.elements + k.elements)
+    work = VectorWork(chip.core.vector_bytes_per_cycle, temporary_bytes=2 * nbytes)
+    work.add(Unit.UNARY_REPEAT, 2, nbytes)
+    work.add(Unit.BINARY_REPEAT, 3 * normed, nbytes)
+    work.add(Unit.REDUCE_REPEAT, normed, heads * work.repeat_bytes)
+    work.add(Unit.UNARY_REPEAT, 1, nbytes * node.input(1).shape[1] / q.shape[2])
+    work.add(Unit.BINARY_REPEAT, 3, nbytes * node.input(1).shape[1] / q.shape[2])
+    loads, stores = _whole(operands, node.operands[:3]), _whole(operands, operands.subgraph.outputs)
+    return Pipeline(qkv.elements // q.shape[2], loads, stores, work, _whole(operands, node.operands[3:]))
+
+
+def causal_conv(node: Node, operands: Operands, chip: Chip) -> Pipeline:
+    """Cores take strips of the channels, so each reads only its part of the weights."""
+    x, width = node.input(1), node.input(2).shape[1]
+    nbytes = WIDE_BYTES * x.elements
+    work = VectorWork(chip.core.vector_bytes_per_cycle, temporary_bytes=2 * nbytes)
+    work.add(Unit.UNARY_REPEAT, 2, nbytes)
+    work.add(Unit.BINARY_REPEAT, width, nbytes)
+    if node.attributes["activation"]:
+        work.add(Unit.UNARY_REPEAT, 2, nbytes)
+        work.add(Unit.EXP_REPEAT, 2, nbytes)
+    return Pipeline(x.elements, _whole(operands, node.operands), _whole(operands, operands.subgraph.outputs), work)
+
+
+PIPELINES: dict[str, Callable[[Node, Operands, Chip], Pipeline]] = {
+    "MoeGating": gating,
+    "MoeRoute": route,
+    "MoeUnpermute": unpermute,
+    "SplitNormRotary": split_heads,
+    "CausalConv": causal_conv,
+}

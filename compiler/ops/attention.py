@@ -1,0 +1,150 @@
+"""Attention over a uniform or a ragged batch, and the indexer that picks the keys of sparse attention."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+import numpy as np
+
+from compiler.ir import Attributes, DType, TensorType
+from compiler.ops.normalisation import softmax
+from compiler.ops.registry import Array, Family, Op, register
+from compiler.ops.rules import require, same_size, with_dim
+
+MASK, SINKS, QUERY_ROPE, KEY_ROPE, KEY_SCALE, VALUE_SCALE, CHOSEN = range(3, 10)
+"""The positions of Attention's optional inputs."""
+
+
+def _check_lengths(attributes: Attributes, q: TensorType, k: TensorType) -> None:
+    queries, keys = attributes["query_lens"], attributes["kv_lens"]
+    if queries or keys:
+        tokens = attributes["layout"].index("S")
+        require(q.shape[0] == k.shape[0] == 1, "a ragged batch lies along the tokens, so its batch axis must be 1.")
+        require(len(queries) == len(keys), "query_lens and kv_lens differ in length.")
+        require(all(0 < new <= held for new, held in zip(queries, keys)), "a query length is not from 1 to its kv_len.")
+        require(sum(queries) == q.shape[tokens], f"query_lens must add up to the {q.shape[tokens]} queries.")
+        require(sum(keys) == k.shape[tokens], f"kv_lens must add up to the {k.shape[tokens]} keys.")
+
+
+def _infer_attention(
+    attributes: Attributes, q: TensorType, k: TensorType, v: TensorType, *optional: TensorType | None
+) -> TensorType:
+    _, sinks, q_rope, k_rope, k_scale, v_scale, _ = (*optional, *[None] * 7)[:7]
+    require(len(q.shape) == len(k.shape) == len(v.shape) == 4, "query, key and value need rank 4.")
+    heads = attributes["layout"].index("N")
+    require(q.shape[heads] % k.shape[heads] == 0, "the key heads must divide the query heads.")
+    require(same_size(q.shape[3], k.shape[3]), "query and key differ in head size.")
+    require(all(map(same_size, k.shape[:3], v.shape[:3])), "key and value differ in shape.")
+    require(sinks is None or sinks.shape == (q.shape[heads],), "it needs one sink for each query head.")
+    ropes = [x and x.shape[-1] for x in (q_rope, k_rope)]
+    require(ropes[0] == ropes[1], "the rotary parts of query and key differ in size.")
+    require(k.dtype.is_float or not q.dtype.is_float or (k_scale and v_scale), "a quantised cache needs its scales.")
+    _check_lengths(attributes, q, k)
+    return TensorType(q.dtype, with_dim(q.shape, 3, v.shape[3]))
+
+
+def _sequences(attributes: Attributes) -> Iterator[tuple[slice, slice]]:
+    """Where each sequence's queries and keys lie along the tokens. A uniform batch is taken whole."""
+    if not attributes["query_lens"]:
+        return iter([(slice(None), slice(None))])
+    edges = ([0, *accumulate(attributes[key])] for key in ("query_lens", "kv_lens"))
+    queries, keys = (map(slice, ends, ends[1:]) for ends in edges)
+    return zip(queries, keys)
+
+
+def _visible(queries: int, keys: int, window: int = 0, chunk: int = 0) -> Array:
+    place, key = np.arange(keys - queries, keys)[:, None], np.arange(keys)
+    seen = key <= place
+    if window:
+        seen &= key > place - window
+    return seen & (key // chunk == place // chunk) if chunk else seen
+
+
+def _attention(attributes: Attributes, q: Array, k: Array, v: Array, *optional: Array | None) -> Array:
+    mask, sinks, q_rope, k_rope, k_scale, v_scale, chosen = (*optional, *[None] * 7)[:7]
+    order = tuple(map(attributes["layout"].index, "BNSD"))
+    q, k, v = (x.transpose(order) for x in (q, k, v))
+    if k_scale is not None and v_scale is not None:
+        k, v = (x * (scale[:, None] if scale.ndim == 2 else scale) for x, scale in ((k, k_scale), (v, v_scale)))
+    if q_rope is not None and k_rope is not None:
+        k_rope = np.broadcast_to(k_rope.transpose(order), (*k.shape[:3], k_rope.shape[3]))
+        q, k = np.concatenate([q, q_rope.transpose(order)], 3), np.concatenate([k, k_rope], 3)
+    batch, heads, scale = *q.shape[:2], q.shape[3] ** -0.5 if attributes["scale"] is None else attributes["scale"]
+    results = []
+    for new, held in _sequences(attributes):
+        grouped = q[:, :, new].reshape(batch, k.shape[1], heads // k.shape[1], *q[:, :, new].shape[2:])
+        scores = grouped @ k[:, :, None, held].mT * scale
+        scores = scores.reshape(len(scores), heads, *scores.shape[3:])
+        queries, keys = scores.shape[2:]
+        if cap := attributes["soft_cap"]:
+            scores = cap * np.tanh(scores / cap)
+        if mask is not None:
+            part = np.broadcast_to(mask, (len(scores), heads, q.shape[2], k.shape[2]))[:, :, new, held]
+            scores = np.where(part, scores, -np.inf) if mask.dtype == bool else scores + part
+        if attributes["causal"]:
+            scores = np.where(_visible(queries, keys, attributes["window"], attributes["chunk"]), scores, -np.inf)
+        if chosen is not None:
+            picked = np.zeros((batch, queries, keys + 1), bool)  # -1 lands in the spare last column
+            np.put_along_axis(picked, chosen[:, new], True, 2)
+            scores = np.where(picked[:, None, :, :keys], scores, -np.inf)
+        if sinks is not None:
+            scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))], 3)
+        weights = np.nan_to_num(softmax(scores, (3,)))[..., :keys]
+        sums = weights.reshape(len(scores), *grouped.shape[1:4], keys) @ v[:, :, None, held]
+        results.append(sums.reshape(len(sums), heads, queries, v.shape[3]))
+    return np.concatenate(results, 2).transpose(order)
+
+
+def _infer_indexer(attributes: Attributes, q: TensorType, k: TensorType, weights: TensorType) -> TensorType:
+    require(len(q.shape) == len(k.shape) == 4 and k.shape[2] == 1, "it needs queries of rank 4 and one key head.")
+    require(same_size(q.shape[3], k.shape[3]), "query and key differ in head size.")
+    require([*map(int, weights.shape)] == [*map(int, q.shape[:3])], "it needs one weight for each query and head.")
+    require(attributes["count"] > 0, "it must choose at least one key.")
+    _check_lengths(attributes, q, k)
+    return TensorType(DType.INT32, (*q.shape[:2], attributes["count"]))
+
+
+def _indexer(attributes: Attributes, q: Array, k: Array, weights: Array) -> Array:
+    chosen = np.full((*q.shape[:2], attributes["count"]), -1)
+    for new, held in _sequences(attributes):
+        scores = (weights[:, new, None] @ np.maximum(q[:, new] @ k[:, None, held, 0].mT, 0))[:, :, 0]
+        scores = np.where(_visible(*scores.shape[1:]), scores, -np.inf)
+        best = np.argsort(-scores, 2, stable=True)[..., : attributes["count"]]
+        chosen[:, new, : best.shape[2]] = np.where(np.take_along_axis(scores, best, 2) > -np.inf, best, -1)
+    return chosen
+
+
+# `layout` is BNSD or BSND: batch, heads, sequence, head size. With `query_lens` and `kv_lens` the batch is ragged: its
+# axis is 1, and sequences follow one another along the tokens. `paged` changes timing only: keys and values lie in
+# scattered blocks of that many tokens.
+_BATCH = {"paged": 0, "query_lens": (), "kv_lens": ()}
+
+# `causal` aligns a sequence's last query with its last key. Then a `window` lets each query see only that many keys,
+# its own included, and a `chunk` only those in its own run of that many. A `soft_cap` c makes a score c tanh(s / c).
+# The optional inputs:
+# - A mask broadcasts to [B, N, queries, keys] and is added, or if boolean says what may be seen.
+# - Sinks are one more score for each head, which takes part in the softmax and has no value.
+# - The rotary parts of query and key lengthen their heads, as in MLA. A latent cache is given as both key and value.
+# - The scales of a quantised cache are scalars, or [key heads, head size].
+# - `chosen` lists the keys that each query sees, as SparseIndexer gives them.
+_MASKS = {"causal": False, "window": 0, "chunk": 0, "soft_cap": 0.0}
+register(
+    Op(
+        "Attention",
+        Family.ATTENTION,
+        _infer_attention,
+        _attention,
+        "FusedInferAttentionScore",
+        defaults={"layout": "BNSD", "scale": None, **_MASKS, **_BATCH},
+    )
+)
+# For each query, the `count` earlier keys with the largest sum over heads of weight * relu(q . k), then -1s.
+register(
+    Op(
+        "SparseIndexer",
+        Family.ATTENTION,
+        _infer_indexer,
+        _indexer,
+        "LightningIndexer",
+        defaults={"layout": "BSND", "causal": True, **_BATCH},
+    )
+)

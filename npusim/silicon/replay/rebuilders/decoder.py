@@ -1,0 +1,124 @@
+"""The vector kernels of a decoder: rotary positions, cache writes, fused quantisation and linear attention."""
+
+import math
+from functools import partial
+
+from compiler.ir import DType, Tensor
+from compiler.ops import Family
+from npusim.silicon.profiles import Operand
+from npusim.silicon.replay.draft import Draft, Rebuilder
+from npusim.silicon.replay.operands import View, dtype_of
+from npusim.silicon.replay.rebuilders.listed import as_listed
+
+_USUAL_HEAD_SIZE = 128
+
+
+def _alone(draft: Draft, op: str, *inputs: Tensor, **attributes: object) -> Tensor:
+    result = draft.apply(op, *inputs, **attributes)
+    draft.next_kernel()
+    return result
+
+
+def _rotary_pair(draft: Draft) -> None:
+    """Queries and keys in one kernel, as one tensor with the heads of both."""
+    query, key, *tables = draft.inputs[:4]
+    if 2 * tables[0].shape[-1] == query.shape[-1] and len(tables[0].shape) < len(query.shape) == 4:
+        _rotary_call(draft, query, key, tables)
+        return
+    both = View(((query.elements + key.elements) // query.shape[-1], query.shape[-1]))
+    result = draft.apply("Rotary", draft.take(query, both), *map(draft.take, tables))
+    draft.give(result, query._replace(shape=both.shape))
+
+
+def _rotary_call(draft: Draft, query: Operand, key: Operand, tables: list[Operand]) -> None:
+    """Given angles of half width, a framework widens them for every sequence, and puts the heads after the tokens."""
+    heads_first = str(draft.attribute("input_layout", "layout", default="")).upper() == "BNSD"
+    interleaved = "interleave" in str(draft.attribute("rotary_mode", default=""))
+    batch, tokens, size = query.shape[0], query.shape[1 + heads_first], query.shape[3]
+    angles = []
+    for table in tables:
+        half = draft.take(table, View((tokens, size // 2, 1) if interleaved else (tokens, size // 2)))
+        if interleaved:
+            wide = _alone(draft, "Expand", half, shape=(tokens, size // 2, 2))
+        else:
+            wide = _alone(draft, "Concat", half, half, axis=1)
+        wide.shape = (1, tokens, 1, size)
+        angles.append(_alone(draft, "Expand", wide, shape=(batch, tokens, 1, size)) if batch > 1 else wide)
+    for x in (query, key) * 2 if heads_first else ():
+        _alone(draft, "Transpose", draft.take(x), perm=(0, 2, 1, 3))
+    both = query._replace(shape=(batch, tokens, (query.elements + key.elements) // (batch * tokens * size), size))
+    draft.give(draft.apply("Rotary", draft.take(both), *angles, interleaved=interleaved), both)
+
+
+def _split_heads(draft: Draft, op: str = "SplitNormRotary") -> None:
+    qkv, (q, k, _) = draft.inputs[0], draft.outputs[:3]
+    tokens = math.prod(qkv.shape[:-1])
+    gains = [x for x in draft.inputs[1:] if len(x.shape) == 1 and dtype_of(x).is_float][:2]
+    size = gains[0].elements if gains else q.shape[-1] if len(q.shape) > 2 else _USUAL_HEAD_SIZE
+    cos, sin = (draft.take(Operand((tokens, size), qkv.dtype, "ND")) for _ in range(2))
+    inputs = [draft.take(qkv, View((tokens, qkv.shape[-1]))), cos, sin, *(draft.take(x, weight=True) for x in gains)]
+    node = draft.node(op, inputs, heads=q.elements // (tokens * size), kv_heads=k.elements // (tokens * size))
+    for result, operand in zip(node.outputs, draft.outputs):
+        draft.give(result, operand)
+
+
+def _cache_write(draft: Draft) -> None:
+    """Its spellings order their inputs differently, but the caches are the large ones and come out again."""
+    slots = next(x for x in draft.inputs if dtype_of(x).bits >= 32 and not dtype_of(x).is_float)
+    caches = [y for y in draft.outputs if any(y.shape == x.shape for x in draft.inputs)][:2]
+    fresh = [x for x in draft.inputs if x is not slots and x.shape and all(x.shape != y.shape for y in caches)]
+    places = draft.take(slots, View((slots.elements,)))
+    for cache, new in zip(caches, fresh[:2], strict=True):
+        row = new.elements // slots.elements
+        held, rows = draft.take(cache, View((cache.elements // row, row))), View((slots.elements, row))
+        draft.give(draft.apply("ScatterUpdate", held, places, draft.take(new._replace(dtype=cache.dtype), rows)), cache)
+
+
+def _latent_cache_write(draft: Draft) -> None:
+    """KvRmsNormRopeCache touches only its new rows of the caches, however large those are."""
+    kv, gain = draft.inputs[:2]
+    draft.note("modelled as a norm of its new rows")
+    rows = kv._replace(shape=(math.prod(kv.shape[:-1]), kv.shape[-1]))
+    gains = draft.take(gain, View(kv.shape[-1:]), weight=True)
+    draft.give(draft.apply("RmsNorm", draft.take(rows), gains, axes=(1,)), rows)
+
+
+def _quantised(draft: Draft, x: Tensor) -> None:
+    result = draft.outputs[0]
+    draft.give(draft.apply("DynamicQuantize", x, axes=(len(x.shape) - 1,), to=draft.dtype(result)), result)
+
+
+def _norm_and_quantise(draft: Draft, op: str) -> None:
+    images = 1 + op.startswith("Add")
+    inputs = [*map(draft.take, draft.inputs[:images]), draft.take(draft.inputs[images], weight=True)]
+    normed, *total = draft.node(op, inputs, axes=(len(inputs[0].shape) - 1,)).outputs
+    _quantised(draft, normed)
+    for result in total:
+        draft.give(result, draft.inputs[0])
+
+
+def _gate_and_quantise(draft: Draft) -> None:
+    both = draft.take(draft.inputs[0])
+    if not both.dtype.is_float:
+        both = draft.apply("Dequantize", both, draft.take(draft.inputs[1], weight=True), to=DType.FP32)
+    _quantised(draft, draft.apply("SwiGlu", both, axis=len(both.shape) - 1))
+
+
+def _recurrent(draft: Draft, op: str) -> None:
+    """As exported. An engine's own row lists the states of all its slots, and not which of them it uses."""
+    lengths = {key: draft.integers(key) for key in ("query_lens", "kv_lens")}
+    node = draft.node(op, [*map(draft.take, draft.inputs)], fresh=bool(draft.flag("fresh")), **lengths)
+    for result, operand in zip(node.outputs, draft.outputs):
+        draft.give(result, operand)
+
+
+BY_FAMILY = {Family.SEQUENCE: _recurrent}
+BY_TYPE: dict[str, Rebuilder] = {
+    "ApplyRotaryPosEmb": _rotary_pair,
+    "InterleaveRope": partial(as_listed, op="Rotary", interleaved=True),
+    **dict.fromkeys(("SplitQkvRmsNormRope", "split_qkv_rmsnorm_rope_kernel"), _split_heads),
+    **dict.fromkeys(("ScatterPaKvCache", "ReshapeAndCache", "ReshapeAndCacheNdKernel"), _cache_write),
+    "KvRmsNormRopeCache": _latent_cache_write,
+    **{f"{op}DynamicQuant": partial(_norm_and_quantise, op=op) for op in ("RmsNorm", "AddRmsNorm")},
+    **dict.fromkeys(("DequantSwigluQuant", "SwiGluQuant"), _gate_and_quantise),
+}
