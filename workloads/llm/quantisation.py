@@ -1,0 +1,71 @@
+"""Which scheme each projection of a model has, and what its cache holds."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from compiler.errors import OptionError, suggestion
+from compiler.ir import DType
+from workloads.llm.quantisation_formats import Shipped, module_key, read_shipped
+from workloads.llm.schemes import SCHEMES, UNQUANTISED, Scheme
+
+QUANT_CHOICES = ("auto", *SCHEMES)
+KV_QUANT_CHOICES = ("auto", "none", "int8")
+_LEFT_ALONE = {"lm_head", "score", "gate", "router", "shared_expert_gate", "weights_proj", "eh_proj", "in_proj_ba"}
+"""Heads, routers and other small, sensitive products, which quantisers skip unless they name them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Quantisation:
+    default: Scheme = UNQUANTISED
+    named: Mapping[str, Scheme] = field(default_factory=dict, hash=False)
+    """By `module_key` of a module, of one that holds it, or of the end of its name."""
+    patterns: tuple[tuple[str, Scheme], ...] = ()
+    """Regular expressions for whole names. The first that matches holds."""
+    int8_cache: bool = False
+    warnings: tuple[str, ...] = ()
+
+    def scheme_of(self, module: str) -> Scheme:
+        """`module` is its name in the checkpoint, such as model.layers.3.mlp.down_proj."""
+        parts = module_key(module).split(".")
+        for start in range(len(parts)):
+            for end in range(len(parts), start, -1):
+                if scheme := self.named.get(".".join(parts[start:end])):
+                    return scheme
+        spellings = (module, re.sub(r"\.experts\.(?!\d)", ".experts.0.", module))
+        for pattern, scheme in self.patterns:
+            if any(re.match(pattern, spelling) for spelling in spellings):
+                return scheme
+        return UNQUANTISED if parts[-1] in _LEFT_ALONE else self.default
+
+    def kv_dtype(self, dtype: DType) -> DType:
+        return DType.INT8 if self.int8_cache else dtype
+
+    @property
+    def label(self) -> str:
+        """Such as "w4a16 in groups of 128 + w8a8, int8 KV cache". Empty if nothing is quantised."""
+        schemes = dict.fromkeys((self.default, *self.named.values(), *(scheme for _, scheme in self.patterns)))
+        names = [x.name + (f" in groups of {x.group_size}" if x.group_size else "") for x in schemes if x.weights]
+        return ", ".join(filter(None, (" + ".join(names), "int8 KV cache" * self.int8_cache)))
+
+    def check(self, dtype: DType) -> None:
+        if self.label and dtype.bits != 16:
+            raise OptionError(f"Quantising ({self.label}) needs 16-bit activations; add dtype=fp16 or dtype=bf16.")
+
+
+def read_quantisation(
+    config: Mapping[str, Any], source: str, folder: Path | None = None, quant: str = "auto", kv_quant: str = "auto"
+) -> Quantisation:
+    """What the config, and the files beside it in `folder`, say. A choice other than auto takes its place."""
+    for key, value, choices in (("quant", quant, QUANT_CHOICES), ("kv_quant", kv_quant, KV_QUANT_CHOICES)):
+        if value not in choices:
+            raise OptionError(f"The parameter {key} cannot be '{value}'.{suggestion(value, choices)}")
+    shipped = read_shipped(config, source, folder) if "auto" in (quant, kv_quant) else Shipped()
+    if quant != "auto":
+        shipped = replace(shipped, default=SCHEMES[quant], named={}, patterns=[], warnings={})
+        shipped.scheme(quant)
+    warnings = (*shipped.warnings, *(shipped.cache_warnings if kv_quant == "auto" else ()))
+    int8_cache = shipped.int8_cache if kv_quant == "auto" else kv_quant == "int8"
+    return Quantisation(shipped.default, shipped.named, tuple(shipped.patterns), int8_cache, warnings)
