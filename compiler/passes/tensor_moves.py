@@ -13,7 +13,7 @@ def remove_tensor_moves(context: Context) -> None:
     for copy in [node for node in order.position if node.op == "TensorMove"]:
         source, result = copy.input(0), copy.outputs[0]
         owner = _owner(source, owners)
-        if reason := _refusal(context, copy, owner, returned) or _order_readers(context, order, copy):
+        if reason := _refusal(context, copy, owner, returned) or _conflict(order, copy):
             protects_input = not source.producer and context.is_overwritten(source)
             if not (protects_input and "input_copy_removal" in context.enabled):  # that pass says what becomes of it
                 context.declined("tensor_move", [copy], reason)
@@ -45,7 +45,10 @@ def _refusal(context: Context, copy: Node, owner: Tensor, returned_owners: set[T
         return "it is marked to be kept"
     if owner.constant and (written or returned):
         return "its source is a constant, and its result is overwritten or returned"
-    if not owner.constant and not owner.producer:
+    if any(graph.inputs.get(name) is owner for name in graph.metadata.get("state", ())):
+        if written or returned:
+            return "its source is a variable, and its result is overwritten or returned"
+    elif not owner.constant and not owner.producer:
         if not any(graph.inputs.get(name) is owner for name in context.options.reusable_inputs):
             return "its source is a graph input that is not declared reusable"
         if written and context.is_overwritten(owner):
@@ -57,20 +60,14 @@ def _refusal(context: Context, copy: Node, owner: Tensor, returned_owners: set[T
     return None
 
 
-def _order_readers(context: Context, order: "_Order", copy: Node) -> str | None:
-    """Make sure that, once source and result are the same memory, all reads come before the write."""
+def _conflict(order: "_Order", copy: Node) -> str | None:
+    """Why source and result cannot be the same memory."""
     source, result = source_of(copy.input(0)), copy.outputs[0]
     for writer in writers_of(source):
         if not all(order.precedes(reader, writer) for reader in _readers(result)):
             return "another node overwrites its source before its readers are known to have finished"
-    for writer in writers_of(result):
-        readers = [reader for reader in _readers(source) if reader is not copy]
-        if any(reader is writer or order.precedes(writer, reader) for reader in readers):
-            return "its source is still needed after its result is overwritten"
-    for writer in list(writers_of(result)):
-        for reader in _readers(source):
-            if reader is not copy:
-                order.add(reader, writer)
+    if any(writers_of(result)) and any(reader is not copy for reader in _readers(source)):
+        return "its result is overwritten, and its source is still needed by another reader"
     return None
 
 
@@ -82,11 +79,7 @@ class _Order:
     """Reachability, searching only between two nodes' places in a topological order."""
 
     def __init__(self, context: Context) -> None:
-        self.context = context
-        self._number()
-
-    def _number(self) -> None:
-        self.position = {node: index for index, node in enumerate(self.context.sorted_nodes())}
+        self.position = {node: index for index, node in enumerate(context.sorted_nodes())}
 
     def precedes(self, first: Node, then: Node) -> bool:
         seen, pending = {first}, [first]
@@ -98,8 +91,3 @@ class _Order:
                     seen.add(node)
                     pending.append(node)
         return False
-
-    def add(self, first: Node, then: Node) -> None:
-        self.context.graph.order(first, then)
-        if self.position[first] > self.position[then]:
-            self._number()

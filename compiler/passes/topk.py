@@ -34,12 +34,11 @@ def assist_sequence(long: bool) -> Constant:
 def _query(context: Context, node: Node) -> Query:
     chip, x, k, attributes = context.chip, node.input(0), node.optional_input(1), node.attributes
     is_constant = type(attributes["k"]) is int and (k is None or k.constant is not None)
-    lacks_dtype = x.dtype is DType.BF16 and not chip.depth(x.dtype) and context.options.precision != "origin"
     return Query(
         chip.family,
         chip.architecture,
         node.op,
-        DType.FP16 if lacks_dtype else x.dtype,  # such a model is converted as a whole
+        x.dtype,
         x.shape,
         attributes["axis"],
         attributes["k"] if is_constant else None,

@@ -55,14 +55,24 @@ def test_a_copy_of_an_input_goes_only_if_the_input_is_reusable():
     assert ops(checked_plan(b, reusable_inputs=("x",))) == ["Neg"]
 
 
-def test_other_readers_are_ordered_before_the_write():
+def test_an_overwritten_copy_stays_if_its_source_has_another_reader():
     b, x = start()
     y = -x
-    reader = b.op("Tanh", y)
-    b.output(b.op("Exp", scatter(b, y)), reader)
+    b.output(b.op("Tanh", y), b.op("Exp", scatter(b, y)))
     plan = checked_plan(b)
-    assert ops(plan) == ["Neg", "Tanh", "ScatterUpdate", "Exp"]
-    assert [node.op for node in nodes(plan, "ScatterUpdate")[0].after] == ["Tanh"]
+    assert counts(plan)["TensorMove"] == 1 and not nodes(plan, "ScatterUpdate")[0].after
+    b, x = start()
+    b.output(b.op("Exp", scatter(b, -x)))
+    assert ops(checked_plan(b)) == ["Neg", "ScatterUpdate", "Exp"]
+
+
+def test_a_copy_of_a_variable_goes_if_it_is_only_read():
+    b = Builder()
+    b.output(-b.op("TensorMove", b.input("cache", (4, 8), "fp32", state=True)))
+    assert ops(checked_plan(b)) == ["Neg"]
+    b = Builder()
+    b.output(scatter(b, b.op("TensorMove", b.input("cache", (4, 8), "fp32", state=True))))
+    assert "a variable" in refusals(checked_plan(b), "tensor_move")
 
 
 def test_a_copy_stays_if_its_source_is_needed_after_the_write():

@@ -177,3 +177,8 @@ def test_the_assist_sequence():
 
 def test_a_chip_of_an_unknown_family_declines():
     assert on_aicpu(checked(model(), msgspec.structs.replace(load_chip("910B2"), family="Ascend035", architecture=0)))
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp16", "origin"])
+def test_the_table_sees_the_models_dtype_at_any_precision(precision):
+    assert on_aicpu(compile_graph(model(dtype="bf16"), load_chip("310P3"), Options(precision=precision)))
