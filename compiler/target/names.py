@@ -46,10 +46,14 @@ def differences(values: Values, name: str) -> tuple[str, ...]:
 
 
 def nearest_preset(values: Values) -> str:
-    """The preset of that name, or else the one that differs least, of the same architecture if there is one."""
+    """The preset of that name, or else the one that differs least, of the same architecture and family if it can."""
     return exact_preset(values.get("name", "")) or min(
         preset_tables(),
-        key=lambda name: (preset(name).architecture != values.get("architecture"), len(differences(values, name))),
+        key=lambda name: (
+            preset(name).architecture != values.get("architecture"),
+            preset(name).family != values.get("family"),
+            len(differences(values, name)),
+        ),
     )
 
 

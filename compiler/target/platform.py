@@ -11,6 +11,7 @@ from pathlib import Path
 
 from compiler.errors import ChipError
 from compiler.files import MAX_SETTINGS_BYTES, PathLike, read_text
+from compiler.target.chip import Chip
 from compiler.target.names import exact_preset, nearest_preset, preset, preset_names
 from compiler.target.values import Values, changed, values_of
 
@@ -28,6 +29,8 @@ _KEYS = {
     "aicorespec.l1_size": "core.l1_bytes",
     "aicorespec.ub_size": "core.ub_bytes",
 }
+_COPIED_DDR_RATES = {1001: 32, 2002: 17, 2201: 32, 3002: 17}
+"""By architecture, the `ddr_rate` that all of CANN's files carry, whatever memory the bin has."""
 
 
 def read_platform_file(path: PathLike) -> tuple[Values, str]:
@@ -39,16 +42,25 @@ def read_platform_file(path: PathLike) -> tuple[Values, str]:
     name = entries.get("version.soc_version", Path(path).stem)
     stated = changed({}, given)
     stated.pop("dram.usable_bytes", None)
-    base = preset(exact_preset(name) or nearest_preset({**stated, "architecture": _architecture(entries, name)}))
+    base = preset(exact_preset(name) or nearest_preset(stated | _kind(entries, name)))
     if not base.cores.split and not base.cores.vector:
         given.pop("cores.vector", None)  # these are the combined cores' own Vector units
     values = changed(values_of(base), {**given, "name": name})
     core_mhz = values["cores.cube"] * values["clock_mhz"]
     values["l2.bandwidth_gb_s"] *= core_mhz / (base.cores.cube * base.clock_mhz)
-    if not exact_preset(name) and (rate := entries.get("aicorememoryrates.ddr_rate")):
-        with suppress(ValueError):
-            values["dram.bandwidth_gb_s"] = max(base.dram.bandwidth_gb_s, core_mhz * float(rate) / 1000)
+    if not exact_preset(name):
+        values["dram.bandwidth_gb_s"] = _dram_gb_s(entries, base, core_mhz, values["dram.size_bytes"])
     return values, base.name
+
+
+def _dram_gb_s(entries: dict[str, str], base: Chip, core_mhz: float, size_bytes: int) -> float:
+    """The file's own rate if it has one. Otherwise a bin with as much memory has as many stacks of it."""
+    with suppress(KeyError, ValueError):
+        rate = float(entries["aicorememoryrates.ddr_rate"])
+        if rate > 0 and rate != _COPIED_DDR_RATES.get(base.architecture):
+            return core_mhz * rate / 1000
+    bins = (own for own in (base, *map(preset, preset_names())) if own.architecture == base.architecture)
+    return next((own for own in bins if own.dram.size_bytes == size_bytes), base).dram.bandwidth_gb_s
 
 
 def _entries(path: PathLike) -> dict[str, str]:
@@ -64,17 +76,18 @@ def _entries(path: PathLike) -> dict[str, str]:
     return {f"{section.strip().lower()}.{key}": value.strip("\"'") for section, key, value in pairs if value}
 
 
-def _architecture(entries: dict[str, str], name: str) -> int:
-    """Older files have no NpuArch, so their family has to tell."""
-    families = {preset(own).family.lower(): preset(own).architecture for own in preset_names()}
-    known = sorted(set(families.values()))
-    if (stated := entries.get("version.npuarch")) is not None:
-        if stated not in map(str, known):
-            raise ChipError(f"Its NpuArch is {stated}, and npusim models only {', '.join(map(str, known))}.")
-        return int(stated)
+def _kind(entries: dict[str, str], name: str) -> Values:
+    """The architecture, and the family if it is a known one. Older files have no NpuArch, so their family tells."""
+    families = {preset(own).family.lower(): preset(own) for own in preset_names()}
+    known = sorted({str(own.architecture) for own in families.values()})
     family = entries.get("version.short_soc_version", "").lower()
     if not family and (match := re.match(r"ascend(910b(?=\d)|910_93|910|310p|310b|950)", name.lower())):
         family = match[0]
-    if family not in families:
-        raise ChipError(f"It does not say its architecture. Add NpuArch under [version]: {', '.join(map(str, known))}.")
-    return families[family]
+    kin, stated = families.get(family), entries.get("version.npuarch")
+    if kin and stated in (None, str(kin.architecture)):
+        return {"architecture": kin.architecture, "family": kin.family}
+    if stated is None:
+        raise ChipError(f"It does not say its architecture. Add NpuArch under [version]: {', '.join(known)}.")
+    if stated not in known:
+        raise ChipError(f"Its NpuArch is {stated}, and npusim models only {', '.join(known)}.")
+    return {"architecture": int(stated)}

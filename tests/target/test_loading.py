@@ -194,3 +194,23 @@ def test_an_old_platform_file_needs_no_architecture_or_memory(tmp_path):
 def test_a_bad_platform_file_is_explained(tmp_path, old, new, message):
     with pytest.raises(ChipError, match=message):
         load_chip(written(tmp_path, PLATFORM.replace(old, new), "bad.ini"))
+
+
+@pytest.mark.parametrize(
+    ("family", "architecture", "cores", "gib", "rate", "gb_s"),
+    [
+        ("Ascend910_93", 2201, 20, 32, 32, 800),
+        ("Ascend910_93", 2201, 20, 64, 32, 1600),
+        ("Ascend910B", 2201, 20, 32, 32, 800),
+        ("Ascend950", 3510, 28, 112, 27, 28 * 1.5 * 27),
+        ("Ascend950", 3510, 32, 144, 80, 32 * 1.5 * 80),
+    ],
+)
+def test_a_new_bin_keeps_its_family_and_gets_its_own_bandwidth(tmp_path, family, architecture, cores, gib, rate, gb_s):
+    text = (
+        f"[version]\nSoC_version={family}_new\nShort_SoC_version={family}\nNpuArch={architecture}\n"
+        f"[SoCInfo]\nai_core_cnt={cores}\nvector_core_cnt={2 * cores}\nmemory_size={gib << 30}\n"
+        f"[AICoreSpec]\ncube_freq=1500\n[AICoreMemoryRates]\nddr_rate={rate}\n"
+    )
+    chip = load_chip(written(tmp_path, text, "new.ini"))
+    assert (chip.family, chip.dram.bandwidth_gb_s) == (family, pytest.approx(gb_s))
