@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from compiler.errors import FileError
+from compiler.errors import FileError, LimitError
 from compiler.ir.program import Pipe
 from npusim.silicon.profiles import Operand, read_latencies, read_profile
 from npusim.silicon.profiles.latencies import is_latency_list
@@ -139,3 +139,17 @@ def test_real_profiles_agree_with_the_csv_module():
             whole = None not in record.values()
             duration = float(record.get("Duration(us)") or record["Task Duration(us)"])
             assert measurement.duration_us == (duration if whole else None)
+
+
+def test_too_many_rows_are_refused_before_any_is_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr("npusim.silicon.profiles.table.MAX_ROWS", 3)
+    header, row = "Type,Input Shapes,Input Data Types,Output Shapes\n", "Relu,8,FLOAT16,8\n"
+    assert len(read(tmp_path, header + row * 3).rows) == 3
+    monkeypatch.setattr("csv.reader", None)
+    with pytest.raises(LimitError, match="more than 3 rows"):
+        read(tmp_path, header + row * 4)
+
+
+def test_equal_cells_are_held_once(tmp_path):
+    records = read(tmp_path, "Type,Input Shapes,Input Data Types,Output Shapes\n" + "Relu,80,FLOAT16,80\n" * 9)
+    assert len({id(cell) for record in records.table.records for cell in record}) == 3

@@ -4,10 +4,11 @@ import csv
 import io
 import math
 import re
+import sys
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import filterfalse, islice
 
 from compiler.errors import FileError, LimitError
 from compiler.files import PathLike, read_text
@@ -66,6 +67,8 @@ def read_table(path: PathLike, anchors: Collection[str], is_numeric: Callable[[s
     delimiter, skipped = _find_header(text, anchors) or ("", 0)
     if not delimiter:
         raise FileError(f"'{path}' {'has no header that npusim knows' if text.strip() else 'is empty'}. {expected}")
+    if text.count("\n") - skipped - text.endswith("\n") > MAX_ROWS:
+        raise LimitError(f"'{path}' has more than {MAX_ROWS:,} rows. Keep one step of the profile.")
     records = _records(text, delimiter, skipped, path)
     header = next(records)[1]
     while not header[-1]:
@@ -77,8 +80,6 @@ def read_table(path: PathLike, anchors: Collection[str], is_numeric: Callable[[s
         if cells != header and _is_data(cells, anchor):  # joined files repeat the header
             table.records.append(cells)
             table.lines.append(line)
-        if len(table.records) > MAX_ROWS:
-            raise LimitError(f"'{path}' has more than {MAX_ROWS:,} rows. Keep one step of the profile.")
     _use_decimal_points(table, [i for i, title in enumerate(header) if is_numeric(column_key(title))], delimiter)
     return table
 
@@ -114,25 +115,30 @@ def _find_header(text: str, anchors: Collection[str]) -> tuple[str, int] | None:
 
 
 def _records(text: str, delimiter: str, skipped: int, path: PathLike) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(islice(io.StringIO(text), skipped, None), delimiter=delimiter, skipinitialspace=True)
+    lines = (match[0] for match in re.finditer(r".*\n|.+", text))
+    reader = csv.reader(islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
-            yield skipped + reader.line_num, [cell.strip() for cell in cells]
+            yield skipped + reader.line_num, [sys.intern(cell.strip()) for cell in cells]  # most cells repeat
     except csv.Error as error:
         raise FileError(f"'{path}', line {skipped + reader.line_num}: {error}. Look for an unclosed quote.") from None
 
 
 def _use_decimal_points(table: Table, columns: list[int], delimiter: str) -> None:
-    cells = [(record, i) for record in table.records for i in columns if not _PLAIN_NUMBER.fullmatch(record[i])]
-    written = [(record, i, unicodedata.normalize("NFKC", record[i]).translate(_GROUPING)) for record, i in cells]
-    written = [entry for entry in written if _WRITTEN_NUMBER.fullmatch(entry[2])]
-    if not written:
+    unusual: dict[int, dict[str, str]] = {}
+    for i in columns:
+        distinct = filterfalse(_PLAIN_NUMBER.fullmatch, {record[i] for record in table.records})
+        cells = ((cell, unicodedata.normalize("NFKC", cell).translate(_GROUPING)) for cell in distinct)
+        if written := {cell: digits for cell, digits in cells if _WRITTEN_NUMBER.fullmatch(digits)}:
+            unusual[i] = written
+            for record in table.records:
+                record[i] = written.get(record[i], record[i])
+    if not unusual:
         return
-    for record, i, cell in written:
-        record[i] = cell
     shown = {i: _marks_shown(record[i] for record in table.records) for i in columns}
     elsewhere = {mark: example for marks in shown.values() for mark, example in marks.items()}
-    for i in sorted({i for _, i, cell in written if "," in cell} | set(columns if "," in elsewhere else ())):
+    with_commas = {i for i, written in unusual.items() if any("," in cell for cell in written.values())}
+    for i in sorted(with_commas | set(columns if "," in elsewhere else ())):
         numbers = [record for record in table.records if _WRITTEN_NUMBER.fullmatch(record[i])]
         marks = shown[i] or elsewhere or ({",": ""} if delimiter == ";" else {})
         if not shown[i] and len(marks) > 1:  # each column keeps its own mark
@@ -145,7 +151,7 @@ def _use_decimal_points(table: Table, columns: list[int], delimiter: str) -> Non
             )
         translation = str.maketrans(",", ".", ".") if "," in marks else str.maketrans("", "", ",")
         for record in numbers:
-            record[i] = record[i].translate(translation)
+            record[i] = sys.intern(record[i].translate(translation))
 
 
 def _marks_shown(cells: Iterable[str]) -> dict[str, str]:
