@@ -95,3 +95,8 @@ def test_ascends_own_tool_compares_two_exports(cli, tmp_path):
     assert ended.returncode == 0 and "ERROR" not in ended.stdout + ended.stderr
     assert "s(20)" in ended.stdout  # its convolutions
     assert list(tmp_path.glob("compared/*.xlsx"))
+
+
+def test_no_cell_is_empty(cli):
+    exported(cli, ["squeezenet", "--soc", "310P3"])
+    assert all(all(row.values()) for row in records(DETAILS))

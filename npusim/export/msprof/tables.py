@@ -59,7 +59,7 @@ def kernel_details(result: Record) -> Iterator[list[str]]:
             json_text(attributes),
             _cache(row),
         ]
-        yield list(map(str, cells))
+        yield [str(cell) or "N/A" for cell in cells]  # MindStudio Insight drops a row that ends in an empty cell
 
 
 def _operands(kernel: Row, side: str) -> tuple[str, str, str]:
