@@ -1,6 +1,12 @@
 """Errors caused by bad input. Each message names the cause and, where there is one, the remedy."""
 
+import re
 from collections.abc import Iterable
+
+OUT_OF_MEMORY = (
+    "This computer ran out of memory. Values need the most: leave them out, or use fewer layers or smaller sizes."
+)
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 class Error(Exception):
@@ -47,3 +53,12 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     if near := get_close_matches(word.lower(), by_lower_case, n=1):
         return f" Did you mean '{by_lower_case[near[0]]}'?"
     return f" Choose from: {', '.join(by_lower_case.values())}." if 0 < len(by_lower_case) <= 24 else ""
+
+
+def printable(value: object) -> str:
+    """Text from a user's file as one line that cannot command a terminal."""
+    return "" if value is None else _CONTROL_CHARACTERS.sub("?", str(value))
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from compiler.errors import printable
 from compiler.kernels.staging import NEXT_STAGE
 from compiler.options import Decision
 from compiler.plan.plan import KernelTask, Plan
@@ -24,7 +25,7 @@ def explain(plan: Plan, simulated_us: Mapping[str, float] | None = None) -> str:
     for title, section in sections.items():
         if body := [f"  {line}" for line in section]:
             lines += ["", title, *body]
-    return "\n".join(lines) + "\n"
+    return "\n".join(map(printable, lines)) + "\n"
 
 
 def _passes(decisions: list[Decision]) -> Iterator[str]:

@@ -1,11 +1,16 @@
-"""Reading files as people save them, and writing files whole or not at all."""
+"""Reading files as people save them, and writing files whole or not at all.
+
+Within `guarded`, as every command is, nothing replaces a file that has been read, or a file of another kind.
+"""
 
 import codecs
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from compiler.errors import FileError, LimitError
 
@@ -13,6 +18,8 @@ PathLike = str | os.PathLike[str]
 MAX_TEXT_BYTES = 512 * 2**20
 MAX_SETTINGS_BYTES = 16 * 2**20
 
+_SIGNATURE_BYTES = 2**14
+_inputs: ContextVar[set[tuple[int, ...]] | None] = ContextVar("inputs", default=None)
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -22,7 +29,50 @@ _BYTE_ORDER_MARKS = (
 )
 
 
+class FileKind(NamedTuple):
+    name: str
+    """With its article, such as "a plan"."""
+    signature: str
+    """A regular expression that is found near the start of each such file, read as Latin-1 without NULs."""
+
+    def matches(self, path: PathLike) -> bool:
+        with suppress(OSError), open(path, "rb") as file:
+            start = file.read(_SIGNATURE_BYTES).replace(b"\0", b"").decode("latin-1")
+            return re.search(self.signature, start) is not None
+        return False
+
+
+@contextmanager
+def guarded() -> Iterator[None]:
+    token = _inputs.set(set())
+    try:
+        yield
+    finally:
+        _inputs.reset(token)
+
+
+def note_input(path: PathLike) -> None:
+    """For a file that is read in some other way than through this module."""
+    if (inputs := _inputs.get()) is not None:
+        with suppress(OSError, ValueError):
+            inputs.add(_identity(path))
+
+
+def check_output(path: PathLike, kind: FileKind | None = None) -> None:
+    """Every write makes this check. A command that works for long also makes it beforehand."""
+    target = os.path.expanduser(path)
+    if os.path.isdir(target):
+        raise FileError(f"'{path}' is a folder. Name a file to write.")
+    if (inputs := _inputs.get()) is None or not os.path.isfile(target):
+        return
+    if _identity(target) in inputs:
+        raise FileError(f"'{path}' is also this command's input. Choose another output path.")
+    if kind and os.path.getsize(target) and not kind.matches(target):
+        raise FileError(f"'{path}' is not {kind.name}, so npusim leaves it alone. Choose another output path.")
+
+
 def read_bytes(path: PathLike, max_bytes: int) -> bytes:
+    note_input(path)
     try:
         with open(os.path.expanduser(path), "rb") as file:
             too_large = os.fstat(file.fileno()).st_size > max_bytes
@@ -72,19 +122,18 @@ def read_json(path: PathLike, max_bytes: int = MAX_TEXT_BYTES) -> Any:
         raise FileError(f"'{path}' is not valid JSON: {error}.") from None
 
 
-def write_atomically(path: PathLike, data: str | bytes) -> None:
-    """Text is written as UTF-8. Missing parent folders are made."""
-    with replacing(path) as scratch:
+def write_atomically(path: PathLike, data: str | bytes, kind: FileKind | None = None) -> None:
+    """Text is written as UTF-8. Missing parent folders are made. Give the `kind` wherever a user names the path."""
+    with replacing(path, kind) as scratch:
         scratch.write_bytes(data.encode("utf-8", "replace") if isinstance(data, str) else data)
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
+def replacing(path: PathLike, kind: FileKind | None = None) -> Iterator[Path]:
     """A scratch path to write, which takes the place of `path` if the block ends without an error."""
     target = Path(os.path.expanduser(path))
     try:
-        if target.is_dir():
-            raise FileError(f"'{path}' is a folder. Name a file to write.")
+        check_output(path, kind)
         if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
             yield target
             return
@@ -103,6 +152,12 @@ def replacing(path: PathLike) -> Iterator[Path]:
 def scratch_beside(target: Path) -> Path:
     """An unused hidden name on the same file system as `target`."""
     return target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.partial")
+
+
+def _identity(path: PathLike) -> tuple[int, ...]:
+    """The same under any name or link. The time tells it from a later file that got its number."""
+    status = os.stat(os.path.expanduser(path))
+    return status.st_dev, status.st_ino, status.st_mtime_ns
 
 
 def _likely_encodings(data: bytes) -> tuple[str, ...]:

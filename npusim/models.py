@@ -8,6 +8,7 @@ from typing import Any
 
 import workloads
 from compiler.errors import FileError, ModelError, OptionError, suggestion
+from compiler.files import note_input
 from compiler.ir import Graph
 from compiler.ir.dims import Shape
 
@@ -27,8 +28,9 @@ def model_file(model: Any) -> Path | None:
     if os.path.isdir(path):
         if not os.path.isfile(path / "config.json"):
             raise FileError(f"'{model}' is a folder with no config.json. MODEL is {KINDS}.")
-        return path / "config.json"
+        path /= "config.json"
     if os.path.exists(path):
+        note_input(path)
         return path
     if path.suffix or len(path.parts) > 1:
         raise FileError(f"There is no file '{model}'. Check the path.")

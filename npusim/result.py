@@ -25,7 +25,7 @@ class Result(Record):
 
     def save(self, folder: PathLike) -> Path:
         """Write a run folder. An earlier run there is replaced; any other folder with files in it is refused."""
-        return save_files(folder, run_files(self))
+        return write_folder(folder, "run", run_files(self))
 
 
 def load_run(folder: PathLike) -> Result:
@@ -44,10 +44,6 @@ def run_files(result: Result) -> dict[str, bytes]:
     if result.outputs:
         files[OUTPUTS_FILE] = npz_bytes(result.outputs)
     return files
-
-
-def save_files(folder: PathLike, files: Mapping[str, bytes]) -> Path:
-    return write_folder(folder, "run", files, stale=[OUTPUTS_FILE])
 
 
 def result_of(

@@ -3,11 +3,12 @@
 import os
 import struct
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import BinaryIO
 
 from compiler.errors import Error, FileError, LimitError, OptionError, PlanError
-from compiler.files import PathLike, replacing
+from compiler.files import FileKind, PathLike, replacing
 from compiler.ir import DType
 from compiler.ir.constant import Absent, FileSlice, Inline, Recipe
 from compiler.ops.constants import unpack_nibbles
@@ -18,6 +19,7 @@ from compiler.plan.plan import Plan
 FORMAT_VERSION = 1
 MAGIC = b"\x89NPUPLAN\r\n\x1a\n"
 """Its high bit and line endings show up a transfer in text mode."""
+PLAN_FILE = FileKind("a plan", r"\A\x89NPUPLAN")
 MAX_DESCRIPTION_BYTES = 2**30
 _HEADER = struct.Struct(f"<{len(MAGIC)}sIQQ")  # magic, version, description bytes, weight bytes
 _CHECKSUM = struct.Struct("<I")  # CRC-32 of all that comes before it, at the end of the file
@@ -36,20 +38,27 @@ def is_plan_file(path: PathLike) -> bool:
         return False
 
 
-def save_plan(plan: Plan, path: PathLike) -> None:
-    """Write the plan with the weights that exist. Seeded weights stay seeds, and absent ones stay absent."""
+def save_plan(plan: Plan, path: PathLike) -> list[str]:
+    """Write the plan with the weights that exist; return a warning for each file that lacked its weights.
+
+    Seeded weights stay seeds, and absent ones stay absent.
+    """
     if not isinstance(plan, Plan):
         raise OptionError(f"save_plan takes a plan, then a path, not a {type(plan).__name__}. Use npusim.compile.")
     weights = _Weights()
     description = zlib.compress(encode_plan(plan, weights.store), 1)
     header = _HEADER.pack(MAGIC, FORMAT_VERSION, len(description), weights.nbytes)
-    with replacing(path) as scratch, open(scratch, "wb") as file:
+    with replacing(path, PLAN_FILE) as scratch, open(scratch, "wb") as file:
         file.write(header + description)
         checksum = zlib.crc32(header + description)
         for chunk in weights.chunks():
             file.write(chunk)
             checksum = zlib.crc32(chunk, checksum)
         file.write(_CHECKSUM.pack(checksum))
+    return [
+        f"'{name}' is missing or cut short, so the plan lacks {count:,} of its weights. It gives times, but no values."
+        for name, count in Counter(recipe.path for recipe in weights.lacking).items()
+    ]
 
 
 def load_plan(path: PathLike) -> Plan:
@@ -68,6 +77,7 @@ class _Weights:
 
     def __init__(self) -> None:
         self.places: dict[Inline | FileSlice, tuple[int, int]] = {}
+        self.lacking: set[FileSlice] = set()
         self.nbytes = 0
 
     def store(self, recipe: Inline | FileSlice) -> Absent | tuple[int, int]:
@@ -78,6 +88,7 @@ class _Weights:
                 and os.path.isfile(recipe.path)
                 and os.path.getsize(recipe.path) >= recipe.offset + length
             ):
+                self.lacking.add(recipe)
                 return Absent(f"'{os.path.basename(recipe.path)}' was missing or cut short when the plan was saved")
             self.places[recipe] = self.nbytes, length
             self.nbytes += length
@@ -142,7 +153,7 @@ def _read(file: BinaryIO, path: PathLike) -> Plan:
             raise LimitError(f"The plan '{path}' describes more than 1 GiB of tasks, which is the limit.")
         plan = decode_plan(description, fetch)
         check_plan(plan)
-    except (Error, OSError):
+    except (Error, OSError, MemoryError):
         raise
     except Exception as error:  # whatever follows from contents that only look like a plan
         raise damaged(f"its contents are not a plan ({type(error).__name__}: {error})") from error

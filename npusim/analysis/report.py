@@ -3,19 +3,20 @@
 from pathlib import Path
 from typing import Any
 
-from compiler.files import write_atomically
+from compiler.files import check_output, write_atomically
 from npusim.analysis.advice import advise
 from npusim.batch import Pool
 from npusim.batch.folder import read_batch
 from npusim.batch.schedule import run_all
 from npusim.export.html.data import run_data
-from npusim.export.html.page import page
+from npusim.export.html.page import REPORT_FILE, page
 from npusim.result import load_run
 from npusim.results.folders import kind_of
 
 
 def export(run: Path, output: Path, no_advice: bool = False) -> list[str]:
     """Advice that a run folder already holds is shown as it is."""
+    check_output(output, REPORT_FILE)
     if kind_of(run) == "suite":
         about, rows = read_batch(run, "suite")
         folders = [str(run.absolute() / row["run"]) for row in rows if row["error"] is None]
@@ -30,7 +31,7 @@ def export(run: Path, output: Path, no_advice: bool = False) -> list[str]:
         data = _data_of(str(run), no_advice)
         title = "{model} on {soc}".format(**data["summary"])
         about, runs = None, [{**data, "name": data["summary"]["model"], "error": None}]
-    write_atomically(output, page(title, {"title": title, "suite": about is not None, "runs": runs}))
+    write_atomically(output, page(title, {"title": title, "suite": about is not None, "runs": runs}), REPORT_FILE)
     return [f"{own['name']}: {problem}" for own in runs for problem in _problems(own)]
 
 

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing import active_children, get_context, parent_process
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ class Place(NamedTuple):
     """What stands for the shared argument in a call."""
     window: int
     """How many points to hand it at once."""
+    watch: Callable[[], None] = lambda: None
+    """Called while nothing finishes, to tell the user why."""
 
 
 def core_count() -> int:
@@ -66,14 +68,24 @@ def cluster(address: str, shared: Any) -> Iterator[Place]:
         client = Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
     except (OSError, ValueError) as error:
         raise OptionError(f"No Dask scheduler answers at '{address}': {error}. Check the address.") from None
+    staffed: bool | None = None
+
+    def watch() -> None:
+        nonlocal staffed
+        with suppress(OSError):  # a scheduler that is gone cancels the points, which tells the user
+            before, staffed = staffed, bool(client.nthreads())
+            if not staffed and before is not False:
+                state = "has lost its last worker" if before else "has no workers yet"
+                remedy = "Waiting for one. Ctrl-C keeps the finished points."
+                print(f"The cluster at {address} {state}. {remedy}", file=sys.stderr, flush=True)
+
     try:
-        if not client.nthreads():
-            print(f"The cluster at {address} has no workers yet. Waiting for one.", file=sys.stderr)
+        watch()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             # A task, not scattered data: the scheduler can make it again when the worker that held it dies.
             held = client.submit(_unwrap, _Wrapped(shared), pure=False)
-        yield Place(client.get_executor(pure=False), held, _POINTS_IN_A_CLUSTER)
+        yield Place(client.get_executor(pure=False), held, _POINTS_IN_A_CLUSTER, watch)
     finally:
         client.close()
 

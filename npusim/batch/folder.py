@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from compiler.files import PathLike, write_atomically
+from compiler.files import PathLike
 from npusim.batch.points import Point, run_points
 from npusim.batch.schedule import Outcome, Pool
 from npusim.results.folders import marker, read_marker, write_folder
@@ -37,7 +37,7 @@ def run_batch(
     folder: PathLike,
     *,
     columns: Columns,
-    stale: Sequence[str] = (),
+    later: Sequence[str] = (),
     finish: Callable[[list[Row]], None] = lambda rows: None,
     runs: Sequence[str] = (),
 ) -> Batch:
@@ -45,7 +45,8 @@ def run_batch(
 
     The table is written even after an interruption, with the points that had ended.
     """
-    path = write_folder(folder, kind, {f"{kind}.json": marker(kind, about)}, stale=[RESULTS_FILE, *stale])
+    marked = {f"{kind}.json": marker(kind, about)}
+    path = write_folder(folder, kind, marked, [RESULTS_FILE, *later])
     outcomes = {position: Outcome(error=point) for position, point in enumerate(points) if isinstance(point, str)}
     runnable = {position: point for position, point in enumerate(points) if not isinstance(point, str)}
     columns = columns | {name: held for name, held in OUTCOME_COLUMNS.items() if name not in columns}
@@ -58,7 +59,7 @@ def run_batch(
         ]
         finish(rows)
         if rows:
-            write_atomically(path / RESULTS_FILE, parquet_bytes(rows, columns))
+            write_folder(path, kind, marked | {RESULTS_FILE: parquet_bytes(rows, columns)}, later)
     return Batch(path, rows, sum(outcome.resumed for outcome in outcomes.values()))
 
 

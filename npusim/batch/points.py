@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from compiler.errors import Error
+from compiler.files import guarded
 from compiler.ir import Graph
 from compiler.target import Chip
 from npusim.batch.schedule import Outcome, Pool, run_each
@@ -17,7 +18,8 @@ from npusim.batch.shipping import Parcel, file_digest
 from npusim.encoding import plain
 from npusim.models import load_graph, model_file
 from npusim.pipeline import run_model
-from npusim.result import Result, run_files, save_files
+from npusim.result import Result, load_run, run_files
+from npusim.results.folders import write_folder
 from npusim.settings import Settings
 
 JOURNAL_FILE = "points.jsonl"
@@ -58,7 +60,7 @@ def run_points(
 
     def collect(index: int, value: tuple[dict[str, Any], dict[str, bytes]]) -> dict[str, Any]:
         if runs:
-            save_files(folder / runs[positions[index]], value[1])
+            write_folder(folder / runs[positions[index]], "run", value[1], ours=True)
         return value[0]
 
     with closing(
@@ -69,12 +71,22 @@ def run_points(
             shared=parcel,
             journal=folder / JOURNAL_FILE,
             collect=collect,
-            still_valid=lambda index: not runs or (folder / runs[positions[index]] / "run.json").exists(),
+            still_valid=lambda index: not runs or _is_whole(folder / runs[positions[index]]),
             description=description,
         )
     ) as ended:
         for index, outcome in ended:
             outcomes[positions[index]] = outcome
+
+
+def _is_whole(run: Path) -> bool:
+    try:
+        with guarded():  # a run that is only checked is no input
+            load_run(run)
+        msgspec.json.decode((run / "trace.json").read_bytes(), type=msgspec.Raw)
+    except (Error, OSError, msgspec.DecodeError):
+        return False
+    return True
 
 
 def _figures(point: Point, parcel: Parcel) -> tuple[dict[str, Any], dict[str, bytes]]:

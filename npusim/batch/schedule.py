@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from compiler.errors import Error
+from compiler.errors import OUT_OF_MEMORY, Error
 from npusim import __version__
 from npusim.batch.executors import Place, cluster, core_count, local
 from npusim.batch.journal import Journal, digest_of, source_digest
@@ -15,6 +15,7 @@ from npusim.batch.progress import progress
 from npusim.encoding import plain
 
 Function = Callable[[Any, Any], Any]
+_WATCH_EVERY_S = 2
 _CRASHED = "Its worker process died, perhaps for lack of memory. Try fewer --workers."
 
 
@@ -110,7 +111,9 @@ def _drain(
                 running[place.executor.submit(_attempt, function, entry[1], place.shared, __version__)] = entry
             except BrokenExecutor:
                 lost.append(entry)
-        for future in wait(running, return_when=FIRST_COMPLETED).done:
+        if not (done := wait(running, _WATCH_EVERY_S, FIRST_COMPLETED).done):
+            place.watch()
+        for future in done:
             entry = running.pop(future)
             try:
                 outcome = future.result()
@@ -133,5 +136,7 @@ def _attempt(function: Function, point: Any, shared: Any, version: str) -> Outco
         return Outcome(function(point, shared))
     except Error as error:
         return Outcome(error=str(error))
+    except MemoryError:
+        return Outcome(error=OUT_OF_MEMORY)
     except Exception as error:
         return Outcome(error=f"{type(error).__name__}: {error}")

@@ -6,7 +6,9 @@ import click
 from msgspec.structs import replace
 
 from compiler.errors import FileError, OptionError
+from compiler.files import check_output
 from compiler.target import Chip, load_chip, save_chip
+from compiler.target.file import CHIP_FILE
 from compiler.target.systems import load_system, split_overrides
 from npusim.batch.progress import progress
 from npusim.calibration.device.cases import Case, of_latency, of_profile
@@ -14,7 +16,7 @@ from npusim.calibration.device.fit import BOUNDS, FOLDS, ROUNDS, Fit, fit
 from npusim.calibration.device.report import errors_by_group
 from npusim.cli.calibrate_links import calibrate_links
 from npusim.cli.options import chip_options, json_option
-from npusim.cli.output import console, print_json, printable, refuse_overwriting, table, warn
+from npusim.cli.output import console, print_json, printable, table, warn
 from npusim.silicon.profiles import read_latencies, read_profile
 from npusim.silicon.profiles.collectives import is_collective_table
 from npusim.silicon.profiles.latencies import is_latency_list
@@ -38,7 +40,6 @@ def command(
     A file with the columns model and latency_ms is read as a list of whole-model latencies. One with op, ranks,
     bytes and time_us is a table of collectives: it fits the links instead, and a system file is written.
     """
-    refuse_overwriting(out, *paths)
     chip_values, system_values = split_overrides(overrides)
     chip, tables = load_chip(soc, chip_values), [path for path in paths if is_collective_table(path)]
     if len(tables) == len(paths):
@@ -61,6 +62,7 @@ def _calibrate_chip(paths: tuple[str, ...], out: str, chip: Chip, folds: int) ->
         raise FileError(f"No row has both a duration and shapes that can be modelled. {HOW_TO_RECORD_SHAPES}")
     if len(cases) > MAX_CASES:
         raise FileError(f"The files hold {len(cases):,} distinct kernels; the limit is {MAX_CASES:,}. Give fewer.")
+    check_output(out, CHIP_FILE)
     with progress("Fitting", 0, ROUNDS + 2) as advance:
         found = fit(cases, chip.timing, folds, advance)
     comments = {f"timing.{name}": "the data does not determine it" for name in found.undetermined}

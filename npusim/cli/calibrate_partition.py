@@ -1,12 +1,11 @@
 """`npusim calibrate partition`."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import click
 
-from compiler.errors import FileError
+from compiler.files import check_output
 from npusim.cli import options
 from npusim.cli.output import console, print_json, printable, table, warn
 
@@ -76,7 +75,7 @@ def command(
     interrupted calibration resumes when it is run again. Exits 1 if a workload fails; the rest are still fitted.
     """
     from compiler.target import load_chip
-    from compiler.timing.model.file import chip_values, write_cost_file
+    from compiler.timing.model.file import COST_FILE, chip_values, write_cost_file
     from npusim.batch import Pool
     from npusim.batch.suites import find_suite
     from npusim.calibration.partition import report
@@ -84,7 +83,7 @@ def command(
     from npusim.results.folders import marker, write_folder
 
     chip, found = load_chip(soc, overrides), find_suite(suite) if suite else default_suite()
-    _refuse_other_files(output)
+    check_output(output, COST_FILE)
     about = {"soc": chip.name, "suite": found.name, "cost_model": output}
     folder = write_folder(out or output.with_name(f"{output.stem}-{KIND}"), KIND, {f"{KIND}.json": marker(KIND, about)})
     done = calibrate(found, chip, Pool(workers, scheduler, fresh), folder / "journal.jsonl", **sizes)
@@ -98,7 +97,7 @@ def command(
     summary |= {model: report.merits(tables, model) for model in report.MODELS}
     title = f"{chip.name}, on held-out {done.held_out}" if done.held_out else f"{chip.name}, on the fitted workload"
     files = report.parquet_files(tables, done.studied) | {"fit.png": plot_png(tables, title)}
-    write_folder(folder, KIND, files | {f"{KIND}.json": marker(KIND, summary)}, stale=["small_graphs.parquet"])
+    write_folder(folder, KIND, files | {f"{KIND}.json": marker(KIND, summary)})
 
     for name, error in done.failures.items():
         warn(f"{printable(name)} was left out: {error}")
@@ -119,16 +118,3 @@ def command(
             f"\nWrote {output}, for --cost-model. Samples and fit.png are in {folder}."
         )
     return 1 if done.failures else 0
-
-
-def _refuse_other_files(output: Path) -> None:
-    """Before the work starts, and so that a slip never replaces a suite or a chip file."""
-    from compiler.timing.model.file import read_cost_file
-
-    if os.path.isdir(output) or not output.name:
-        raise FileError(f"'{output}' is a folder. Give -o the name of a file, such as cost.toml.")
-    if os.path.isfile(output) and os.path.getsize(output):
-        try:
-            read_cost_file(output)
-        except FileError:
-            raise FileError(f"'{output}' is not a cost file, so npusim leaves it alone. Choose another -o.") from None

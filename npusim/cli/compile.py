@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from npusim.cli import options
-from npusim.cli.output import memory_parts, print_json, printable, refuse_overwriting, warn
+from npusim.cli.output import memory_parts, print_json, printable, warn
 from npusim.units import size
 
 
@@ -29,12 +29,9 @@ def command(
     from npusim.results.memory import region_sizes
 
     model = options.one_model(model, atc_model)
-    if output:
-        refuse_overwriting(output, model)
     plan = compile_with(model, options.settings_of(rest))
-    if output:
-        save_plan(plan, output)
-    for warning in plan.warnings:
+    warnings = plan.warnings + (save_plan(plan, output) if output else [])
+    for warning in warnings:
         warn(warning)
     explanation = None
     if explain:
@@ -55,7 +52,7 @@ def command(
         "fits": plan.fits,
         "estimated_us": plan.estimated_us,
         "gears": [sizes for sizes, _ in plan.gears],
-        "warnings": plan.warnings,
+        "warnings": warnings,
         "kernels": kernels,
     }
     if as_json:

@@ -1,13 +1,18 @@
 """Finding the subcommand, and turning what it raises into an exit status."""
 
+import errno
+import os
 import sys
+import traceback
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
 import click
 
-from compiler.errors import Error, suggestion
+from compiler.errors import OUT_OF_MEMORY, Error, LimitError, printable_lines, suggestion
+from compiler.files import guarded
 from npusim import __version__
 from npusim.process import tune_process
 
@@ -27,6 +32,7 @@ CALIBRATIONS = {
     "partition": "Fit the partition cost model to the simulator.",
 }
 BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 2, 70, 130
+_EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class _LazyGroup(click.Group):
@@ -80,21 +86,47 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def _exit_status(arguments: list[str]) -> int:
     try:
-        status = _npusim.main(arguments, prog_name="npusim", standalone_mode=False)
+        try:
+            return _command_status(arguments)
+        finally:
+            sys.stdout.flush()
+    except OSError as error:
+        if error.errno not in _EXHAUSTED:
+            return _fault()
+        with suppress(OSError):
+            click.echo(f"Error: Cannot write the output: {error.strerror}.", err=True)
+        with suppress(OSError):  # else Python fails again as it exits, on what is left in the buffer
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BAD_INPUT
+    except Exception:
+        return _fault()
+
+
+def _command_status(arguments: list[str]) -> int:
+    try:
+        with guarded():
+            status = _npusim.main(arguments, prog_name="npusim", standalone_mode=False)
     except click.ClickException as error:
         error.show()
         return _refuse(error, error.format_message(), arguments)
     except click.Abort:
         click.echo("Interrupted.", err=True)
         return INTERRUPTED
-    except Error as error:
-        click.echo(f"Error: {error}", err=True)
-        return _refuse(error, str(error), arguments)
-    except Exception:  # Python's own status would be 1, which means that a check failed
-        sys.excepthook(*sys.exc_info())
-        click.echo("This is a fault in npusim. Please report it, with the command and the lines above.", err=True)
-        return INTERNAL_ERROR
+    except (Error, MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise
+        traceback.clear_frames(error.__traceback__)  # frees the memory that they hold
+        refusal = error if isinstance(error, Error) else LimitError(OUT_OF_MEMORY)
+        click.echo(f"Error: {printable_lines(str(refusal))}", err=True)
+        return _refuse(refusal, str(refusal), arguments)
     return status if isinstance(status, int) else 0
+
+
+def _fault() -> int:
+    """Python's own status would be 1, which means that a check failed."""
+    sys.excepthook(*sys.exc_info())
+    click.echo("This is a fault in npusim. Please report it, with the command and the lines above.", err=True)
+    return INTERNAL_ERROR
 
 
 def _refuse(error: Exception, message: str, arguments: list[str]) -> int:

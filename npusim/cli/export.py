@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from npusim.cli.options import given, json_option
-from npusim.cli.output import print_json, refuse_overwriting, warn
+from npusim.cli.output import print_json, warn
 
 EXPORTERS = {
     "chrome": ("npusim.export.chrome.trace", ("max_mb",)),
@@ -46,7 +46,6 @@ def command(run: Path, format_name: str, output: Path, as_json: bool, **rest: ob
     options = given(rest)
     if foreign := [name for name in options if name not in accepted]:
         raise click.UsageError(f"--{foreign[0].replace('_', '-')} does not go with --format {format_name}.")
-    refuse_overwriting(output, run, run / "run.json", run / "suite.json", *run.glob("*.parquet"), *run.glob("*.npz"))
     warnings = import_module(module).export(run, output, **options)
     for warning in warnings:
         warn(warning)

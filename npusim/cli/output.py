@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from compiler.errors import FileError
-from compiler.files import PathLike
+from compiler.errors import printable, printable_lines
 from npusim.encoding import json_bytes
 from npusim.units import size
 
@@ -23,7 +21,6 @@ if TYPE_CHECKING:
     from npusim.batch.folder import Batch
 
 RUNS_FOLDER = "traces"
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 _WIDTH_OF_A_PIPE = 160
 _MOST_ERRORS = 20
@@ -35,7 +32,7 @@ def print_json(document: Any) -> None:
 
 
 def warn(message: str) -> None:
-    click.echo(f"{click.style('Warning:', fg='yellow')} {message}", err=True)
+    click.echo(f"{click.style('Warning:', fg='yellow')} {printable_lines(message)}", err=True)
 
 
 def console() -> Console:
@@ -54,7 +51,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], title: str | No
     from rich.text import Text
 
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, header_style="bold")
-    made.title, made.title_justify, made.title_style = title and Text(title, "bold"), "left", "bold"
+    made.title, made.title_justify, made.title_style = title and Text(printable(title), "bold"), "left", "bold"
     for header in headers:
         numeric = header.startswith(">")
         made.add_column(
@@ -63,10 +60,6 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], title: str | No
     for row in rows:
         made.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
     return made
-
-
-def printable(value: Any) -> str:
-    return "" if value is None else _CONTROL_CHARACTERS.sub("?", str(value))
 
 
 def shortened(text: str, width: int) -> str:
@@ -86,13 +79,6 @@ def memory_parts(sizes: Mapping[str, Any]) -> str:
     return ", ".join(f"{label} {size(sizes[f'{key}_bytes'])}" for key, label in labels.items() if sizes[f"{key}_bytes"])
 
 
-def refuse_overwriting(output: PathLike, *sources: PathLike) -> None:
-    """A slip of the fingers must not cost the user the file that the command reads."""
-    for source in sources:
-        if os.path.exists(output) and os.path.exists(source) and os.path.samefile(output, source):
-            raise FileError(f"'{output}' is also this command's input. Choose another output path.")
-
-
 def report_batch(batch: Batch, naming_columns: Sequence[str], as_json: bool) -> int:
     """Each distinct warning and error once, then where the table is. Returns the exit status."""
     for warning in dict.fromkeys(warning for row in batch.rows for warning in row["warnings"] or ()):
@@ -102,7 +88,7 @@ def report_batch(batch: Batch, naming_columns: Sequence[str], as_json: bool) -> 
         by_error.setdefault(row["error"], []).append(" ".join(str(row[column]) for column in naming_columns))
     for error, names in list(by_error.items())[:_MOST_ERRORS]:
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        click.echo(f"{click.style('Failed:', fg='red')} {printable(names[0])}{others}: {error}", err=True)
+        click.echo(f"{click.style('Failed:', fg='red')} {printable_lines(f'{names[0]}{others}: {error}')}", err=True)
     if not as_json:
         failed = f", {len(batch.failures)} of them with an error" if batch.failures else ""
         click.echo(f"\nWrote {len(batch.rows)} rows to {batch.folder / 'results.parquet'}{failed}.")

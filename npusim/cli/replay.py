@@ -7,13 +7,14 @@ from typing import Any
 import click
 import msgspec
 
+from compiler.files import check_output
 from compiler.target import load_chip
 from npusim.cli.options import chip_options, json_option
-from npusim.cli.output import console, print_json, printable, refuse_overwriting, shortened, table, warn
+from npusim.cli.output import console, print_json, printable, shortened, table, warn
 from npusim.silicon.profiles import read_profile
 from npusim.silicon.profiles.reader import HOW_TO_RECORD_SHAPES
 from npusim.silicon.replay.comparison import SLOW_RATIO, Accuracy, Comparison, compare, entries_of
-from npusim.silicon.replay.output import draw, plot_format, write_predictions
+from npusim.silicon.replay.output import PREDICTIONS_FILE, draw, plot_format, write_predictions
 from npusim.silicon.replay.prediction import predict
 from npusim.units import duration
 
@@ -40,7 +41,7 @@ def command(
         plot_format(plot)
     chip, profile = load_chip(soc, overrides), read_profile(profile_path)
     if out:
-        refuse_overwriting(out, profile.table.path)
+        check_output(out, PREDICTIONS_FILE)
     predictions = predict(profile.rows, chip)
     comparison = compare(profile, predictions, chip)
     if out:

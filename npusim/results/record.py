@@ -11,7 +11,7 @@ from compiler.errors import FileError, OptionError, suggestion
 from compiler.files import PathLike
 from npusim.host.values.arrays import read_npz
 from npusim.results.attribution import causes_of
-from npusim.results.folders import read_marker
+from npusim.results.folders import locked, read_marker
 from npusim.results.schema import TABLES, Row
 
 if TYPE_CHECKING:
@@ -106,13 +106,15 @@ class Record:
         path = Path(os.path.expanduser(folder))
         if path.name == "run.json" and path.is_file():
             path = path.parent
-        record = read_marker(path, "run")
-        damaged = [key for key, kind in RECORD_KEYS.items() if not isinstance(record.get(key), kind)]
-        if damaged := damaged or [key for key in ("model", "soc", "latency_us") if key not in record["summary"]]:
-            raise FileError(f"'{path / 'run.json'}' lacks '{damaged[0]}'. Run the model again.")
-        record["summary"] = dict.fromkeys(FIGURES) | record["summary"]  # an earlier release had fewer figures
-        tables = {name: read_rows(path / f"{name}.parquet", columns) for name, columns in TABLES.items()}
-        outputs = read_npz(path / OUTPUTS_FILE) if (path / OUTPUTS_FILE).exists() else None
+        with locked(path):
+            record = read_marker(path, "run")
+            damaged = [key for key, kind in RECORD_KEYS.items() if not isinstance(record.get(key), kind)]
+            if damaged := damaged or [key for key in ("model", "soc", "latency_us") if key not in record["summary"]]:
+                raise FileError(f"'{path / 'run.json'}' lacks '{damaged[0]}'. Run the model again.")
+            record["summary"] = dict.fromkeys(FIGURES) | record["summary"]  # an earlier release had fewer figures
+            tables = {name: read_rows(path / f"{name}.parquet", columns) for name, columns in TABLES.items()}
+            has_values = OUTPUTS_FILE in record.get("files", [OUTPUTS_FILE]) and (path / OUTPUTS_FILE).exists()
+            outputs = read_npz(path / OUTPUTS_FILE) if has_values else None
         return cls(record, tables.__getitem__, outputs)
 
     def __repr__(self) -> str:

@@ -1,9 +1,13 @@
 import os
+import sys
+from collections import deque
 
 import pytest
 
 from compiler.errors import OptionError
 from npusim.batch import Pool, run_all
+from npusim.batch.executors import cluster
+from npusim.batch.schedule import _drain
 
 INLINE = Pool(workers=0)
 
@@ -43,3 +47,17 @@ def test_progress_goes_to_stderr(capsys):
     run_all(scaled, range(1, 101), INLINE, shared=1, description="Work")
     out, err = capsys.readouterr()
     assert out == "" and err.splitlines() == [f"Work: {done} of 100" for done in range(10, 101, 10)]
+
+
+def test_a_cluster_that_loses_its_last_worker_says_so(tmp_path, capsys):
+    distributed = pytest.importorskip("distributed")
+    settings = {"host": "127.0.0.1", "dashboard_address": None, "protocol": "tcp://", "local_directory": tmp_path}
+    with (
+        distributed.LocalCluster(n_workers=1, threads_per_worker=1, processes=False, **settings) as running,
+        cluster(running.scheduler_address, None) as place,
+    ):
+        running.sync(running.workers[0].close)
+        waiting = place._replace(watch=lambda: (place.watch(), place.watch(), sys.exit()))
+        with pytest.raises(SystemExit):
+            next(_drain(scaled, deque([(0, 1)]), waiting, deque()))
+    assert capsys.readouterr().err.count("has lost its last worker") == 1

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas
@@ -9,6 +10,8 @@ import pytest
 
 import npusim
 from npusim.host.values.arrays import npz_bytes, read_npz
+from npusim.result import run_files
+from npusim.results.folders import write_folder
 from npusim.results.schema import TABLES
 
 
@@ -68,6 +71,37 @@ def test_a_rerun_replaces_its_own_files_only(plan, tmp_path):
     npusim.simulate(plan, cache="cold").save(tmp_path)
     assert npusim.load_run(tmp_path).options["cache"] == "cold"
     assert set(contents(tmp_path)) == {"notes.txt", "run.json", "trace.json", *(f"{name}.parquet" for name in TABLES)}
+
+
+def test_outputs_that_the_user_added_are_theirs(plan, tmp_path):
+    npusim.simulate(plan).save(tmp_path)
+    (tmp_path / "outputs.npz").write_text("mine")
+    assert not npusim.load_run(npusim.simulate(plan).save(tmp_path)).outputs
+    with pytest.raises(npusim.FileError, match="did not write"):
+        npusim.simulate(plan, values=True).save(tmp_path)
+    assert (tmp_path / "outputs.npz").read_text() == "mine"
+
+
+def test_saves_at_once_never_mix(plan, tmp_path):
+    runs = [run_files(npusim.simulate(plan, **own)) for own in ({"values": True}, {"cache": "cold"})]
+    whole = [contents(write_folder(tmp_path / f"alone{index}", "run", files)) for index, files in enumerate(runs)]
+    with ThreadPoolExecutor(2) as threads:
+        for attempt in range(100):
+            folder = tmp_path / str(attempt // 5)
+            list(threads.map(write_folder, [folder] * 2, ["run"] * 2, runs))
+            assert contents(folder) in whole
+
+
+def test_a_save_that_is_stopped_half_way_is_not_read_and_can_be_repeated(plan, tmp_path, monkeypatch):
+    result, replace = npusim.simulate(plan), os.replace
+    result.save(tmp_path)
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(os, "replace", lambda old, new: 1 / 0 if new.name == "trace.json" else replace(old, new))
+        result.save(tmp_path)
+    with pytest.raises(npusim.FileError, match="was stopped"):
+        npusim.load_run(tmp_path)
+    os.truncate(result.save(tmp_path) / "run.json", 100)
+    assert npusim.load_run(result.save(tmp_path)).summary == result.summary
 
 
 @pytest.mark.parametrize("name", ["thesis.tex", "run.json", "trace.json"])

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pandas
@@ -45,6 +46,19 @@ def test_a_rerun_makes_only_what_is_missing_and_the_command_line_wins(cli, tmp_p
     shutil.rmtree(lost := tmp_path / "out" / first.json["results"][0]["run"])
     second = cli(*arguments)
     assert second.json == first.json and "3 of 4 kept" in second.err and lost.is_dir()
+
+
+@pytest.mark.parametrize("flags", [[], ["--fresh"]])
+def test_damaged_points_run_again(cli, tmp_path, flags):
+    (tmp_path / "mine.toml").write_text(SUITE.replace("absent.onnx", "reduce"))
+    arguments = ["suite", "mine.toml", "--out=out", "--workers=0", "--json"]
+    first = cli(*arguments)
+    runs = [tmp_path / "out" / row["run"] for row in first.json["results"]]
+    damaged = [run / name for run, name in zip(runs, ["run.json", "kernels.parquet", "trace.json"])]
+    whole = [path.read_bytes() for path in damaged]
+    for path, size in zip(damaged, [5, 100, 100]):
+        os.truncate(path, size)
+    assert cli(*arguments, *flags).json == first.json and [path.read_bytes() for path in damaged] == whole
 
 
 def test_a_misspelt_option_stops_the_suite_before_it_starts(cli, tmp_path):

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from compiler.errors import FileError
-from compiler.files import PathLike, read_toml, write_atomically
+from compiler.files import FileKind, PathLike, read_toml, write_atomically
 from compiler.target import Chip
 from compiler.target.values import flattened, values_of
 from compiler.timing.model.coefficients import Coefficients
 
 FORMAT_VERSION = 1
+COST_FILE = FileKind("a cost file", r"(?i)\[\s*coefficients\s*\]")
 PRESETS = Path(__file__).with_name("presets")
 _REMEDY = "Make one with `npusim calibrate partition -o COST.toml`."
 _NOT_MODELLED = ("name", "family", "overridden", "host.", "dma.", "dram.size_bytes", "dram.usable_bytes")
@@ -68,7 +69,8 @@ def write_cost_file(path: PathLike, coefficients: Coefficients, chip: Mapping[st
 
     table = {name: float(f"{value:.5g}") for name, value in msgspec.structs.asdict(coefficients).items()}
     document = {"format_version": FORMAT_VERSION, "coefficients": table, "chip": dict(chip)}
-    write_atomically(path, "# A partition cost model, fitted to npusim's simulator.\n" + tomli_w.dumps(document))
+    heading = "# A partition cost model, fitted to npusim's simulator.\n"
+    write_atomically(path, heading + tomli_w.dumps(document), COST_FILE)
 
 
 @cache

@@ -49,7 +49,7 @@ def run_sweep(
         pool,
         folder,
         columns={**{axis.key: type(axis.values[0]) for axis in axes}, "pareto": bool},
-        stale=[PLOT_FILE],
+        later=[PLOT_FILE],
         finish=lambda rows: mark_front(rows, axes, objectives),
     )
     if succeeded := [row for row in batch.rows if row["error"] is None]:

@@ -5,9 +5,11 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
+from compiler.files import FileKind
 from npusim import __version__
 from npusim.encoding import json_text
 
+REPORT_FILE = FileKind("a report that npusim wrote", "npusim</title>")
 _SCRIPTS = ("format", "table", "charts", "timeline", "kernels", "run", "suite")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import FileError, LimitError
-from compiler.files import PathLike
+from compiler.files import PathLike, note_input
 from compiler.ir import DType
 
 MAX_NPZ_BYTES = 16 * 2**30
@@ -30,6 +30,7 @@ def npz_bytes(arrays: Mapping[str, np.ndarray[Any, Any]]) -> bytes:
 
 
 def read_npz(path: PathLike) -> dict[str, np.ndarray[Any, Any]]:
+    note_input(path)
     try:
         with zipfile.ZipFile(os.path.expanduser(path)) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_NPZ_BYTES:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from compiler.errors import OptionError
-from compiler.files import PathLike, replacing, write_atomically
+from compiler.files import FileKind, PathLike, replacing, write_atomically
 from npusim.silicon.profiles import Profile
 from npusim.silicon.profiles.table import column_key, csv_text
 from npusim.silicon.replay.comparison import Entry
@@ -12,6 +12,8 @@ from npusim.silicon.replay.prediction import Prediction
 
 PREDICTED, NOTE = "Predicted(us)", "Note"
 PLOT_FORMATS = ("png", "svg", "pdf")
+PREDICTIONS_FILE = FileKind("a table that a replay wrote", r"\A.*Predicted\(us\)")
+_PLOT_FILE = FileKind("a plot that a replay drew", "Matplotlib|matplotlib.org|%PDF-1.4\n%\xac\xdc \xab\xba")
 _FIRST_IDEOGRAPH = "\u2e80"
 _MARKERS = "os^Dv<>PX*"
 
@@ -25,7 +27,7 @@ def write_predictions(path: PathLike, profile: Profile, predictions: Sequence[Pr
     records = ([*(record[i] for i in kept), *_cells(own)] for record, own in zip(table.records, predictions))
     text = csv_text([[*header, PREDICTED, NOTE], *records])
     needs_mark = not text.isascii() and max(text) >= _FIRST_IDEOGRAPH  # or Excel takes it for the local code page
-    write_atomically(path, "\ufeff" * needs_mark + text)
+    write_atomically(path, "\ufeff" * needs_mark + text, PREDICTIONS_FILE)
 
 
 def _cells(prediction: Prediction) -> tuple[str, str]:
@@ -63,7 +65,7 @@ def draw_points(path: PathLike, points: Iterable[tuple[str, float, float]], titl
         axes.scatter(measured, predicted, s=16, alpha=0.7, linewidths=0, marker=marker, label=_literal(family))
     axes.set(xlabel="Measured (µs)", ylabel="Predicted (µs)", title=_literal(title))
     axes.legend(loc="upper left", frameon=False)
-    with replacing(path) as scratch:
+    with replacing(path, _PLOT_FILE) as scratch:
         figure.savefig(scratch, format=plot_format(path), dpi=130)
 
 
