@@ -6,7 +6,7 @@ import numpy as np
 
 from compiler.ir import Attributes, DType, TensorType
 from compiler.ops.registry import Array, Family, Mix, Op, Trait, register
-from compiler.ops.rules import require
+from compiler.ops.rules import like_first, require
 
 
 def _infer_suppression(attributes: Attributes, boxes: TensorType, scores: TensorType, *limits: object) -> TensorType:
@@ -14,27 +14,41 @@ def _infer_suppression(attributes: Attributes, boxes: TensorType, scores: Tensor
     return TensorType(DType.INT64, (attributes["count"], 3))
 
 
+def _survivors(corners: Array, scores: Array, most: int, overlap: float, lowest: float) -> list[int]:
+    """Best first, the boxes that score over `lowest` and overlap no better survivor by more than `overlap`."""
+    low, high = np.minimum(corners[:, :2], corners[:, 2:]), np.maximum(corners[:, :2], corners[:, 2:])
+    areas, chosen = (high - low).prod(-1), list[int]()
+    left = np.argsort(-scores, kind="stable")
+    left = left[~(scores[left] <= lowest)]
+    while len(left) and len(chosen) < most:
+        best, left = left[0], left[1:]
+        chosen.append(best)
+        shared = np.maximum(np.minimum(high[left], high[best]) - np.maximum(low[left], low[best]), 0).prod(-1)
+        left = left[~(shared / (areas[left] + areas[best] - shared) > overlap)]
+    return chosen
+
+
 def _suppress(
     attributes: Attributes, boxes: Array, scores: Array, overlap: Array | None = None, lowest: Array | None = None
 ) -> Array:
-    first, second = boxes[..., :2], boxes[..., 2:]
     if attributes["centred"]:
-        first, second = first - second / 2, first + second / 2
-    lows, highs = np.minimum(first, second), np.maximum(first, second)
-    chosen = []
-    for image, label in np.ndindex(scores.shape[:2]):
-        low, high, row = lows[image], highs[image], scores[image, label]
-        areas = (high - low).prod(-1)
-        left = np.argsort(-row, kind="stable")
-        left = left if lowest is None else left[row[left] > lowest.item()]
-        for _ in range(attributes["per_class"]):
-            if not len(left):
-                break
-            best, left = left[0], left[1:]
-            chosen.append((image, label, best))
-            shared = np.maximum(np.minimum(high[left], high[best]) - np.maximum(low[left], low[best]), 0).prod(-1)
-            left = left[~(shared / (areas[left] + areas[best] - shared) > (0 if overlap is None else overlap.item()))]
+        boxes = np.concatenate([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], -1)
+    limits = (
+        attributes["per_class"],
+        0 if overlap is None else overlap.item(),
+        np.nan if lowest is None else lowest.item(),
+    )
+    rows = np.ndindex(scores.shape[:2])
+    chosen = [(*row, box) for row in rows for box in _survivors(boxes[row[0]], scores[row], *limits)]
     return np.array(chosen, np.int64).reshape(-1, 3)
+
+
+def _suppress_scores(attributes: Attributes, scores: Array, boxes: Array) -> Array:
+    y, boxes = np.full_like(scores, -np.inf), np.broadcast_to(boxes, (*scores.shape, 4))
+    for row in np.ndindex(scores.shape[:2]):
+        kept = _survivors(boxes[row], scores[row], attributes["per_class"], attributes["overlap"], attributes["lowest"])
+        y[row][kept] = scores[row][kept]
+    return y
 
 
 def _bin_taps(start: float, length: float, bins: int, samples: int, size: int) -> tuple[Array, Array]:
@@ -73,6 +87,18 @@ register(
         lambda attributes: Mix(scalar=20 + 6 * int(attributes["per_class"])),
         Trait.DATA_SIZED,
         {"centred": False},
+    )
+)
+# The same on the Vector unit, with a result of fixed size: the scores [images, classes, boxes], with minus infinity for
+# the boxes that are dropped. Each box that may be kept takes a search for the best score and a row of overlap tests.
+register(
+    Op(
+        "SuppressScores",
+        Family.NORM,
+        like_first,
+        _suppress_scores,
+        "BatchMultiClassNonMaxSuppression",
+        lambda attributes: Mix(binary=8 * attributes["per_class"], reduce=attributes["per_class"]),
     )
 )
 # With `samples` 0 the samples per bin follow each region's size; that is timed as 2 by 2.

@@ -9,6 +9,7 @@ from compiler.ir import Attributes, DType, TensorType
 from compiler.ops.elementwise import LARGEST
 from compiler.ops.linear import CONV_DEFAULTS, MATMUL_DEFAULTS, accumulable, conv, infer_conv, infer_matmul, matmul
 from compiler.ops.registry import Array, Family, Mix, Op, register
+from compiler.ops.requantisation import Grid
 from compiler.ops.rules import check_axes, require
 
 
@@ -67,11 +68,12 @@ def _centred(x: Array, zero: Array | None, axis: int) -> Array:
     return x if zero is None else accumulable(x) - _spread(zero, x, axis, 0)
 
 
-def _scaled(y: Array, axis: int, scale: Array | None, bias: Array | None) -> Array:
+def _scaled(attributes: Attributes, y: Array, axis: int, scale: Array | None, bias: Array | None) -> Array:
     if bias is not None and bias.dtype.kind != "f":
         y, bias = y + _spread(bias, y, axis, 0), None
     y = y if scale is None else y * _spread(scale, y, axis, 0)
-    return y if bias is None else y + _spread(bias, y, axis, 0)
+    y = y if bias is None else y + _spread(bias, y, axis, 0)
+    return Grid(*attributes["grid"]).nearest(y) if "grid" in attributes else y
 
 
 def _quant_matmul(attributes: Attributes, a: Array, b: Array, *vectors: Array | None) -> Array:
@@ -84,12 +86,12 @@ def _quant_matmul(attributes: Attributes, a: Array, b: Array, *vectors: Array | 
     y = matmul(attributes, a, b)
     if row_scale is not None:
         scale = row_scale.reshape(*y.shape[:-1], 1) * (1 if scale is None else scale)
-    return _scaled(y, -1, scale, bias)
+    return _scaled(attributes, y, -1, scale, bias)
 
 
 def _quant_conv(attributes: Attributes, x: Array, w: Array, *vectors: Array | None) -> Array:
     scale, bias, x_zero, w_zero = (*vectors, None, None, None, None)[:4]
-    return _scaled(conv(attributes, _centred(x, x_zero, 1), _centred(w, w_zero, 0)), 1, scale, bias)
+    return _scaled(attributes, conv(attributes, _centred(x, x_zero, 1), _centred(w, w_zero, 0)), 1, scale, bias)
 
 
 def dequantised_weight(attributes: Attributes, b: Array, scale: Array, zero: Array | None = None) -> Array:
@@ -143,6 +145,7 @@ register(
 )
 # Inputs: both operands, then optionally a scale (scalar, or per column or output channel), a bias, and each operand's
 # zero point. An integer bias is added before the scale and a float one after. Without a scale the sums are int32.
+# With the attribute `grid`, the scaled sums are rounded to it as they leave L0C.
 # QuantMatMul takes a scale for each row last, and with `group_size`, scales laid out as for WeightQuantMatMul.
 register(
     Op(

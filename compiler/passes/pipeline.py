@@ -15,6 +15,7 @@ from compiler.passes.fusions.convolution import fuse_batch_norm, fuse_padding
 from compiler.passes.fusions.exported import orient_weights, restore_exported_ops
 from compiler.passes.fusions.matmul_transpose import fold_transposes
 from compiler.passes.fusions.norms import fuse_add_norm, fuse_layer_norm, fuse_rms_norm
+from compiler.passes.fusions.requantisation import fold_quantisation
 from compiler.passes.fusions.rotary import fuse_rotary
 from compiler.passes.fusions.siblings import fuse_conv_relu_siblings, fuse_conv_siblings, fuse_matmul_siblings
 from compiler.passes.input_copies import remove_input_copies
@@ -83,6 +84,12 @@ PIPELINE = (
     ),
     _fusion("sibling_conv_fusion", "Merge any convolutions that read one tensor", fuse_conv_siblings, on=False),
     _fusion("sibling_matmul_fusion", "Merge matmuls that read one tensor", fuse_matmul_siblings, on=False),
+    _fusion(
+        "requant_fusion",
+        "Keep activations in int8 from one quantised product to the next",
+        fold_quantisation,
+        "V100RequantFusionPass V200RequantFusionPass",
+    ),
     Pass("weight_orientation", "Store a Linear's weight as [N, K], as PyTorch does", orient_weights),
     Pass("aipp", "Feed 8-bit pixels to the first convolution, given --aipp", take_pixels, level=1),
     _required("precision", "Choose dtypes by --precision and insert casts", lower_precision),

@@ -112,7 +112,7 @@ class _Lowering:
 
     def _narrows(self, node: Node) -> bool:
         op = OPS[node.op]
-        if op.family in (Family.AICPU, Family.CUSTOM):
+        if op.family in (Family.AICPU, Family.CUSTOM) or (op.family in CUBE_FAMILIES and "grid" in node.attributes):
             return False
         if self.context.options.precision != "mixed" or op.family in _NARROWED_WHEN_MIXED:
             return True

@@ -1,4 +1,4 @@
-"""Static W8A8 quantisation of every convolution and matmul that has a weight."""
+"""Static W8A8 quantisation of every convolution and matmul that has a weight, with residual branches in int8 too."""
 
 from compiler.ir import Constant, DType, Graph, Node, Tensor
 from compiler.target import Chip
@@ -18,6 +18,8 @@ def quantised(graph: Graph, chip: Chip) -> Graph | None:
         x, w, y = node.input(0), node.input(1), node.outputs[0]
         if x not in narrowed:
             (narrowed[x],) = add(graph, node, "Quantize", x, step)
+            for reader, position in [use for use in x.uses if use[0].op == "Add"]:
+                graph.set_input(reader, position, *add(graph, reader, "Dequantize", narrowed[x], step, to=x.dtype))
         if w not in narrowed:
             narrowed[w] = weight(graph, w.name, DType.INT8, w.shape)
         scale = weight(graph, f"{w.name}/scale", DType.FP32, (y.shape[1 if node.op == "Conv" else -1],))

@@ -1,6 +1,8 @@
 """Converters from ONNX ops to IR nodes, a module for each family. Importing a module registers its converters."""
 
 from compiler.frontends.onnx.converters import (  # noqa: F401
+    amct,
+    ascend,
     attention,
     contrib,
     contrib_quantised,
