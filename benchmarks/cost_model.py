@@ -27,9 +27,9 @@ def main() -> None:
     for name in sys.argv[1:] or CHANGES:
         for changes in CHANGES.get(name, [{}]):
             chip, small_graphs = load_chip(name, changes), 0 if changes else SMALL_GRAPHS
-            tables = tables_of(calibrate(default_suite(), chip, Pool(), small_graphs=small_graphs).studied)
+            tables = tables_of(calibrate(default_suite(), chip, Pool(), small_graphs=small_graphs).studied, chip)
             before, after = merits(tables, "before"), merits(tables, "after")
-            cells = ["" if after[key] is None else f"{after[key]:.1%} ({before[key]:.0%})" for key in FIGURES]
+            cells = ["" if after[key] is None else f"{after[key]:.1%} ({before[key]:.1%})" for key in FIGURES]
             settings = ", ".join(f"`{key}={value}`" for key, value in changes.items())
             print(f"| {name} | {settings} | {' | '.join(cells)} |", flush=True)
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from compiler.partition.cost import Moves
 from compiler.target import Chip, load_chip
-from compiler.timing.model.file import coefficients_for
+from compiler.timing.cost_file import coefficients_for
+from compiler.timing.estimate import CostModel
 from npusim.batch import Pool, run_all
 from npusim.calibration.partition.subjects import Subject, latency_us, simulated
 from workloads.suites import SUITES, load_suite
@@ -27,9 +28,9 @@ CAUSES = {
 
 def latencies(workload: dict[str, Any], chip: Chip) -> list[float]:
     """By the rules, then with one more kind of choice at a time. Above batch 1, only the first and the last."""
-    subject, coefficients = Subject.of(workload, chip), coefficients_for(chip)[0]
+    subject, model = Subject.of(workload, chip), CostModel(chip, coefficients_for(chip)[0])
     allowed = list(accumulate(CAUSES, or_)) if at_batch_1(workload) else [Moves.ALL]
-    plans = [subject.plan(subject.flow.by_rules), *(subject.by_cost(coefficients, moves) for moves in allowed)]
+    plans = [subject.plan(subject.flow.by_rules), *(subject.by_cost(model, moves) for moves in allowed)]
     return [latency_us(simulated(plan)) for plan in plans]
 
 

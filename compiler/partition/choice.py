@@ -6,14 +6,13 @@ from compiler.kernels import Lowering, Subgraph
 from compiler.options import Log, Options
 from compiler.partition import rules
 from compiler.target import Chip
-from compiler.timing.model.estimate import CostModel
-from compiler.timing.model.file import coefficients_for
+from compiler.timing.cost_file import coefficients_for
+from compiler.timing.estimate import CostModel
 
 
 def cost_model(chip: Chip, options: Options, log: Log) -> CostModel:
-    """A misfit draws a warning where the user named the file, or where the model will decide the cuts."""
     coefficients, warning = coefficients_for(chip, options.cost_model)
-    if warning and (options.cost_model or options.partition == "cost"):
+    if warning:
         log.warnings.append(warning)
     return CostModel(chip, coefficients)
 

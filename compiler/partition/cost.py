@@ -16,7 +16,9 @@ from compiler.partition.siblings import Siblings
 from compiler.partition.streams import on_streams
 from compiler.passes.context import layers_of
 from compiler.passes.selection import enabled_passes
-from compiler.timing.model.estimate import CostModel
+from compiler.plan.estimates import add_estimates
+from compiler.plan.plan import Plan
+from compiler.timing.estimate import CostModel
 
 STREAMS = 4
 """The most that it uses, unless the options ask for several."""
@@ -37,14 +39,14 @@ class Moves(Flag):
 def partition(flow: Flow, model: CostModel, options: Options, log: Log, moves: Moves = Moves.ALL) -> list[Subgraph]:
     """Subgraphs in topological order that cover the graph."""
     moves &= Moves.ALL if "ub_fusion" in enabled_passes(options) else ~Moves.SHARE_TILES
-    pricer, cuts, c = Pricer(flow, model), Cuts(flow, options), model.coefficients
+    pricer, cuts, timing = Pricer(flow, model), Cuts(flow, options), model.chip.timing
     checked = not (cuts.pinned or cuts.forbidden)
     most_stages = MOST_STAGES if Moves.SHARE_LAUNCHES in moves else 1
     launches_a_stage = 0 if len(flow.groups_by_rules) <= most_stages and most_stages > 1 else 1 / most_stages
 
     def overhead_us(menu: Menu) -> float:
-        launch_us = c.gap_us + model.launch_us(menu.full.program.cores, menu.uses_cube, menu.on_aicpu)
-        return min(launch_us, launches_a_stage * launch_us + (1 - launches_a_stage) * c.barrier_us)
+        launch_us = timing.kernel_gap_us + menu.start_us(menu.full.program.cores)
+        return min(launch_us, launches_a_stage * launch_us + (1 - launches_a_stage) * timing.barrier_us)
 
     grouping = Grouping(pricer, cuts, overhead_us if Moves.SHARE_TILES in moves else None)
     groups, siblings = grouping.groups(), Siblings(pricer, overhead_us)
@@ -53,29 +55,29 @@ def partition(flow: Flow, model: CostModel, options: Options, log: Log, moves: M
     in_turn = [(Lane(nodes),) for nodes in groups]
     stages = siblings.stages(groups) if Moves.SIDE_BY_SIDE in moves else in_turn
     priced = Launches(siblings, cuts, stages, most_stages, Moves.FEWER_CORES in moves).launches(reasons)
-    latency_us, launches = on_streams(flow, priced, 1, c)
+    latency_us, launches = on_streams(flow, priced, 1)
 
     if Moves.STREAMS in moves and _has_branches(flow) and not any(node.stream_label for node in flow.nodes):
         separate = Launches(siblings, cuts, in_turn, 1, Moves.FEWER_CORES in moves).launches(reasons)
         apart = "as a kernel of its own, it can overlap others on another stream"
         separate = [(launch._replace(reason=launch.reason or apart), demand) for launch, demand in separate]
         streams = options.streams if options.streams > 1 else STREAMS
-        offers = (on_streams(flow, candidate, streams, c) for candidate in (priced, separate))
+        offers = (on_streams(flow, candidate, streams) for candidate in (priced, separate))
         overlapped_us, overlapped = min(offers, key=lambda offer: offer[0])
         launches = overlapped if overlapped_us * (1 + DOUBT) < latency_us else launches
     subgraphs = flow.subgraphs(launches)
-    serial = not any(launch.stream for launch in launches)
-    if (
-        checked
-        and moves
-        and serial
-        and pricer.crowded
-        and pricer.serial_us(subgraphs) > pricer.serial_us(flow.by_rules)
-    ):
-        log.decisions.append(Decision("partition", "other cuts", False, (), "they would push tensors out of L2"))
+    doubted = checked and moves and (pricer.crowded or options.streams > 1 or any(each.stream for each in launches))
+    if doubted and _estimated_us(flow.plan(subgraphs), model) > _estimated_us(flow.plan_by_rules, model):
+        why = "they would push tensors out of L2, or keep kernels from overlapping"
+        log.decisions.append(Decision("partition", "other cuts", False, (), why))
         return partition(flow, model, options, log, Moves.NONE)
     log.decisions += _decisions(launches, pricer) if moves else ()
     return subgraphs
+
+
+def _estimated_us(plan: Plan, model: CostModel) -> float:
+    add_estimates(plan, model)
+    return plan.estimated_us or 0.0
 
 
 def _has_branches(flow: Flow) -> bool:

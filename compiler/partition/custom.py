@@ -17,7 +17,8 @@ from compiler.ops.sharing import is_view
 from compiler.partition.flow import Flow, Lane, Launch, Nodes
 from compiler.partition.pricing import Pricer
 from compiler.plan.streams import MAX_STREAMS
-from compiler.timing.model.estimate import CostModel
+from compiler.timing.estimate import CostModel
+from compiler.timing.prices import Start, start_us
 
 MOST_NODES = 64
 
@@ -71,9 +72,10 @@ class Problem:
         lanes = [stage[0] for stage in self._checked(nodes).stages]
         menus = [self._pricer.menu(lane.nodes) for lane in lanes]
         prices = [menu.on(lane.cores) or menu.full for menu, lane in zip(menus, lanes)]
-        cores, c = max(price.program.cores for price in prices), self._model.coefficients
-        launch_us = self._model.launch_us(cores, any(menu.uses_cube for menu in menus), menus[0].on_aicpu)
-        return c.gap_us + launch_us + sum(price.time_us for price in prices) + c.barrier_us * (len(lanes) - 1)
+        cores, chip = max(price.program.cores for price in prices), self._model.chip
+        launch_us = start_us(Start(cores, any(menu.uses_cube for menu in menus), menus[0].on_aicpu), chip)
+        waits_us = chip.timing.kernel_gap_us + chip.timing.barrier_us * (len(lanes) - 1)
+        return launch_us + waits_us + sum(price.time_us for price in prices)
 
     @cached_property
     def _pricer(self) -> Pricer:

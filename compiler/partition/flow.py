@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from compiler.ir import Graph, Node, Tensor
@@ -15,6 +17,8 @@ from compiler.partition import rules
 from compiler.passes.context import same_scope
 from compiler.passes.selection import enabled_passes
 from compiler.plan.aliases import Aliases
+from compiler.plan.build import build_plan
+from compiler.plan.plan import Plan
 
 Nodes = tuple[Node, ...]
 
@@ -44,6 +48,7 @@ class Launch(NamedTuple):
 class Flow:
     def __init__(self, graph: Graph, lowering: Lowering, options: Options, log: Log) -> None:
         self.graph, self.lowering, self.chip = graph, lowering, lowering.chip
+        self._options = replace(options, allow_oversize=True)
         self.returned = set(graph.outputs.values())
         self.by_rules = rules.partition(graph, lowering, options, log)
         order = [node for subgraph in self.by_rules for node in subgraph.nodes]
@@ -67,6 +72,14 @@ class Flow:
     @property
     def groups_by_rules(self) -> list[Nodes]:
         return [subgraph.nodes for subgraph in self.by_rules if not is_view(subgraph.nodes[0])]
+
+    def plan(self, subgraphs: Sequence[Subgraph]) -> Plan:
+        """With streams and addresses, from which follows what L2 holds."""
+        return build_plan(self.graph, subgraphs, self.lowering, self._options, Log())
+
+    @cached_property
+    def plan_by_rules(self) -> Plan:
+        return self.plan(self.by_rules)
 
     def apart(self, first: Node, second: Node) -> str | None:
         """Why these two can never be in one kernel."""

@@ -12,7 +12,9 @@ from compiler.partition.cuts import Cuts
 from compiler.partition.flow import Lane, Launch, Stage
 from compiler.partition.pricing import Menu, core_limits
 from compiler.partition.siblings import Siblings
-from compiler.timing.model.schedule import Demand, cores_held
+from compiler.timing.bandwidth import DRAM, capacities
+from compiler.timing.prices import Start, start_us
+from compiler.timing.schedule import Demand, cores_held
 
 MOST_STAGES = 4
 """The simulator does not model instruction fetch, so a kernel is kept to what an instruction cache plausibly holds."""
@@ -41,7 +43,7 @@ class Launches:
         self, siblings: Siblings, cuts: Cuts, stages: Sequence[Stage], most_stages: int, narrows: bool
     ) -> None:
         self.pricer, self.flow, self.cuts = siblings.pricer, siblings.flow, cuts
-        self.most_stages, self.c = most_stages, self.pricer.model.coefficients
+        self.most_stages, self.chip = most_stages, self.pricer.model.chip
         self.limits = core_limits(self.flow)[: None if narrows else 1]
         self.stages = [self._priced(stage, siblings) for stage in stages]
         self._stage_of = {node: index for index, stage in enumerate(stages) for lane in stage for node in lane.nodes}
@@ -115,14 +117,14 @@ class Launches:
             uses_cube, on_aicpu = any(m.uses_cube for m in menus), any(m.on_aicpu for m in menus)
             time_us, limit = min(
                 (
-                    self.pricer.model.launch_us(max(stage.cores[limit] for stage in stages), uses_cube, on_aicpu)
+                    start_us(Start(max(stage.cores[limit] for stage in stages), uses_cube, on_aicpu), self.chip)
                     + sum(stage.times_us[limit] for stage in stages),
                     limit,
                 )
                 for limit in range(len(self.limits))
             )
-            time_us += self.c.barrier_us * (len(stages) - 1)
-            cost_us = time_us + self.c.gap_us + (self._spill_us(menus) if len(stages) > 1 else 0.0)
+            time_us += self.chip.timing.barrier_us * (len(stages) - 1)
+            cost_us = time_us + self.chip.timing.kernel_gap_us + (self._spill_us(menus) if len(stages) > 1 else 0.0)
             self._choices[key] = _Choice(cost_us, time_us, limit) if menus else _Choice(0.0, 0.0, 0)
         return self._choices[key]
 
@@ -130,7 +132,7 @@ class Launches:
         """A kernel holds all its stages' tensors until it ends, so one that crowds L2 may send them to DRAM."""
         chip = self.flow.chip
         crowding = min(1.0, max(0.0, sum(menu.footprint_bytes for menu in menus) / chip.l2_capacity_bytes - 0.5))
-        return crowding * sum(menu.activation_bytes for menu in menus) / (1000 * chip.dram.bandwidth_gb_s)
+        return crowding * sum(menu.activation_bytes for menu in menus) / capacities(chip)[DRAM]
 
     def _sound(self, start: int, end: int) -> list[tuple[int, int]]:
         """The span, or if its operands would overlap in memory, its longest sound parts."""

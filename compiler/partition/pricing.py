@@ -1,28 +1,28 @@
 """The predicted time of candidate groups of nodes, on any number of cores. Equal groups are priced once."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
-
-from msgspec import structs
 
 from compiler.ir import Tensor
 from compiler.ir.program import Engine, TileProgram
 from compiler.kernels import Subgraph
 from compiler.kernels.lowering import signature
 from compiler.kernels.stages import Refusal
-from compiler.ops.sharing import is_view, memory_of
+from compiler.ops.sharing import memory_of
 from compiler.partition.flow import Flow, Nodes
-from compiler.timing.model.estimate import CostModel
-from compiler.timing.model.features import Traffic
-from compiler.timing.model.residency import Residency, Step, lost_share, residencies, traffic_of
+from compiler.plan.estimates import plan_residencies
+from compiler.timing.estimate import CostModel
+from compiler.timing.l2 import Residency
+from compiler.timing.prices import Start, start_us
+from compiler.timing.traffic import Traffic
 
 DOUBT = 0.03
 """A change must be predicted to save this share of the time that it touches, as the model is not exact."""
 MOST_TRIALS = 1200
 """Distinct groups to try, and as many narrower versions. Layers repeat, so only huge irregular graphs reach it."""
-_MISS_STEPS = 4
+_HIT_STEPS = 4
 
 
 class Price(NamedTuple):
@@ -70,14 +70,15 @@ class Menu:
 
         Fewer cores are tried only while the time that they add might be won back in the launch.
         """
-        limits, c = core_limits(self._flow), self._model.coefficients
+        limits = core_limits(self._flow)
         tried: list[tuple[float, int | None, Price]] = [(self.full.time_us, None, self.full)]
         for limit in limits:
             price = self.on(limit) if limit < tried[-1][2].program.cores else None
             if price:
-                ports_us = self._ports_us(price) - self._ports_us(self.full)
-                tried.append((max(price.time_us, self.full.time_us + ports_us) * (1 + DOUBT), limit, price))
-                if price.time_us - self.full.time_us > c.core_launch_us * (self.full.program.cores - limit / 2):
+                tried.append((max(price.time_us, self.full.time_us) * (1 + DOUBT), limit, price))
+                if price.time_us - self.full.time_us > self.start_us(self.full.program.cores) - self.start_us(
+                    limit // 2
+                ):
                     break
         never = (float("inf"), None, self.full)
         return [
@@ -85,16 +86,12 @@ class Menu:
             for limit in limits
         ]
 
-    def _ports_us(self, price: Price) -> float:
-        """With no limit on L2. That is seldom the bound, so a fit knows it too poorly to give up cores for it."""
-        return self._pricer.without_l2.phases_us(price.program, price.traffic)
+    def start_us(self, cores: int) -> float:
+        return start_us(Start(cores, self.uses_cube, self.on_aicpu), self._model.chip)
 
     def _price(self, program: TileProgram) -> Price:
-        chip = self._flow.chip
-        traffic = traffic_of(program, self._residency, chip)
-        missed = sum(access.read_bytes * miss for access, miss in zip(program.accesses, self._residency.misses))
-        dram_us = self._model.coefficients.dram * missed / (1000 * chip.dram.bandwidth_gb_s)
-        return Price(self._model.phases_us(program, traffic), dram_us, program, traffic)
+        traffic = Traffic.of(program, self._residency, self._model.chip)
+        return Price(self._model.phases_us(program, traffic), traffic.dram_us(self._model.chip), program, traffic)
 
 
 def core_limits(flow: Flow) -> list[int]:
@@ -106,40 +103,31 @@ def core_limits(flow: Flow) -> list[int]:
 class Pricer:
     def __init__(self, flow: Flow, model: CostModel, trials: float = MOST_TRIALS) -> None:
         self.flow, self.model = flow, model
-        unlimited = structs.replace(model.coefficients, l2=0.0, l2_loads=0.0, l2_stores=0.0)
-        self.without_l2 = CostModel(flow.chip, unlimited)
         self.groups_left = self.narrowings_left = trials
         self._by_nodes: dict[Nodes, Menu] = {}
         self._by_kind: dict[Hashable, Menu] = {}
-        steps = self._steps(flow.by_rules)
-        self._misses: dict[Tensor, float] = {}
+        self._hits: dict[Tensor, float] = {}
         """Where tensors lie under the rules' partition stands for where they lie under any other."""
-        for (tensors, program), residency in zip(steps, residencies(flow.graph, steps, flow.chip)):
-            for x, access, miss in zip(map(memory_of, tensors), program.accesses, residency.misses):
+        plan, tensors = flow.plan_by_rules, {x.name: x for x in flow.graph.tensors()}
+        for task, residency in zip(plan.kernel_tasks, plan_residencies(plan)):
+            for name, access, hits in zip(task.inputs, task.kernel.program.accesses, residency.hit_shares):
                 if access.read_bytes:
-                    self._misses.setdefault(x, round(miss * _MISS_STEPS) / _MISS_STEPS)
+                    self._hits.setdefault(memory_of(tensors[name]), round(hits * _HIT_STEPS) / _HIT_STEPS)
 
     @cached_property
     def crowded(self) -> bool:
         """The model does not stay in L2 from run to run."""
-        return any(miss for x, miss in self._misses.items() if x.producer or x.constant)
-
-    def serial_us(self, subgraphs: Sequence[Subgraph]) -> float:
-        """A whole partition on one stream, with what its own order leaves in L2."""
-        steps, known = self._steps(subgraphs), {}
-        keys = list(zip((program for _, program in steps), residencies(self.flow.graph, steps, self.flow.chip)))
-        for program, residency in dict.fromkeys(keys):
-            terms = self.model.terms(program, traffic_of(program, residency, self.flow.chip))
-            known[program, residency] = sum(terms.values()) + self.model.coefficients.gap_us
-        return sum(known[key] for key in keys)
+        return any(hits < 1 for x, hits in self._hits.items() if x.producer or x.constant)
 
     def menu(self, nodes: Nodes, trial: bool = False) -> Menu:
         """Raises `Refusal` if the nodes cannot share tiles, or if this is one trial too many."""
         if nodes not in self._by_nodes:
             subgraph = self.flow.subgraph(nodes)
-            misses = tuple(self._miss(x) for x in (*subgraph.inputs, *subgraph.outputs))
-            results = zip(subgraph.outputs, misses[len(subgraph.inputs) :])
-            residency = Residency(misses, sum(y.nbytes * miss for y, miss in results if memory_of(y).producer))
+            hits = tuple(self._hit_share(x) for x in (*subgraph.inputs, *subgraph.outputs))
+            results = zip(subgraph.outputs, hits[len(subgraph.inputs) :])
+            residency = Residency(
+                (*hits, 1.0), sum(y.nbytes * (1 - hit) for y, hit in results if memory_of(y).producer)
+            )
             key = signature(subgraph), residency
             if key not in self._by_kind:
                 if trial and self.groups_left <= 0:
@@ -149,10 +137,6 @@ class Pricer:
             self._by_nodes[nodes] = self._by_kind[key]
         return self._by_nodes[nodes]
 
-    def _steps(self, subgraphs: Sequence[Subgraph]) -> list[Step]:
-        kernels = (each for each in subgraphs if not is_view(each.nodes[0]) and each.nodes[0] not in self.flow.free)
-        return [((*each.inputs, *each.outputs), self.flow.lowering.lower(each).program) for each in kernels]
-
-    def _miss(self, tensor: Tensor) -> float:
-        miss = self._misses.get(memory_of(tensor))
-        return lost_share(2 * tensor.nbytes, self.flow.chip) if miss is None else miss
+    def _hit_share(self, tensor: Tensor) -> float:
+        hits = self._hits.get(memory_of(tensor))
+        return self.flow.chip.l2_surviving_share(2 * tensor.nbytes) if hits is None else hits

@@ -9,7 +9,6 @@ from compiler.ir.program import Engine
 from compiler.kernels.staging import blocks_needed
 from compiler.partition.flow import Lane, Nodes, Stage
 from compiler.partition.pricing import DOUBT, Menu, Price, Pricer
-from compiler.timing.model import features, formula
 
 MOST_LANES = 4
 LOOK_AHEAD = 32
@@ -107,8 +106,7 @@ class Siblings:
         return best
 
     def _time_us(self, prices: Sequence[Price]) -> float:
-        lanes = [features.phase_features(price.program.phases[0], price.traffic, self.flow.chip) for price in prices]
-        return formula.phase_us(self.pricer.model.coefficients, features.side_by_side(lanes))
+        return self.pricer.model.side_by_side_us([(price.program.phases[0], price.traffic) for price in prices])
 
 
 def _apportioned(works: Sequence[float], most: Sequence[int], available: int) -> list[int]:

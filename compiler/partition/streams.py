@@ -4,23 +4,18 @@ from collections.abc import Sequence
 
 from compiler.ir import Node
 from compiler.partition.flow import Flow, Launch
-from compiler.timing.model.coefficients import Coefficients
-from compiler.timing.model.schedule import Demand, Placed, Schedule
+from compiler.timing.schedule import Demand, Placed, Schedule
 
 
-def on_streams(
-    flow: Flow, launches: Sequence[tuple[Launch, Demand]], streams: int, coefficients: Coefficients
-) -> tuple[float, list[Launch]]:
-    """The predicted latency, and the kernels. Each takes the stream where it starts soonest, if that pays an event."""
-    schedule, result = Schedule(flow.chip, coefficients), []
+def on_streams(flow: Flow, launches: Sequence[tuple[Launch, Demand]], streams: int) -> tuple[float, list[Launch]]:
+    """The predicted latency, and the kernels. Each takes the stream where it starts soonest."""
+    schedule, result = Schedule(flow.chip), []
     ends: dict[Node, list[Placed]] = {}
     for launch, demand in launches:
         nodes = launch.nodes
         after = list({placed for node in nodes for need in flow.needs[node] for placed in ends.get(need, ())})
         if nodes[0] not in flow.free:
-            home = max(after, key=lambda placed: (placed.end_us, placed.stream)).stream if after else 0
-            starts = [schedule.start_us(stream, demand, after) for stream in range(streams)]
-            stream = min(range(streams), key=lambda s: starts[s] + coefficients.event_us * (s != home))
+            stream = schedule.soonest_stream(streams, demand, after)
             after = [schedule.place(stream, demand, after)]
             launch = launch._replace(stream=stream) if streams > 1 else launch
         ends.update(dict.fromkeys(nodes, after))

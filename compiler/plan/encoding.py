@@ -17,7 +17,7 @@ from compiler.ops import lookup
 from compiler.ops.constants import sources
 from compiler.options import Decision
 from compiler.plan.plan import Address, CopyTask, Elided, KernelTask, Plan, RecordTask, Region, Task, WaitTask
-from compiler.target import Chip
+from compiler.target.values import saved_chip
 
 _TASKS: dict[str, Any] = {"copy": CopyTask, "record": RecordTask, "wait": WaitTask}
 
@@ -46,7 +46,7 @@ class _Plan(Struct):
 
 
 class _Document(Struct):
-    chip: Chip
+    chip: Any
     kernels: list[Kernel]
     constants: list[tuple[DType, Any, str, Any]]
     plan: _Plan
@@ -172,7 +172,7 @@ def _decode(plan: _Plan, document: _Document, constants: list[Constant]) -> Plan
         else:
             tasks.append(msgspec.convert(fields, _TASKS[kind]))
     return Plan(
-        document.chip,
+        saved_chip(document.chip),
         restored(plan.options),
         _decode_graph(plan.graph, constants),
         tasks,

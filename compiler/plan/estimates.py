@@ -3,21 +3,36 @@
 from dataclasses import replace
 
 from compiler.errors import FileError
-from compiler.ir.program import TileProgram
-from compiler.plan.plan import KernelTask, Plan, RecordTask, Region, WaitTask
-from compiler.timing.model.estimate import CostModel
-from compiler.timing.model.file import coefficients_for
-from compiler.timing.model.residency import Residency, residencies, traffic_of
-from compiler.timing.model.schedule import Demand, Placed, Schedule, cores_held
+from compiler.ir.program import Access, TileProgram
+from compiler.plan.plan import Address, CopyTask, KernelTask, Plan, RecordTask, Region, WaitTask
+from compiler.timing.cost_file import coefficients_for
+from compiler.timing.estimate import CostModel
+from compiler.timing.l2 import L2Cache, Residency, Span
+from compiler.timing.schedule import Demand, Placed, Schedule, cores_held
+from compiler.timing.traffic import Traffic
+
+_BASES = {region: number << 60 for number, region in enumerate(Region)}
 
 
 def plan_residencies(plan: Plan) -> list[Residency]:
-    """One for each kernel task."""
-    tensors = {tensor.name: tensor for tensor in plan.graph.tensors()}
-    steps = [([tensors[name] for name in (*t.inputs, *t.outputs)], t.kernel.program) for t in plan.kernel_tasks]
-    reused = plan.region_bytes.get(Region.ACTIVATIONS, 0) + plan.region_bytes.get(Region.WORKSPACE, 0)
-    returned = sum(y.nbytes for y in plan.graph.outputs.values() if plan.addresses[y.name].region is Region.IO)
-    return residencies(plan.graph, steps, plan.chip, reused + returned)
+    """What L2 does for each kernel task, in a run that follows another."""
+    spans = {name: _span(address) for name, address in plan.addresses.items()}
+    l2, residencies = L2Cache(plan.chip), list[Residency]()
+    for _ in range(2):
+        residencies.clear()
+        for task in plan.tasks:
+            if isinstance(task, KernelTask):
+                operands = [spans[name] for name in task.inputs + task.outputs]
+                residencies.append(l2.run(task.kernel.program.accesses, [*operands, _span(task.workspace)]))
+            elif isinstance(task, CopyTask) and task.to_device:
+                l2.discard(spans[task.tensor])
+            elif isinstance(task, CopyTask):
+                l2.run([Access(spans[task.tensor].nbytes)], [spans[task.tensor]])
+    return residencies
+
+
+def _span(address: Address | None) -> Span:
+    return Span(_BASES[address.region] + address.offset, address.nbytes) if address else Span(0, 0)
 
 
 def estimate_again(plan: Plan) -> None:
@@ -25,14 +40,14 @@ def estimate_again(plan: Plan) -> None:
     try:
         coefficients = coefficients_for(plan.chip, plan.options.get("cost_model"))[0]
     except FileError:
-        coefficients = None
+        coefficients = coefficients_for(plan.chip)[0]
     add_estimates(plan, CostModel(plan.chip, coefficients))
 
 
 def add_estimates(plan: Plan, model: CostModel) -> None:
     """Fill in each kernel task's `estimate_us`, and the plan's `estimated_us`."""
     known: dict[tuple[TileProgram, Residency], tuple[dict[str, float], Demand]] = {}
-    schedule, states = Schedule(plan.chip, model.coefficients), iter(plan_residencies(plan))
+    schedule, states = Schedule(plan.chip), iter(plan_residencies(plan))
     latest: dict[int, Placed] = {}
     events: dict[int, list[Placed]] = {}
     waits: dict[int, list[Placed]] = {}
@@ -44,8 +59,9 @@ def add_estimates(plan: Plan, model: CostModel) -> None:
         elif isinstance(task, KernelTask):
             program, residency = key = task.kernel.program, next(states)
             if key not in known:
-                terms = model.terms(program, traffic_of(program, residency, plan.chip))
-                known[key] = terms, Demand(sum(terms.values()), terms.get("dram", 0), cores_held([program], plan.chip))
+                traffic = Traffic.of(program, residency, plan.chip)
+                terms, cores = model.terms(program, traffic), cores_held([program], plan.chip)
+                known[key] = terms, Demand(sum(terms.values()), traffic.dram_us(plan.chip), cores)
             terms, demand = known[key]
             plan.tasks[index] = replace(task, estimate_us=dict(terms))
             latest[task.stream] = schedule.place(task.stream, demand, waits.pop(task.stream, ()))

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from functools import cache
 
 from compiler.errors import LimitError
-from compiler.ir.program import Engine
-from compiler.kernels.kernel import Kernel
+from compiler.ir.program import TileProgram
 from compiler.plan.steps import Step
 from compiler.target import Chip
+from compiler.timing.estimate import CostModel
+from compiler.timing.l2 import Residency
+from compiler.timing.schedule import Demand, Placed, Schedule, cores_held
+from compiler.timing.traffic import Traffic
 
 MAX_STREAMS = 256
-# Rough weights that only steer the assignment. They are nominal, so that fitting a chip never changes a stream.
-_START_US = 2.0
-_AICPU_START_US = 50.0
-_EVENT_US = 1.0
 
 
 def assign_streams(steps: Sequence[Step], compute_streams: int, chip: Chip) -> list[Step]:
@@ -25,26 +24,20 @@ def assign_streams(steps: Sequence[Step], compute_streams: int, chip: Chip) -> l
     fixed = _fixed_streams(steps, compute_streams)
     if compute_streams == 1 and not fixed:
         return list(steps)
-    weight = cache(lambda kernel: _weight_us(kernel, chip))
-    free_us = [0.0] * max(compute_streams, max(fixed.values(), default=0) + 1)
+    kept = chip.l2_surviving_share(sum(x.nbytes for x in {x for step in steps for x in step.reads if x.constant}))
+    demand_of, schedule = cache(lambda program, hits: _demand(program, hits, chip)), Schedule(chip)
+    ends: dict[Step, Placed] = {}
     start_us: dict[Step, float] = {}
-    end_us: dict[Step, float] = {}
     for step in steps:
-        ready: dict[int, float] = {}
-        for need in step.needs:
-            ready[need.stream] = max(ready.get(need.stream, 0.0), end_us[need])
-
-        def start_on(stream: int, ready: dict[int, float] = ready) -> float:
-            return max([free_us[stream], *(time + _EVENT_US * (other != stream) for other, time in ready.items())])
-
+        after = [ends[need] for need in step.needs]
         if step.kernel is None:
-            step.stream = max(ready, key=ready.__getitem__, default=0)
-        elif step in fixed:
-            step.stream = fixed[step]
-        else:  # leaving its inputs' streams also costs an event on the way back
-            step.stream = min(range(compute_streams), key=lambda s: start_on(s) + _EVENT_US * (s not in ready))
-        start_us[step] = start_on(step.stream)
-        free_us[step.stream] = end_us[step] = start_us[step] + (weight(step.kernel) if step.kernel else 0.0)
+            ends[step] = max(after, key=lambda placed: placed.end_us, default=Placed(0, 0.0))
+            step.stream, start_us[step] = ends[step]
+            continue
+        demand = demand_of(step.kernel.program, tuple(kept if x.constant else 1.0 for x in step.reads))
+        step.stream = fixed[step] if step in fixed else schedule.soonest_stream(compute_streams, demand, after)
+        start_us[step] = schedule.start_us(step.stream, demand, after)
+        ends[step] = schedule.place(step.stream, demand, after)
     numbers = {stream: number for number, stream in enumerate(sorted({0, *(step.stream for step in steps)}))}
     if not any(step.subgraph and step.subgraph.stream is not None for step in steps):
         for step in steps:
@@ -82,7 +75,8 @@ def _fixed_streams(steps: Sequence[Step], compute_streams: int) -> dict[Step, in
     return fixed
 
 
-def _weight_us(kernel: Kernel, chip: Chip) -> float:
-    nbytes = sum(access.read_bytes + access.written_bytes for access in kernel.program.accesses)
-    start_us = _AICPU_START_US if kernel.engine is Engine.AI_CPU else _START_US
-    return start_us + max(kernel.macs / chip.peak_macs_per_us(), nbytes / (chip.dram.bandwidth_gb_s * 1e3))
+def _demand(program: TileProgram, hit_shares: tuple[float, ...], chip: Chip) -> Demand:
+    """Tensors have no addresses yet, so activations are taken to hit L2, and weights if all of them fit."""
+    hit_shares += (1.0,) * (len(program.accesses) - len(hit_shares))
+    traffic = Traffic.of(program, Residency(hit_shares, 0.0), chip)
+    return Demand(CostModel(chip).kernel_us(program, traffic), traffic.dram_us(chip), cores_held([program], chip))

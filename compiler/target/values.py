@@ -29,6 +29,9 @@ _UNITS_BY_SUFFIX: dict[str, dict[str, float]] = {
 _QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(.*)")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _SIZE, _USABLE = "dram.size_bytes", "dram.usable_bytes"
+_CORES_TO_FILL, _CORE_PULL, _BANDWIDTH = "timing.cores_to_fill_dram", "timing.core_dram_gb_s", "dram.bandwidth_gb_s"
+_RETIRED: dict[type[Section], dict[str, inspect.Type]] = {Chip: {_CORES_TO_FILL: inspect.FloatType(ge=0, le=1e6)}}
+"""Keys of earlier releases, which files, plans and `--set` may still hold. `changed` puts them in today's terms."""
 
 
 @cache
@@ -79,13 +82,18 @@ def given_values(values: Values, changes: Mapping[str, Any], kind: type[Section]
         key = full_key(spelling, kind)
         if key in given:
             raise ChipError(f"The {_noun(kind)} value '{key}' is given twice. Keep one.")
-        given[key] = _parsed(key, keys_of(kind)[key], value, values.get(key))
+        given[key] = _parsed(key, keys_of(kind).get(key) or _RETIRED[kind][key], value, values.get(key))
     return given
 
 
 def changed(values: Values, changes: Mapping[str, Any]) -> Values:
     """Memory's size and its usable part move together, unless both are given."""
-    given = given_values(values, changes, Chip)
+    implied = {_CORES_TO_FILL: values[_BANDWIDTH] / values[_CORE_PULL]} if _CORE_PULL in values else {}
+    given = given_values(values | implied, changes, Chip)
+    if (cores := given.pop(_CORES_TO_FILL, None)) is not None and (bandwidth := (values | given).get(_BANDWIDTH)):
+        if _CORE_PULL in given:
+            raise ChipError(f"{_CORES_TO_FILL} is an older way to give {_CORE_PULL}. Keep one.")
+        given[_CORE_PULL] = min(1e12, bandwidth / (cores or 1e-12))
     if _SIZE in given and _USABLE not in given:
         given[_USABLE] = max(1, given[_SIZE] * values.get(_USABLE, 1) // values.get(_SIZE, 1))
     elif _SIZE not in given and _SIZE in values and given.get(_USABLE, 0) > values[_SIZE]:
@@ -93,10 +101,17 @@ def changed(values: Values, changes: Mapping[str, Any]) -> Values:
     return values | given
 
 
+def saved_chip(table: Mapping[str, Any]) -> Chip:
+    """A chip as a plan of any release holds it."""
+    values = flattened(table)
+    retired = {key: values.pop(key) for key in _RETIRED[Chip] if key in values}
+    return chip_of(changed(values, retired))
+
+
 def full_key(spelling: str, kind: type[Section] = Chip) -> str:
     """The key as the chip or the system has it. Letter case and hyphens do not matter."""
     key, keys = spelling.strip().lower().replace("-", "_"), keys_of(kind)
-    if key in keys:
+    if key in keys or key in _RETIRED.get(kind, ()):
         return key
     near = [own for own in keys if own.startswith((f"{key}.", f"{key}_")) or own.endswith(f".{key}")]
     if len(near) > 1:

@@ -75,7 +75,7 @@ def command(
     interrupted calibration resumes when it is run again. Exits 1 if a workload fails; the rest are still fitted.
     """
     from compiler.target import load_chip
-    from compiler.timing.model.file import COST_FILE, chip_values, write_cost_file
+    from compiler.timing.cost_file import COST_FILE, chip_values, write_cost_file
     from npusim.batch import Pool
     from npusim.batch.suites import find_suite
     from npusim.calibration.partition import report
@@ -91,7 +91,7 @@ def command(
 
     from npusim.calibration.partition.plot import plot_png
 
-    tables = report.tables_of(done.studied)
+    tables = report.tables_of(done.studied, chip)
     counts = {name: len(rows) for name, rows in tables._asdict().items()}
     summary: dict[str, Any] = about | {"out": folder, "held_out": done.held_out, **counts, "failures": done.failures}
     summary |= {model: report.merits(tables, model) for model in report.MODELS}
@@ -114,7 +114,8 @@ def command(
         click.echo(
             f"\n{counts['kernels']:,} subgraphs of {counts['partitions']} partitions of {len(done.studied)} workloads, "
             f"and {sum(row['partitions'] for row in tables.small_graphs):,} partitions of {counts['small_graphs']} "
-            "small graphs.\nBefore is the uncalibrated model; Shipped is the preset, which saw every family."
+            "small graphs.\nBefore is the chip's own prices, with nothing fitted. "
+            "Shipped is the preset, which saw every family."
             f"\nWrote {output}, for --cost-model. Samples and fit.png are in {folder}."
         )
     return 1 if done.failures else 0

@@ -13,7 +13,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 
 from compiler.ir.program import Buffer, Pipe
-from compiler.timing.prices import PIPES, Repeat, Step
+from compiler.timing.prices import PIPES
+from compiler.timing.steps import Repeat, Step
 from npusim.device.fabric import Fabric, Flow
 
 _MAIN_LOAD_PIPE = PIPES.index(Pipe.MTE2)

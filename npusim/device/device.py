@@ -14,7 +14,7 @@ from compiler.target import Chip
 from compiler.timing.bandwidth import D2H, DRAM, H2D, L2, Usage
 from compiler.timing.collectives import lower
 from compiler.timing.l2 import L2Cache, Residency
-from compiler.timing.prices import launch_us
+from compiler.timing.prices import lead_us
 from npusim.device.collectives import Meeting, Port, run_rounds
 from npusim.device.execution import Fidelity, KernelRun, slowed
 from npusim.device.fabric import Fabric
@@ -196,7 +196,7 @@ class Device:
             stats = replace(
                 stats, instructions=rehearse(job.program, residency, self.chip, "exact", True).stats.instructions
             )
-        start_us, delay_us = self.now_us, launch_us(job.program, self.chip)
+        start_us, delay_us = self.now_us, lead_us(job.program, 0, self.chip)
         if not stats.l2_bytes:
             yield self.env.timeout(duration_us)
             return stats

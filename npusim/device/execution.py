@@ -8,9 +8,12 @@ import simpy
 
 from compiler.ir.program import STORE_PIPES, Engine, Phase, Pipe, TileProgram, Transfer
 from compiler.target import Chip
-from compiler.timing.bandwidth import DRAM, capacities
+from compiler.timing.bandwidth import capacities
+from compiler.timing.formula import PRECEDENCE
 from compiler.timing.l2 import Residency
-from compiler.timing.prices import PIPES, Pricer, Repeat, Traffic, launch_us, setup_us
+from compiler.timing.prices import PIPES, lead_us
+from compiler.timing.steps import Repeat, StepPricer
+from compiler.timing.traffic import Traffic
 from npusim.device.core import Core
 from npusim.device.fabric import Fabric
 from npusim.device.skipping import SkippingCore
@@ -28,8 +31,7 @@ _CAUSES = {
     Pipe.SCALAR: "scalar",
     Pipe.VECTOR_SCALAR: "scalar",
 }
-_PRECEDENCE = {Pipe.CUBE: 1.25, Pipe.VECTOR: 1.25}
-"""Loads run ahead of the arithmetic, so a unit that is nearly as busy as they are is what sets the pace."""
+_PRECEDENCE = dict.fromkeys((Pipe.CUBE, Pipe.VECTOR), PRECEDENCE)
 _MEMORY_PIPES = [PIPES.index(pipe) for pipe in (Pipe.MTE2, Pipe.VECTOR_MTE2, *sorted(STORE_PIPES))]
 
 
@@ -61,11 +63,10 @@ class KernelRun:
         env = fabric.env
         traffic = self.traffic = Traffic.of(self.program, self.residency, self.chip)
         for index, phase in enumerate(self.program.phases):
-            between_us = self.chip.timing.barrier_us + setup_us(phase, self.chip)
-            delay_us = between_us if index else launch_us(self.program, self.chip)
+            delay_us = lead_us(self.program, index, self.chip)
             self.duration_us += delay_us
             start_us = env.now + delay_us
-            pricer = Pricer(phase, traffic, self.chip)
+            pricer = StepPricer(phase, traffic, self.chip)
             classes = [(blocks.count, pricer.price(blocks.body)) for blocks in phase.blocks]
             cores = self._cores(phase, classes, fabric)
             finished = [env.event() for _ in cores]
@@ -102,7 +103,7 @@ class KernelRun:
     def _stats(self, traffic: Traffic) -> KernelStats:
         total_us, causes, activity = self.duration_us, {"launch": self.duration_us}, []
         pipe_us = [0.0] * len(PIPES)
-        dram_us = traffic.dram_bytes * traffic.dram_cost / capacities(self.chip)[DRAM]
+        dram_us = traffic.dram_us(self.chip)
         all_bytes = sum(share.body.nbytes * share.cores for _, _, shares in self._phases for share in shares) or 1
         for phase, start_us, shares in self._phases:
             phase_bytes = sum(share.body.nbytes * share.cores for share in shares)

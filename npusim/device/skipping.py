@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from compiler.ir.program import Buffer
-from compiler.timing.prices import Repeat, Step
+from compiler.timing.steps import Repeat, Step
 from npusim.device.core import Core, Issued
 from npusim.device.fabric import Fabric
 

@@ -31,7 +31,7 @@ def rehearse(
         env.step()
         events += 1
     assert process.value is not None
-    return Rehearsal(run.duration_us, process.value, run.traffic.dram_cost, events)
+    return Rehearsal(run.duration_us, process.value, run.traffic.cost(chip), events)
 
 
 class KernelTimer:

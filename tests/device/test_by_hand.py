@@ -32,8 +32,9 @@ from npusim.host.host import Host
 FREE = ("cube_start_us", "core_start_us", "kernel_gap_us", "dram_turnaround_share", "dram_burst_bytes", "burst_cycles")
 TIMING = replace(
     Timing(),
-    **dict.fromkeys((*FREE, "miss_latency_cycles", "cores_to_fill_dram", "transfer_issue_cycles"), 0.0),
+    **dict.fromkeys((*FREE, "miss_latency_cycles", "transfer_issue_cycles"), 0.0),
     **dict.fromkeys(("dram_efficiency", "vector_port_efficiency", "store_port_efficiency", "unary_cycles"), 1.0),
+    core_dram_gb_s=1e9,
     kernel_start_us=1.0,
     event_wait_us=2.0,
     load_latency_cycles=100.0,

@@ -11,7 +11,7 @@ from compiler.kernels.emit import deal
 from compiler.ops import add_node
 from compiler.target import load_chip
 from compiler.timing.l2 import Residency
-from compiler.timing.prices import launch_us
+from compiler.timing.prices import lead_us
 from npusim.device.timer import rehearse
 from tests.kernels.random_kernels import CHIPS, random_subgraph
 
@@ -27,7 +27,7 @@ def test_random_kernels_fit_cover_their_work_and_respect_their_bounds(soc):
         fast, exact = (rehearse(kernel.program, cold, chip, fidelity).duration_us for fidelity in ("fast", "exact"))
         assert fast == pytest.approx(exact, rel=0.05), (subgraph.nodes, subgraph.inputs)
         read_bytes = sum(access.read_bytes for access in kernel.program.accesses)
-        working_us = fast - launch_us(kernel.program, chip)
+        working_us = fast - lead_us(kernel.program, 0, chip)
         assert working_us > kernel.macs / chip.peak_macs_per_us()
         assert working_us > read_bytes / (1000 * chip.dram.bandwidth_gb_s)
 

@@ -3,8 +3,8 @@ import pytest
 
 import npusim
 from compiler.kernels import Lowering
-from compiler.timing.model.estimate import CostModel
-from compiler.timing.model.file import read_cost_file
+from compiler.timing.cost_file import read_cost_file
+from compiler.timing.estimate import CostModel
 from npusim import ge
 from npusim.calibration.partition.small_graphs import every_partition
 from npusim.calibration.partition.subjects import Subject
@@ -19,15 +19,14 @@ workload = [
 QUICK = ("--workers", 0, "--partitions", 3, "--json")
 
 
-def test_calibration_finds_a_changed_chip_and_resumes(cli, tmp_path):
+def test_calibration_starts_from_the_chips_own_prices_and_resumes(cli, tmp_path):
     (tmp_path / "suite.toml").write_text(SUITE)
     chip = ("--set", "timing.barrier_us=9", "--set", "timing.kernel_gap_us=3")
     first = cli("calibrate", "partition", "suite.toml", *chip, *QUICK, "--small-graphs", 1)
     report = first.json
     assert first.status == 0 and report["held_out"] == "families" and report["small_graphs"] == 1
-    assert report["after"]["kernel_error_median"] < report["before"]["kernel_error_median"] / 2
-    fitted = read_cost_file(tmp_path / "cost.toml").coefficients
-    assert (fitted.barrier_us, fitted.gap_us) == pytest.approx((9, 3), rel=0.1)
+    assert report["before"]["kernel_error_median"] < 0.02
+    assert report["after"]["kernel_error_median"] < 0.02
 
     folder = tmp_path / "cost-calibration"
     kernels, features = (pandas.read_parquet(folder / f"{name}.parquet") for name in ("kernels", "features"))
@@ -37,9 +36,8 @@ def test_calibration_finds_a_changed_chip_and_resumes(cli, tmp_path):
     assert (folder / "fit.png").read_bytes().startswith(b"\x89PNG")
 
     run = ("run", "resnet18", *chip, "--partition", "cost", "--json")
-    stale, fresh = cli(*run).json, cli(*run, "--cost-model", "cost.toml").json
-    assert stale["warnings"] and not fresh["warnings"]
-    assert fresh["latency_us"] < stale["latency_us"] and len(fresh["kernels"]) > len(stale["kernels"])
+    fitted, usual = cli(*run, "--cost-model", "cost.toml").json, cli(*run[:2], *run[6:]).json
+    assert not fitted["warnings"] and len(fitted["kernels"]) > len(usual["kernels"])  # dear barriers mean more cuts
 
     again = cli("calibrate", "partition", "suite.toml", *chip, *QUICK, "--small-graphs", 1)
     assert "3 of 3 kept" in again.err and again.json == report
@@ -55,7 +53,7 @@ def test_a_failed_workload_is_left_out(cli, tmp_path):
 def test_another_kind_of_file_is_never_replaced(cli, tmp_path):
     (tmp_path / "suite.toml").write_text(SUITE)
     done = cli("calibrate", "partition", "suite.toml", "-o", "suite.toml")
-    assert done.status == 2 and "leaves it alone" in done.err and (tmp_path / "suite.toml").read_text() == SUITE
+    assert done.status == 2 and "Choose another" in done.err and (tmp_path / "suite.toml").read_text() == SUITE
 
 
 def test_every_partition_of_a_pair():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from compiler.ir import ceil_div
-from compiler.ir.program import Body
+from compiler.ir.program import Blocks, Body, Phase
 from compiler.target import Chip
 from compiler.tile.analysis.dataflow import Access, Dataflow, Node, Storage
 from compiler.tile.analysis.ordering import Order
@@ -15,7 +15,7 @@ from compiler.tile.ranges import Counter
 from compiler.tile.tasks.products import Product
 from compiler.tile.tasks.task import SLOTS, Operand, Tasks, engine_for, scheduler_cycles
 from compiler.tile.tasks.vectors import VectorGroup
-from compiler.timing.model.estimate import CostModel
+from compiler.timing.estimate import CostModel
 
 BATCHES = (1, 2, 4, 8)
 """How many tiles of one loop body a vector task may take."""
@@ -196,11 +196,12 @@ class Cutter:
         times = [max(least_us, self._estimate(x.body, cores) + start_us * (chain > 1)) for x in tasks]
         mean_us = sum(time_us * x.count for time_us, x in zip(times, tasks)) / sum(x.count for x in tasks)
         wave_us = self._estimate(tasks[0].body, cores) + start_us + (ceil_div(count, cores) * chain - 1) * mean_us
-        return wave_us + self.model.coefficients.barrier_us
+        return wave_us + self.chip.timing.barrier_us
 
     def _estimate(self, body: Body, cores: int) -> float:
         if (body, cores) not in self._body_us:
-            self._body_us[body, cores] = self.model.body_us(body, SLOTS, engine_for(False, self.chip), cores)
+            phase = Phase(engine_for(False, self.chip), tuple(SLOTS), (Blocks(cores, body),))
+            self._body_us[body, cores] = self.model.phase_us(phase)
         return self._body_us[body, cores]
 
     def _instances(self, members: tuple[Node, ...], copies: float, twins: list[list[Node]]) -> list[Group]:

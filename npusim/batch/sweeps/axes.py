@@ -92,7 +92,7 @@ def _axis(key: str, texts: list[str], model: str, settings: Settings, chips_vary
 def _chip_value(chip: Chip, key: str, text: str) -> Any:
     """The value as the chip holds it, so that 64MiB becomes a number."""
     with suppress(ChipError):
-        return values_of(load_chip(chip, {key: text}))[key]
+        return values_of(load_chip(chip, {key: text})).get(key, scalar(text))
     if isinstance(value := scalar(text), str):
         load_chip(chip, {key: text})  # no number at all, which the chip loader explains
     return value

@@ -9,9 +9,10 @@ import numpy as np
 from msgspec.structs import replace
 from scipy.optimize import least_squares
 
+from compiler.ops import Array
 from compiler.target.chip import Timing
 from npusim.calibration.device.cases import WHOLE_MODELS, Case, simulate
-from npusim.calibration.device.surrogate import Array, Surrogate
+from npusim.calibration.device.surrogate import Surrogate
 
 BOUNDS = {
     "kernel_start_us": (0.1, 20),
@@ -28,7 +29,7 @@ BOUNDS = {
     "cube_port_efficiency": (0.1, 1),
     "vector_port_efficiency": (0.1, 1),
     "store_port_efficiency": (0.1, 1),
-    "cores_to_fill_dram": (0.3, 64),
+    "core_dram_gb_s": (4, 400),
     "burst_cycles": (0.1, 40),
     "unaligned_burst_cycles": (0.2, 60),
     "cube_cycles_per_step": (1, 1.12),

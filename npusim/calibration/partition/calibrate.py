@@ -8,11 +8,11 @@ from msgspec.structs import asdict
 
 from compiler.errors import OptionError
 from compiler.target import Chip
-from compiler.timing.model.coefficients import Coefficients
-from compiler.timing.model.file import chip_values, coefficients_for
+from compiler.timing.cost_file import chip_values, coefficients_for
+from compiler.timing.formula import Coefficients
 from npusim.batch import Pool, run_all
 from npusim.calibration.partition.fitting import Sample, fit
-from npusim.calibration.partition.sampling import aicpu_sample, sample
+from npusim.calibration.partition.sampling import sample
 from npusim.calibration.partition.trials import trial
 from npusim.models import model_file
 from workloads import WORKLOADS
@@ -30,7 +30,7 @@ class Studied(NamedTuple):
     family: str
     sample: Sample
     models: dict[str, Coefficients]
-    """before (uncalibrated), shipped (the chip's preset) and after."""
+    """before (the unfitted start), shipped (the chip's preset) and after."""
     trial: Mapping[str, Any]
 
 
@@ -61,10 +61,9 @@ def calibrate(
     held_out = "families" if len(set(families.values())) > 1 else "workloads" if len(entries) > 1 else None
     units = families if held_out == "families" else {name: name for name in families}
     fold_of = {unit: number % FOLDS for number, unit in enumerate(dict.fromkeys(units.values()))}
-    aicpu = aicpu_sample(chip)
-    coefficients = fit([aicpu, *samples.values()])
+    coefficients = fit(list(samples.values()), chip)
     kept = {fold: [samples[name] for name in samples if fold_of[units[name]] != fold] for fold in fold_of.values()}
-    fits = {fold: fit([aicpu, *others]) if held_out else coefficients for fold, others in kept.items()}
+    fits = {fold: fit(others, chip) if held_out else coefficients for fold, others in kept.items()}
     fixed = {"before": Coefficients(), "shipped": coefficients_for(chip)[0]}
     models = {name: fixed | {"after": fits[fold_of[units[name]]]} for name in samples}
     quotas = _quotas([name for name in samples if len(samples[name]["kernels"]) > partitions], families, small_graphs)

@@ -2,11 +2,10 @@
 
 from compiler.target import load_chip
 from compiler.target.names import preset, preset_names
-from compiler.timing.model.file import PRESETS, write_cost_file
+from compiler.timing.cost_file import PRESETS, write_cost_file
 from npusim.batch import Pool
 from npusim.calibration.partition.calibrate import default_suite, sample_suite
 from npusim.calibration.partition.fitting import fit
-from npusim.calibration.partition.sampling import aicpu_sample
 
 PREFERRED = ("Ascend910B2", "Ascend310P3")
 
@@ -16,7 +15,7 @@ def main() -> None:
     for architecture, name in sorted(chips.items()):
         chip = load_chip(name)
         samples, failures = sample_suite(default_suite(), chip, Pool())
-        write_cost_file(PRESETS / f"{architecture}.toml", fit([aicpu_sample(chip), *samples.values()]), {"name": name})
+        write_cost_file(PRESETS / f"{architecture}.toml", fit(list(samples.values()), chip), {"name": name})
         print(f"{architecture}: fitted on {name} to {len(samples)} workloads")
         for workload, error in failures.items():
             print(f"  without {workload}: {error}")

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from compiler.timing.model.features import NAMES
+from compiler.target import Chip
+from compiler.timing.estimate import CostModel
 from npusim.calibration.partition.calibrate import Studied
-from npusim.calibration.partition.fitting import Table
+from npusim.calibration.partition.fitting import stack_of
 from npusim.results.parquet import parquet_bytes
 from npusim.results.schema import Row
 
@@ -23,22 +24,20 @@ class Tables(NamedTuple):
     small_graphs: list[Row]
 
 
-def tables_of(studied: Sequence[Studied]) -> Tables:
+def tables_of(studied: Sequence[Studied], chip: Chip) -> Tables:
     tables = Tables([], [], [], [])
     for each in studied:
         label, kernels = {"workload": each.name, "family": each.family}, each.sample["kernels"]
-        table = Table(kernels)
-        predicted = {name: table.predicted_us(c) for name, c in each.models.items()}
+        stack = stack_of(kernels)
+        predicted = {name: stack.times_us(CostModel(chip, c))[:, 0] for name, c in each.models.items()}
         for number, kernel in enumerate(kernels):
-            facts = {key: value for key, value in kernel.items() if key != "phases"}
+            facts = {key: value for key, value in kernel.items() if key not in ("start", "phases")}
             times = {f"{name}_us": float(predicted[name][number]) for name in MODELS}
             tables.kernels.append(label | {"kernel": number} | facts | times)
         for partition in each.sample["partitions"]:
             members = partition["kernels"]
-            times = {
-                f"{name}_us": float(predicted[name][members].sum() + c.gap_us * (len(members) - 1))
-                for name, c in each.models.items()
-            }
+            gaps_us = chip.timing.kernel_gap_us * (len(members) - 1)
+            times = {f"{name}_us": float(predicted[name][members].sum() + gaps_us) for name in MODELS}
             tables.partitions.append(label | partition | {"kernels": len(members)} | times)
         tables.plans.extend(label | row for row in each.trial["plans"])
         tables.small_graphs.extend(label | row for row in each.trial["small_graphs"])
@@ -78,11 +77,15 @@ def parquet_files(tables: Tables, studied: Sequence[Studied]) -> dict[str, bytes
 
 
 def _feature_rows(studied: Sequence[Studied]) -> Iterator[Row]:
-    for each in studied:
-        for number, kernel in enumerate(each.sample["kernels"]):
-            for phase, classes in enumerate(kernel["phases"]):
-                label = {"workload": each.name, "kernel": number, "phase": phase}
-                yield from (label | dict(zip(NAMES, map(float, values))) for values in classes)
+    """The amounts of each phase's slowest cores."""
+    phases = [
+        ({"workload": each.name, "kernel": number, "phase": phase}, amounts)
+        for each in studied
+        for number, kernel in enumerate(each.sample["kernels"])
+        for phase, amounts in enumerate(kernel["phases"])
+    ]
+    names = sorted({name for _, amounts in phases for name in amounts})
+    return (label | {name: float(amounts.get(name, 0)) for name in names} for label, amounts in phases)
 
 
 def _columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from compiler.partition.flow import Flow, Lane, Launch, Nodes, Stage
 from compiler.partition.pricing import Pricer
 from compiler.partition.siblings import Siblings
 from compiler.plan.plan import Plan
-from compiler.timing.model.estimate import CostModel
+from compiler.timing.estimate import CostModel
 from npusim.calibration.partition.subjects import Subject
 
 NODES = 4

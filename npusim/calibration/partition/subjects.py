@@ -12,8 +12,7 @@ from compiler.plan.binding import bind_plan
 from compiler.plan.build import build_plan
 from compiler.plan.plan import Plan
 from compiler.target import Chip
-from compiler.timing.model.coefficients import Coefficients
-from compiler.timing.model.estimate import CostModel
+from compiler.timing.estimate import CostModel
 from npusim.api import compile_with
 from npusim.device.timeline import TaskRecord
 from npusim.host import run_plan
@@ -38,8 +37,8 @@ class Subject:
     def plan(self, subgraphs: Sequence[Subgraph], streams: int = 1) -> Plan:
         return build_plan(self.graph, subgraphs, self.lowering, Options(allow_oversize=True, streams=streams), Log())
 
-    def by_cost(self, coefficients: Coefficients, moves: cost.Moves = cost.Moves.ALL) -> Plan:
-        return self.plan(cost.partition(self.flow, CostModel(self.chip, coefficients), _OPTIONS, Log(), moves))
+    def by_cost(self, model: CostModel, moves: cost.Moves = cost.Moves.ALL) -> Plan:
+        return self.plan(cost.partition(self.flow, model, _OPTIONS, Log(), moves))
 
 
 def simulated(plan: Plan) -> list[TaskRecord]:

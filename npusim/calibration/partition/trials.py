@@ -7,8 +7,8 @@ from typing import Any
 
 from compiler.plan.estimates import add_estimates
 from compiler.target import Chip
-from compiler.timing.model.coefficients import Coefficients
-from compiler.timing.model.estimate import CostModel
+from compiler.timing.estimate import CostModel
+from compiler.timing.formula import Coefficients
 from npusim.calibration.partition.small_graphs import every_partition, small_graphs
 from npusim.calibration.partition.subjects import Subject, latency_us, simulated
 
@@ -22,7 +22,7 @@ def trial(workload: Mapping[str, Any], chip: Chip) -> dict[str, Any]:
     plans = []
     for label, plan in (
         ("rules", subject.plan(subject.flow.by_rules)),
-        ("cost", subject.by_cost(models["after"].coefficients)),
+        ("cost", subject.by_cost(models["after"])),
     ):
         row: dict[str, Any] = {"partition": label, "simulated_us": latency_us(simulated(plan))}
         for name, model in models.items():
@@ -39,6 +39,6 @@ def _solved(small: Subject, models: Mapping[str, CostModel]) -> dict[str, Any] |
     if (plans := every_partition(small, models["after"])) is None:
         return None
     times = [latency_us(simulated(plan)) for plan in plans]
-    chosen = {f"{name}_us": latency_us(simulated(small.by_cost(each.coefficients))) for name, each in models.items()}
+    chosen = {f"{name}_us": latency_us(simulated(small.by_cost(each))) for name, each in models.items()}
     ops = "+".join(node.op for node in small.flow.nodes)
     return {"ops": ops, "partitions": len(times), "best_us": min(*times, *chosen.values()), **chosen}

@@ -4,7 +4,7 @@ import math
 
 from compiler.errors import UnsupportedError
 from compiler.timing.l2 import Residency
-from compiler.timing.prices import Traffic
+from compiler.timing.traffic import Traffic
 from npusim.device.timer import rehearse
 from npusim.silicon.profiles import Row
 from npusim.silicon.replay.bench import Bench, Measured

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from compiler.ir.program import Engine, TileProgram
 from compiler.target import Chip
-from compiler.timing.model.coefficients import Coefficients
 
 
 class Demand(NamedTuple):
@@ -35,8 +34,8 @@ def cores_held(programs: Iterable[TileProgram], chip: Chip) -> tuple[int, int, i
 
 
 class Schedule:
-    def __init__(self, chip: Chip, coefficients: Coefficients) -> None:
-        self.coefficients = coefficients
+    def __init__(self, chip: Chip) -> None:
+        self._gap_us, self._event_us = chip.timing.kernel_gap_us, chip.timing.event_wait_us
         self.end_us = 0.0
         self._sizes = chip.cores.cube, chip.vector_cores, chip.cores.aicpu
         self._latest: dict[int, tuple[float, Demand]] = {}
@@ -45,13 +44,13 @@ class Schedule:
     @property
     def latency_us(self) -> float:
         """From the first kernel's start, which follows a gap."""
-        return max(0.0, self.end_us - self.coefficients.gap_us)
+        return max(0.0, self.end_us - self._gap_us)
 
     def start_us(self, stream: int, demand: Demand, after: Sequence[Placed]) -> float:
         start_us = free_us = self._latest[stream][0] if stream in self._latest else 0.0
         for other in after:
             if other.stream != stream and other.end_us > free_us:
-                start_us = max(start_us, other.end_us + self.coefficients.event_us)
+                start_us = max(start_us, other.end_us + self._event_us)
         held = demand.cores
         for end_us, running in sorted(self._latest.values(), reverse=True):
             held = (held[0] + running.cores[0], held[1] + running.cores[1], held[2] + running.cores[2])
@@ -59,8 +58,13 @@ class Schedule:
                 return max(start_us, end_us)
         return start_us
 
+    def soonest_stream(self, streams: int, demand: Demand, after: Sequence[Placed]) -> int:
+        """Where it could start soonest. To leave the stream of its latest input costs an event on the way back."""
+        home = max(after, key=lambda placed: (placed.end_us, placed.stream)).stream if after else 0
+        return min(range(streams), key=lambda s: self.start_us(s, demand, after) + self._event_us * (s != home))
+
     def place(self, stream: int, demand: Demand, after: Sequence[Placed]) -> Placed:
-        start_us = self.start_us(stream, demand, after) + self.coefficients.gap_us
+        start_us = self.start_us(stream, demand, after) + self._gap_us
         self._dram_free_us = max(self._dram_free_us, start_us) + demand.dram_us
         end_us = max(start_us + demand.time_us, self._dram_free_us)
         self._latest[stream], self.end_us = (end_us, demand), max(self.end_us, end_us)

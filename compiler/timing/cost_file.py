@@ -11,14 +11,21 @@ from compiler.errors import FileError
 from compiler.files import FileKind, PathLike, read_toml, write_atomically
 from compiler.target import Chip
 from compiler.target.values import flattened, values_of
-from compiler.timing.model.coefficients import Coefficients
+from compiler.timing.formula import Coefficients, Factor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 COST_FILE = FileKind("a cost file", r"(?i)\[\s*coefficients\s*\]")
 PRESETS = Path(__file__).with_name("presets")
 _REMEDY = "Make one with `npusim calibrate partition -o COST.toml`."
-_NOT_MODELLED = ("name", "family", "overridden", "host.", "dma.", "dram.size_bytes", "dram.usable_bytes")
+_NOT_COMPARED = ("name", "family", "overridden", "timing.", "host.", "dma.", "dram.size_bytes", "dram.usable_bytes")
 _SHOWN = 3
+_PRICES_OF_VERSION_1 = """
+    launch_us cube_launch_us core_launch_us setup_us core_setup_us aicpu_launch_us gap_us event_us barrier_us
+    cube cube_issue_cycles feed im2col feed_issue_cycles drain unary binary exp divide reduce shuffle gather window sort
+    vector_issue_cycles scalar_cycles aicpu_operation_ns l1_port ub_port store_port burst_cycles unaligned_burst_cycles
+    transfer_issue_cycles cores_to_fill_dram load_latency_cycles miss_latency_cycles store_latency_cycles l2 dram
+    dram_burst_bytes turnaround write_back flag_cycles
+"""
 
 
 class CostFile(NamedTuple):
@@ -28,17 +35,12 @@ class CostFile(NamedTuple):
 
 
 def coefficients_for(chip: Chip, path: PathLike | None = None) -> tuple[Coefficients, str | None]:
-    """Those of the file, or else the chip's shipped ones; and a warning if they were fitted for another chip."""
+    """Those of the file, or else the chip's shipped ones; and a warning if the file was fitted for another chip."""
     if path is None:
-        shipped = _shipped(chip.architecture)
-        if shipped is None:
-            return Coefficients(), f"No cost model ships for the architecture {chip.architecture}. {_REMEDY}"
-        if changed := [key for key in chip.overridden if not key.startswith(_NOT_MODELLED)]:
-            return shipped, f"The shipped cost model was fitted before {_listed(changed)} changed. {_REMEDY}"
-        return shipped, None
+        return _shipped(chip.architecture), None
     coefficients, fitted = read_cost_file(path)
     values = chip_values(chip)
-    keys = [key for key in values if key in fitted and not key.startswith(_NOT_MODELLED)]
+    keys = [key for key in values if key in fitted and not key.startswith(_NOT_COMPARED)]
     name = fitted.get("name", chip.name)
     if changed := [key for key in keys if fitted[key] != values[key]]:
         which = f"{name}, not {chip.name}" if name != chip.name else f"an {name} with another {_listed(changed)}"
@@ -55,13 +57,14 @@ def read_cost_file(path: PathLike) -> CostFile:
     version, table, chip = document.get("format_version"), document.get("coefficients"), document.get("chip", {})
     if type(version) is int and version > FORMAT_VERSION:
         raise FileError(f"'{path}' has format version {version}, and this npusim reads {FORMAT_VERSION}. Upgrade it.")
-    if version != FORMAT_VERSION or not isinstance(table, dict) or not isinstance(chip, dict):
+    if version not in (1, FORMAT_VERSION) or not isinstance(table, dict) or not isinstance(chip, dict):
         raise FileError(f"'{path}' is not a cost file, which has a format_version and [coefficients]. {_REMEDY}")
+    table, chip = {key.strip().lower(): value for key, value in table.items()}, flattened(chip)
     try:
-        coefficients = msgspec.convert({key.strip().lower(): value for key, value in table.items()}, Coefficients)
+        coefficients = _from_version_1(table, chip) if version == 1 else msgspec.convert(table, Coefficients)
     except msgspec.ValidationError as error:
         raise FileError(f"'{path}' has a bad coefficient: {error}. Correct it, or calibrate again.") from None
-    return CostFile(coefficients, flattened(chip))
+    return CostFile(coefficients, chip)
 
 
 def write_cost_file(path: PathLike, coefficients: Coefficients, chip: Mapping[str, Any]) -> None:
@@ -73,10 +76,20 @@ def write_cost_file(path: PathLike, coefficients: Coefficients, chip: Mapping[st
     write_atomically(path, heading + tomli_w.dumps(document), COST_FILE)
 
 
+def _from_version_1(table: dict[str, Any], chip: Mapping[str, Any]) -> Coefficients:
+    """It also restated the chip's prices, which now come from the chip, and it scaled L2's nominal time."""
+    prices = [(name, Factor, 0.0) for name in _PRICES_OF_VERSION_1.split()]
+    old = msgspec.convert(table, msgspec.defstruct("Version1", prices, bases=(Coefficients,)))
+    kept = {name: getattr(old, name) for name in Coefficients.__struct_fields__}
+    if isinstance(efficiency := chip.get("timing.l2_efficiency"), int | float):
+        kept |= {name: kept[name] * efficiency for name in ("l2_loads", "l2_stores")}
+    return msgspec.convert(kept, Coefficients)
+
+
 @cache
-def _shipped(architecture: int) -> Coefficients | None:
+def _shipped(architecture: int) -> Coefficients:
     path = PRESETS / f"{architecture}.toml"
-    return read_cost_file(path).coefficients if path.is_file() else None
+    return read_cost_file(path).coefficients if path.is_file() else Coefficients()
 
 
 def _listed(keys: list[str]) -> str:

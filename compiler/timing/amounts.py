@@ -1,0 +1,147 @@
+"""What a phase asks of each pipe of a core, added up. Amounts hold no price, so they outlast a change of `Timing`.
+
+They are a flat table. `mte1.l0a_byte` is a pipe's amount of a `Unit` or a `Charge`, `fixpipe.beside.l0c_element` is
+work that it does while bytes move, and `SHAPE`, `SHARED` and `OF_DRAM` list the rest.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from compiler.ir.program import (
+    STORE_PIPES,
+    VECTOR_PIPES,
+    Body,
+    Engine,
+    Memory,
+    Phase,
+    Pipe,
+    Transfer,
+    Unit,
+    instructions,
+)
+from compiler.timing.prices import MISS_CHARGES, PIPES, Charge, Number, charges, route_of
+from compiler.timing.traffic import Traffic
+
+Amounts = dict[str, Number]
+
+TRIPS = ("load_trips", "feed_trips", "store_trips", "results")
+SHAPE = (*TRIPS, "cores", "phase_cores", "setup", "round_trip", "chain", "flagged", "crossing_share")
+SHARED = ("l2_loaded_bytes", "l2_stored_bytes", "missed_bytes", "written_back_bytes")
+"""Of all the phase's cores together."""
+OF_DRAM = ("miss_share", "bursts_per_byte", "turning_share")
+
+NAMES = {pipe: {what: f"{pipe}.{what}" for what in (*Unit, *Charge)} for pipe in PIPES}
+NAMES_BESIDE = {pipe: {unit: f"{pipe}.beside.{unit}" for unit in Unit} for pipe in PIPES}
+OF_TRAFFIC = {*SHARED[2:], *OF_DRAM, *(names[charge] for names in NAMES.values() for charge in MISS_CHARGES.values())}
+"""Those that depend on what L2 holds."""
+_NOTHING = dict.fromkeys((*SHAPE, *SHARED, *OF_DRAM), 0.0)
+
+
+class _Class(NamedTuple):
+    amounts: Amounts
+    """If every load hits."""
+    loaded: dict[tuple[Pipe, Charge, int], float]
+    """Bytes by pipe, route and operand."""
+
+
+class _Phase(NamedTuple):
+    classes: list[_Class]
+    loaded: dict[int, float]
+    """By all of its cores, of each operand."""
+    stored_bytes: float
+
+
+def amounts_of(phase: Phase, traffic: Traffic, vectors_per_cube: int) -> list[Amounts]:
+    """One table for each class of equal cores."""
+    classes, loaded, stored_bytes = _summed(phase, vectors_per_cube)
+    if not traffic.dram_bytes:
+        return [each.amounts for each in classes]
+    missed_bytes = sum([nbytes * traffic.miss_shares[operand] for operand, nbytes in loaded.items()])
+    of_dram = {
+        "missed_bytes": missed_bytes,
+        "written_back_bytes": traffic.write_back_share * (missed_bytes + stored_bytes),
+        "bursts_per_byte": traffic.bursts_per_byte,
+        "turning_share": traffic.turning_share,
+    }
+    tables = []
+    for each in classes:
+        amounts, all_bytes = each.amounts | of_dram, sum(each.loaded.values())
+        for (pipe, route, operand), nbytes in each.loaded.items():
+            if missed := nbytes * traffic.miss_shares[operand]:
+                name = NAMES[pipe][MISS_CHARGES[route]]
+                amounts[name] = amounts.get(name, 0.0) + missed
+                amounts["miss_share"] += missed / all_bytes
+        tables.append(amounts)
+    return tables
+
+
+def side_by_side(lanes: Sequence[list[Amounts]]) -> list[Amounts]:
+    """The classes of phases that run at once, and so share L2, DRAM and one setup."""
+    shared = {name: sum(classes[0][name] for classes in lanes) for name in (*SHARED, "phase_cores")}
+    shared["setup"] = max(classes[0]["setup"] for classes in lanes)
+    return [amounts | shared for classes in lanes for amounts in classes]
+
+
+@lru_cache(maxsize=8192)
+def _summed(phase: Phase, vectors_per_cube: int) -> _Phase:
+    lanes = vectors_per_cube if phase.engine is Engine.MIX else 1
+    classes, loaded, stored_bytes = [], defaultdict[int, float](float), 0.0
+    shared = {"l2_loaded_bytes": 0.0, "l2_stored_bytes": 0.0, "setup": phase.setup, "phase_cores": phase.cores}
+    for blocks in phase.blocks:
+        each, nbytes = _class_of(blocks.body, phase, lanes)
+        classes.append(each)
+        each.amounts["cores"] = blocks.count
+        stored_bytes += blocks.count * nbytes
+        for name in SHARED[:2]:
+            shared[name] += blocks.count * each.amounts[name]
+        for (pipe, _, operand), nbytes in each.loaded.items():
+            loaded[operand] += nbytes * blocks.count * (lanes if pipe in VECTOR_PIPES else 1)
+    for each in classes:
+        each.amounts.update(shared)
+    return _Phase(classes, loaded, stored_bytes)
+
+
+def _class_of(body: Body, phase: Phase, lanes: int) -> tuple[_Class, float]:
+    """One core's amounts, and the bytes that it stores."""
+    buffers = {buffer.name: buffer for buffer in phase.buffers}
+    amounts, loaded = defaultdict(float, _NOTHING), defaultdict[tuple[Pipe, Charge, int], float](float)
+    stored_bytes = 0.0
+    for instruction, times in instructions(body):
+        pipe, moves = instruction.pipe, isinstance(instruction, Transfer)
+        names = NAMES[pipe]
+        for unit, amount in instruction.work:
+            amounts[NAMES_BESIDE[pipe][unit] if moves else names[unit]] += times * amount
+            if unit == "l0c_element" and any(buffers[name].slots == 1 for name in instruction.uses):
+                amounts[NAMES[Pipe.CUBE][unit]] += times * amount  # with one accumulator, the Cube waits for the drain
+            elif unit == "cross_core_flag":
+                amounts["flagged"] = 1
+        if isinstance(instruction, Transfer):
+            route, copies, moved = route_of(instruction, phase), times * (lanes if pipe in VECTOR_PIPES else 1), 0.0
+            for charge, amount in charges(instruction, route):
+                amounts[names[charge]] += times * amount
+                moved += copies * amount if charge is route else 0
+            for part in instruction.parts:
+                if pipe in STORE_PIPES:
+                    stored_bytes += copies * part.nbytes
+                else:
+                    loaded[pipe, route, part.operand] += times * part.nbytes
+            amounts["l2_stored_bytes" if pipe in STORE_PIPES else "l2_loaded_bytes"] += moved
+            if pipe == "mte2" or pipe == "mte3":
+                amounts["load_trips" if pipe == "mte2" else "store_trips"] += times
+            memories = {buffers[name].memory for name in instruction.fills + instruction.uses + instruction.updates}
+            if Memory.GM in memories:
+                amounts["crossing_share"] += moved
+                amounts["round_trip"] = max(amounts["round_trip"], Memory.L1 in memories)
+        elif pipe == "mte1":
+            amounts["feed_trips"] += times
+        elif pipe == "cube":
+            amounts["results"] += times * bool(instruction.fills)
+        elif pipe in STORE_PIPES and any(buffers[name].memory is Memory.L1 for name in instruction.updates):
+            amounts["chain"] = 1
+    amounts["results"] = amounts["results"] or min(amounts["load_trips"], amounts["store_trips"])
+    amounts["crossing_share"] /= amounts["l2_loaded_bytes"] + amounts["l2_stored_bytes"] or 1
+    for name in TRIPS:
+        amounts[name] = amounts[name] or 1
+    return _Class(dict(amounts), loaded), stored_bytes
