@@ -2,6 +2,7 @@
 
 from compiler.ops import (  # noqa: F401
     attention,
+    collectives,
     custom,
     detection,
     elementwise,

@@ -38,6 +38,7 @@ class Family(Enum):
     ROUTING = auto()  # chooses experts, or moves rows to them and back; each op has a kernel of its own
     SEQUENCE = auto()  # works on the heads of each token in turn; each op has a kernel of its own
     AICPU = auto()  # no AI Core kernel
+    COLLECTIVE = auto()  # no kernel: the collective library moves data between ranks
     CUSTOM = auto()  # a user's kernel, which brings its own tile program
 
 

@@ -19,6 +19,7 @@ from compiler.ir import Attributes, Constant, Graph, Node, Shape, Tensor
 from compiler.ir.constant import Seeded
 from compiler.ir.graph import check_node_count
 from compiler.ops import OPS, Family, Trait, add_node
+from compiler.ops.collectives import is_collective
 from compiler.ops.registry import MAX_ELEMENTS
 
 _OPEN: ContextVar[tuple[Builder, ...]] = ContextVar("open_builders", default=())
@@ -168,13 +169,13 @@ class Builder:
         """Remove the nodes that no output and no written input depends on."""
         wanted = {*self._graph.outputs.values(), *(value for value, _ in self._written.values())}
         for node in reversed(self._graph.nodes):
-            if not node.before and not any(tensor.uses or tensor in wanted for tensor in node.outputs):
+            if not node.before and not is_collective(node) and not any(y.uses or y in wanted for y in node.outputs):
                 self._graph.remove(node)
 
     @property
     def graph(self) -> Graph:
         """The IR graph as built so far, with every input that was written in place assigned its last value."""
-        if not self._graph.outputs and not self._written:
+        if not self._graph.outputs and not self._written and not any(map(is_collective, self._graph.nodes)):
             raise ModelError(f"The graph '{self._graph.name}' has no output; declare one with graph.output(tensor).")
         if not self._written:
             return self._graph

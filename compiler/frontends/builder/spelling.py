@@ -81,7 +81,7 @@ def resolve_attributes(op: Op, given: Mapping[str, Any], inputs: Sequence[Tensor
     """The IR's attributes. One that the op lacks, or needs and was not given, is an error."""
     attributes = {key if key in op.defaults else _ATTRIBUTE_ALIASES.get(key, key): _plain(given[key]) for key in given}
     shape = inputs[0].shape if inputs and inputs[0] else ()
-    for key in ("to", "out_dtype", "indices_dtype"):
+    for key in ("to", "out_dtype", "indices_dtype", "dtype", "sent_as"):
         if attributes.get(key) is not None:
             attributes[key] = to_dtype(attributes[key])
     _resolve_axes(op, attributes, len(shape))
