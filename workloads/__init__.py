@@ -10,21 +10,33 @@ from typing import TYPE_CHECKING, Any
 
 from compiler.errors import OptionError, suggestion
 from workloads.catalogue import WORKLOADS, Workload
+from workloads.llm.published import CONFIGS, default_parameters
 from workloads.parameters import resolve
 
 if TYPE_CHECKING:
     from compiler.files import PathLike
     from compiler.ir import Graph
+    from compiler.ir.ranks import Shard
+    from compiler.target.system import System
 
-__all__ = ["WORKLOADS", "Workload", "build", "from_config", "parameters_of"]
+__all__ = ["WORKLOADS", "Workload", "build", "from_config", "is_language_model", "parameters_of"]
 
 
-def build(name: str, params: Mapping[str, Any] | None = None) -> Graph:
-    """The graph of a built-in workload. Parameter values may be text, as they come from a command line."""
+def build(
+    name: str, params: Mapping[str, Any] | None = None, shard: Shard | None = None, system: System | None = None
+) -> Graph:
+    """The graph of a built-in workload. Parameter values may be text, as they come from a command line.
+
+    Of a language model, it is the graph of the rank that `shard` names.
+    """
     from compiler.frontends.builder import Builder
 
     if name not in WORKLOADS:
         raise OptionError(f"There is no workload '{name}'.{suggestion(name, WORKLOADS)}")
+    if name in CONFIGS:
+        from workloads.llm.decoder import build_model
+
+        return build_model(name, params or {}, shard, system)
     workload = WORKLOADS[name]
     module, function = workload.function.rsplit(".", 1)
     with Builder(name) as builder:
@@ -33,28 +45,22 @@ def build(name: str, params: Mapping[str, Any] | None = None) -> Graph:
     return builder.graph
 
 
-def from_config(path: PathLike, params: Mapping[str, Any] | None = None) -> Graph:
-    """The graph of the language model that a Hugging Face `config.json`, or a folder that holds one, describes."""
-    from compiler.files import MAX_SETTINGS_BYTES, read_json
-    from compiler.frontends.builder import Builder
-    from workloads.llm.architecture import read_architecture
-    from workloads.llm.decoder import write_step
-    from workloads.llm.published import default_parameters
+def from_config(
+    path: PathLike, params: Mapping[str, Any] | None = None, shard: Shard | None = None, system: System | None = None
+) -> Graph:
+    """One rank's graph of the language model that a Hugging Face `config.json`, or a folder with one, describes."""
+    from workloads.llm.decoder import build_model
 
-    file = Path(path) / "config.json" if os.path.isdir(path) else Path(path)
-    model = read_architecture(read_json(file, MAX_SETTINGS_BYTES), f"'{file}'")
-    defaults = default_parameters(model.layers, model.dtype, model.positions, model.quant)
-    with Builder(file.absolute().parent.name or "llm" if file.stem.lower() == "config" else file.stem) as builder:
-        write_step(builder, model, **resolve(f"'{file}'", defaults, params or {}))
-    return builder.graph
+    return build_model(Path(path), params or {}, shard, system)
+
+
+def is_language_model(model: str) -> bool:
+    """Whether this name or path is of a model that is built for each rank."""
+    return model in CONFIGS if model in WORKLOADS else model.lower().endswith(".json") or os.path.isdir(model)
 
 
 def parameters_of(model: str) -> list[str]:
     """The keys that `params` takes: a built-in workload's own, or for a config.json those of a language model."""
     if model in WORKLOADS:
         return list(WORKLOADS[model].defaults)
-    if not (model.lower().endswith(".json") or os.path.isdir(model)):
-        return []
-    from workloads.llm.published import default_parameters
-
-    return list(default_parameters(1, "fp16"))
+    return list(default_parameters(1, "fp16")) if is_language_model(model) else []

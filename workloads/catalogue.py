@@ -11,8 +11,8 @@ class Workload(NamedTuple):
     defaults: Mapping[str, Any]
     family: str
     """Workloads of one family have the same kind of structure."""
-    function: str
-    """Within this package; it takes a builder, then `arguments`, then the parameters."""
+    function: str = ""
+    """Within this package; it takes a builder, then `arguments`, then the parameters. Language models have none."""
     arguments: tuple[Any, ...] = ()
 
 
@@ -26,11 +26,9 @@ def _operator(function: str, description: str, **defaults: Any) -> Workload:
 
 def _language_model(name: str) -> Workload:
     description, config = CONFIGS[name]
-    defaults = default_parameters(
-        config["num_hidden_layers"], config["dtype"], config.get("max_position_embeddings", 0)
-    )
-    family = "experts" if "num_experts" in config else "gpt2" if config["model_type"] == "gpt2" else "llama"
-    return Workload(description, defaults, family, "llm.decoder.published", (name,))
+    defaults = default_parameters(config["num_hidden_layers"], config["dtype"], config["max_position_embeddings"] or 0)
+    family = "experts" if "experts" in description else "gpt2" if config["model_type"] == "gpt2" else "llama"
+    return Workload(description, defaults, family)
 
 
 _ROWS = {"rows": 4096, "columns": 4096}

@@ -67,7 +67,9 @@ def _workloads() -> _Listing:
         {
             "Workload": lambda item: item["name"],
             "Description": lambda item: item["description"],
-            "Parameters": lambda item: " ".join(f"{key}={value}" for key, value in item["params"].items()),
+            "Parameters": lambda item: " ".join(
+                f"{key}={value}" for key, value in item["params"].items() if value != ()
+            ),
         },
         "Change a parameter with --param KEY=VALUE.",
     )

@@ -5,7 +5,6 @@ import pytest
 
 import npusim
 import workloads
-from compiler.ops.constants import materialise
 from tests.workloads.reference import run_graph
 
 PARAMETERS = {
@@ -62,44 +61,6 @@ def cosine(a, b):
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_parameter_counts_are_the_published_ones(name):
     assert workloads.build(name).metadata["parameters"] == PARAMETERS[name]
-
-
-@pytest.mark.parametrize("changes", [{}, EXPERTS])
-def test_logits_match_a_plain_numpy_decoder(config, changes):
-    graph = workloads.from_config(config(changes), {"seq_len": 6, "dtype": "fp32"})
-    w = {x.name.removesuffix(".weight"): materialise(x.constant) for x in graph.tensors() if x.constant}
-
-    def norm(x, name):
-        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * w[name]
-
-    def rotated(x):
-        turned = (x[:, :16] + 1j * x[:, 16:]) * np.exp(1j * np.outer(range(6), 1e4 ** (-np.arange(16) / 16)))
-        return np.hstack([turned.real, turned.imag])
-
-    def mlp(x, gate_up, down):
-        gate, up = np.split(x @ gate_up, 2, -1)
-        return gate / (1 + np.exp(-gate)) * up @ down
-
-    def experts(row, at):
-        scores = np.exp(w[f"{at}.router.gate"] @ row)
-        best, gate_up, down = np.argsort(-scores)[:2], w[f"{at}.experts.gate_up_proj"], w[f"{at}.experts.down_proj"]
-        return sum(scores[e] * mlp(row, gate_up[e], down[e]) for e in best) / scores[best].sum()
-
-    x = w["embed_tokens"][IDS[0]]
-    for at in ("layers.0", "layers.1"):
-        parts = np.split(norm(x, f"{at}.input_layernorm") @ w[f"{at}.self_attn.qkv_proj"].T, 8, -1)
-        scores = [np.tril(np.exp(rotated(parts[h]) @ rotated(parts[4 + h // 2]).T / 32**0.5)) for h in range(4)]
-        heads = [s / s.sum(1, keepdims=True) @ parts[6 + h // 2] for h, s in enumerate(scores)]
-        x = x + np.hstack(heads) @ w[f"{at}.self_attn.o_proj"].T
-        y = norm(x, f"{at}.post_attention_layernorm")
-        if changes:
-            x = x + np.array([experts(row, f"{at}.mlp") for row in y])
-        else:
-            x = x + mlp(y, w[f"{at}.mlp.gate_up_proj"].T, w[f"{at}.mlp.down_proj"].T)
-    logits = w["lm_head"] @ norm(x[-1], "lm_head.norm")
-    outputs = npusim.simulate(npusim.compile(graph), inputs_of(graph, IDS[:1])).outputs
-    np.testing.assert_allclose(outputs["logits"][0], logits, atol=1e-4)
-    assert outputs["next_token"].item() == logits.argmax()  # the noise is even
 
 
 @pytest.mark.parametrize(

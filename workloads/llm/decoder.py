@@ -1,161 +1,204 @@
-"""One step of a decoder: new tokens in, their keys and values into the cache, the next token out."""
+"""A decoder's sizes, and the graph of one rank for one step."""
 
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
 
-import numpy as np
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from compiler.errors import LimitError, OptionError
-from compiler.frontends.builder import Builder, Handle, apply
-from compiler.ir import DType, Symbolic
-from compiler.ir.dims import dim_min
-from workloads.layers import spread
-from workloads.llm.architecture import Architecture, read_architecture
-from workloads.llm.feed_forward import RESIDUAL_GAIN, mixture_of_experts, mlp
-from workloads.llm.projections import Projections
-from workloads.llm.published import CONFIGS
+from compiler.files import MAX_SETTINGS_BYTES, PathLike, read_json
+from compiler.frontends.builder import Builder
+from compiler.ir import DType, Graph
+from compiler.ir.ranks import Shard
+from workloads.llm.blocks import Attention, Experts, Layer, Model
+from workloads.llm.checkpoint import Checkpoint
+from workloads.llm.context import Context
+from workloads.llm.layouts import check_parallelism, stage_layers
+from workloads.llm.published import CONFIGS, STEP_PARAMETERS, default_parameters
+from workloads.llm.quantisation import read_quantisation
+from workloads.llm.reading import read_model
+from workloads.llm.stage import write_stage
+from workloads.llm.step import MAX_TOKENS, Step
+from workloads.llm.weights import Weights
+from workloads.parameters import resolve, spelt
 
-MAX_TOKENS = 2**22
+if TYPE_CHECKING:
+    from compiler.target.system import System
+
+ONE_CHIP = Shard()
+_MODULES = (
+    *(f"self_attn.{name}_proj" for name in ("q", "qkv", "o", "q_a", "q_b", "kv_b")),
+    *(f"linear_attn.{name}" for name in ("in_proj_qkvz", "in_proj_qkv", "out_proj")),
+    *(f"mlp.{block}{name}_proj" for block in ("", "experts.0.", "shared_expert.") for name in ("gate", "up", "down")),
+    "mlp.gate_up_proj",
+)
+"""Those whose schemes tell layers apart."""
 
 
 @dataclass(frozen=True, slots=True)
-class _Step:
-    batch: int
-    new: int
-    """Tokens of each sequence that this step handles."""
-    total: int
-    """Tokens of each sequence so far, the new ones included."""
-    page_size: int
-    positions: Handle
-    rotation: tuple[Handle, Handle] | None
+class _Census:
+    """What a part of the model holds on one rank."""
+
+    parameters: int
+    weight_bytes: int
+    token_bytes: int
+    state_bytes: int
 
 
-def published(builder: Builder, name: str, **parameters: Any) -> None:
-    write_step(builder, read_architecture(CONFIGS[name][1], name), **parameters)
+@dataclass(frozen=True, eq=False)
+class Decoder(Model):
+    """Sizes are read off the graphs of single layers, so they cannot disagree with what is simulated."""
+
+    @cached_property
+    def parameters(self) -> int:
+        """Without the predictor's."""
+        return sum(count * census.parameters for census, count, _ in self._parts(ONE_CHIP))
+
+    def stage(self, shard: Shard) -> range:
+        return stage_layers(len(self.layers), shard.parallelism.pp, shard.pp_rank)
+
+    def weight_bytes(self, shard: Shard = ONE_CHIP, drafts: bool = False) -> int:
+        return sum(count * census.weight_bytes for census, count, _ in self._parts(shard, drafts))
+
+    def cache_bytes(self, tokens: int, shard: Shard = ONE_CHIP, drafts: bool = False) -> int:
+        """Of one sequence. A layer with a window or a chunk keeps no more tokens than that."""
+        return sum(
+            count * census.token_bytes * min(tokens, span or tokens)
+            for census, count, span in self._parts(shard, drafts)
+        )
+
+    def state_bytes(self, shard: Shard = ONE_CHIP) -> int:
+        """What linear attention keeps for one sequence, however long."""
+        return sum(count * census.state_bytes for census, count, _ in self._parts(shard))
+
+    @cached_property
+    def _known(self) -> dict[Any, list[tuple[_Census, int, int]]]:
+        return {}
+
+    def _parts(self, shard: Shard, drafts: bool = False) -> list[tuple[_Census, int, int]]:
+        """Each distinct part of the rank's stage, how many it has, and how many tokens it keeps if not all."""
+        if (key := (shard.parallelism, shard.pp_rank, drafts)) not in self._known:
+            stage, parts = self.stage(shard), []
+            first, last = stage.start == 0, stage.stop == len(self.layers)
+            if first or last:
+                parts.append((self._census(shard, [], first, last, drafts), 1, 0))
+            for layer, count in Counter(self.layers[stage.start : stage.stop]).items():
+                span = layer.mixer.window or layer.mixer.chunk if isinstance(layer.mixer, Attention) else 0
+                parts.append((self._census(shard, [self.layers.index(layer)]), count, span))
+            self._known[key] = parts
+        return self._known[key]
+
+    def _census(
+        self, shard: Shard, layers: list[int], first: bool = False, last: bool = False, drafts: bool = False
+    ) -> _Census:
+        context = Context(Builder(), self, Step((1,), (1,), int(drafts)), shard, None, Weights(self, None))
+        write_stage(context, layers, first, last, linked=False)
+        graph = context.builder.graph
+
+        def held(kind: str) -> int:
+            return sum(tensor.nbytes for name, tensor in graph.inputs.items() if f"_{kind}." in name)
+
+        weights = sum(tensor.nbytes for tensor in graph.tensors() if tensor.constant and "/" not in tensor.name)
+        return _Census(sum(context.weights.sizes.values()), weights, held("cache"), held("state"))
 
 
-def write_step(
-    builder: Builder,
-    model: Architecture,
-    phase: str,
-    batch: int,
-    seq_len: int,
-    kv_len: int,
-    quant: str,
-    dtype: str,
-    layers: int,
-    page_size: int,
-    top_k: int,
-) -> None:
-    new, total = seq_len if phase == "prefill" else 1, kv_len or seq_len
-    _check(model, batch, new, total, dtype, quant)
-    weights = Projections(builder, DType(dtype), quant)
-    ids = builder.input("input_ids", (batch, new), "int32", values=(0, model.vocabulary))
-    with builder.scope("embed_tokens"):
-        table = weights.parameter("weight", (model.vocabulary, model.hidden), spread(model.hidden))
-        x = apply("Gather", table, ids)
-        if new == 1:
-            positions = builder.const(total - 1, "int32").reshape(1)
-        else:
-            positions = builder.const(np.arange(int(total - new), int(total), dtype=np.int32))[:new]
-        if model.gpt2_style:
-            x = x + apply(
-                "Gather", weights.parameter("positions", (model.positions, model.hidden), (-0.1, 0.1)), positions
-            )
-    rotation = _rotation(positions, model, weights.dtype) if model.rotary_dim and not model.gpt2_style else None
-    # A whole prompt attends to keys that it has only just made; later steps fetch theirs page by page.
-    step = _Step(batch, new, total, page_size if total != new else 0, positions, rotation)
-    x = x.reshape(batch * new, model.hidden)
-    for index in range(layers):
-        with builder.scope(f"layers.{index}"):
-            x = _layer(x, index, model, weights, step)
-    with builder.scope("lm_head"):
-        last = _norm(x.reshape(batch, new, model.hidden)[:, -1], "norm", model, weights)
-        head = table if model.tied_embeddings else weights.parameter("weight", table.shape, spread(model.hidden))
-        logits = apply("MatMul", last, head, transpose_b=True)
-    with builder.scope("sampler"):
-        builder.output(next_token=_sample(logits, min(top_k, model.vocabulary)), logits=logits)
-    warnings = list(model.warnings)
-    if 0 < model.positions < total:
-        warnings.append(f"{int(total)} tokens is past the {model.positions} that the model was made for.")
-    builder.metadata.update(phase=phase, tokens=batch * new, parameters=weights.parameters, warnings=tuple(warnings))
+def load_decoder(model: PathLike, params: Mapping[str, Any] | None = None) -> Decoder:
+    """From a built-in name, a `config.json` or its folder. `params` are those that do not describe a step."""
+    if key := next((key for key in map(spelt, params or {}) if key in STEP_PARAMETERS), None):
+        raise OptionError(f"The parameter {key} describes one step, and here the requests decide the steps.")
+    return _load(model, params or {})[0]
 
 
-def _check(model: Architecture, batch: int, new: int, total: int, dtype: str, quant: str) -> None:
-    if dtype not in ("fp16", "bf16", "fp32"):
-        raise OptionError(f"A language model's dtype is fp16, bf16 or fp32, not {dtype}; quantise it with quant=.")
-    if dtype == "fp32" and quant != "none":
-        raise OptionError(f"quant={quant} needs 16-bit activations; add dtype=fp16 or dtype=bf16.")
-    if total < new or (isinstance(new, Symbolic) and total != new):
-        raise OptionError(f"kv_len={total} counts the new tokens too, so it needs a fixed seq_len no larger than it.")
-    if model.gpt2_style and total > model.positions:
-        raise OptionError(f"The model has {model.positions} learned positions; lower seq_len and kv_len to that.")
-    if max(batch * new * (model.experts.active if model.experts else 1), total) > MAX_TOKENS:
-        raise LimitError(f"A step is limited to {MAX_TOKENS:,} tokens; lower batch, seq_len or kv_len.")
+def build_model(model: PathLike, params: Mapping[str, Any], shard: Shard | None, system: System | None) -> Graph:
+    """The step that `params` describes. Weights come from the safetensors beside a config, if there are any."""
+    decoder, values, checkpoint = _load(model, params, with_checkpoint=True)
+    step = Step.from_parameters(values, {spelt(key) for key in params})
+    graph = build_step(decoder, step, shard or ONE_CHIP, system, checkpoint=checkpoint)
+    if not values["query_lens"] and not values["kv_lens"]:
+        graph.metadata["phase"] = values["phase"]
+    return graph
 
 
-def _rotation(positions: Handle, model: Architecture, dtype: DType) -> tuple[Handle, Handle]:
-    """The cosines and sines for these positions. They are constant, so the compiler folds them."""
-    frequencies = model.rope_theta ** -(np.arange(0, model.rotary_dim, 2) / model.rotary_dim)
-    with positions.builder.scope("rotary_emb"):
-        angles = positions.to("fp32")[None, :, None, None] * np.tile(frequencies, 2)
-        return apply("Cos", angles).to(dtype), apply("Sin", angles).to(dtype)
+def build_step(
+    decoder: Decoder,
+    step: Step,
+    shard: Shard = ONE_CHIP,
+    system: System | None = None,
+    layers: Sequence[int] | None = None,
+    embedding: bool = False,
+    head: bool = False,
+    checkpoint: Checkpoint | None = None,
+) -> Graph:
+    """The rank's whole stage; or just the chosen `layers`, with the `embedding` and the `head` if asked."""
+    step, linked = step.compact(), layers is None
+    check_parallelism(decoder, shard.parallelism)
+    warnings = [*decoder.warnings, *_check(decoder, step)]
+    if layers is None:
+        layers = decoder.stage(shard)
+        embedding, head = layers.start == 0, layers.stop == len(decoder.layers)
+    with Builder(decoder.name) as builder:
+        context = Context(builder, decoder, step, shard, system, Weights(decoder, checkpoint))
+        write_stage(context, layers, embedding, head, linked)
+    if faults := context.weights.faults:
+        warnings.append(f"Values cannot be computed, because {faults[0]}. The timing follows the config.")
+    builder.metadata.update(phase=step.phase, batch=step.batch, tokens=step.tokens, parameters=decoder.parameters)
+    builder.metadata.update(quant=decoder.quantisation.label, warnings=tuple(warnings))
+    return builder.graph
 
 
-def _layer(x: Handle, index: int, model: Architecture, weights: Projections, step: _Step) -> Handle:
-    y = _norm(x, "input_layernorm", model, weights)
-    with x.builder.scope("self_attn"):
-        x = x + _attention(y, index, model, weights, step)
-    y = _norm(x, "post_attention_layernorm", model, weights)
-    with x.builder.scope("mlp"):
-        if model.experts and index % model.layers not in model.experts.dense_layers:
-            return x + mixture_of_experts(y, model, model.experts, weights)
-        return x + mlp(y, model, weights, model.intermediate)
+def _check(model: Model, step: Step) -> list[str]:
+    """Raises for a step that cannot be built, and returns warnings."""
+    longest, limit = int(max(step.kv_lens)), model.max_positions
+    if model.learned_positions and longest > limit:
+        raise OptionError(f"The model has {limit} learned positions; lower seq_len and kv_len to that.")
+    blocks = (layer.feed_forward for layer in model.layers)
+    if step.tokens * max(block.active if isinstance(block, Experts) else 1 for block in blocks) > MAX_TOKENS:
+        raise LimitError(f"A step is limited to {MAX_TOKENS:,} tokens, each counted once for each of its experts.")
+    return [f"{longest} tokens is past the {limit} that the model was made for."] if 0 < limit < longest else []
 
 
-def _attention(x: Handle, index: int, model: Architecture, weights: Projections, step: _Step) -> Handle:
-    widths = [heads * model.head_dim for heads in (model.heads, model.kv_heads, model.kv_heads)]
-    parts = apply("Split", weights.linear(x, "qkv_proj", sum(widths), model.qkv_bias), axis=1, sizes=widths)
-    q, k, v = (part.reshape(step.batch, step.new, -1, model.head_dim) for part in parts)
-    if model.qk_norm:
-        q, k = _norm(q, "q_norm", model, weights), _norm(k, "k_norm", model, weights)
-    if step.rotation:
-        q, k = _rotate(q, *step.rotation), _rotate(k, *step.rotation)
-    window, length, places = model.windows[index % model.layers], step.total, step.positions
-    if 0 < window < length and step.new == 1:  # the cache is a ring that holds just the window
-        window, length = 0, dim_min(window, length)
-        places = x.builder.const((step.total - 1) % model.windows[index % model.layers], "int32").reshape(1)
-    caches = []
-    for name, fresh in (("key", k), ("value", v)):
-        shape = (step.batch, length, model.kv_heads, model.head_dim)
-        cache = x.builder.input(f"{name}_cache.{index}", shape, weights.dtype, state=True)
-        caches.append(apply("ScatterUpdate", cache, places, fresh, axis=1))
-    window = window if window < length else 0
-    y = apply("Attention", q, *caches, layout="BSND", causal=step.new != 1, paged=step.page_size, window=window)
-    return weights.linear(y.reshape(x.shape[0], -1), "o_proj", model.hidden, model.output_bias, RESIDUAL_GAIN)
+def _load(
+    model: PathLike, params: Mapping[str, Any], with_checkpoint: bool = False
+) -> tuple[Decoder, dict[str, Any], Checkpoint | None]:
+    file = None
+    if isinstance(model, str) and (name := model.lower().replace("-", "_")) in CONFIGS:
+        config, source = CONFIGS[name][1], name
+    else:
+        file = Path(os.path.expanduser(model))
+        file = file / "config.json" if file.is_dir() else file
+        config, source = read_json(file, MAX_SETTINGS_BYTES), f"'{file}'"
+        name = file.absolute().parent.name or "llm" if file.stem.lower() == "config" else file.stem
+    stated = read_model(config, name, source)
+    values = resolve(source, default_parameters(len(stated.layers), stated.dtype.value, stated.max_positions), params)
+    if values["dtype"] not in ("fp16", "bf16", "fp32"):
+        raise OptionError(
+            f"A language model's dtype is fp16, bf16 or fp32, not {values['dtype']}; quantise it with quant=."
+        )
+    quantisation = read_quantisation(config, source, file and file.parent, values["quant"], values["kv_quant"])
+    quantisation.check(DType(values["dtype"]))
+    chosen = replace(
+        stated,
+        dtype=DType(values["dtype"]),
+        quantisation=quantisation,
+        warnings=stated.warnings + quantisation.warnings,
+        **{key: values[key] for key in ("page_size", "top_k", "expert_skew")},
+    )
+    layers = tuple(_with_schemes(chosen, index) for index in range(values["layers"]))
+    decoder = Decoder(**{field.name: getattr(chosen, field.name) for field in fields(Model)} | {"layers": layers})
+    checkpoint = Checkpoint.beside(file) if file and with_checkpoint else None
+    if checkpoint:
+        checkpoint.expect_no_layer(stated.stored_name(f"layers.{len(stated.layers)}"))
+    return decoder, values, checkpoint
 
 
-def _rotate(x: Handle, cos: Handle, sin: Handle) -> Handle:
-    size = cos.shape[-1]
-    turned = apply("Rotary", x[..., :size], cos, sin)
-    return turned if size == x.shape[-1] else apply("Concat", turned, x[..., size:], axis=-1)
-
-
-def _norm(x: Handle, name: str, model: Architecture, weights: Projections) -> Handle:
-    with x.builder.scope(name):
-        scale = weights.parameter("weight", x.shape[-1:], (0.8, 1.2))
-        if model.gpt2_style:
-            return apply(
-                "LayerNorm", x, scale, weights.parameter("bias", x.shape[-1:], (-0.1, 0.1)), epsilon=model.epsilon
-            )
-        return apply("RmsNorm", x, scale, epsilon=model.epsilon)
-
-
-def _sample(logits: Handle, top_k: int) -> Handle:
-    """Greedy if `top_k` is 0. Otherwise the likeliest tokens race: each one's probability is divided by noise."""
-    if not top_k:
-        return apply("ArgMax", logits, axes=-1, keepdims=True).to("int32")
-    scores, tokens = apply("TopK", logits, k=top_k, indices_dtype="int32")
-    noise = logits.builder.input("sampling_noise", scores.shape, scores.dtype, values=(0.01, 2))
-    winner = apply("ArgMax", apply("Softmax", scores) / noise, axes=-1, keepdims=True)
-    return apply("GatherElements", tokens, winner, axis=1)
+def _with_schemes(model: Model, index: int) -> Layer:
+    """Past the model's own layers, they repeat."""
+    layer = model.layers[index % len(model.layers)]
+    if not (model.quantisation.named or model.quantisation.patterns):
+        return layer
+    return replace(layer, schemes=tuple(model.scheme_of(f"layers.{index}.{module}") for module in _MODULES))

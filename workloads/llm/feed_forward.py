@@ -1,57 +1,134 @@
 """A decoder layer's second half: one MLP, or a mixture of experts."""
 
-import numpy as np
-
 from compiler.frontends.builder import Handle, apply
-from workloads.llm.architecture import Architecture, Experts
-from workloads.llm.projections import Projections
+from compiler.ir import DType, ceil_div
+from workloads.llm.blocks import Experts, Mlp
+from workloads.llm.context import Context
+from workloads.llm.projections import Routing, project_experts
+from workloads.llm.recipes import Cut
+from workloads.llm.weights import RESIDUAL_GAIN, SMALL, Linear
 
-RESIDUAL_GAIN = 0.5
+
+def feed_forward(context: Context, x: Handle, block: Mlp | Experts) -> Handle:
+    if isinstance(block, Mlp):
+        return context.collective("AllReduce", _mlp(context, x, block))
+    layout = context.shard.parallelism
+    ranks, share = layout.tp * layout.dp, ceil_div(x.shape[0], layout.tp)
+    exchange = "all_gather"
+    if layout.ep and ranks > 1 and context.system:
+        exchange = context.system.expert_exchange(ranks, block.count // ranks, int(share))
+    logits = context.project(x, "gate", context.linear("gate", block.count, bias=block.router_bias))
+    if exchange == "all_gather":
+        y = _gathered(context, x, logits, block)
+        return context.collective("AllReduce", y + _shared(context, x, block, block.shared) if block.shared else y)
+    y = _dispatched(context, x, logits, block, share, exchange)
+    return y + context.collective("AllReduce", _shared(context, x, block, block.shared)) if block.shared else y
 
 
-def mlp(x: Handle, model: Architecture, weights: Projections, width: int) -> Handle:
-    """The gate and up projections are one product, as serving engines run them."""
-    if model.gpt2_style:
-        y = _activation(weights.linear(x, "up_proj", width, model.mlp_bias), model.activation)
+def _mlp(context: Context, x: Handle, block: Mlp) -> Handle:
+    """This rank's term of the result."""
+    width, tp = block.width, context.tp
+    if not block.gated:
+        y = context.project(x, "up_proj", context.linear("up_proj", width, bias=block.bias).features(tp))
+        y = _activation(y, block.activation)
     else:
-        y = _gate(weights.linear(x, "gate_up_proj", 2 * width, model.mlp_bias), model.activation)
-    return weights.linear(y, "down_proj", model.hidden, model.mlp_bias, RESIDUAL_GAIN)
+        if block.stored_fused:
+            gate, up = context.linear("gate_up_proj", 2 * width, bias=block.bias).split((width, width))
+        else:
+            gate, up = (context.linear(name, width, bias=block.bias) for name in ("gate_proj", "up_proj"))
+        y = _gate(context.project(x, "gate_up_proj", Linear.join(gate.features(tp), up.features(tp))), block)
+    down = context.linear("down_proj", x.shape[1], width, block.bias, RESIDUAL_GAIN)
+    return context.project(y, "down_proj", down.depth(tp))
 
 
-def mixture_of_experts(x: Handle, model: Architecture, experts: Experts, weights: Projections) -> Handle:
-    """Each token fills `active` slots. Slots are sorted by expert, multiplied in groups, and put back."""
-    builder, tokens = x.builder, x.shape[0]
-    slots = tokens * experts.active
-    with builder.scope("router"):
-        scores = apply("Softmax", weights.linear(x, "gate", experts.count, quantise=False))
-        shares, chosen = apply("TopK", scores, k=experts.active, indices_dtype="int32")
-        if experts.renormalise:
-            shares = shares / apply("ReduceSum", shares, axes=-1, keepdims=True)
-        keys = chosen.reshape(slots).to("fp16")  # every chip sorts fp16, which holds 2,048 experts exactly
-        _, order = apply("Sort", keys, axis=0, indices_dtype="int32")
-        hits = apply("Equal", keys[:, None], np.arange(experts.count, dtype=np.float16))
-        group_sizes = apply("ReduceSum", hits.to("int32"), axes=0)
-        numbers = builder.const(np.arange(int(slots), dtype=np.int32))[:slots]
-        places = apply("ScatterUpdate", builder.const(np.zeros(int(slots), np.int32))[:slots], order, numbers)
-        token_of_slot = builder.const(np.arange(int(slots), dtype=np.int32) // experts.active)
-        rows = apply("Gather", x, apply("Gather", token_of_slot, order))
-    with builder.scope("experts"):
-        rows = _gate(weights.grouped(rows, "gate_up_proj", 2 * experts.intermediate, group_sizes), model.activation)
-        rows = weights.grouped(rows, "down_proj", model.hidden, group_sizes, RESIDUAL_GAIN)
-        rows = apply("Gather", rows, places.reshape(tokens, experts.active))
-        y = apply("ReduceSum", rows * shares[..., None], axes=1)
-    if experts.shared_intermediate:
-        with builder.scope("shared_expert"):
-            gate = apply("Sigmoid", weights.linear(x, "gate", 1, quantise=False))
-            y = y + gate * mlp(x, model, weights, experts.shared_intermediate)
-    return y
+def _shared(context: Context, x: Handle, block: Experts, mlp: Mlp) -> Handle:
+    with context.builder.scope("shared_expert"):
+        y = _mlp(context, x, mlp)
+    if not block.shared_gate:
+        return y
+    return y * apply("Sigmoid", context.project(x, "shared_expert_gate", context.linear("shared_expert_gate", 1)))
 
 
-def _gate(gate_and_up: Handle, activation: str) -> Handle:
-    if activation == "silu":
-        return apply("SwiGlu", gate_and_up)
+def _gathered(context: Context, x: Handle, logits: Handle, block: Experts) -> Handle:
+    """Every rank sees all replicas' tokens, and applies the experts that it holds, or its slice of every expert."""
+    x, logits = (context.collective("AllGather", part, "dp", axis=0) for part in (x, logits))
+    tokens, group = x.shape[0], context.shard.group("ep")
+    mine = Cut(group.index(context.shard.rank), len(group))
+    local, sliced = (mine, Cut()) if context.shard.parallelism.ep else (Cut(), mine)
+    first, count = local.run(block.count)
+    x, shares, chosen = _choose(context, x, logits, block)
+    with context.builder.scope("experts"):
+        rows, places, sizes = apply("MoeRoute", x, chosen, count=count, first=first, experts=block.count)
+        rows = _apply_experts(context, rows, sizes, block, tokens, local, sliced)
+        y = apply("MoeUnpermute", rows, places, *shares, local_share=1 / local.parts)
+    return context.collective("ReduceScatter", _summed(y, tokens), "dp", axis=0)
+
+
+def _dispatched(context: Context, x: Handle, logits: Handle, block: Experts, share: int, exchange: str) -> Handle:
+    """Each rank sends its share of its replica's tokens to the ranks that hold their experts."""
+    tokens, tp, group = x.shape[0], context.tp, context.shard.group("ep")
+    if (spare := share * tp.parts - tokens) != 0:
+        x, logits = (apply("Pad", part, pads=(0, 0, spare, 0)) for part in (x, logits))
+    x, logits = (part[tp.part * share : (tp.part + 1) * share] for part in (x, logits))
+    x, shares, chosen = _choose(context, x, logits, block)
+    local = Cut(group.index(context.shard.rank), len(group))
+    count, routed = block.count // len(group), share * len(group)
+    with context.builder.scope("experts"):
+        sent_as = context.model.scheme_of(context.name("0.gate_proj")).inputs
+        if exchange == "dispatch":
+            rows, sizes = apply("MoeDispatch", x, chosen, group=group, count=count, sent_as=sent_as)
+            rows = _apply_experts(context, rows, sizes, block, routed, local, Cut())
+            y = apply("MoeCombine", rows, chosen, *shares, group=group, count=count)
+        else:
+            sent, places, all_sizes = apply("MoeRoute", x, chosen, count=block.count)
+            rows, experts = apply("MoeAllToAll", sent, all_sizes, group=group, sent_as=sent_as)
+            rows, arrivals, sizes = apply("MoeRoute", rows, experts, count=count)
+            rows = apply("MoeUnpermute", _apply_experts(context, rows, sizes, block, routed, local, Cut()), arrivals)
+            rows = apply("MoeAllToAllBack", rows, all_sizes, group=group, rows=sent.shape[0])
+            y = apply("MoeUnpermute", rows, places, *shares)
+    return context.collective("AllGather", _summed(y, share), axis=0)[:tokens]
+
+
+def _choose(context: Context, x: Handle, logits: Handle, block: Experts) -> tuple[Handle, list[Handle], Handle]:
+    """The rows to route, the shares that weigh the experts' results if any do, and each row's experts."""
+    with context.builder.scope("gate"):
+        name, bias = "e_score_correction_bias", []
+        if block.choice_bias:
+            bias = [context.hold(name, context.weights.tensor(context.name(name), (block.count,), SMALL, DType.FP32))]
+        keys = ("score", "groups", "kept_groups", "group_best", "renormalise", "scale")
+        shares, chosen = apply("MoeGating", logits, *bias, k=block.active, **{key: getattr(block, key) for key in keys})
+        if not block.scales_input:
+            return x, [shares], chosen
+        return (x[:, None] * shares.to(x.dtype)[..., None]).reshape(-1, x.shape[1]), [], chosen.reshape(-1, 1)
+
+
+def _summed(y: Handle, tokens: int) -> Handle:
+    """Where shares scaled the inputs, a token has a row for each of its experts."""
+    return y if y.shape[0] == tokens else apply("ReduceSum", y.reshape(tokens, -1, y.shape[1]), axes=1)
+
+
+def _apply_experts(
+    context: Context, rows: Handle, sizes: Handle, block: Experts, tokens: int, local: Cut, sliced: Cut
+) -> Handle:
+    def grouped(rows: Handle, name: str, linear: Linear) -> Handle:
+        with context.builder.scope(name):
+            return project_experts(rows, linear.weight, sizes, linear.scheme, routing, linear.bias)
+
+    routing = Routing(tokens, block.active, block.count, context.model.expert_skew)
+    gate, up, down = context.weights.experts(context.name("").rstrip("."), block, local)
+    rows = grouped(rows, "gate_up_proj", Linear.join(gate.features(sliced), up.features(sliced)))
+    if block.clamp:
+        rows = apply("SwiGlu", rows, alpha=block.clamp[0], limit=block.clamp[1], shift=1.0)
+    else:
+        rows = _gate(rows, block.mlp)
+    return grouped(rows, "down_proj", down.depth(sliced))
+
+
+def _gate(gate_and_up: Handle, block: Mlp) -> Handle:
+    if block.activation != "relu":
+        return apply("SwiGlu", gate_and_up, activation=block.activation)
     gate, up = apply("Split", gate_and_up, axis=-1, sizes=[gate_and_up.shape[-1] // 2] * 2)
-    return _activation(gate, activation) * up
+    return apply("Relu", gate) * up
 
 
 def _activation(x: Handle, name: str) -> Handle:

@@ -79,6 +79,9 @@ def _entries(table: Any, shared: Mapping[str, dict[str, Any]], folder: Path, whe
     for key in _PATH_OPTIONS:
         if isinstance(options.get(key), str) and os.path.isfile(found := _beside(folder, options[key])):
             options[key] = found
+    for key in params.keys() & {"query_lens", "kv_lens"}:  # one value is a list already
+        if isinstance(params[key], list) and params[key] and not isinstance(params[key][0], list | str):
+            params[key] = ",".join(map(str, params[key]))
     choices = [value if isinstance(value, list) else [value] for value in params.values()]
     if not all(choices):
         raise FileError(f"{where} has a parameter with an empty list of values. Give it a value, or remove it.")

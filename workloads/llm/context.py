@@ -1,0 +1,162 @@
+"""What every block needs while one rank's graph is written: its weights, positions, caches and collectives."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import numpy as np
+
+from compiler.frontends.builder import Builder, Handle, apply
+from compiler.ir import Constant, DType, Shape
+from compiler.ir.ranks import Shard
+from workloads.llm import recipes
+from workloads.llm.blocks import Model, Norm, Rope
+from workloads.llm.projections import cached, project
+from workloads.llm.recipes import Cut
+from workloads.llm.rotary import frequencies
+from workloads.llm.step import Step
+from workloads.llm.weights import SMALL, Linear, Weights
+
+if TYPE_CHECKING:
+    from compiler.target.system import System
+
+Made = TypeVar("Made")
+Runs = tuple[tuple[int, int], ...]
+"""Starts and sizes along an axis."""
+
+
+@dataclass
+class Context:
+    builder: Builder
+    model: Model
+    step: Step
+    shard: Shard
+    system: System | None
+    weights: Weights
+    chosen_keys: Handle | None = None
+    """What the latest sparse indexer picked."""
+    _made: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def tp(self) -> Cut:
+        return Cut(self.shard.tp_rank, self.shard.parallelism.tp)
+
+    def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def name(self, part: str) -> str:
+        """The name of a weight in the open scope. All the predictor's passes have the same weights."""
+        return re.sub(r"(?<=^mtp)\.\d+|\.core(?=\.)", "", f"{self.builder.layer}.{part}".lstrip("."))
+
+    def core(self) -> AbstractContextManager[None]:
+        """The scope of the nodes whose work depends on the sequences' lengths, and not just on the count of tokens."""
+        return self.builder.scope("core")
+
+    def hold(self, name: str, constant: Constant) -> Handle:
+        return self.builder.const(constant, name=f"{self.builder.layer}.{name}".lstrip("."))
+
+    def linear(self, name: str, features: int, depth: int = 0, bias: bool = False, gain: float = 1.0) -> Linear:
+        """A whole projection, by default from the hidden states."""
+        return self.weights.linear(self.name(name), features, depth or self.model.hidden, bias, gain)
+
+    def project(self, x: Handle, name: str, linear: Linear) -> Handle:
+        with self.builder.scope(name):
+            return project(x, linear.weight, linear.scheme, linear.bias)
+
+    def gain(self, name: str, size: int, norm: Norm | None = None, share: Cut = Cut()) -> Handle:  # noqa: B008
+        offset = (norm or self.model.norm).offset
+        gain = self.weights.tensor(self.name(f"{name}.weight"), (size,), (0.8 - offset, 1.2 - offset))
+        if offset:
+            gain = recipes.derived("Add", gain, recipes.cast(Constant.of(1, DType.FP32), gain.dtype))
+        return self.hold(f"{name}.weight", recipes.cut(gain, 0, share))
+
+    def norm(self, x: Handle, name: str, norm: Norm | None = None) -> Handle:
+        """Along the last axis; of the model's own kind, unless another is given."""
+        norm = norm or self.model.norm
+        vectors = [self.gain(name, x.shape[-1], norm)]
+        if norm.centred:
+            vectors.append(
+                self.hold(f"{name}.bias", self.weights.tensor(self.name(f"{name}.bias"), x.shape[-1:], SMALL))
+            )
+        with self.builder.scope(name):
+            return apply("LayerNorm" if norm.centred else "RmsNorm", x, *vectors, epsilon=norm.epsilon)
+
+    def collective(self, op: str, x: Handle, over: Literal["tp", "dp"] = "tp", **attributes: Any) -> Handle:
+        group = self.shard.group(over)
+        return apply(op, x, group=group, **attributes) if len(group) > 1 else x
+
+    def counting(self, runs: Runs) -> Handle:
+        """The integers of each run, one after the other. A single run may have symbols."""
+
+        def make() -> Handle:
+            if len(runs) > 1:
+                return self.builder.const(
+                    np.concatenate([np.arange(int(a), int(a + n), dtype=np.int32) for a, n in runs])
+                )
+            ((start, size),) = runs
+            numbers = self.builder.const(np.arange(int(size), dtype=np.int32))[:size]
+            return numbers if start == 0 else numbers + self.builder.const(start, "int32")
+
+        return self.once(runs, make)
+
+    def positions(self) -> Handle:
+        """Of the tokens in one row of the step's grid."""
+        return self.counting(tuple((total - new, new) for new, total in self.step.sequences))
+
+    def for_each_token(self, row: Handle) -> Handle:
+        """[tokens, ...] from the values for one row of the grid."""
+        if self.step.repeats == 1:
+            return row
+        return apply("Expand", row[None], shape=(self.step.repeats, *row.shape)).reshape(
+            self.step.tokens, *row.shape[1:]
+        )
+
+    def rotation(self, rope: Rope) -> tuple[Handle, Handle]:
+        """Cosines and sines, [tokens, width]. They are constant, so the compiler folds them."""
+
+        def wave(op: str) -> Handle:
+            with self.builder.scope("rotary_emb"):
+                y = apply(op, self.positions().to("fp32")[:, None] * frequencies(rope, int(max(self.step.kv_lens))))
+                return self.for_each_token((y if rope.amplitude == 1 else y * rope.amplitude).to(self.model.dtype))
+
+        return self.once((rope, self.step), lambda: (wave("Cos"), wave("Sin")))
+
+    def rotate(self, x: Handle, rope: Rope) -> Handle:
+        """`x` is [tokens, heads, features]."""
+        cos, sin = self.rotation(rope)
+        return apply("Rotary", x, cos[:, None], sin[:, None], interleaved=rope.interleaved)
+
+    def state(self, name: str, shape: Shape, dtype: DType, axis: int = 0, runs: Runs = ()) -> Handle:
+        """An input that stays on the device. This rank has the `runs` of what one chip would hold along `axis`."""
+        if runs and self.tp.parts > 1:
+            self.builder.metadata.setdefault("input_parts", {})[name] = (axis, runs)
+        state = self.once(name, lambda: self.builder.input(name, shape, dtype, state=True))
+        # A predictor's later passes may arrange their sequences differently from its first.
+        return state if state.shape == shape else self.state(f"{name}.later", shape, dtype, axis, runs)
+
+    def cache(self, name: str, fresh: Handle, step: Step, held: Runs, dtype: DType, heads: Runs = ()) -> Handle:
+        """Write [tokens, heads, features] into a cache, where each sequence has its first slot and its length."""
+        starts = [0, *accumulate(length for _, length in held)]
+        slots = self.counting(
+            tuple((start + slot, new) for start, (slot, _), new in zip(starts, held, step.query_lens))
+        )
+        cache = self.state(name, (step.repeats, starts[-1], *fresh.shape[1:]), dtype, 2, heads)
+        return apply("ScatterUpdate", cache, slots, cached(fresh, dtype).reshape(*step.grid, *fresh.shape[1:]), axis=1)
+
+    def lengths(self, step: Step, held: Sequence[int]) -> dict[str, Any]:
+        """The attributes of an op that reads caches. A whole prompt has only just made its keys, so it skips pages."""
+        ragged = {"query_lens": step.query_lens, "kv_lens": tuple(held)} if step.ragged else {}
+        return {"paged": self.model.page_size if step.reads_history else 0, **ragged}
+
+    def rows(self, x: Handle, runs: Runs) -> Handle:
+        """Some rows of `x`, as a slice where they lie together."""
+        if all(start + size == following for (start, size), (following, _) in pairwise(runs)):
+            return x[runs[0][0] : sum(runs[-1])]
+        return apply("Gather", x, self.counting(runs))

@@ -1,0 +1,91 @@
+"""What a family is, and the blocks that most of them read from the same keys."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from compiler.errors import LimitError
+from workloads.llm.blocks import Attention, Experts, Layer, Mlp, Model
+from workloads.llm.families.rope import read_rope
+from workloads.llm.settings import Settings
+
+MAX_EXPERTS = 2048
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    defaults: Mapping[str, Any]
+    """Those of its class in transformers, for the keys that a config leaves out."""
+    layer: Callable[[Settings, int], Layer]
+    spellings: Mapping[str, str] | None = None
+    """The checkpoint's names for modules, where they are not Llama's."""
+    finish: Callable[[Settings, Model], Model] = lambda config, model: model
+    """Changes what lies outside the layers."""
+
+
+def attention(config: Settings, interleaved: bool = False, **changes: Any) -> Attention:
+    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    kv_heads = config.count("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.wrong("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    head_dim = config.count("head_dim", 0 if hidden % heads else hidden // heads, least=0)
+    if not head_dim:
+        raise config.wrong("num_attention_heads", f"a divisor of the hidden size, {hidden}, unless head_dim is given")
+    bias = config.flag("attention_bias")
+    usual: dict[str, Any] = {"qkv_bias": bias, "output_bias": bias}
+    if "rope" not in changes:
+        usual["rope"] = read_rope(config, head_dim, interleaved)
+    return Attention(heads, kv_heads, head_dim, **usual | changes)
+
+
+def activation(config: Settings, key: str = "hidden_act") -> str:
+    return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, "silu")]
+
+
+def mlp(config: Settings, key: str = "intermediate_size", times: int = 1, **changes: Any) -> Mlp:
+    return Mlp(config.count(key) * times, activation(config), **changes)
+
+
+def experts(config: Settings, key: str = "moe_intermediate_size", **changes: Any) -> Experts:
+    count, active = config.count("num_experts"), config.count("num_experts_per_tok")
+    if count > MAX_EXPERTS:
+        raise LimitError(f"{config.source} has {count} experts a layer, past the limit of {MAX_EXPERTS:,}.")
+    if active > count:
+        raise config.wrong("num_experts_per_tok", f"at most the {count} experts")
+    usual: dict[str, Any] = {"mlp": mlp(config, key), "renormalise": config.flag("norm_topk_prob")}
+    return Experts(count, active, **usual | changes)
+
+
+def listed(config: Settings, key: str, index: int, choices: tuple[str, ...], default: str) -> str:
+    """A layer's entry in a list that has one for each layer. A multi-token predictor may have one more."""
+    entries, layers = config.items(key), config.count("num_hidden_layers")
+    if not entries:
+        return default
+    if not 0 <= len(entries) - layers <= config.optional("num_nextn_predict_layers") or set(entries) - set(choices):
+        raise config.wrong(key, f"{layers} entries, one for each layer, each {' or '.join(choices)}")
+    return entries[index] if index < len(entries) else default
+
+
+def slides(config: Settings, index: int, default: bool) -> bool:
+    kinds = ("full_attention", "sliding_attention")
+    return listed(config, "layer_types", index, kinds, kinds[default]) == kinds[1]
+
+
+def window(config: Settings, index: int, default: bool) -> int:
+    """`default` says whether the family makes this layer slide when the config has no `layer_types`."""
+    return config.optional("sliding_window") if slides(config, index, default) else 0
+
+
+def rotates(config: Settings, index: int) -> bool:
+    """Despite its name, `no_rope_layers` holds 1 for a layer that has RoPE."""
+    usual = "1" if (index + 1) % config.count("no_rope_layer_interval", 4) else "0"
+    return listed(config, "no_rope_layers", index, ("0", "1"), usual) == "1"
