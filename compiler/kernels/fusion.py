@@ -2,6 +2,7 @@
 
 from compiler.ir import Node
 from compiler.kernels.aicpu import aicpu_reason
+from compiler.kernels.engines import engine_type
 from compiler.kernels.kernel import Subgraph
 from compiler.kernels.vector_work import rows_of
 from compiler.ops import OPS, Family, Trait
@@ -24,7 +25,7 @@ def main_node(subgraph: Subgraph) -> Node:
 
 
 def structural_refusal(subgraph: Subgraph, chip: Chip) -> str | None:
-    if len(subgraph.nodes) == 1:
+    if len(subgraph.nodes) == 1 or engine_type(subgraph.nodes):
         return None
     main = main_node(subgraph)
     family = OPS[main.op].family
@@ -76,6 +77,8 @@ def is_positionwise(node: Node) -> bool:
 
 def tile_refusal(subgraph: Subgraph, chip: Chip) -> str | None:
     """Why a node would need data from outside the tile that its core holds. For subgraphs of a sound structure."""
+    if engine_type(subgraph.nodes):
+        return None
     main, members = main_node(subgraph), set(subgraph.nodes)
     by_rows = [node for node in subgraph.nodes if OPS[node.op].family in (Family.NORM, Family.REDUCE)]
     rows = rows_of(by_rows[0]) if by_rows and by_rows[0].input(0).elements else None

@@ -11,6 +11,7 @@ from compiler.kernels.cube.attention import AttentionEmitter, IndexerEmitter
 from compiler.kernels.cube.emitter import ProductEmitter
 from compiler.kernels.cube.shapes import CUBE_FAMILIES, cube_dtype, useful_macs
 from compiler.kernels.emit import Operands
+from compiler.kernels.engines import CACHE_WRITE, engine_type
 from compiler.kernels.fusion import PRODUCT_FAMILIES, main_node
 from compiler.kernels.kernel import Kernel, Subgraph
 from compiler.kernels.streaming import Pipeline, Stream
@@ -62,7 +63,7 @@ def from_template(subgraph: Subgraph, chip: Chip) -> Kernel:
     on_cube = phase.engine is not Engine.AI_CPU and OPS[main.op].family in CUBE_FAMILIES
     dtype = cube_dtype(main) if on_cube else (main.operands or main.outputs)[0].dtype
     return Kernel(
-        type=cann_type(main),
+        type=engine_type(subgraph.nodes) or cann_type(main),
         ops=tuple(cann_type(node) for node in subgraph.nodes),
         family="aicpu" if phase.engine is Engine.AI_CPU else _FAMILY_NAMES.get(OPS[main.op].family, "layout"),
         dtype=dtype.value,
@@ -91,6 +92,8 @@ def _emit(main: Node, operands: Operands, chip: Chip) -> tuple[Phase, str]:
         return attention.emit(), str(attention)
     if main.op == "GatedDeltaRule":
         return delta_rule.emit(main, operands, chip, cubes)
+    if engine_type(subgraph.nodes) == CACHE_WRITE:
+        return tokens.cache_write(operands, chip).emit(chip, vectors)
     if main.op in tokens.PIPELINES:
         return tokens.PIPELINES[main.op](main, operands, chip).emit(chip, vectors)
     if family in movement.PIPELINES:

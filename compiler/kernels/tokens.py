@@ -1,4 +1,4 @@
-"""Vector kernels that work token by token: expert routing, the split into heads, and the causal convolution."""
+"""Vector kernels that work token by token: expert routing, the split into heads, cache writes and a convolution."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -7,6 +7,7 @@ from dataclasses import replace
 from compiler.ir import Node, Tensor, round_up
 from compiler.ir.program import Access, Unit
 from compiler.kernels.emit import Operands
+from compiler.kernels.movement import scatter
 from compiler.kernels.sort import PAIR_BYTES, SORTED_BLOCK
 from compiler.kernels.streaming import Pipeline, Stream, runs
 from compiler.kernels.vector_work import ROUND_TRIP_OPERATIONS, VectorWork
@@ -91,6 +92,13 @@ def split_heads(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     work.add(Unit.BINARY_REPEAT, 3, nbytes * node.input(1).shape[1] / q.shape[2])
     loads, stores = _whole(operands, node.operands[:3]), _whole(operands, operands.subgraph.outputs)
     return Pipeline(qkv.elements // q.shape[2], loads, stores, work, _whole(operands, node.operands[3:]))
+
+
+def cache_write(operands: Operands, chip: Chip) -> Pipeline:
+    """Keys and values go to the same places of their caches, so a core reads a token's place once for both."""
+    keys, values = (scatter(node, operands, chip) for node in operands.subgraph.nodes)
+    loads = list(dict.fromkeys((*keys.loads, *values.loads)))
+    return replace(keys, items=keys.items + values.items, loads=loads, stores=[*keys.stores, *values.stores])
 
 
 def causal_conv(node: Node, operands: Operands, chip: Chip) -> Pipeline:

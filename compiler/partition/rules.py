@@ -1,8 +1,10 @@
 """The rules partitioner: CANN's UB fusion, which estimates no time.
 
-First each matmul or convolution takes the elementwise ops that follow it. Then the remaining elementwise ops join
-their readers. A group runs at the position of its last node, and a node joins a group only if all that depends on it
-runs no earlier, so the groups stay in topological order and no cycle can form.
+Serving engines' own kernels are taken first. Then each matmul or convolution takes the elementwise ops that follow it,
+and the remaining elementwise ops join their readers.
+
+A group runs at the position of its last node, and a node joins a group only if all that depends on it runs no earlier,
+so the groups stay in topological order and no cycle can form.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ import heapq
 
 from compiler import kernels
 from compiler.ir import Graph, Node
+from compiler.kernels import engines
 from compiler.kernels.fusion import PRODUCT_FAMILIES, is_positionwise
 from compiler.kernels.kernel import Subgraph
 from compiler.ops import OPS, Family, Trait
@@ -29,6 +32,8 @@ def partition(graph: Graph, lowering: kernels.Lowering, options: Options, log: L
     """Subgraphs in topological order that cover the sorted graph. A view is a subgraph of its own."""
     partitioner = _Partitioner(graph, lowering, log)
     enabled = enabled_passes(options)
+    if {"ub_fusion", "engine_fusion"} <= enabled:
+        partitioner.take_engine_kernels()
     if {"ub_fusion", "ub_cube_fusion"} <= enabled:
         partitioner.follow_cube_ops()
     if {"ub_fusion", "ub_elementwise_fusion"} <= enabled and lowering.chip.features.ub_fusion:
@@ -43,11 +48,27 @@ class _Partitioner:
         self.position = {node: index for index, node in enumerate(self.nodes)}
         self.last = {node: node for node in self.nodes}
         """For each node, the last node of its group."""
-        self.led_by_cube: set[Node] = set()
+        self.settled: set[Node] = set()
+        """The members of groups that no elementwise op may join."""
         self.reasons: dict[Node, str] = {}
 
-    def follow_cube_ops(self) -> None:
+    def take_engine_kernels(self) -> None:
         for node in self.nodes:
+            members = next(filter(self._is_engine_kernel, engines.candidates(node)), None)
+            if members:
+                self.last.update(dict.fromkeys(members, members[-1]))
+                self.settled.update(members)
+                self._record("engine_kernel", True, members, str(engines.engine_type(members)))
+
+    def _is_engine_kernel(self, members: list[Node]) -> bool:
+        if not engines.engine_type(members) or self.settled.intersection(members):
+            return False
+        end, others = self.position[members[-1]], {x for node in members for x in node.successors} - set(members)
+        in_order = self.position[members[0]] < end and all(self.position[other] > end for other in others)
+        return in_order and all(same_scope(members[0], node) for node in members) and not self._refusal(members)
+
+    def follow_cube_ops(self) -> None:
+        for node in [node for node in self.nodes if node not in self.settled]:
             if OPS[node.op].family in PRODUCT_FAMILIES and not kernels.aicpu_reason(node, self.chip):
                 candidates, reason = self._followers(node)
                 while len(candidates) > 1 and (refusal := self._refusal(candidates[-1])):
@@ -55,7 +76,7 @@ class _Partitioner:
                     candidates.pop()
                 members = candidates[-1]
                 self.last.update(dict.fromkeys(members, members[-1]))
-                self.led_by_cube.update(members)
+                self.settled.update(members)
                 self.reasons[members[-1]] = reason
                 if len(members) > 1:
                     self._record("cube_epilogue", True, members, "+".join(member.op for member in members))
@@ -99,7 +120,7 @@ class _Partitioner:
     def _cannot_join(self, node: Node, other: Node) -> str | None:
         if OPS[node.op].family is not Family.ELEMENTWISE or not node.inputs or len(node.outputs) != 1:
             return f"{node.op} is not elementwise"
-        if node in self.led_by_cube:
+        if node in self.settled:
             return f"{node.op} has joined another kernel"
         if not same_scope(node, other):
             return f"{node.op} has another stream label or core limit"
@@ -138,11 +159,11 @@ class _Partitioner:
         result = []
         for last in self.nodes:
             members = groups.get(last, [])
-            runs = [members] if last in self.led_by_cube and members else self._runs_that_fit(members)
+            runs = [members] if last in self.settled and members else self._runs_that_fit(members)
             for run in runs:
                 reason = self.reasons.get(run[-1]) or _default_reason(run[-1])
                 result.append(dataclasses.replace(Subgraph.of(run, self.outputs), reason=reason))
-                if len(run) > 1 and last not in self.led_by_cube:
+                if len(run) > 1 and last not in self.settled:
                     self._record("elementwise", True, run, "+".join(member.op for member in run))
         return result
 

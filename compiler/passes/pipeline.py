@@ -98,7 +98,8 @@ PIPELINE = (
     Pass("format_propagation", "Keep blocked formats through the ops that accept them", None, level=1),
     Pass("transdata_removal", "Cancel, share and merge TransData", remove_transdata),
     Pass("l2_fusion", "Run convolutions on slices of the batch that fit L2, where the chip does", slice_batches),
-    Pass("ub_fusion", "Run several ops as one kernel; off, it overrides the next two", None),
+    Pass("ub_fusion", "Run several ops as one kernel; off, it overrides the next three", None),
+    Pass("engine_fusion", "Quantise inside a norm or SwiGLU, and write both caches at once, as engines do", None),
     _ub_fusion(
         "ub_cube_fusion", "Put elementwise ops inside the matmul or convolution before them", "TbeFixPipeFusionPass"
     ),

@@ -50,6 +50,12 @@ def lower_precision(context: Context) -> None:
         _Lowering(context, lowered).run()
     for node in context.graph.nodes:
         if OPS[node.op].family in CUBE_FAMILIES and not context.chip.depth(dtype := node.input(0).dtype):
+            if dtype.bits <= 8 and (scheme := context.graph.metadata.get("quant")):
+                raise UnsupportedError(
+                    f"The model is quantised as {scheme}, by its config or by quant=, but the Cube of "
+                    f"{context.chip.name} has no {dtype}. Add --param quant=w8a8 to time it in int8, which takes the "
+                    "same memory as fp8, or choose another chip."
+                )
             if dtype.bits <= 8 and dtype is not DType.BOOL:
                 raise UnsupportedError(
                     f"Node '{node.name}' ({node.op}) multiplies {dtype}, which the Cube of {context.chip.name} lacks. "

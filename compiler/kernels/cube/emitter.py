@@ -10,6 +10,7 @@ from compiler.kernels.cube.epilogue import FLAG, Epilogue
 from compiler.kernels.cube.product import Product, Side
 from compiler.kernels.cube.tiling import choose, l1_element_bytes
 from compiler.kernels.emit import Operands, deal, loop, pieces, work
+from compiler.kernels.engines import engine_type
 from compiler.kernels.streaming import Stream
 from compiler.kernels.vector_work import SCALAR_OPERATIONS_PER_TILE, VectorWork
 from compiler.ops import OPS, Family
@@ -43,6 +44,7 @@ class ProductEmitter:
         # A convolution that gathers its blocks from plain tensors is a far larger kernel.
         self.setup = 4 * (OPS[anchor.op].family is Family.CONV and anchor.input(1).layout.format is Format.ND)
         whole_rows = any(OPS[node.op].family in (Family.NORM, Family.REDUCE) for node in followers)
+        whole_rows &= not engine_type((anchor, *followers))  # that kernel gathers its rows in the workspace
         self.tiling = choose(product, chip, self.cores, whole_rows and OPS[anchor.op].family is Family.MATMUL)
         if len(product.loads) > 1:  # tiles of unequal groups come in no order that would share a panel
             self.tiling = self.tiling._replace(resident="")

@@ -14,6 +14,7 @@ from compiler.ops import OPS, Family, Trait
 from compiler.target import Chip
 
 FLAG = ((Unit.CROSS_CORE_FLAG, 1.0),)
+SCALED_ROW_ELEMENTS = 256
 MOST_CHUNK_ELEMENTS = 16384
 """A tile passes through UB in chunks, so that draining it, working on it and storing it overlap."""
 
@@ -60,6 +61,8 @@ class Epilogue:
         self.direct = chip.features.fixpipe and not on_vector and not passes
         self.work = VectorWork.of(on_vector, chip)
         self.work.add(Unit.BINARY_REPEAT, passes, ACCUMULATOR_BYTES * self.elements)
+        if passes and not chip.features.register_vector:  # a tile's rows are scaled one by one
+            self.work.add_per_row(self.elements / min(product.n, SCALED_ROW_ELEMENTS), 2, 0)
         self.tile_dtype = DType.INT32 if passes else self.result.dtype
         if not chip.features.fixpipe and len(anchor.operands) > 2 and not self.is_conv:
             self.work.add(Unit.UNARY_REPEAT, 1, self.result.nbytes)
