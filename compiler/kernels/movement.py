@@ -150,6 +150,8 @@ def _has_mix(node: Node) -> bool:
 def _run_elements(node: Node, moved: Tensor) -> int:
     """The elements that one index moves: the trailing axes that the data and the moved tensor share."""
     data, indices = node.input(0), node.optional_input(1)
+    if node.attributes.get("consecutive"):
+        return max(1, math.prod(moved.shape[node.attributes["axis"] :]))
     if indices is None or indices.shape == moved.shape:
         return 1
     if "axis" in node.attributes:

@@ -126,5 +126,7 @@ register(
 )
 
 # Reference ops. ScatterUpdate is Gather's inverse: it writes `updates` at `indices` along `axis`, as into a KV cache.
+# `consecutive` changes timing only: it promises that the indices count up by one, so that they make one run.
+_SCATTER = {"axis": 0, "consecutive": False}
 register(Op("Assign", Family.COPY, like_first, lambda _, ref, x: np.broadcast_to(x, ref.shape), traits=Trait.MUTATES))
-register(Op("ScatterUpdate", Family.SCATTER, like_first, _scatter_update, traits=Trait.MUTATES, defaults={"axis": 0}))
+register(Op("ScatterUpdate", Family.SCATTER, like_first, _scatter_update, traits=Trait.MUTATES, defaults=_SCATTER))

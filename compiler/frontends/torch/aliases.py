@@ -51,7 +51,8 @@ def put_slice(whole: Handle, part: Handle, starts: Shape, steps: Shape) -> Handl
         slab = whole[(slice(None),) * axis + (slice(starts[axis], None, steps[axis]),)]
         part = put_slice(slab[(slice(None),) * axis + (slice(part.shape[axis]),)], part, starts, steps)
     start, step = (whole.builder.const(number, "int32") for number in (starts[axis], steps[axis]))
-    return apply("ScatterUpdate", whole.alias(), apply("Range", start, step, count=part.shape[axis]), part, axis=axis)
+    places = apply("Range", start, step, count=part.shape[axis])
+    return apply("ScatterUpdate", whole.alias(), places, part, axis=axis, consecutive=steps[axis] == 1)
 
 
 def _undo(builder: Builder, view: Tensor, value: Handle) -> tuple[Tensor, Handle]:
