@@ -6,18 +6,26 @@ from collections.abc import Iterable, Iterator, Mapping
 from compiler.errors import printable
 from compiler.kernels.staging import NEXT_STAGE
 from compiler.options import Decision
-from compiler.plan.plan import KernelTask, Plan
+from compiler.plan.plan import CollectiveTask, KernelTask, Plan
 
 _EXAMPLES = 3
 
 
-def explain(plan: Plan, simulated_us: Mapping[str, float] | None = None) -> str:
-    """`simulated_us` holds each kernel's duration by name, if the plan has been run."""
-    times = simulated_us or {}
+def explain(plan: Plan, simulated_us: Mapping[tuple[int, str], float] | None = None) -> str:
+    """`simulated_us` holds each kernel's duration by rank and name, if the plan has been run."""
     heading = f"{plan.graph.name} on {plan.chip.name}" + f", the largest of {len(plan.gears)} gears" * bool(plan.gears)
+    return "\n".join(
+        _of_rank(own, heading + f", rank {own.rank} of {plan.parallelism}" * bool(plan.spread), simulated_us or {})
+        for own in plan.rank_plans
+    )
+
+
+def _of_rank(plan: Plan, heading: str, simulated_us: Mapping[tuple[int, str], float]) -> str:
+    times = {name: time_us for (rank, name), time_us in simulated_us.items() if rank == plan.rank}
     sections = {
         "Passes": _passes(plan.decisions),
         "Kernels": (line for index, task in enumerate(plan.kernel_tasks) for line in _kernel(index, task, times)),
+        "Collectives": (_collective(task, times) for task in plan.collective_tasks),
         "Nodes that need no kernel": _elided(plan),
         "Warnings": plan.warnings,
     }
@@ -57,6 +65,16 @@ def _kernel(index: int, task: KernelTask, simulated_us: Mapping[str, float]) -> 
         "ends because": task.reason,
     }
     yield from (f"       {label}: {text}" for label, text in details.items() if text)
+
+
+def _collective(task: CollectiveTask, simulated_us: Mapping[str, float]) -> str:
+    kind, group, nbytes, *_ = task.collective
+    ranks = ", ".join(map(str, group if len(group) <= _EXAMPLES else (*group[:2], "...", group[-1])))
+    simulated = f", simulated {simulated_us[task.name]:.2f} us" if task.name in simulated_us else ""
+    return (
+        f"{task.name}: {kind} of {nbytes:,} bytes among ranks {ranks}, stream {task.stream}; "
+        f"estimate {task.estimated_us:.2f} us{simulated}"
+    )
 
 
 def _elided(plan: Plan) -> Iterator[str]:

@@ -16,12 +16,15 @@ from compiler.options import Options
 from compiler.plan.binding import bind_plan
 from compiler.plan.checker import check_plan
 from compiler.plan.file import is_plan_file, load_plan
+from compiler.plan.memory import TooLarge
 from compiler.plan.plan import Plan
 from compiler.shapes import parse_shapes
 from compiler.target import Chip
+from compiler.target.systems import PREFIX, load_system, split_overrides
 from npusim.encoding import plain
 from npusim.host import run_plan
 from npusim.host.jobs import is_chosen
+from npusim.layouts import layouts_that_fit, load_ranks
 from npusim.models import load_graph, model_file, model_name, workload_name
 from npusim.result import Result, result_of
 from npusim.settings import GEAR_FLAGS, RUN_KEYWORDS, Gears, Settings, Shapes, Simulation, checked
@@ -69,6 +72,7 @@ def compile(
 
     `model` is a built-in workload's name; the path of an ONNX or .pt2 file, a Hugging Face config.json or a saved
     plan; an `onnx.ModelProto`; an `ExportedProgram`, or a torch module with `example_inputs`; or an `npusim.ge.Graph`.
+    A list of models gives each rank its own.
     `overrides` replaces chip values by dotted key. `params` sizes a workload, and `input_shapes` any other model.
     The others are the command line's options. None leaves one at its default, or at a saved plan's own value.
     """
@@ -106,9 +110,9 @@ def simulate(
     _limit_detail(plan, settings)
     execution = run_plan(plan, inputs=inputs, values=values, **asdict(settings))
     if execution.plan.host_tiling or execution.plan is not plan or shapes:
-        source["run_shapes"] = {name: tensor.shape for name, tensor in execution.plan.graph.inputs.items()}
+        source["run_shapes"] = {name: tensor.shape for name, tensor in execution.plan.inputs.items()}
     return result_of(
-        execution.timeline,
+        execution.runs,
         plan.chip,
         execution.plan,
         name=source.pop("name", plan.graph.name),
@@ -124,14 +128,21 @@ def compile_with(model: Any, settings: Settings, load: Callable[..., Graph] = lo
     if isinstance(model, Plan) or _is_saved_plan(model):
         return _saved_plan(model, settings)
     chip, options = settings.chip(), settings.options
-    settings.system(chip)
-    if options.parallelism.chips > 1:
-        raise OptionError(f"A plan holds one chip, so {options.parallelism} cannot be compiled.")
+    system = settings.system(chip)
     shapes, gears = parse_shapes(settings.input_shapes, **{flag: getattr(settings, flag) for flag in GEAR_FLAGS})
-    graph = load(model, settings.params, shapes or None, settings.example_inputs)
-    plan = compile_graph(graph, chip, replace(options, gears=options.gears or gears))
+    graphs = load_ranks(model, settings, shapes or None, system, load)
+    options = replace(options, gears=options.gears or gears)
+    try:
+        plan = compile_graph(graphs, chip, options, system)
+    except TooLarge as error:
+        others = layouts_that_fit(model, graphs, error.plan, options, settings.params, system) if error.plan else ""
+        raise LimitError(f"{error}{others}") from None
     sizes = {name: value for name in ("params", "input_shapes", *GEAR_FLAGS) if (value := getattr(settings, name))}
-    plan.graph.metadata["source"] = plain({"name": model_name(model, graph), "model": _locator(model), **sizes})
+    if overrides := {PREFIX + key: value for key, value in split_overrides(settings.overrides)[1].items()}:
+        sizes["overrides"] = overrides
+    if (overrides or options.system) and not plan.system:
+        plan.warnings.append("One chip uses no links, so the system changes nothing. Add --tp, --pp or --dp.")
+    plan.graph.metadata["source"] = plain({"name": model_name(model, plan.graph), "model": _locator(model), **sizes})
     return plan
 
 
@@ -155,6 +166,9 @@ def _saved_plan(model: Any, settings: Settings) -> Plan:
         plan.graph.metadata["source"] = {"name": name, "model": _locator(model), "saved_plan": True}
     if settings.changed(soc=settings.keywords.get("soc", plan.chip)).chip() != plan.chip:
         raise OptionError(f"This plan is tiled for its own {plan.chip.name}. Compile the model again for another chip.")
+    overrides = split_overrides(settings.overrides)[1]
+    if overrides and (not plan.system or load_system(plan.system, plan.chip, overrides) != plan.system):
+        raise OptionError("A plan is compiled for its own system. Compile the model again for another.")
     compiled, shapes = asdict(Options()) | plan.options, settings.input_shapes
     for name, value in settings.keywords.items():
         if name in ("soc", "overrides", "input_shapes", *RUN_KEYWORDS) or value in ({}, (), []):
@@ -174,12 +188,14 @@ def _limit_detail(plan: Plan, settings: Simulation) -> None:
     """`fast` counts one core of each class, since a trace that runs out of room keeps the first core alone."""
     count = sum(
         times * (blocks.count if settings.fidelity == "exact" else 1)
-        for task in (plan.kernel_tasks if settings.detail else ())
+        for own in (plan.rank_plans if settings.detail else ())
+        for task in own.kernel_tasks
         if is_chosen(task, settings.detail)
         for phase in task.kernel.program.phases
         for blocks in phase.blocks
         for _, times in instructions(blocks.body)
     )
+    count *= plan.parallelism.chips // len(plan.rank_plans) if settings.fidelity == "exact" else 1
     if count > MAX_DETAIL_INSTRUCTIONS:
         raise LimitError(
             f"The kernels chosen for detail run {count:,} instructions, and a trace holds {MAX_DETAIL_INSTRUCTIONS:,}. "

@@ -11,6 +11,8 @@ from compiler.errors import FileError, ModelError, OptionError, suggestion
 from compiler.files import note_input
 from compiler.ir import Graph
 from compiler.ir.dims import Shape
+from compiler.ir.ranks import Shard
+from compiler.target.system import System
 
 KINDS = "a built-in workload, an .onnx, .onnx.gz or .pt2 file, a Hugging Face config.json, or a saved plan"
 _FOREIGN_SUFFIXES = {
@@ -60,8 +62,14 @@ def model_name(model: Any, graph: Graph) -> str:
 
 
 def load_graph(
-    model: Any, params: Mapping[str, Any], input_shapes: Mapping[str, Shape] | None, example_inputs: Any = None
+    model: Any,
+    params: Mapping[str, Any],
+    input_shapes: Mapping[str, Shape] | None,
+    example_inputs: Any = None,
+    shard: Shard | None = None,
+    system: System | None = None,
 ) -> Graph:
+    """Only a language model takes `shard` and `system`."""
     name, path = workload_name(model), model_file(model)
     suffix = path.suffix.lower() if path else ""
     if example_inputs is not None and not _is_torch(model):
@@ -69,7 +77,11 @@ def load_graph(
     if name or suffix == ".json":
         if input_shapes:
             raise OptionError(f"'{model}' takes its sizes from --param, such as --param batch=8, not --input-shape.")
-        return workloads.from_config(path, params) if path else workloads.build(str(name), params)
+        return (
+            workloads.from_config(path, params, shard, system)
+            if path
+            else workloads.build(str(name), params, shard, system)
+        )
     if params:
         raise OptionError(
             f"--param {next(iter(params))} goes with a built-in workload or a config.json. "

@@ -1,6 +1,6 @@
 """A run's result: made from a device's timeline, saved as a run folder, and read back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,16 @@ from compiler.plan.plan import Plan
 from compiler.target import Chip
 from npusim.device.timeline import Timeline
 from npusim.encoding import plain
+from npusim.host.run import RankRun
 from npusim.host.values.arrays import npz_bytes
 from npusim.results import activity, attribution, memory
 from npusim.results.folders import marker, write_folder
 from npusim.results.kernels import kernel_rows
 from npusim.results.path import critical_path
+from npusim.results.ranks import counted, joined_rows
 from npusim.results.record import OUTPUTS_FILE, RECORD_KEYS, Record
 from npusim.results.schema import TABLES, Row
-from npusim.results.summary import summarise
+from npusim.results.summary import summarise, trust_figures
 
 
 class Result(Record):
@@ -38,7 +40,11 @@ def run_files(result: Result) -> dict[str, bytes]:
     from npusim.export.chrome.trace import chrome_trace
     from npusim.results.parquet import parquet_bytes
 
-    files = {"run.json": marker("run", {key: getattr(result, key) for key in (*RECORD_KEYS, "advice")})}
+    files = {
+        "run.json": marker(
+            "run", {key: getattr(result, key) for key in (*RECORD_KEYS, "system", "ranks", "planned_ranks", "advice")}
+        )
+    }
     files |= {f"{name}.parquet": parquet_bytes(result.rows(name), columns) for name, columns in TABLES.items()}
     files["trace.json"] = chrome_trace(result)
     if result.outputs:
@@ -47,7 +53,7 @@ def run_files(result: Result) -> dict[str, bytes]:
 
 
 def result_of(
-    timeline: Timeline,
+    ran: Sequence[RankRun] | Timeline,
     chip: Chip,
     plan: Plan | None = None,
     *,
@@ -58,38 +64,52 @@ def result_of(
     source: Mapping[str, Any] | None = None,
 ) -> Result:
     """Only the tables behind the summary are made at once, so a caller that wants figures alone pays for no other."""
-    if plan is None:  # a live device goes on appending to its timeline
-        timeline = Timeline(
-            list(timeline.host), [task for task, _, _ in activity.finished(timeline)], list(timeline.bandwidth)
-        )
-    kernels = kernel_rows(timeline, chip, plan)
-    tasks, host = activity.task_rows(timeline), activity.host_rows(timeline)
-    path = critical_path(kernels, tasks, host)
+    runs = [RankRun([0], plan, _so_far(ran))] if isinstance(ran, Timeline) else ran
+    kernels = joined_rows(runs, lambda run: kernel_rows(run.timeline, chip, run.plan))
+    kernels.sort(key=lambda row: (row["start_us"], row["task"]))
+    tasks, host = (_of_timelines(runs, rows) for rows in (activity.task_rows, activity.host_rows))
+    path, plans = critical_path(kernels, tasks, host), plan.rank_plans if plan else []
+    planned = [own.rank for own in plans] or [0]
 
     @cache
-    def tensors() -> list[Row]:
-        return memory.tensor_rows(timeline, plan) if plan else []
+    def tensors(index: int) -> list[Row]:
+        return memory.tensor_rows(runs[index].timeline, own) if (own := runs[index].plan) else []
+
+    def memory_rows(run: RankRun) -> list[Row]:
+        return memory.memory_rows(run.timeline, run.plan, tensors(runs.index(run))) if run.plan else []
 
     tables: dict[str, Callable[[], list[Row]]] = {
         "kernels": lambda: kernels,
-        "layers": lambda: attribution.layer_rows(path, kernels, chip.cores.cube),
+        "layers": lambda: attribution.layer_rows(path, kernels, counted(kernels, planned), chip.cores.cube),
         "critical_path": lambda: attribution.path_rows(path, kernels),
         "tasks": lambda: tasks,
         "host": lambda: host,
-        "pipes": lambda: activity.pipe_rows(timeline),
-        "instructions": lambda: activity.instruction_rows(timeline),
-        "bandwidth": lambda: activity.bandwidth_rows(timeline),
-        "memory": lambda: memory.memory_rows(timeline, plan, tensors()) if plan else [],
-        "tensors": tensors,
+        "pipes": lambda: _of_timelines(runs, activity.pipe_rows),
+        "instructions": lambda: _of_timelines(runs, activity.instruction_rows),
+        "bandwidth": lambda: _of_timelines(runs, activity.bandwidth_rows),
+        "memory": lambda: joined_rows(runs, memory_rows),
+        "tensors": lambda: joined_rows(runs, lambda run: tensors(runs.index(run))),
     }
+    summary = summarise(name, chip, runs, kernels, plan, simulation_events) | attribution.figures(path)
     record = {
-        "summary": summarise(name, chip, timeline, kernels, plan, simulation_events)
-        | attribution.figures(path, kernels, chip.cores.cube),
+        "summary": summary | trust_figures(chip, summary, counted(kernels, planned)),
+        "system": plan and plan.system,
+        "planned_ranks": planned,
+        "ranks": [run.ranks for run in runs],
         "source": source or {},
         "options": {**(plan.options if plan else {}), **(options or {})},
         "chip": chip,
         "warnings": plan.warnings if plan else [],
-        "decisions": [decision._asdict() for decision in plan.decisions] if plan else [],
-        "elided": [node._asdict() for node in plan.elided] if plan else [],
+        "decisions": [decision._asdict() for own in plans for decision in own.decisions],
+        "elided": [node._asdict() for own in plans for node in own.elided],
     }
     return Result(plain(record), lambda table: tables[table](), outputs)
+
+
+def _of_timelines(runs: Sequence[RankRun], rows_of: Callable[[Timeline], list[Row]]) -> list[Row]:
+    return joined_rows(runs, lambda run: rows_of(run.timeline))
+
+
+def _so_far(timeline: Timeline) -> Timeline:
+    """A live device goes on appending to its own."""
+    return Timeline(list(timeline.host), [task for task, _, _ in activity.finished(timeline)], list(timeline.bandwidth))

@@ -79,4 +79,10 @@ WORKLOADS: dict[str, Workload] = {
     "transpose": _operator("transpose", "A matrix transpose", **_ROWS),
     "gather": _operator("gather", "An embedding look-up", tokens=4096, rows=32000, columns=4096),
     "topk": _operator("topk", "The k largest along axis 0 or 1", k=50, axis=1, rows=16, columns=32000),
+    "collective": Workload(
+        "One collective among several chips; bytes is the full buffer on each",
+        {"op": "all_reduce", "bytes": 2**24, "ranks": 8, "dtype": "fp16"},
+        "collective",
+        "collective.collective",
+    ),
 }

@@ -1,9 +1,11 @@
 """How a model is spread over chips, and which chip has which part."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from compiler.errors import LimitError, OptionError
+from compiler.ir.graph import Graph
 
 MAX_CHIPS = 4096
 
@@ -69,3 +71,13 @@ class Shard:
             for pp in (range(whole.pp) if axis == "pp" else [self.pp_rank])
             for tp in (range(whole.tp) if axis in ("tp", "ep") else [self.tp_rank])
         )
+
+
+@dataclass(frozen=True, slots=True)
+class RankGraphs:
+    """A model whose ranks each have a graph of their own, which is made when it is asked for."""
+
+    parallelism: Parallelism
+    graph_of: Callable[[int], Graph]
+    one_model: bool = True
+    """They are shards of one model, so the ranks of a stage differ only in their weights. If not, any may differ."""

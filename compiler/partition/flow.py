@@ -11,6 +11,7 @@ from compiler.ir import Graph, Node, Tensor
 from compiler.kernels import Lowering, Subgraph, aicpu_reason
 from compiler.kernels.stages import Group, Refusal, StagedSubgraph, enclose
 from compiler.ops import OPS, Family, Trait
+from compiler.ops.collectives import is_collective
 from compiler.ops.sharing import is_view, memory_of, mutates
 from compiler.options import Log, Options
 from compiler.partition import rules
@@ -65,7 +66,7 @@ class Flow:
             for need in self.needs[node]:
                 self.readers[need].append(node)
         elided = Aliases(graph, self.by_rules, "task_free_concat" in enabled_passes(options), Log()).elided
-        self.free = {node for node in elided if not is_view(node)}
+        self.free = {node for node in elided if not is_view(node)} | set(filter(is_collective, order))
         """Nodes that need no kernel, so long as they stay alone."""
         self.alone = {node: reason for node in self.nodes if (reason := self._why_alone(node))}
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from compiler.ir import Format, Graph, Node, Symbolic, Tensor
 from compiler.kernels.kernel import Subgraph
 from compiler.ops import OPS, Family
+from compiler.ops.collectives import is_collective
 from compiler.ops.sharing import is_view, mutates
 from compiler.options import Decision, Log
 
@@ -73,7 +74,7 @@ class Aliases:
             node = subgraph.nodes[0]
             if all(map(is_view, subgraph.nodes)):
                 self.elided |= dict.fromkeys(subgraph.nodes, "a view of its input")
-            elif not any(tensor.elements for tensor in subgraph.outputs):
+            elif not any(tensor.elements for tensor in subgraph.outputs) and not is_collective(node):
                 self.elided |= dict.fromkeys(subgraph.nodes, "its result is empty")
             elif task_free_concat and len(subgraph.nodes) == 1 and node.op in ("Concat", "Split"):
                 refusal = why_not_contiguous(node) or self._why_not_strided(node) or self._why_not_shared(node)

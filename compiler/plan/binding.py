@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
 from compiler.errors import ShapeError, suggestion
-from compiler.ir import Graph, Shape, Symbolic
+from compiler.ir import Shape, Symbolic, Tensor
 from compiler.ir.dims import bind, bounds, symbols_in
 from compiler.kernels import Lowering
+from compiler.plan.collectives import collective_of
 from compiler.plan.estimates import estimate_again
 from compiler.plan.memory import require_fit, with_workspaces
-from compiler.plan.plan import Elided, KernelTask, Plan, Region, Task
+from compiler.plan.plan import CollectiveTask, Elided, KernelTask, Plan, Region, Spread, Task
+from compiler.plan.ranks import joined
 from compiler.plan.sizes import bind_graph, learn_sizes
 
 
@@ -17,14 +20,26 @@ def bind_plan(plan: Plan, input_shapes: Mapping[str, Shape] | None = None) -> Pl
     """The plan for these shapes. What they leave open takes its largest size; a static plan only checks them."""
     shapes = {name: tuple(shape) for name, shape in (input_shapes or {}).items()}
     for name, shape in shapes.items():
-        if name not in plan.graph.inputs:
-            raise ShapeError(f"The model has no input '{name}'.{suggestion(str(name), plan.graph.inputs)}")
+        if name not in plan.inputs:
+            raise ShapeError(f"The model has no input '{name}'.{suggestion(str(name), plan.inputs)}")
         if symbols_in(shape):
             raise ShapeError(f"A run needs real sizes for '{name}', not a range. Ranges are given when compiling.")
     if plan.gears:
         return _pick_gear(plan, shapes)
-    sizes = _sizes(plan.graph, shapes)
-    return _retile(plan, sizes) if sizes else plan
+    if not (sizes := _sizes(plan.inputs, shapes)):
+        return plan
+    bound = joined(_bound_spread(plan.spread, sizes)) if plan.spread else _retile(plan, sizes)
+    bound.warnings = list(plan.warnings)
+    if plan.fits:
+        require_fit(bound)
+    return bound
+
+
+def _bound_spread(spread: Spread, sizes: Mapping[str, int]) -> Spread:
+    bound = replace(spread, plans=[_retile(plan, sizes) for plan in spread.plans])
+    if unbound := spread.value_plans:
+        bound.value_plans = cache(lambda: [_retile(plan, sizes) for plan in unbound()])
+    return bound
 
 
 def _shape_text(shape: Shape) -> str:
@@ -33,27 +48,27 @@ def _shape_text(shape: Shape) -> str:
 
 def input_elements(plan: Plan) -> int:
     """The measure by which one gear is larger than another."""
-    return sum(tensor.elements for tensor in plan.graph.inputs.values())
+    return sum(tensor.elements for tensor in plan.inputs.values())
 
 
 def _pick_gear(plan: Plan, shapes: Mapping[str, Shape]) -> Plan:
     gears = [gear for _, gear in plan.gears]
-    matches = [gear for gear in gears if all(gear.graph.inputs[name].shape == shape for name, shape in shapes.items())]
+    matches = [gear for gear in gears if all(gear.inputs[name].shape == shape for name, shape in shapes.items())]
     if not matches:
-        choices = "; ".join(", ".join(_shape_text(gear.graph.inputs[name].shape) for name in shapes) for gear in gears)
+        choices = "; ".join(", ".join(_shape_text(gear.inputs[name].shape) for name in shapes) for gear in gears)
         given = ", ".join(f"{name}: {_shape_text(shape)}" for name, shape in shapes.items())
         raise ShapeError(f"No gear matches {given}, and inputs are never padded. The gears are: {choices}.")
     return max(matches, key=input_elements)
 
 
-def _sizes(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, int]:
+def _sizes(inputs: Mapping[str, Tensor], shapes: Mapping[str, Shape]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for name, shape in shapes.items():
-        learn_sizes(graph.inputs[name].shape, shape, sizes)
-    limits = symbols_in([tensor.shape for tensor in graph.inputs.values()])
+        learn_sizes(inputs[name].shape, shape, sizes)
+    limits = symbols_in([tensor.shape for tensor in inputs.values()])
     sizes = {name: sizes.get(name, upper) for name, (_, upper) in limits.items()}
     for name, shape in shapes.items():
-        declared = graph.inputs[name].shape
+        declared = inputs[name].shape
         if bind(declared, sizes) != shape:
             tied = len(shape) == len(declared) and all(
                 bounds(dim)[0] <= size <= bounds(dim)[1] for dim, size in zip(declared, shape)
@@ -74,11 +89,13 @@ def _retile(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     """Fusion, streams and offsets stay as they were at the bound."""
     bound = replace(plan, graph=bind_graph(plan.graph, sizes), elided=list(plan.elided), host_tiling=True)
     tensors = {tensor.name: tensor for tensor in bound.graph.tensors()}
-    subgraphs = bound.subgraphs()
+    nodes, subgraphs = {node.name: node for node in bound.graph.nodes}, bound.subgraphs()
     lowering = Lowering(plan.chip)
     tasks: list[Task] = []
     for task in plan.tasks:
-        if not isinstance(task, KernelTask):
+        if isinstance(task, CollectiveTask):
+            tasks.append(replace(task, collective=collective_of(nodes[task.name], plan.rank)))
+        elif not isinstance(task, KernelTask):
             tasks.append(task)
         elif any(tensors[name].elements for name in task.outputs):
             tasks.append(replace(task, kernel=lowering.lower(subgraphs[task.name])))
@@ -88,7 +105,4 @@ def _retile(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     bound.region_bytes = {**plan.region_bytes, Region.WORKSPACE: workspace_bytes}
     bound.addresses = {name: at._replace(nbytes=tensors[name].nbytes) for name, at in plan.addresses.items()}
     estimate_again(bound)
-    if plan.fits:
-        bound.warnings = list(plan.warnings)
-        require_fit(bound)
     return bound

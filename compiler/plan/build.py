@@ -16,20 +16,30 @@ from compiler.options import Log, Options
 from compiler.passes.context import layers_of
 from compiler.passes.selection import enabled_passes
 from compiler.plan.aliases import Aliases
-from compiler.plan.memory import plan_memory, require_fit, with_workspaces
-from compiler.plan.plan import CopyTask, Elided, KernelTask, Plan, RecordTask, Region, Task, WaitTask
+from compiler.plan.collectives import buffer_bytes, collective_of
+from compiler.plan.memory import plan_memory, with_workspaces
+from compiler.plan.plan import CollectiveTask, CopyTask, Elided, KernelTask, Plan, RecordTask, Region, Task, WaitTask
 from compiler.plan.steps import Step, make_steps
 from compiler.plan.streams import assign_streams, place_events
+from compiler.target.system import System
 
 
-def build_plan(graph: Graph, subgraphs: Sequence[Subgraph], lowering: Lowering, options: Options, log: Log) -> Plan:
+def build_plan(
+    graph: Graph,
+    subgraphs: Sequence[Subgraph],
+    lowering: Lowering,
+    options: Options,
+    log: Log,
+    system: System | None = None,
+    rank: int = 0,
+) -> Plan:
     """Lower each subgraph, give it a stream, order the streams with events, and plan the memory."""
     _check_partition(graph, subgraphs)
     aliases = Aliases(graph, subgraphs, "task_free_concat" in enabled_passes(options), log)
     steps = assign_streams(make_steps(graph, subgraphs, aliases, lowering), options.streams, lowering.chip)
     place_events(steps)
     addresses, region_bytes = plan_memory(graph, steps, aliases)
-    tasks, region_bytes[Region.WORKSPACE] = with_workspaces(_tasks(steps))
+    tasks, region_bytes[Region.WORKSPACE] = with_workspaces(_tasks(steps, rank))
     plan = Plan(
         lowering.chip,
         {field.name: _plain(getattr(options, field.name)) for field in fields(options)},
@@ -40,8 +50,11 @@ def build_plan(graph: Graph, subgraphs: Sequence[Subgraph], lowering: Lowering, 
         [Elided(node.name, node.op, reason) for node, reason in aliases.elided.items()],
         list(log.decisions),
         list(dict.fromkeys([*graph.metadata.get("warnings", ()), *log.warnings])),
+        system=system,
+        rank=rank,
     )
-    require_fit(plan)
+    if system:
+        plan.hccl_bytes = buffer_bytes((task.collective for task in plan.collective_tasks), system)
     return plan
 
 
@@ -63,12 +76,13 @@ def _check_partition(graph: Graph, subgraphs: Sequence[Subgraph]) -> None:
         raise PlanError(f"The partition leaves out the node '{missing.name}'. It must cover every node.")
 
 
-def _tasks(steps: Sequence[Step]) -> Iterator[Task]:
+def _tasks(steps: Sequence[Step], rank: int) -> Iterator[Task]:
     awaited = {other for step in steps for other in step.waits}
     events: dict[Step, int] = {}
     for step in steps:
         for other in reversed(step.waits):
             yield WaitTask(step.stream, events[other])
+        reads, writes = (tuple(tensor.name for tensor in side) for side in (step.reads, step.writes))
         if step.subgraph and step.kernel:
             yield KernelTask(
                 step.name,
@@ -76,14 +90,17 @@ def _tasks(steps: Sequence[Step]) -> Iterator[Task]:
                 step.kernel,
                 tuple(node.name for node in step.subgraph.nodes),
                 layers_of(step.subgraph.nodes),
-                tuple(tensor.name for tensor in step.reads),
-                tuple(tensor.name for tensor in step.writes),
+                reads,
+                writes,
                 core_limit=step.subgraph.cores,
                 reason=step.subgraph.reason,
                 stages=stages_of(step.subgraph),
             )
+        elif step.subgraph:
+            (node,) = step.subgraph.nodes
+            yield CollectiveTask(step.name, step.stream, collective_of(node, rank), node.layers, reads, writes)
         else:
-            yield CopyTask(step.name, step.stream, (step.reads or step.writes)[0].name, bool(step.writes))
+            yield CopyTask(step.name, step.stream, (reads or writes)[0], bool(writes))
         if step in awaited:
             events[step] = len(events)
             yield RecordTask(step.stream, events[step])

@@ -6,9 +6,12 @@ from itertools import islice
 from compiler.errors import PlanError
 from compiler.ir import Node
 from compiler.kernels import checks
+from compiler.ops.collectives import is_collective
 from compiler.ops.sharing import is_view, mutates
 from compiler.plan.aliases import needs_stride, whole_and_pieces, why_not_contiguous
-from compiler.plan.plan import Address, CopyTask, KernelTask, Plan, RecordTask, Region, WaitTask
+from compiler.plan.collectives import collective_of
+from compiler.plan.meetings import meetings
+from compiler.plan.plan import Address, CollectiveTask, CopyTask, KernelTask, Plan, RecordTask, Region, WaitTask
 from compiler.plan.steps import state_tensors
 from compiler.plan.streams import MAX_STREAMS
 from compiler.plan.usage import Usage, Use
@@ -17,12 +20,15 @@ _SHOWN = 5
 
 
 def check_plan(plan: Plan) -> None:
-    """Raise `PlanError`, with the first few problems, unless the plan and all its gears are sound."""
-    for each in [gear for _, gear in plan.gears] or [plan]:
-        found = list(islice(_structure_problems(each), _SHOWN)) or list(islice(_Checker(each).problems(), _SHOWN))
-        if found:
-            listed = "".join(f"\n  - {problem}" for problem in dict.fromkeys(found))
-            raise PlanError(f"The plan fails the plan checker. Compile the model again.{listed}")
+    """Raise `PlanError`, with the first few problems, unless the plan and all its gears and ranks are sound."""
+    for whole in [gear for _, gear in plan.gears] or [plan]:
+        for each in whole.rank_plans:
+            found = list(islice(_structure_problems(each), _SHOWN)) or list(islice(_Checker(each).problems(), _SHOWN))
+            if found:
+                listed = "".join(f"\n  - {problem}" for problem in dict.fromkeys(found))
+                raise PlanError(f"The plan fails the plan checker. Compile the model again.{listed}")
+        if whole.spread:
+            meetings(whole.spread)
 
 
 def _structure_problems(plan: Plan) -> Iterator[str]:
@@ -30,7 +36,8 @@ def _structure_problems(plan: Plan) -> Iterator[str]:
     tensors = {tensor.name: tensor for tensor in plan.graph.tensors()}
     pending = {node.name for node in plan.graph.nodes}
     kernels = plan.kernel_tasks
-    for name in [*(name for task in kernels for name in task.nodes), *(elided.node for elided in plan.elided)]:
+    working: list[KernelTask | CollectiveTask] = [*kernels, *plan.collective_tasks]
+    for name in [*(name for task in working for name in task.nodes), *(elided.node for elided in plan.elided)]:
         if name not in pending:
             yield f"The node '{name}' is run twice, or is not in the graph."
         pending.discard(name)
@@ -39,7 +46,7 @@ def _structure_problems(plan: Plan) -> Iterator[str]:
         yield "Two kernels have the same name."
     if not all(0 <= task.stream < MAX_STREAMS for task in plan.tasks):
         yield f"A task is on a stream outside 0 to {MAX_STREAMS - 1}."
-    needed = [name for task in kernels for name in (*task.inputs, *task.outputs)]
+    needed = [name for task in working for name in (*task.inputs, *task.outputs)]
     needed += [task.tensor for task in plan.tasks if isinstance(task, CopyTask)]
     needed += [tensor.name for tensor in (*plan.graph.inputs.values(), *plan.graph.outputs.values())]
     yield from (f"The tensor '{name}' has no address." for name in needed if name not in plan.addresses)
@@ -69,6 +76,7 @@ class _Checker:
 
     def problems(self) -> Iterator[str]:
         yield from self._kernel_problems()
+        yield from self._collective_problems()
         yield from self._alias_problems()
         yield from self._task_problems()
         yield from self._edge_problems()
@@ -89,6 +97,17 @@ class _Checker:
             if key not in checked:
                 checked.add(key)
                 yield from (f"'{task.name}': {text}" for text in checks.problems(task.kernel, subgraph, self.plan.chip))
+
+    def _collective_problems(self) -> Iterator[str]:
+        nodes = {node.name: node for node in self.plan.graph.nodes}
+        for task in self.plan.collective_tasks:
+            node = nodes[task.name]
+            if not self.plan.system:
+                yield f"'{task.name}' is a collective, but the plan has no system."
+            elif not is_collective(node) or task.collective != collective_of(node, self.plan.rank):
+                yield f"'{task.name}' does not move what its node asks for."
+            elif not {x.name for x in node.operands} <= set(task.inputs):
+                yield f"'{task.name}' does not read all that it sends."
 
     def _alias_problems(self) -> Iterator[str]:
         elided = {entry.node for entry in self.plan.elided}
@@ -153,11 +172,11 @@ class _Checker:
         for name in resident:
             yield from self._read(ending, name)
 
-    def _run(self, task: KernelTask | CopyTask, use: Use) -> Iterator[str]:
-        if isinstance(task, KernelTask):
+    def _run(self, task: KernelTask | CollectiveTask | CopyTask, use: Use) -> Iterator[str]:
+        if not isinstance(task, CopyTask):
             self.uses |= dict.fromkeys(task.nodes, use)
             reads, writes = task.inputs, task.outputs
-            if task.workspace:
+            if isinstance(task, KernelTask) and task.workspace:
                 yield from self._write(use, f"the workspace of {task.name}", task.workspace)
         else:
             reads, writes = ((), (task.tensor,)) if task.to_device else ((task.tensor,), ())

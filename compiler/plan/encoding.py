@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -12,14 +13,29 @@ from msgspec import Struct
 from compiler.errors import PlanError
 from compiler.ir import Constant, DType, Format, Graph, Layout, Node, Symbolic
 from compiler.ir.constant import Absent, Derived, Dims, FileSlice, Inline, Recipe, Seeded
+from compiler.ir.ranks import Parallelism
 from compiler.kernels.kernel import Kernel
 from compiler.ops import lookup
 from compiler.ops.constants import sources
 from compiler.options import Decision
-from compiler.plan.plan import Address, CopyTask, Elided, KernelTask, Plan, RecordTask, Region, Task, WaitTask
+from compiler.plan.plan import (
+    Address,
+    CollectiveTask,
+    CopyTask,
+    Elided,
+    KernelTask,
+    Plan,
+    RecordTask,
+    Region,
+    Spread,
+    Task,
+    WaitTask,
+)
+from compiler.plan.ranks import can_have_values
+from compiler.target.system import System
 from compiler.target.values import saved_chip
 
-_TASKS: dict[str, Any] = {"copy": CopyTask, "record": RecordTask, "wait": WaitTask}
+_TASKS: dict[str, Any] = {"copy": CopyTask, "collective": CollectiveTask, "record": RecordTask, "wait": WaitTask}
 
 
 class _Graph(Struct):
@@ -43,6 +59,20 @@ class _Plan(Struct):
     estimated_us: float | None
     gears: list[tuple[dict[str, int], _Plan]]
     host_tiling: bool
+    rank: int = 0
+    hccl_bytes: int = 0
+    spread: _Spread | None = None
+
+
+class _Spread(Struct):
+    """The plans of the other ranks. The first rank's is the one that holds this."""
+
+    parallelism: Parallelism
+    first_estimated_us: float | None
+    others: list[_Plan]
+    one_model: bool
+    value_plans: list[_Plan] | None
+    """Empty where the model is too large for values."""
 
 
 class _Document(Struct):
@@ -50,13 +80,14 @@ class _Document(Struct):
     kernels: list[Kernel]
     constants: list[tuple[DType, Any, str, Any]]
     plan: _Plan
+    system: System | None = None
 
 
 def encode_plan(plan: Plan, store: Callable[[Inline | FileSlice], Absent | tuple[int, int]]) -> bytes:
     """`store` puts a weight's bytes elsewhere, and returns their offset and length or why there are none."""
     encoder = _Encoder(store)
     body = encoder.plan(plan)
-    document = _Document(plan.chip, list(encoder.kernels), encoder.constants, body)
+    document = _Document(plan.chip, list(encoder.kernels), encoder.constants, body, plan.system)
     return msgspec.msgpack.encode(
         document, enc_hook=lambda value: int(value) if isinstance(value, int) else value.item()
     )
@@ -103,7 +134,17 @@ class _Encoder:
             plan.estimated_us,
             [(sizes, self.plan(gear)) for sizes, gear in plan.gears],
             plan.host_tiling,
+            plan.rank,
+            plan.hccl_bytes,
+            self.spread(plan.spread) if plan.spread else None,
         )
+
+    def spread(self, spread: Spread) -> _Spread:
+        first, *others = spread.plans
+        own = None
+        if spread.value_plans:
+            own = list(map(self.plan, spread.value_plans())) if can_have_values(spread) else []
+        return _Spread(spread.parallelism, first.estimated_us, list(map(self.plan, others)), spread.one_model, own)
 
     def task(self, task: Task) -> tuple[str, dict[str, Any]]:
         fields = {name: getattr(task, name) for name in task.__slots__}
@@ -171,7 +212,7 @@ def _decode(plan: _Plan, document: _Document, constants: list[Constant]) -> Plan
             tasks.append(msgspec.convert({**fields, "kernel": document.kernels[fields["kernel"]]}, KernelTask))
         else:
             tasks.append(msgspec.convert(fields, _TASKS[kind]))
-    return Plan(
+    decoded = Plan(
         saved_chip(document.chip),
         restored(plan.options),
         _decode_graph(plan.graph, constants),
@@ -184,7 +225,17 @@ def _decode(plan: _Plan, document: _Document, constants: list[Constant]) -> Plan
         plan.estimated_us,
         [(sizes, _decode(gear, document, constants)) for sizes, gear in plan.gears],
         plan.host_tiling,
+        document.system,
+        plan.rank,
+        plan.hccl_bytes,
     )
+    if saved := plan.spread:
+        first = replace(decoded, estimated_us=saved.first_estimated_us, gears=[])
+        others = [_decode(each, document, constants) for each in saved.others]
+        decoded.spread = Spread(saved.parallelism, [first, *others], saved.one_model)
+        if saved.value_plans is not None:
+            decoded.spread.value_plans = [_decode(each, document, constants) for each in saved.value_plans].copy
+    return decoded
 
 
 def _decode_graph(saved: _Graph, constants: list[Constant]) -> Graph:

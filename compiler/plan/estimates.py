@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from compiler.errors import FileError
 from compiler.ir.program import Access, TileProgram
-from compiler.plan.plan import Address, CopyTask, KernelTask, Plan, RecordTask, Region, WaitTask
+from compiler.plan.plan import Address, CollectiveTask, CopyTask, KernelTask, Plan, RecordTask, Region, WaitTask
+from compiler.timing.collectives import lower
+from compiler.timing.collectives.estimate import program_us
 from compiler.timing.cost_file import coefficients_for
 from compiler.timing.estimate import CostModel
 from compiler.timing.l2 import L2Cache, Residency, Span
@@ -24,6 +26,12 @@ def plan_residencies(plan: Plan) -> list[Residency]:
             if isinstance(task, KernelTask):
                 operands = [spans[name] for name in task.inputs + task.outputs]
                 residencies.append(l2.run(task.kernel.program.accesses, [*operands, _span(task.workspace)]))
+            elif isinstance(task, CollectiveTask):
+                source, result = (spans[names[0]] if names else None for names in (task.inputs, task.outputs))
+                if source and result:
+                    l2.run([Access(source.nbytes), Access(written_bytes=result.nbytes)], [source, result])
+                elif result:
+                    l2.discard(result)
             elif isinstance(task, CopyTask) and task.to_device:
                 l2.discard(spans[task.tensor])
             elif isinstance(task, CopyTask):
@@ -65,4 +73,10 @@ def add_estimates(plan: Plan, model: CostModel) -> None:
             terms, demand = known[key]
             plan.tasks[index] = replace(task, estimate_us=dict(terms))
             latest[task.stream] = schedule.place(task.stream, demand, waits.pop(task.stream, ()))
+        elif isinstance(task, CollectiveTask) and plan.system:
+            rounds = lower(task.collective, plan.system, plan.chip, plan.rank)
+            demand = Demand(program_us(rounds, plan.system, plan.chip), 0.0, (0, rounds.vector_cores, 0))
+            latest[task.stream] = schedule.place(task.stream, demand, waits.pop(task.stream, ()))
+            start_us = latest[task.stream].end_us - demand.time_us
+            plan.tasks[index] = replace(task, estimated_us=demand.time_us, estimated_start_us=start_us)
     plan.estimated_us = round(schedule.latency_us, 4)

@@ -16,7 +16,8 @@ from compiler.plan.checker import check_plan
 from compiler.plan.encoding import decode_plan, encode_plan
 from compiler.plan.plan import Plan
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 added ranks and collectives. Their defaults describe a plan of version 1."""
 MAGIC = b"\x89NPUPLAN\r\n\x1a\n"
 """Its high bit and line endings show up a transfer in text mode."""
 PLAN_FILE = FileKind("a plan", r"\A\x89NPUPLAN")

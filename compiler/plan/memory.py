@@ -16,6 +16,14 @@ _MOST_PIECES = 32
 """A block in more pieces than this has one lifetime."""
 
 
+class TooLarge(LimitError):
+    """It brings the plan that does not fit, from which a caller can work out what would."""
+
+    def __init__(self, message: str, plan: Plan | None = None) -> None:
+        super().__init__(message)
+        self.plan = plan
+
+
 def block_bytes(nbytes: int) -> int:
     """What a tensor takes: a guard for the overrun of its last burst, and padding up to the next block."""
     return round_up(nbytes + GUARD_BYTES, BLOCK_ALIGNMENT_BYTES) if nbytes else 0
@@ -93,15 +101,18 @@ def require_fit(plan: Plan) -> None:
     if plan.fits:
         return
     usable = plan.chip.dram.usable_bytes
-    parts = ", ".join(f"{region} {size_text(nbytes)}" for region, nbytes in plan.region_bytes.items() if nbytes)
+    sizes = [*plan.fullest.region_bytes.items(), ("HCCL buffers", plan.fullest.hccl_bytes)]
+    parts = ", ".join(f"{name} {size_text(nbytes)}" for name, nbytes in sizes if nbytes)
+    who = f"With {plan.parallelism}, rank {plan.fullest.rank}" if plan.spread else "The model"
     message = (
-        f"The model needs {size_text(plan.peak_memory_bytes)} ({parts}), which is "
+        f"{who} needs {size_text(plan.peak_memory_bytes)} ({parts}), which is "
         f"{size_text(plan.peak_memory_bytes - usable)} more than the {size_text(usable)} usable on {plan.chip.name}."
     )
     if not plan.options.get("allow_oversize"):
-        raise LimitError(
+        raise TooLarge(
             f"{message} Use a smaller batch or sequence, quantise the weights or choose a larger chip; "
-            "--allow-oversize times it anyway."
+            "--allow-oversize times it anyway.",
+            plan,
         )
     plan.warnings.append(message)
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 from compiler.ir import Graph, Node, Tensor
+from compiler.ir.ranks import Parallelism, Shard
 from compiler.kernels.kernel import Kernel, Subgraph
 from compiler.kernels.stages import StagedSubgraph, Stages
 from compiler.options import Decision
 from compiler.target import Chip
+from compiler.target.system import System
+from compiler.timing.collectives import Collective
 
 
 class Region(StrEnum):
@@ -73,6 +76,25 @@ class CopyTask:
 
 
 @dataclass(frozen=True, slots=True)
+class CollectiveTask:
+    """This rank's part in a collective. It has the name of its node."""
+
+    name: str
+    stream: int
+    collective: Collective
+    layers: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    estimated_us: float = 0.0
+    estimated_start_us: float = 0.0
+    """If no rank ever had to wait for another."""
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return (self.name,)
+
+
+@dataclass(frozen=True, slots=True)
 class RecordTask:
     stream: int
     event: int
@@ -84,7 +106,7 @@ class WaitTask:
     event: int
 
 
-Task = KernelTask | CopyTask | RecordTask | WaitTask
+Task = KernelTask | CopyTask | CollectiveTask | RecordTask | WaitTask
 
 
 class Elided(NamedTuple):
@@ -96,7 +118,25 @@ class Elided(NamedTuple):
 
 
 @dataclass(slots=True)
+class Spread:
+    """The plans of several ranks."""
+
+    parallelism: Parallelism
+    plans: list[Plan]
+    """One for each rank; or one for each pipeline stage, that of its first rank, as all its ranks do the same work."""
+    one_model: bool = True
+    """The ranks hold parts of one model, with one set of inputs and outputs. If not, each rank has its own."""
+    value_plans: Callable[[], list[Plan]] | None = None
+    """Makes a plan for every rank, with its own share of the weights. Values need that, unless it is a cut graph."""
+
+    def plan_of(self, rank: int) -> Plan:
+        return self.plans[rank if len(self.plans) == self.parallelism.chips else Shard(self.parallelism, rank).pp_rank]
+
+
+@dataclass(slots=True)
 class Plan:
+    """One rank's plan. With a `spread` it is the first rank's, but its estimate and warnings are those of them all."""
+
     chip: Chip
     options: dict[str, Any]
     graph: Graph
@@ -113,6 +153,29 @@ class Plan:
     """Static plans by symbol sizes, of which a run picks one."""
     host_tiling: bool = False
     """It was bound from a shape range, so the host tiles each kernel before launching it."""
+    system: System | None = None
+    """None for a chip on its own."""
+    rank: int = 0
+    hccl_bytes: int = 0
+    """The buffers of the collective library."""
+    spread: Spread | None = None
+
+    @property
+    def parallelism(self) -> Parallelism:
+        return self.spread.parallelism if self.spread else Parallelism()
+
+    @property
+    def rank_plans(self) -> list[Plan]:
+        return self.spread.plans if self.spread else [self]
+
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        """Those of all ranks."""
+        return {name: x for plan in self.rank_plans for name, x in plan.graph.inputs.items()}
+
+    @property
+    def collective_tasks(self) -> list[CollectiveTask]:
+        return [task for task in self.tasks if isinstance(task, CollectiveTask)]
 
     @property
     def kernel_tasks(self) -> list[KernelTask]:
@@ -125,8 +188,13 @@ class Plan:
         return {task.name: task.subgraph(nodes, tensors) for task in self.kernel_tasks}
 
     @property
+    def fullest(self) -> Plan:
+        """The plan of the chip that needs the most memory."""
+        return max(self.rank_plans, key=lambda plan: sum(plan.region_bytes.values()) + plan.hccl_bytes)
+
+    @property
     def peak_memory_bytes(self) -> int:
-        return sum(self.region_bytes.values())
+        return sum(self.fullest.region_bytes.values()) + self.fullest.hccl_bytes
 
     @property
     def fits(self) -> bool:

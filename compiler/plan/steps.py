@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from compiler.ir import Graph, Node, Tensor
 from compiler.kernels import Lowering
 from compiler.kernels.kernel import Kernel, Subgraph
+from compiler.ops.collectives import is_collective
 from compiler.plan.aliases import Aliases
 
 
 @dataclass(slots=True, eq=False)
 class Step:
-    """A kernel, or else the copy of the graph input or output of this name."""
+    """A kernel; a collective, which has a subgraph but no kernel; or the copy of the input or output of this name."""
 
     name: str
     reads: tuple[Tensor, ...]
@@ -47,7 +48,7 @@ def make_steps(graph: Graph, subgraphs: Sequence[Subgraph], aliases: Aliases, lo
         needs = {step: None for other in earlier for step in done[other]}
         if subgraph.nodes[0] not in aliases.elided:
             name = subgraph.nodes[0].name
-            kernel = lowering.lower(subgraph)
+            kernel = None if is_collective(subgraph.nodes[0]) else lowering.lower(subgraph)
             steps.append(Step(name, subgraph.inputs, subgraph.outputs, subgraph, kernel, needs or dict(arrival)))
             needs = {steps[-1]: None}
         done |= dict.fromkeys(members, needs)

@@ -13,6 +13,8 @@ from compiler.timing.schedule import Demand, Placed, Schedule, cores_held
 from compiler.timing.traffic import Traffic
 
 MAX_STREAMS = 256
+_COLLECTIVE = Demand(0.0, 0.0, (0, 0, 0))
+"""Its time hangs on the other ranks, so it does not steer the streams."""
 
 
 def assign_streams(steps: Sequence[Step], compute_streams: int, chip: Chip) -> list[Step]:
@@ -30,11 +32,12 @@ def assign_streams(steps: Sequence[Step], compute_streams: int, chip: Chip) -> l
     start_us: dict[Step, float] = {}
     for step in steps:
         after = [ends[need] for need in step.needs]
-        if step.kernel is None:
+        if step.subgraph is None:
             ends[step] = max(after, key=lambda placed: placed.end_us, default=Placed(0, 0.0))
             step.stream, start_us[step] = ends[step]
             continue
-        demand = demand_of(step.kernel.program, tuple(kept if x.constant else 1.0 for x in step.reads))
+        hits = tuple(kept if x.constant else 1.0 for x in step.reads)
+        demand = demand_of(step.kernel.program, hits) if step.kernel else _COLLECTIVE
         step.stream = fixed[step] if step in fixed else schedule.soonest_stream(compute_streams, demand, after)
         start_us[step] = schedule.start_us(step.stream, demand, after)
         ends[step] = schedule.place(step.stream, demand, after)

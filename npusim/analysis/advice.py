@@ -94,9 +94,9 @@ class _Bench:
         return list(outcomes.values())
 
     def _run(self, changed: Mapping[str, Any], trial: Trial | None = None) -> Result:
-        def load(model: Any, params: Mapping[str, Any], shapes: Any, _example_inputs: None) -> Graph:
-            if (key := repr((params, shapes))) not in self._graphs:
-                self._graphs[key] = load_graph(model, params, shapes)
+        def load(model: Any, params: Mapping[str, Any], shapes: Any, _example_inputs: None, *rank: Any) -> Graph:
+            if (key := repr((params, shapes, rank))) not in self._graphs:
+                self._graphs[key] = load_graph(model, params, shapes, None, *rank)
             graph = trial.rewrite(self._graphs[key]) if trial and trial.rewrite else self._graphs[key]
             if graph is None:
                 raise _NothingToChange

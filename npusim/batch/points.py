@@ -109,8 +109,8 @@ def _simulated(point: Point, parcel: Parcel) -> Result:
     originals = point["files"]
     model, settings = unpack_point(point, parcel)
 
-    def load(model: str, params: Mapping[str, Any], shapes: Any, _example_inputs: None) -> Graph:
-        return _graph(model, tuple(params.items()), shapes and tuple(shapes.items()), tuple(point["digests"]))
+    def load(model: str, params: Mapping[str, Any], shapes: Any, _example_inputs: None, *rank: Any) -> Graph:
+        return _graph(model, tuple(params.items()), shapes and tuple(shapes.items()), tuple(point["digests"]), *rank)
 
     try:
         _, result = run_model(model, settings, load)
@@ -122,6 +122,8 @@ def _simulated(point: Point, parcel: Parcel) -> Result:
 
 
 @lru_cache(maxsize=4)
-def _graph(model: str, params: tuple[Any, ...], shapes: tuple[Any, ...] | None, _digests: tuple[str, ...]) -> Graph:
+def _graph(
+    model: str, params: tuple[Any, ...], shapes: tuple[Any, ...] | None, _digests: tuple[str, ...], *rank: Any
+) -> Graph:
     """Most points differ in chip or options alone, and the compiler leaves a graph as it found it."""
-    return load_graph(model, dict(params), dict(shapes) if shapes else None)
+    return load_graph(model, dict(params), dict(shapes) if shapes else None, None, *rank)

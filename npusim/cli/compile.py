@@ -41,11 +41,14 @@ def command(
     kernels = [
         {"name": task.name, "type": task.kernel.type, "ops": task.kernel.ops, "engine": task.kernel.engine}
         | {"stream": task.stream, "layers": task.layers, "tiling": task.kernel.tiling, "cut_reason": task.reason}
-        for task in plan.kernel_tasks
+        | {"rank": own.rank}
+        for own in plan.rank_plans
+        for task in own.kernel_tasks
     ]
     summary = {
         "model": plan.graph.metadata["source"]["name"],
         "soc": plan.chip.name,
+        "chips": plan.parallelism.chips,
         "plan": output,
         "peak_memory_bytes": plan.peak_memory_bytes,
         **region_sizes(plan),
@@ -63,7 +66,11 @@ def command(
         click.echo(f"{explanation}\n")
     types = ", ".join(f"{count} {name}" for name, count in Counter(row["type"] for row in kernels).most_common())
     gears = f", the largest of {len(plan.gears)} gears" if plan.gears else ""
-    click.secho(printable(f"{summary['model']} for {plan.chip.name}{gears}"), bold=True)
+    chips = f"{plan.parallelism.chips:,} x " * (plan.parallelism.chips > 1) + plan.chip.name
+    click.secho(printable(f"{summary['model']} for {chips}{gears}"), bold=True)
+    if plan.system:
+        collectives = sum(len(own.collective_tasks) for own in plan.rank_plans)
+        click.echo(printable(f"  Layout   {plan.parallelism} on {plan.system.name}, with {collectives:,} collectives"))
     click.echo(f"  Kernels  {len(kernels):,}: {types}")
     click.echo(f"  Memory   {size(plan.peak_memory_bytes)}: {memory_parts(summary)}")
     click.echo(f"Wrote {output}." if output else "Add -o PLAN to save the plan.")

@@ -76,6 +76,7 @@ def shortened(text: str, width: int) -> str:
 
 def memory_parts(sizes: Mapping[str, Any]) -> str:
     labels = {"weights": "weights", "kv_cache": "KV cache", "activations": "activations", "workspace": "workspace"}
+    labels["hccl"] = "HCCL buffers"
     return ", ".join(f"{label} {size(sizes[f'{key}_bytes'])}" for key, label in labels.items() if sizes[f"{key}_bytes"])
 
 

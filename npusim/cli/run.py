@@ -56,7 +56,9 @@ def command(
     if explain:
         from compiler.explain import explain as explained
 
-        explanation = explained(plan, {row["name"]: row["duration_us"] for row in result.rows("kernels")})
+        explanation = explained(
+            plan, {(row["rank"], row["name"]): row["duration_us"] for row in result.rows("kernels")}
+        )
     if as_json:
         extras: dict[str, Any] = {"explanation": explanation} if explain else {}
         extras |= {"advice": result.advice} if advise else {}

@@ -13,6 +13,7 @@ from npusim.cli.advice import print_advice
 from npusim.cli.output import console, memory_parts, printable, shortened, table
 from npusim.result import Result
 from npusim.results.attribution import cube_useful_us, slowest_layers
+from npusim.results.schema import COLLECTIVE_ENGINE
 from npusim.results.summary import causes_us
 from npusim.units import duration, size
 
@@ -24,7 +25,8 @@ def print_summary(result: Result, folder: Path, top: int) -> None:
     terminal = console()
     summary, options = result.summary, result.options
     how = f"batch {summary['batch']}, {options['fidelity']} fidelity, {options['launch']} launch, {options['cache']} L2"
-    terminal.print(Text.assemble((printable(f"{summary['model']} on {summary['soc']}"), "bold"), (f"  ({how})", "dim")))
+    chips = f"{summary['chips']:,} x " * (summary["chips"] > 1) + summary["soc"]
+    terminal.print(Text.assemble((printable(f"{summary['model']} on {chips}"), "bold"), (f"  ({how})", "dim")))
     figures = Table.grid(padding=(0, 2))
     figures.add_column(style="cyan", no_wrap=True)
     for label, headline, rest in _figures(result):
@@ -42,6 +44,8 @@ def print_summary(result: Result, folder: Path, top: int) -> None:
 
 def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
     summary = result.summary
+    if summary["system"]:
+        yield "Layout", summary["layout"], f" on {summary['system']}"
     label = "First token" if summary["ttft_us"] else "Per token" if summary["tpot_us"] else "Latency"
     yield label, duration(summary["latency_us"]), f", {duration(summary['end_to_end_us'])} with host and copies"
     if summary["latency_low_us"] is not None:
@@ -55,19 +59,20 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
         unit, rate = (
             ("tokens", summary["tokens_per_s"]) if label != "Latency" else ("samples", summary["samples_per_s"])
         )
-        dram_gb_s = summary["dram_bytes"] / summary["latency_us"] / 1e3
-        yield "Throughput", f"{rate or 0:,.1f} {unit}/s", ""
+        dram_gb_s = summary["dram_bytes"] / summary["latency_us"] / 1e3 / summary["chips"]
+        yield "Throughput", f"{rate or 0:,.1f} {unit}/s", _steadily(result)
         if summary["macs"]:
             busy = f", and it is busy {summary['cube_busy_share']:.1%} of the time"
             padding = 1 - summary["macs"] / max(summary["macs"], summary["issued_macs"])
             padded = f"; {padding:.0%} of its MACs are padding" if padding >= 0.005 else ""
             yield "Cube", f"{summary['cube_utilisation']:.1%} of its peak", f" is useful work{busy}{padded}"
-        yield (
-            "DRAM traffic",
-            size(summary["dram_bytes"]),
-            f" at {dram_gb_s:,.0f} of {result.chip['dram']['bandwidth_gb_s']:,.0f} GB/s",
-        )
-    yield "Memory", size(summary["peak_memory_bytes"]), f": {memory_parts(summary)}".removesuffix(": ")
+        each = " a chip" * (summary["chips"] > 1)
+        if summary["dram_bytes"] or not each:
+            rates = f" at {dram_gb_s:,.0f} of {result.chip['dram']['bandwidth_gb_s']:,.0f} GB/s"
+            yield "DRAM traffic", size(summary["dram_bytes"] / summary["chips"]), each + rates
+        yield from _links(result)
+    fullest = " on the fullest chip" * (summary["chips"] > 1)
+    yield "Memory", size(summary["peak_memory_bytes"]), f"{fullest}: {memory_parts(summary)}".removesuffix(": ")
     if not summary["fits"]:
         yield "", "Does not fit", f" in the chip's {size(result.chip['dram']['usable_bytes'])}"
     if total_us := sum((causes := result.attribution).values()):
@@ -82,12 +87,27 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
         if len(shares) > 1:
             yield "Slowest layers", shares[0], "".join(f", {share}" for share in shares[1:])
     if summary["aicpu_kernel_count"]:
-        types = Counter(row["type"] for row in result.rows("kernels") if row["engine"] == "AI_CPU")
+        types = Counter(row["type"] for row in result.counted_kernels if row["engine"] == "AI_CPU")
         listed = ", ".join(f"{count} {name}" for name, count in types.most_common())
         yield "On the AICPU", duration(summary["aicpu_us"]), f" in {listed}"
     yield from _trust(summary, result.chip)
     for name, array in result.outputs.items():
         yield "Output", printable(name), f" {array.dtype}{list(array.shape)}"
+
+
+def _steadily(result: Result) -> str:
+    summary, stages = result.summary, result.options.get("pp", 1)
+    flight = (
+        f", with {stages} batches in flight and one done every {duration(summary['period_us'])}" if stages > 1 else ""
+    )
+    return f" from all {summary['chips']:,} chips{flight}" if summary["chips"] > 1 else ""
+
+
+def _links(result: Result) -> Iterator[tuple[str, str, str]]:
+    summary, rows = result.summary, [row for row in result.counted_kernels if row["engine"] == COLLECTIVE_ENGINE]
+    if rows:
+        counts = ", ".join(f"{count} {op}" for op, count in Counter(row["main_op"] for row in rows).most_common())
+        yield "Links", size(summary["link_bytes"] / summary["chips"]), f" a chip, in {counts}"
 
 
 def _trust(summary: Mapping[str, Any], chip: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
@@ -105,7 +125,7 @@ def _trust(summary: Mapping[str, Any], chip: Mapping[str, Any]) -> Iterator[tupl
 
 def _top_kernels(result: Result, top: int, width: int) -> RenderableType:
     """Kernels that do the same work on the same shapes, as a model's repeated layers do, share a line."""
-    kernels, groups = result.rows("kernels"), defaultdict(list)
+    kernels, groups = result.counted_kernels, defaultdict(list)
     for row in kernels:
         groups[str([row[key] for key in ("ops", "input_shapes", "input_dtypes", "attributes")])].append(row)
     times_us = {key: sum(row["duration_us"] for row in rows) for key, rows in groups.items()}

@@ -6,7 +6,10 @@ from typing import Literal, NamedTuple
 from compiler.ir.program import Pipe
 from compiler.timing.collectives import Collective
 
-CAUSES = ("cube", "vector", "l1_feed", "l2", "dram", "pcie", "scalar", "launch", "event_wait", "imbalance", "aicpu")
+CAUSES = (
+    *("cube", "vector", "l1_feed", "l2", "dram", "pcie", "scalar"),
+    *("launch", "event_wait", "imbalance", "aicpu", "link"),
+)
 """What time can be spent on. A kernel's `bound` is one of these."""
 
 

@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 from compiler.ir import round_up
-from compiler.plan.plan import CopyTask, KernelTask, Plan, RecordTask, Region, Task
+from compiler.plan.plan import CollectiveTask, CopyTask, KernelTask, Plan, RecordTask, Region, Task
 from compiler.timing.l2 import Span
 from npusim.device import Process
-from npusim.device.jobs import CopyJob, Job, KernelJob, RecordJob, WaitJob
+from npusim.device.jobs import CollectiveJob, CopyJob, Job, KernelJob, RecordJob, WaitJob
 from npusim.host.host import Host
 
 if TYPE_CHECKING:
@@ -46,6 +46,9 @@ def make_job(
     detail: Sequence[str] = (),
     first_event: int = 0,
 ) -> Job:
+    if isinstance(task, CollectiveTask):
+        ends = (spans[names[0]] if names else None for names in (task.inputs, task.outputs))
+        return CollectiveJob(task.name, task.collective, next(ends), next(ends), task)
     if not isinstance(task, KernelTask | CopyTask):
         return (RecordJob if isinstance(task, RecordTask) else WaitJob)(first_event + task.event, task)
     on_start, on_end = values.callbacks(task) if values else (None, None)
@@ -66,7 +69,7 @@ def issue(host: Host, plan: Plan, jobs: Sequence[tuple[int, Job]], eager: bool) 
                 yield from host.prepare(job.name, None if plan.host_tiling else job.program)
             yield from host.launch(stream, job)
         return
-    inner = [index for index, (_, job) in enumerate(jobs) if isinstance(job, KernelJob)]
+    inner = [index for index, (_, job) in enumerate(jobs) if isinstance(job, KernelJob | CollectiveJob)]
     start, end = (inner[0], inner[-1] + 1) if inner else (0, 0)
     while start and not isinstance(jobs[start - 1][1], CopyJob):
         start -= 1

@@ -1,34 +1,53 @@
-"""One run of a plan on a fresh device."""
+"""One run of a plan on fresh devices, each with a host of its own."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import simpy
 
-from compiler.errors import OptionError, suggestion
+from compiler.errors import LimitError, OptionError, suggestion
 from compiler.ops import Array
 from compiler.options import require_choice
 from compiler.plan.binding import bind_plan
-from compiler.plan.plan import Plan
+from compiler.plan.plan import Plan, Spread
+from compiler.plan.ranks import MAX_VALUE_CHIPS, as_seen_by, classes_of, value_bytes
 from compiler.timing.l2 import Span
-from npusim.device import Cluster, Process
-from npusim.device.jobs import Job
+from npusim.device import Cluster, KernelTimer, Process
+from npusim.device.jobs import CollectiveJob, Job
 from npusim.device.timeline import Timeline
+from npusim.device.timer import SHARED_TIMER
 from npusim.host.host import Host
 from npusim.host.jobs import is_chosen, issue, make_job, region_bases, tensor_spans
-from npusim.host.values import Memory, PlanValues, complete_inputs, read_inputs, require_room
+from npusim.host.values import Exchange, Memory, PlanValues, complete_inputs, read_inputs, require_room
+from npusim.host.values.shares import Shares
+
+MAX_EXACT_CHIPS = 64
+
+Jobs = list[tuple[int, Job]]
+
+
+class RankRun(NamedTuple):
+    ranks: Sequence[int]
+    """The rank that ran, and then those that it stands for."""
+    plan: Plan | None
+    timeline: Timeline
 
 
 @dataclass(frozen=True, slots=True)
 class Execution:
     plan: Plan
     """Bound to the run's shapes."""
-    timeline: Timeline
+    runs: list[RankRun]
     outputs: dict[str, Array]
     """Empty unless values were computed."""
     simulation_events: int
+
+    @property
+    def timeline(self) -> Timeline:
+        """The first rank's."""
+        return self.runs[0].timeline
 
 
 def run_plan(
@@ -41,41 +60,106 @@ def run_plan(
     cache: str = "warm",
     detail: Sequence[str] = (),
     seed: int = 0,
+    timer: KernelTimer = SHARED_TIMER,
 ) -> Execution:
     """Run the plan as it is, without checking it. `inputs`, arrays by name or an .npz file, turn values on."""
     require_choice("fidelity", fidelity, ("fast", "exact"))
     require_choice("launch mode", launch, ("graph", "eager"))
     require_choice("cache state", cache, ("warm", "cold"))
+    runner = _Runner(fidelity == "exact", launch == "eager", cache == "warm", timer)
+    values, detail = values or inputs is not None, (detail,) if isinstance(detail, str) else detail
+    if plan.spread:
+        return _run_ranks(plan, Shares(plan.spread, inputs) if values else None, runner, detail, seed)
     given = None if inputs is None else read_inputs(inputs, plan.graph)
     plan = bind_plan(plan, {name: array.shape for name, array in (given or {}).items()})
-    detail = (detail,) if isinstance(detail, str) else detail
+    _check_detail(plan, detail)
+    computed = None
+    if values:
+        require_room(plan.peak_memory_bytes)
+        computed = _values(plan, complete_inputs(plan.graph, given, seed))
+    runs, events = runner.run(classes_of(plan), [plan], [_jobs(plan, plan, plan.rank, computed, detail)])
+    return Execution(plan, runs, computed.outputs() if computed else {}, events)
+
+
+class _Runner(NamedTuple):
+    exact: bool
+    eager: bool
+    warm: bool
+    timer: KernelTimer
+
+    def run(self, classes: list[list[int]], plans: Sequence[Plan], jobs: Sequence[Jobs]) -> tuple[list[RankRun], int]:
+        """Each class has a plan and its jobs. Also returns the number of events."""
+        chip, system = plans[0].chip, plans[0].system
+        cluster = Cluster(simpy.Environment(), chip, system, classes, "exact" if self.exact else "fast", self.timer)
+        cluster.run(*map(self._host, map(Host, cluster.devices), plans, jobs))
+        timelines = [device.timeline for device in cluster.devices]
+        return list(map(RankRun, classes, plans, timelines)), cluster.simulation_events
+
+    def _host(self, host: Host, plan: Plan, jobs: Jobs) -> Process:
+        if self.warm:
+            host.device.warm([job for _, job in jobs])
+            host.cache.update(task.kernel.program for task in plan.kernel_tasks)
+        yield from issue(host, plan, jobs, self.eager)
+        yield from host.synchronize()
+
+
+def _run_ranks(plan: Plan, shares: Shares | None, runner: _Runner, detail: Sequence[str], seed: int) -> Execution:
+    """Values come from a run of their own, of every rank with its own weights, so they never change the timing."""
+    plan = bind_plan(plan, shares.shapes if shares else None)
+    assert plan.spread is not None
+    chips = plan.parallelism.chips
+    if runner.exact and chips > MAX_EXACT_CHIPS:
+        raise LimitError(f"--fidelity exact runs every chip, and at most {MAX_EXACT_CHIPS}. Use fast for {chips:,}.")
+    _check_detail(plan, detail)
+    outputs = _compute(plan, plan.spread, shares, runner._replace(exact=False), seed) if shares else {}
+    classes = [[rank] for rank in range(chips)] if runner.exact else classes_of(plan)
+    plans = [plan.spread.plan_of(ranks[0]) for ranks in classes]
+    jobs = [_jobs(own, plan, ranks[0], None, detail) for own, ranks in zip(plans, classes)]
+    runs, events = runner.run(classes, plans, jobs)
+    return Execution(plan, runs, outputs, events)
+
+
+def _compute(plan: Plan, spread: Spread, shares: Shares, runner: _Runner, seed: int) -> dict[str, Array]:
+    ranks = range(spread.parallelism.chips)
+    if len(ranks) > MAX_VALUE_CHIPS:
+        raise LimitError(f"Values are computed on at most {MAX_VALUE_CHIPS} chips, not {len(ranks):,}. Time it only.")
+    require_room(value_bytes(spread))
+    spread = replace(spread, plans=spread.value_plans()) if spread.value_plans else spread
+    require_room(value_bytes(spread))
+    plans, exchange = list(map(spread.plan_of, ranks)), Exchange()
+    values = list(map(_values, plans, shares.inputs(plans, seed)))
+    jobs = []
+    for rank, own, computed in zip(ranks, plans, values):
+        jobs.append(exchange.with_values(_jobs(own, plan, rank, computed, ()), own.graph, rank, computed))
+    runner.run([[rank] for rank in ranks], plans, jobs)
+    return shares.outputs([computed.outputs() for computed in values])
+
+
+def _check_detail(plan: Plan, detail: Sequence[str]) -> None:
+    tasks = [task for own in plan.rank_plans for task in own.kernel_tasks] if detail else []
     for glob in detail:
-        if not any(is_chosen(task, [glob]) for task in plan.kernel_tasks):
-            names = [task.name for task in plan.kernel_tasks]
+        if not any(is_chosen(task, [glob]) for task in tasks):
+            names = [task.name for task in tasks]
             raise OptionError(f"No kernel's name, type or layer matches '{glob}'.{suggestion(glob, names)}")
 
+
+def _values(plan: Plan, inputs: Mapping[str, Array]) -> PlanValues:
+    bases, memory = region_bases(plan), Memory()
+    for region, nbytes in plan.region_bytes.items():
+        memory.map(Span(bases[region], nbytes))
+    values = PlanValues(plan, memory, tensor_spans(plan, bases), inputs)
+    values.load_weights()
+    values.load_state()
+    return values
+
+
+def _jobs(plan: Plan, whole: Plan, rank: int, values: PlanValues | None, detail: Sequence[str]) -> Jobs:
+    """The plan may be that of another rank of the same class."""
     bases = region_bases(plan)
-    spans = tensor_spans(plan, bases)
-    computed = None
-    if values or given is not None:
-        require_room(plan.peak_memory_bytes)
-        memory = Memory()
-        for region, nbytes in plan.region_bytes.items():
-            memory.map(Span(bases[region], nbytes))
-        computed = PlanValues(plan, memory, spans, complete_inputs(plan.graph, given, seed))
-        computed.load_weights()
-        computed.load_state()
-    jobs = [(task.stream, make_job(task, spans, bases, computed, detail)) for task in plan.tasks]
-
-    cluster = Cluster(simpy.Environment(), plan.chip, fidelity="exact" if fidelity == "exact" else "fast")
-    (device,) = cluster.devices
-    cluster.run(_run_host(Host(device), plan, jobs, launch == "eager", cache == "warm"))
-    return Execution(plan, device.timeline, computed.outputs() if computed else {}, cluster.simulation_events)
-
-
-def _run_host(host: Host, plan: Plan, jobs: Sequence[tuple[int, Job]], eager: bool, warm: bool) -> Process:
-    if warm:
-        host.device.warm([job for _, job in jobs])
-        host.cache.update(task.kernel.program for task in plan.kernel_tasks)
-    yield from issue(host, plan, jobs, eager)
-    yield from host.synchronize()
+    spans, jobs = tensor_spans(plan, bases), []
+    for task in plan.tasks:
+        job = make_job(task, spans, bases, values, detail)
+        if isinstance(job, CollectiveJob):
+            job = replace(job, collective=as_seen_by(rank, job.collective, plan.rank, whole.parallelism))
+        jobs.append((task.stream, job))
+    return jobs

@@ -36,6 +36,7 @@ def task_rows(timeline: Timeline) -> list[Row]:
             "dma_engine": task.engine or None,
             "copied_bytes": task.nbytes if task.kind == "copy" else None,
             "aicpu_core_ids": list(task.aicpu_cores),
+            "waited_for": task.collective and task.collective.waited_for,
         }
         for task, start_us, end_us in finished(timeline)
     ]

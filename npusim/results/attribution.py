@@ -49,15 +49,12 @@ def slowest_layers(layers: Iterable[Row], count: int) -> list[Row]:
     ]
 
 
-def figures(path: CriticalPath, kernels: Sequence[Row], cube_cores: int) -> Row:
+def figures(path: CriticalPath) -> Row:
     """Its part of a run's summary."""
     causes = by_cause(path.latency)
-    latency_us = sum(causes.values())
     return {
         **{PATH_COLUMNS[cause]: time_us for cause, time_us in causes.items()},
-        "bound": max(causes, key=causes.__getitem__) if kernels else None,
-        "issued_macs": float(sum(row["issued_macs"] or 0 for row in kernels)),
-        "cube_busy_share": sum(cube_busy_us(row, cube_cores) for row in kernels) / latency_us if latency_us else 0.0,
+        "bound": max(causes, key=causes.__getitem__) if path.latency else None,
     }
 
 
@@ -88,6 +85,7 @@ def path_rows(path: CriticalPath, kernels: Sequence[Row]) -> list[Row]:
             "in_latency": steps is path.latency,
             "start_us": step.start_us,
             "end_us": step.end_us,
+            "rank": step.rank,
             **{column: step.causes_us.get(cause, 0.0) for cause, column in PATH_COLUMNS.items()},
         }
         for steps in path
@@ -95,11 +93,14 @@ def path_rows(path: CriticalPath, kernels: Sequence[Row]) -> list[Row]:
     ]
 
 
-def layer_rows(path: CriticalPath, kernels: Sequence[Row], cube_cores: int) -> list[Row]:
-    """A kernel, the gap before it and the host's work to launch it all count for its main layer."""
+def layer_rows(path: CriticalPath, kernels: Sequence[Row], counted: Sequence[Row], cube_cores: int) -> list[Row]:
+    """A kernel, the gap before it and the host's work to launch it all count for its main layer.
+
+    The path may lead through any of the `kernels`. The other columns add up those that are `counted`.
+    """
     layers = {row["task"]: main_layer(row) for row in kernels}
     members: dict[str, list[Row]] = {}
-    for row in kernels:
+    for row in counted:
         members.setdefault(layers[row["task"]], []).append(row)
     steps: dict[str, list[Step]] = {layer: [] for layer in members}
     for step in path.latency:

@@ -1,4 +1,4 @@
-"""The kernel table: what the device measured, joined with what the compiler knew."""
+"""The kernel table: what the device measured, joined with what the compiler knew. Collectives are rows of it too."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,13 +6,15 @@ from compiler.ir import DType, Node, Tensor
 from compiler.ir.program import Compute, Engine, Unit, instructions
 from compiler.kernels.kernel import Kernel
 from compiler.ops.registry import OPS
-from compiler.plan.plan import KernelTask, Plan
+from compiler.plan.plan import CollectiveTask, KernelTask, Plan
 from compiler.target import Chip
-from npusim.device.timeline import TaskRecord, Timeline
+from npusim.device.timeline import CollectiveStats, TaskRecord, Timeline
 from npusim.encoding import json_text
-from npusim.results.activity import finished_kernels
-from npusim.results.schema import CAUSE_COLUMNS, PIPE_COLUMNS, TABLES, Row
+from npusim.results.activity import finished, finished_kernels
+from npusim.results.schema import CAUSE_COLUMNS, COLLECTIVE_ENGINE, PIPE_COLUMNS, TABLES, Row
 from npusim.results.structure import describe, needs_description
+
+_MOVERS = {"sdma": "SDMA", "vector": "vector cores"}
 
 
 def kernel_rows(timeline: Timeline, chip: Chip, plan: Plan | None) -> list[Row]:
@@ -55,7 +57,55 @@ def kernel_rows(timeline: Timeline, chip: Chip, plan: Plan | None) -> list[Row]:
                     structures[id(kernel)] = _structure(record.tag, nodes, tensors)
                 row["structure"] = structures[id(kernel)]
         rows.append(row)
+    rows += (
+        _collective_row(record, record.collective, start_us, end_us, nodes[record.name])
+        for record, start_us, end_us in finished(timeline)
+        if record.collective
+    )
     return sorted(rows, key=lambda row: (row["start_us"], row["task"]))
+
+
+def _collective_row(
+    record: TaskRecord,
+    stats: CollectiveStats,
+    arrived_us: float,
+    end_us: float,
+    node: Node,
+) -> Row:
+    """It starts when the last rank of its group has come to it."""
+    task, group = record.tag, stats.collective.group
+    assert isinstance(task, CollectiveTask)
+    zeros = (*CAUSE_COLUMNS.values(), *PIPE_COLUMNS.values(), "macs", "issued_macs", "dram_bytes", "l2_bytes")
+    return {
+        **dict.fromkeys(TABLES["kernels"]),
+        **dict.fromkeys(zeros, 0.0),
+        **dict.fromkeys(("cube_cores", "workspace_bytes"), 0),
+        **dict.fromkeys(("blocks", "vector_cores"), len(record.vector_cores or record.cube_cores)),
+        **dict.fromkeys(("duration_us", "cause_link_us"), end_us - stats.met_us),
+        "name": record.name,
+        "type": OPS[node.op].cann_type,
+        "ops": [OPS[node.op].cann_type],
+        "engine": COLLECTIVE_ENGINE,
+        "stream": record.stream,
+        "start_us": stats.met_us,
+        "bound": "link",
+        "task": record.index,
+        "family": "collective",
+        "dtype": str((node.operands or node.outputs)[0].dtype),
+        "layers": list(task.layers),
+        "nodes": [node.name],
+        "main_op": node.op,
+        "attributes": json_text({key: value for key, value in node.attributes.items() if key != "group"}),
+        "input_names": list(task.inputs),
+        "output_names": list(task.outputs),
+        **_of_operands("input", node.operands),
+        **_of_operands("output", node.outputs),
+        "tiling": f"{stats.algorithm} among {len(group)} ranks, by {_MOVERS[stats.engine]}",
+        "estimated_us": task.estimated_us,
+        "group": list(group),
+        "link_bytes": float(stats.link_bytes),
+        "waited_us": stats.met_us - arrived_us,
+    }
 
 
 def _engine_of(record: TaskRecord) -> Engine:

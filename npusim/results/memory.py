@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from compiler.plan.plan import KernelTask, Plan, Region
+from compiler.plan.plan import CollectiveTask, KernelTask, Plan, Region
 from npusim.device.timeline import Timeline
-from npusim.results.activity import finished_kernels
+from npusim.results.activity import finished, finished_kernels
 from npusim.results.schema import Row
 
 
@@ -21,13 +21,14 @@ class _Usage:
 
 
 def region_sizes(plan: Plan) -> dict[str, int]:
-    """The four parts of peak memory. The model's inputs and outputs count as activations."""
-    sizes = defaultdict(int, plan.region_bytes)
+    """The parts of the fullest chip's peak memory. The model's inputs and outputs count as activations."""
+    sizes = defaultdict(int, plan.fullest.region_bytes)
     return {
         "weights_bytes": sizes[Region.WEIGHTS],
         "kv_cache_bytes": sizes[Region.STATE],
         "activations_bytes": sizes[Region.ACTIVATIONS] + sizes[Region.IO],
         "workspace_bytes": sizes[Region.WORKSPACE],
+        "hccl_bytes": plan.fullest.hccl_bytes,
     }
 
 
@@ -85,10 +86,10 @@ def memory_rows(timeline: Timeline, plan: Plan, tensors: Sequence[Row]) -> list[
 def _usages(timeline: Timeline, plan: Plan) -> dict[str, _Usage]:
     usages: dict[str, _Usage] = defaultdict(_Usage)
     nodes = {node.name: node for node in plan.graph.nodes}
-    for record, stats, start_us, end_us in finished_kernels(timeline):
-        if not isinstance(task := record.tag, KernelTask):
+    for record, start_us, end_us in finished(timeline):
+        if not isinstance(task := record.tag, KernelTask | CollectiveTask):
             continue
-        for name, share in zip(task.inputs, stats.hit_shares):
+        for name, share in zip(task.inputs, record.stats.hit_shares if record.stats else ()):
             usages[name].reads += 1
             usages[name].hits += share
         written = [tensor.name for name in task.nodes for tensor in nodes.pop(name).outputs]

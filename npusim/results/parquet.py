@@ -12,7 +12,7 @@ import pyarrow.parquet
 
 from compiler.errors import FileError
 from npusim.encoding import json_lines
-from npusim.results.schema import Columns, Row
+from npusim.results.schema import ONE_CHIP, Columns, Row
 
 if TYPE_CHECKING:
     import pandas
@@ -36,13 +36,13 @@ def data_frame(rows: Sequence[Row], columns: Columns) -> pandas.DataFrame:
 
 
 def read_rows(path: Path, columns: Columns) -> list[Row]:
-    """A column that the release which wrote the file did not have is None."""
+    """A column that the release which wrote the file did not have is None, or what it is for one chip."""
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             table = file.read(use_threads=False)
     except (OSError, pyarrow.ArrowException):
         raise FileError(f"'{path}' is missing or damaged. Run the model again.") from None
-    missing = dict.fromkeys(name for name in columns if name not in table.column_names)
+    missing = {name: ONE_CHIP.get(name) for name in columns if name not in table.column_names}
     if (first := next(iter(columns))) in missing:
         raise FileError(f"'{path}' lacks the column '{first}'. Run the model again.")
     return [row | missing for row in table.to_pylist()]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from copy import copy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,7 +13,8 @@ from compiler.files import PathLike
 from npusim.host.values.arrays import read_npz
 from npusim.results.attribution import causes_of
 from npusim.results.folders import locked, read_marker
-from npusim.results.schema import TABLES, Row
+from npusim.results.ranks import counted
+from npusim.results.schema import ONE_CHIP, TABLES, Row
 
 if TYPE_CHECKING:
     import numpy as np
@@ -66,6 +68,12 @@ class Record:
         self.source: dict[str, Any] = record["source"]
         self.options: dict[str, Any] = record["options"]
         self.chip: dict[str, Any] = record["chip"]
+        self.system: dict[str, Any] | None = record.get("system")
+        """None for a chip on its own."""
+        self.ranks: list[list[int]] = record.get("ranks") or [[0]]
+        """For each rank that was simulated, that rank and then those that it stands for."""
+        self.planned_ranks: list[int] = record.get("planned_ranks") or [0]
+        """The first rank of each distinct plan."""
         self.warnings: list[str] = record["warnings"]
         self.decisions: list[Row] = record["decisions"]
         self.elided: list[Row] = record["elided"]
@@ -97,6 +105,22 @@ class Record:
             self._rows[table] = self._make_rows(table)
         return self._rows[table]
 
+    @property
+    def counted_kernels(self) -> list[Row]:
+        """Those of one rank for each distinct plan, which are the same however many ranks were simulated."""
+        return counted(self.rows("kernels"), self.planned_ranks)
+
+    def of_rank(self, rank: int) -> Self:
+        """The same run with only one simulated rank's rows in its tables."""
+        if rank not in (simulated := [ranks[0] for ranks in self.ranks]):
+            raise OptionError(f"Rank {rank} was not simulated. Choose from {simulated[:16]}, or use --fidelity exact.")
+        if len(simulated) == 1:
+            return self
+        own = copy(self)
+        own.ranks, own._rows = [self.ranks[simulated.index(rank)]], {}
+        own._make_rows = lambda table: [row for row in self.rows(table) if row.get("rank", rank) == rank]
+        return own
+
     @classmethod
     def load(cls, folder: PathLike) -> Self:
         """Read a folder that `npusim run` or `Result.save` wrote."""
@@ -111,7 +135,7 @@ class Record:
             damaged = [key for key, kind in RECORD_KEYS.items() if not isinstance(record.get(key), kind)]
             if damaged := damaged or [key for key in ("model", "soc", "latency_us") if key not in record["summary"]]:
                 raise FileError(f"'{path / 'run.json'}' lacks '{damaged[0]}'. Run the model again.")
-            record["summary"] = dict.fromkeys(FIGURES) | record["summary"]  # an earlier release had fewer figures
+            record["summary"] = {key: ONE_CHIP.get(key) for key in FIGURES} | record["summary"]
             tables = {name: read_rows(path / f"{name}.parquet", columns) for name, columns in TABLES.items()}
             has_values = OUTPUTS_FILE in record.get("files", [OUTPUTS_FILE]) and (path / OUTPUTS_FILE).exists()
             outputs = read_npz(path / OUTPUTS_FILE) if has_values else None

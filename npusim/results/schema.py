@@ -62,6 +62,9 @@ TABLES: dict[str, Columns] = {
         "cut_reason": str,
         "estimated_us": float,
         "estimate_terms": str,
+        "group": [int],
+        "link_bytes": float,
+        "waited_us": float,
     },
     "layers": {
         "layer": str,
@@ -102,6 +105,7 @@ TABLES: dict[str, Columns] = {
         "dma_engine": str,
         "copied_bytes": int,
         "aicpu_core_ids": [int],
+        "waited_for": int,
     },
     "host": {"host_call": int, "name": str, "start_us": float, "end_us": float, "waiting": bool},
     "pipes": {
@@ -128,6 +132,7 @@ TABLES: dict[str, Columns] = {
         "kv_cache_bytes": int,
         "activations_bytes": int,
         "workspace_bytes": int,
+        "hccl_bytes": int,
     },
     "tensors": {
         "name": str,
@@ -144,3 +149,9 @@ TABLES: dict[str, Columns] = {
         "last_us": float,
     },
 }
+TABLES |= {name: columns | {"rank": int} for name, columns in TABLES.items() if name != "layers"}
+
+COLLECTIVE_ENGINE = "HCCL"
+"""The `engine` of a collective's row among the kernels."""
+ONE_CHIP: Row = {"chips": 1, "rank": 0, "cause_link_us": 0.0, "hccl_bytes": 0}
+"""The figures and columns of a run that was saved before runs had several chips."""

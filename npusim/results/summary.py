@@ -1,21 +1,27 @@
 """The headline figures of a run."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from compiler.ir.program import Engine
 from compiler.plan.plan import Plan
 from compiler.target import Chip
-from npusim.device.timeline import Timeline
+from compiler.target.systems import PREFIX
+from npusim.host.run import RankRun
 from npusim.results.activity import finished
-from npusim.results.attribution import cube_useful_us
-from npusim.results.evidence import of_run
+from npusim.results.attribution import cube_busy_us, cube_useful_us
+from npusim.results.evidence import Evidence, of_run
 from npusim.results.memory import region_sizes
-from npusim.results.schema import CAUSE_COLUMNS, PATH_COLUMNS, Columns, Row
+from npusim.results.ranks import counted, period_us
+from npusim.results.schema import CAUSE_COLUMNS, COLLECTIVE_ENGINE, PATH_COLUMNS, Columns, Row
 
 FIGURES: Columns = {
     "model": str,
     "soc": str,
+    "chips": int,
+    "layout": str,
+    "system": str,
     "overridden": [str],
     "latency_us": float,
     "latency_low_us": float,
@@ -23,6 +29,7 @@ FIGURES: Columns = {
     "no_range_reason": str,
     "end_to_end_us": float,
     "estimated_us": float,
+    "period_us": float,
     "batch": int,
     "samples_per_s": float,
     "ttft_us": float,
@@ -36,11 +43,13 @@ FIGURES: Columns = {
     "cube_busy_share": float,
     "dram_bytes": float,
     "l2_bytes": float,
+    "link_bytes": float,
     "peak_memory_bytes": int,
     "weights_bytes": int,
     "kv_cache_bytes": int,
     "activations_bytes": int,
     "workspace_bytes": int,
+    "hccl_bytes": int,
     "fits": bool,
     "kernel_count": int,
     "aicpu_kernel_count": int,
@@ -49,37 +58,46 @@ FIGURES: Columns = {
     "expected_error_percent": float,
     "simulation_events": int,
 }
+_TOTALS = ("macs", "issued_macs", "dram_bytes", "l2_bytes", "link_bytes")
+"""Those of all chips together."""
 
 
 def summarise(
-    name: str, chip: Chip, timeline: Timeline, kernels: Sequence[Row], plan: Plan | None, simulation_events: int
+    name: str, chip: Chip, runs: Sequence[RankRun], every: Sequence[Row], plan: Plan | None, simulation_events: int
 ) -> dict[str, Any]:
-    """Every one of `FIGURES`; None where it does not apply, or comes from the critical path."""
-    first_us = min((row["start_us"] for row in kernels), default=0.0)
-    latency_us = max((row["start_us"] + row["duration_us"] for row in kernels), default=0.0) - first_us
-    spans = [(call.start_us, call.end_us) for call in timeline.host] + [task[1:] for task in finished(timeline)]
+    """Every one of `FIGURES`, from `every` rank's kernels; None where it does not apply, or comes from the path."""
+    first_us = min((row["start_us"] for row in every), default=0.0)
+    latency_us = max((row["start_us"] + row["duration_us"] for row in every), default=0.0) - first_us
+    spans = [(call.start_us, call.end_us) for run in runs for call in run.timeline.host]
+    spans += [task[1:] for run in runs for task in finished(run.timeline)]
+    kernels = counted(every, [own.rank for own in plan.rank_plans] if plan else [0])
+    chips, plans = (plan.parallelism.chips, len(plan.rank_plans)) if plan else (1, 1)
     on_aicpu = [row["duration_us"] for row in kernels if row["engine"] == Engine.AI_CPU]
-    cube_us = sum(map(cube_useful_us, kernels))
+    chip_us = plans * latency_us or math.inf
     summary: dict[str, Any] = dict.fromkeys(FIGURES)
     summary.update(
+        {key: float(sum(row[key] or 0 for row in kernels)) * (chips // plans) for key in _TOTALS},
         model=name,
         soc=chip.name,
+        chips=chips,
         overridden=list(chip.overridden),
         latency_us=latency_us,
         end_to_end_us=max(end for _, end in spans) - min(start for start, _ in spans) if spans else 0.0,
-        macs=float(sum(row["macs"] or 0 for row in kernels)),
-        cube_utilisation=cube_us / latency_us if latency_us else 0.0,
-        dram_bytes=float(sum(row["dram_bytes"] for row in kernels)),
-        l2_bytes=float(sum(row["l2_bytes"] for row in kernels)),
+        cube_utilisation=sum(map(cube_useful_us, kernels)) / chip_us,
+        cube_busy_share=sum(cube_busy_us(row, chip.cores.cube) for row in kernels) / chip_us,
         kernel_count=len(kernels),
         aicpu_kernel_count=len(on_aicpu),
         aicpu_us=float(sum(on_aicpu)),
         simulation_events=simulation_events,
-        **_trust(chip, latency_us, kernels),
     )
     if plan:
         summary.update(region_sizes(plan), peak_memory_bytes=plan.peak_memory_bytes, fits=plan.fits)
-        summary.update(_rates(plan, latency_us), estimated_us=plan.estimated_us)
+        if plan.parallelism.pp > 1:
+            summary["period_us"] = period_us(runs, every, chip.timing.kernel_gap_us)
+        summary.update(_rates(plan, latency_us, summary["period_us"] or latency_us), estimated_us=plan.estimated_us)
+    if plan and plan.system:
+        summary.update(system=plan.system.name, layout=str(plan.parallelism))
+        summary["overridden"] += [PREFIX + key for key in plan.system.overridden]
     return summary
 
 
@@ -88,26 +106,30 @@ def causes_us(kernels: Sequence[Row]) -> dict[str, float]:
     return {cause: sum(row[column] for row in kernels) for cause, column in CAUSE_COLUMNS.items()}
 
 
-def _rates(plan: Plan, latency_us: float) -> dict[str, Any]:
+def _rates(plan: Plan, latency_us: float, period_us: float) -> dict[str, Any]:
+    """Each replica finishes a batch in each period."""
     metadata = plan.graph.metadata
     batch = int(metadata.get("batch") or _shared_first_dimension(plan))
     rates: dict[str, Any] = {"batch": batch}
     if latency_us:
-        rates["samples_per_s"] = batch * 1e6 / latency_us
+        batches_per_s = plan.parallelism.dp * 1e6 / period_us
+        rates["samples_per_s"] = batch * batches_per_s
         if metadata.get("tokens"):
-            rates["tokens_per_s"] = int(metadata["tokens"]) * 1e6 / latency_us
+            rates["tokens_per_s"] = int(metadata["tokens"]) * batches_per_s
     if key := {"prefill": "ttft_us", "decode": "tpot_us"}.get(metadata.get("phase", "")):
         rates[key] = latency_us
     return rates
 
 
 def _shared_first_dimension(plan: Plan) -> int:
-    sizes = {int(tensor.shape[0]) for tensor in plan.graph.inputs.values() if len(tensor.shape) > 1}
+    sizes = {int(tensor.shape[0]) for tensor in plan.inputs.values() if len(tensor.shape) > 1}
     return sizes.pop() if len(sizes) == 1 else 1
 
 
-def _trust(chip: Chip, latency_us: float, kernels: Sequence[Row]) -> dict[str, Any]:
-    trust = of_run(chip, latency_us, kernels).trust(chip)
+def trust_figures(chip: Chip, summary: Row, kernels: Sequence[Row]) -> dict[str, Any]:
+    """For a summary that has its causes. Of the collectives, only the time that no kernel hides counts."""
+    latency_us, links = summary["latency_us"], Evidence.unmeasured(summary["cause_link_us"])
+    trust = of_run(chip, latency_us, [row for row in kernels if row["engine"] != COLLECTIVE_ENGINE], links).trust(chip)
     low_us, high_us = trust.around(latency_us)
     return {
         "latency_low_us": low_us,

@@ -29,6 +29,8 @@ class Model:
     """It has one set of activations, so two launches on different streams race. Load a plan twice for that."""
 
     def __init__(self, context: Context, plan: Plan) -> None:
+        if plan.system:
+            raise ArgumentError("A session is one chip, and this plan is for several. Run it with npusim.simulate.")
         self.name = plan.graph.name
         self._context = context
         self._plan = plan

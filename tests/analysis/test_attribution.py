@@ -15,7 +15,7 @@ from npusim.host.host import Host
 from npusim.result import result_of
 from npusim.results.attribution import by_cause, slowest_layers
 from npusim.results.path import critical_path
-from npusim.results.schema import CAUSE_COLUMNS, PATH_COLUMNS
+from npusim.results.schema import CAUSE_COLUMNS, PATH_COLUMNS, TABLES
 from npusim.runtime import Session
 from tests.analysis.runs import run_model
 
@@ -36,14 +36,15 @@ def test_a_path_worked_out_by_hand():
 
     def task(number, name, kind, issued, start, end, call, released_by=None, event_record=None):
         times = {"issued_us": issued, "start_us": start, "end_us": end}
-        links = {"host_call": call, "released_by": released_by, "event_record": event_record}
+        links = {"host_call": call, "released_by": released_by, "event_record": event_record, "rank": 0}
         return {"task": number, "name": name, "kind": kind, **times, **links}
 
     def kernel(number, **causes):
-        return {"task": number} | {column: causes.get(cause, 0) for cause, column in CAUSE_COLUMNS.items()}
+        times = {column: causes.get(cause, 0) for cause, column in CAUSE_COLUMNS.items()}
+        return {"task": number, "start_us": tasks[number]["start_us"], **times}
 
     calls = [("launch", 0, 2, False), ("wait for b", 2, 34, True), ("launch c", 34, 40, False)]
-    host = [dict(zip(("host_call", "name", "start_us", "end_us", "waiting"), (n, *own))) for n, own in enumerate(calls)]
+    host = [dict(zip(TABLES["host"], (number, *call, 0))) for number, call in enumerate(calls)]
     tasks = [
         task(0, "a", "kernel", 2, 3, 13, 0),
         task(1, "record", "record", 2, 13, 13, 0, released_by=0),

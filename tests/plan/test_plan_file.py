@@ -98,7 +98,7 @@ def test_a_newer_format_a_text_copy_and_other_contents_are_told_apart(path):
     description = zlib.compress(b"\x93\x01\x02\x03")
     other = MAGIC + struct.pack("<IQQ", 1, len(description), 0) + description
     for contents, message in (
-        (MAGIC + struct.pack("<I", 2) + whole[len(MAGIC) + 4 :], "format version 2.*Upgrade"),
+        (MAGIC + struct.pack("<I", 99) + whole[len(MAGIC) + 4 :], "format version 99.*Upgrade"),
         (whole.replace(b"\r\n", b"\n"), "copied as text"),
         (other + struct.pack("<I", zlib.crc32(other)), "contents are not a plan"),
     ):

@@ -32,7 +32,7 @@ def counter_events(result: Record, lanes: Lanes, most_samples: int) -> Iterator[
 
 
 def _total_bytes(row: Row) -> int:
-    return sum(value for column, value in row.items() if column.endswith("_bytes"))
+    return sum(value or 0 for column, value in row.items() if column.endswith("_bytes"))
 
 
 def _thinned(samples: Sequence[tuple[float, float]], most: int) -> Sequence[tuple[float, float]]:

@@ -4,12 +4,14 @@ Perfetto drops slices that partly overlap on a lane and merges thread 0 into ano
 every slice lasts at least one, no slice starts before its lane is free, and lanes count from 1.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from npusim.encoding import json_text
 
 MAX_NAME_LENGTH = 200
+_LANES_IN_A_GROUP = 100_000
 
 
 class Lane(NamedTuple):
@@ -60,23 +62,24 @@ def timed(start_ns: int, end_ns: int, name: str, category: str) -> str:
 
 
 class Lanes:
-    """Numbers processes in the order given, and writes events as JSON text."""
+    """Writes one rank's events as JSON text. A lone chip has a process for each of `groups`; a rank is one process."""
 
-    def __init__(self, processes: Sequence[str]) -> None:
-        self.pids = {process: pid for pid, process in enumerate(processes, start=1)}
-        self.tids: dict[Lane, int] = {}
+    def __init__(self, groups: Sequence[str], tids: Iterator[int], rank: tuple[int, str] | None = None) -> None:
+        self._groups, self._tids = groups, defaultdict[Lane, int](tids.__next__)
+        self._pids = {group: rank[0] if rank else pid for pid, group in enumerate(groups, start=1)}
+        self._names = dict([rank] if rank else enumerate(groups, start=1))
 
     def place(self, lane: Lane) -> str:
-        tid = self.tids.setdefault(lane, len(self.pids) + len(self.tids) + 1)
-        return f'"pid":{self.pids[lane.process]},"tid":{tid}'
+        return f'"pid":{self._pids[lane.process]},"tid":{self._tids[lane]}'
 
     def lane_name(self, lane: Lane) -> Iterator[str]:
         place = self.place(lane)
+        order = lane.order + (len(self._names) == 1) * self._groups.index(lane.process) * _LANES_IN_A_GROUP
         yield f'{{{place},"ph":"M","name":"thread_name","args":{{"name":{quoted(lane.name)}}}}}'
-        yield f'{{{place},"ph":"M","name":"thread_sort_index","args":{{"sort_index":{lane.order}}}}}'
+        yield f'{{{place},"ph":"M","name":"thread_sort_index","args":{{"sort_index":{order}}}}}'
 
     def process_names(self) -> Iterator[str]:
-        for process, pid in self.pids.items():
+        for pid, process in self._names.items():
             yield f'{{"pid":{pid},"ph":"M","name":"process_name","args":{{"name":{quoted(process)}}}}}'
             yield f'{{"pid":{pid},"ph":"M","name":"process_sort_index","args":{{"sort_index":{pid}}}}}'
 
@@ -87,12 +90,12 @@ class Lanes:
             tail = f',"args":{json_text(args)}' if args and with_args else ""
             yield f"{{{place},{timed(start_ns, end_ns, name, category)}{tail}}}"
 
-    def arrow(self, number: int, name: str, source: tuple[Lane, int], target: tuple[Lane, int]) -> Iterator[str]:
-        """Each end is a lane and a time inside one of its slices."""
-        for (lane, time_ns), phase in ((source, '"s"'), (target, '"f","bp":"e"')):
-            place = self.place(lane)
-            yield f'{{{place},"ph":{phase},"ts":{time_ns / 1000},"id":{number},"name":"{name}","cat":"{name}"}}'
-
     def counter(self, process: str, name: str, time_ns: int, series: str, value: float) -> str:
-        pid = self.pids[process]
+        pid = self._pids[process]
         return f'{{"pid":{pid},"ph":"C","ts":{time_ns / 1000},"name":"{name}","args":{{"{series}":{value}}}}}'
+
+
+def arrow(number: int, name: str, source: tuple[str, int], target: tuple[str, int]) -> Iterator[str]:
+    """Each end is a lane's place, and a time inside one of its slices."""
+    for (place, time_ns), phase in ((source, '"s"'), (target, '"f","bp":"e"')):
+        yield f'{{{place},"ph":{phase},"ts":{time_ns / 1000},"id":{number},"name":"{name}","cat":"{name}"}}'

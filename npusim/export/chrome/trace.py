@@ -1,6 +1,7 @@
 """The trace of a run within a size limit: each part is written in the fullest form that still fits."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 from pathlib import Path
 
 from compiler.files import FileKind, write_atomically
@@ -39,41 +40,54 @@ def export(run: Path, output: Path, max_mb: float = DEFAULT_MAX_MB) -> list[str]
 
 
 def _trace(result: Record, max_mb: float) -> tuple[bytes, list[str]]:
-    lanes, tasks = Lanes(_PROCESSES), schedule.Schedule(result)
+    tids, ranks = count(max(len(_PROCESSES), len(result.ranks)) + 1), []
+    for pid, members in enumerate(result.ranks, start=1):
+        process = (pid, _rank_name(members)) if result.system else None
+        ranks.append(schedule.Schedule(result.of_rank(members[0]), Lanes(_PROCESSES, tids, process)))
+    samples = max(2, int(max_mb * 1e6) // _BYTES_PER_COUNTER_SAMPLE // len(ranks))
     budget = _Budget(int(max_mb * 1e6) - _FRAME_BYTES)
-    budget.add([(None, lanes.process_names())])
-    budget.add([(None, counters.counter_events(result, lanes, int(max_mb * 1e6) // _BYTES_PER_COUNTER_SAMPLE))])
-    left_out = budget.add(_task_forms(tasks, lanes, budget.remaining))
-    budget.add([*([] if left_out else [(None, tasks.arrows(lanes))]), ("arrows", ())])
-    budget.add(_pipe_forms(result, lanes, budget.remaining))
+    budget.add([(None, (event for own in ranks for event in own.writer.process_names()))])
+    budget.add([(None, (event for own in ranks for event in counters.counter_events(own.result, own.writer, samples)))])
+    left_out = budget.add(_task_forms(ranks, budget.remaining))
+    budget.add([*([] if left_out else [(None, schedule.all_arrows(ranks))]), ("arrows", ())])
+    budget.add(_pipe_forms(result, ranks, budget.remaining))
     about = {key: result.summary[key][:200] for key in ("model", "soc")} | {"omitted": budget.omitted}
     head = f'{{"displayTimeUnit":"ns","otherData":{json_text(about)},"traceEvents":[\n'
     first = [part.removeprefix(_SEPARATOR.encode()) for part in budget.parts[:1]]
     return b"".join([head.encode(), *first, *budget.parts[1:], b"\n]}\n"]), budget.omitted
 
 
-def _task_forms(tasks: schedule.Schedule, lanes: Lanes, room: int) -> Iterator[_Form]:
-    slice_count = sum(map(len, tasks.lanes.values()))
+def _rank_name(members: Sequence[int]) -> str:
+    return f"Rank {members[0]}" + f" (and {len(members) - 1} like it)" * (len(members) > 1)
+
+
+def _task_forms(ranks: Sequence[schedule.Schedule], room: int) -> Iterator[_Form]:
+    lanes = [(own.writer, lane, slices) for own in ranks for lane, slices in own.lanes.items()]
+    slice_count = sum(len(slices) for _, _, slices in lanes)
     if slice_count * _LEAST_SLICE_BYTES <= room:
         for left_out, with_args in ((None, True), ("slice arguments", False)):
-            yield left_out, (event for item in tasks.lanes.items() for event in lanes.slices(*item, with_args))
-    count = max(2, slice_count * _LEAST_SLICE_BYTES // room)
-    while count < 2 * slice_count:
-        events = (event for lane, slices in tasks.lanes.items() for event in lanes.slices(lane, merged(slices, count)))
-        yield f"single tasks (every {count} are one slice)", events
-        count *= 2
+            yield (
+                left_out,
+                (event for writer, lane, slices in lanes for event in writer.slices(lane, slices, with_args)),
+            )
+    each = max(2, slice_count * _LEAST_SLICE_BYTES // room)
+    while each < 2 * slice_count:
+        events = (event for writer, lane, slices in lanes for event in writer.slices(lane, merged(slices, each)))
+        yield f"single tasks (every {each} are one slice)", events
+        each *= 2
     yield "tasks", ()
 
 
-def _pipe_forms(result: Record, lanes: Lanes, room: int) -> Iterator[_Form]:
+def _pipe_forms(result: Record, ranks: Sequence[schedule.Schedule], room: int) -> Iterator[_Form]:
+    def events(every_core: bool, detail: bool) -> Iterator[str]:
+        for own in ranks:
+            yield from cores.pipe_events(own.result, own.writer, every_core=every_core, detail=detail)
+
     if cores.summary_slice_count(result) * _LEAST_SLICE_BYTES <= room:
-        yield None, cores.pipe_events(result, lanes, every_core=True, detail=True)
-    yield "the pipes of all cores but the first", cores.pipe_events(result, lanes, every_core=False, detail=True)
+        yield None, events(every_core=True, detail=True)
+    yield "the pipes of all cores but the first", events(every_core=False, detail=True)
     if result.rows("instructions"):
-        yield (
-            "instructions, and all cores but the first",
-            cores.pipe_events(result, lanes, every_core=False, detail=False),
-        )
+        yield "instructions, and all cores but the first", events(every_core=False, detail=False)
     yield "the cores' pipes", ()
 
 

@@ -43,7 +43,7 @@ class PlanValues:
     def load_weights(self, names: Container[str] | None = None) -> None:
         for tensor in self._graph.tensors():
             if tensor.constant and tensor.name in self._spans and (names is None or tensor.name in names):
-                self._store(tensor, materialise(tensor.constant))
+                self.write(tensor, materialise(tensor.constant))
 
     def reload_when_started(self, names: Iterable[str]) -> None:
         """Have the run's first kernel find these weights written anew: another run may be using them until then."""
@@ -53,13 +53,13 @@ class PlanValues:
         state = state_tensors(self._graph)
         for name, tensor in self._graph.inputs.items():
             if tensor in state and name in self._inputs:
-                self._store(tensor, self._inputs[name])
+                self.write(tensor, self._inputs[name])
 
     def callbacks(self, task: KernelTask | CopyTask) -> tuple[Callback | None, Callback | None]:
         """What to call when the task starts, and when it ends."""
         if isinstance(task, CopyTask):
             if task.to_device:
-                return None, lambda: self._store(self._graph.inputs[task.name], self._inputs[task.name])
+                return None, lambda: self.write(self._graph.inputs[task.name], self._inputs[task.name])
             return lambda: self._copied.update({task.name: self.read(self._graph.outputs[task.name]).copy()}), None
         pending: dict[str, Array] = {}
 
@@ -91,7 +91,7 @@ class PlanValues:
         data = self._memory.view(self._spans[tensor.name].address, stored_bytes(tensor.dtype, shape, tensor.layout))
         return unpack(data, tensor.dtype, shape, tensor.layout)
 
-    def _store(self, tensor: Tensor, array: Array) -> None:
+    def write(self, tensor: Tensor, array: Array) -> None:
         self._memory.write(self._spans[tensor.name].address, pack(convert(array, tensor.dtype.numpy), tensor.layout))
 
     def _evaluate(self, subgraph: Subgraph) -> dict[str, Array]:

@@ -7,9 +7,8 @@ import numpy as np
 from compiler.errors import LimitError, PlanError
 from compiler.ops import Array
 from compiler.plan.memory import size_text
+from compiler.plan.ranks import MAX_VALUE_BYTES
 from compiler.timing.l2 import Span
-
-MAX_VALUE_BYTES = 8 * 2**30
 
 
 def require_room(nbytes: int) -> None:

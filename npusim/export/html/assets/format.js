@@ -12,6 +12,7 @@ const CAUSES = {
   event_wait: ["Event wait", "#c3cad8", "waiting for another stream"],
   imbalance: ["Imbalance", "#dd7fb6", "waiting for the slowest core"],
   aicpu: ["AICPU", "#d63c4a", "in ops that no AI Core runs"],
+  link: ["Link", "#0b8a8f", "in collectives between chips"],
   host: ["Host", "#7d55c7", "waiting for the host's calls"],
 };
 const causeName = cause => CAUSES[cause][0];

@@ -1,0 +1,156 @@
+"""Which collectives of different ranks belong together, and whether they match and can all take place.
+
+As in HCCL, the members of a group pair their collectives by the order in which they launch them.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
+
+from compiler.errors import PlanError
+from compiler.ir import Node
+from compiler.ir.ranks import Group, Shard
+from compiler.plan.collectives import is_pair
+from compiler.plan.plan import CollectiveTask, Plan, RecordTask, Spread, WaitTask
+from compiler.timing.collectives import Collective
+
+Meeting = dict[int, CollectiveTask]
+"""The tasks of one collective, by the rank of the plan that holds each."""
+
+_AGREED = ("reduction", "axis", "root", "count")
+_MOST_NAMED = 4
+
+
+class Turn(NamedTuple):
+    group: Group
+    pair: bool
+    number: int
+
+
+class Turns:
+    """Numbers one rank's collectives so that each member of a group gives the same collective the same turn."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[Group, bool]] = Counter()
+
+    def take(self, collective: Collective) -> Turn:
+        channel = collective.group, is_pair(collective)
+        self._counts[channel] += 1
+        return Turn(*channel, self._counts[channel])
+
+
+def meetings(spread: Spread) -> list[Meeting]:
+    """In an order in which they can take place. Raises `PlanError` if there is none, or if some do not match."""
+    found: dict[Turn, Meeting] = defaultdict(dict)
+    order: TopologicalSorter[Turn] = TopologicalSorter()
+    for plan in spread.plans:
+        for turn, task, earlier in _in_turn(plan):
+            found[turn][plan.rank] = task
+            order.add(turn, *earlier)
+    nodes = {(plan.rank, node.name): node for plan in spread.plans for node in plan.graph.nodes}
+    expected: dict[tuple[Group, bool], set[int]] = {}
+    for turn, meeting in found.items():
+        if turn[:2] not in expected:
+            expected[turn[:2]] = _stand_ins(spread, *next(iter(meeting.items())))
+        if absent := expected[turn[:2]] - meeting.keys():
+            raise PlanError(
+                f"{_named(meeting)} would wait for ever: rank {min(absent)} has no collective to match it. "
+                f"Each of the ranks {list(turn.group)} must launch as many with the others."
+            )
+        _require_match(meeting, {rank: nodes[rank, task.name] for rank, task in meeting.items()})
+    try:
+        return [found[turn] for turn in order.static_order()]
+    except CycleError as error:
+        cycle = [_named(found[turn]) for turn in error.args[1]]
+        raise PlanError(
+            f"The ranks would deadlock: {' must end before '.join(cycle[: _MOST_NAMED + 1])}"
+            f"{', and so on in a circle' * (len(cycle) > _MOST_NAMED + 1)}. A Send waits for its Receive, so "
+            "launch collectives in the same order on every rank, or put some on another stream."
+        ) from None
+
+
+def _in_turn(plan: Plan) -> Iterator[tuple[Turn, CollectiveTask, frozenset[Turn]]]:
+    """Each collective, with the latest of those that streams and events put before it."""
+    turns = Turns()
+    latest: dict[int, frozenset[Turn]] = defaultdict(frozenset)
+    events: dict[int, frozenset[Turn]] = defaultdict(frozenset)
+    for task in plan.tasks:
+        if isinstance(task, RecordTask):
+            events[task.event] = latest[task.stream]
+        elif isinstance(task, WaitTask):
+            latest[task.stream] |= events[task.event]
+        elif isinstance(task, CollectiveTask):
+            turn = turns.take(task.collective)
+            yield turn, task, latest[task.stream]
+            latest[task.stream] = frozenset([turn])
+
+
+def _stand_ins(spread: Spread, rank: int, task: CollectiveTask) -> set[int]:
+    """The plans that must take part. Where one plan serves several ranks, its groups must look alike from each."""
+    group, parallelism = task.collective.group, spread.parallelism
+    if max(group) >= parallelism.chips:
+        raise PlanError(
+            f"'{task.name}' of rank {rank} needs rank {max(group)}, but {parallelism} ends at rank "
+            f"{parallelism.chips - 1}."
+        )
+    stand_ins = {spread.plan_of(member).rank for member in group}
+    if len(spread.plans) < parallelism.chips:
+        shard = Shard(parallelism, rank)
+        if is_pair(task.collective):
+            alike = len(stand_ins) == 2 and set(group) <= set(shard.group("pp"))
+        else:
+            alike = group in ((rank,), *map(shard.group, ("tp", "pp", "dp", "ep")))
+        if not alike:
+            raise PlanError(
+                f"One graph runs on every rank, so '{task.name}' must be a collective over a whole tensor-parallel or "
+                f"data-parallel group, or over all ranks. With {parallelism}, the ranks {list(group)} are not that. "
+                "Give tp and dp to suit it, or compile a list with a graph for each rank."
+            )
+    return stand_ins
+
+
+def _require_match(meeting: Meeting, nodes: dict[int, Node]) -> None:
+    terms = {rank: _terms(node, meeting[rank].collective) for rank, node in nodes.items()}
+    (first, own), *others = terms.items()
+    for rank, theirs in others:
+        if theirs != own:
+            raise PlanError(
+                f"Two ranks' collectives do not match: '{nodes[first].name}' of rank {first} is {own}, but "
+                f"'{nodes[rank].name}' of rank {rank} is {theirs}. The members of a group must launch the same "
+                "collectives in the same order."
+            )
+    group = meeting[first].collective.group
+    shares = [nodes.get(member, nodes[first]).attributes for member in group] if "uneven" in own else []
+    for source, sender in enumerate(shares):
+        for target, receiver in enumerate(shares):
+            if sender["sent"][target] != receiver["received"][source]:
+                raise PlanError(
+                    f"In {_named(meeting)}, rank {group[source]} sends {sender['sent'][target]} rows to rank "
+                    f"{group[target]}, which expects {receiver['received'][source]}."
+                )
+
+
+def _terms(node: Node, collective: Collective) -> str:
+    """All that the members must agree on."""
+    x = (node.operands or node.outputs)[0]
+    if is_pair(collective):
+        return f"a transfer of {x.dtype}{list(x.shape)} in {x.layout.format}"
+    uneven = bool(collective.sent_bytes)
+    shape = ["any", *x.shape[1:]] if uneven or node.op.startswith("Moe") else x.shape
+    agreed = "".join(f", {key} {node.attributes[key]}" for key in _AGREED if key in node.attributes)
+    return f"{'an uneven ' * uneven}{node.op} of {x.dtype}[{', '.join(map(str, shape))}]{agreed}"
+
+
+def _named(meeting: Meeting) -> str:
+    rank, task = next(iter(meeting.items()))
+    return f"'{task.name}' of rank {rank}"
+
+
+def estimate_spread(spread: Spread) -> float:
+    """The latency, from each plan's own estimate. Whoever comes early to a collective is late by as much thereafter."""
+    delays_us = {plan.rank: 0.0 for plan in spread.plans}
+    for meeting in meetings(spread):
+        met_us = max(task.estimated_start_us + delays_us[rank] for rank, task in meeting.items())
+        delays_us |= {rank: met_us - task.estimated_start_us for rank, task in meeting.items()}
+    return round(max((plan.estimated_us or 0.0) + delays_us[plan.rank] for plan in spread.plans), 4)

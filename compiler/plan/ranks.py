@@ -1,0 +1,84 @@
+"""A plan of several ranks: joining their plans, and the ranks that one plan stands for."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import lru_cache
+
+from compiler.ir.ranks import Group, Parallelism, Shard
+from compiler.plan.collectives import is_pair
+from compiler.plan.meetings import estimate_spread
+from compiler.plan.plan import Plan, Spread
+from compiler.timing.collectives import Collective
+
+MAX_VALUE_CHIPS = 64
+MAX_VALUE_BYTES = 8 * 2**30
+"""The device memory, of all chips together, that a run with values may hold on this computer."""
+
+
+def value_bytes(spread: Spread) -> int:
+    return sum(sum(spread.plan_of(rank).region_bytes.values()) for rank in range(spread.parallelism.chips))
+
+
+def can_have_values(spread: Spread) -> bool:
+    return spread.parallelism.chips <= MAX_VALUE_CHIPS and value_bytes(spread) <= MAX_VALUE_BYTES
+
+
+def joined(spread: Spread) -> Plan:
+    """The first rank's plan, standing for the whole. Raises `PlanError` if the collectives do not fit together."""
+    warnings = dict.fromkeys(warning for plan in spread.plans for warning in plan.warnings)
+    return replace(spread.plans[0], spread=spread, warnings=list(warnings), estimated_us=estimate_spread(spread))
+
+
+def as_seen_by(rank: int, collective: Collective, owner: int, parallelism: Parallelism) -> Collective:
+    """A collective in the plan of rank `owner`, for another rank of its class."""
+    if rank == owner:
+        return collective
+    return collective._replace(group=_moved(collective.group, is_pair(collective), parallelism, owner, rank))
+
+
+@lru_cache(maxsize=4096)
+def _moved(group: Group, pair: bool, whole: Parallelism, owner: int, rank: int) -> Group:
+    source, target = Shard(whole, owner), Shard(whole, rank)
+    tp_step, dp_step = target.tp_rank - source.tp_rank, target.dp_rank - source.dp_rank
+    members = [
+        whole.rank((shard.tp_rank + tp_step) % whole.tp, shard.pp_rank, (shard.dp_rank + dp_step) % whole.dp)
+        for shard in (Shard(whole, member) for member in group)
+    ]
+    return tuple(members if pair else sorted(members))
+
+
+def classes_of(plan: Plan) -> list[list[int]]:
+    """Ranks that share a plan and take the same time. A replica that straddles two servers differs from the rest."""
+    if not plan.spread:  # one rank, whose peers keep pace with it
+        peers = {member for task in plan.collective_tasks for member in task.collective.group}
+        return [[plan.rank, *sorted(peers - {plan.rank})]]
+    spread, system, whole = plan.spread, plan.system, plan.spread.parallelism
+    if not system or len(spread.plans) == whole.chips:
+        return [[rank] for rank in range(whole.chips)]
+    inner = [
+        group
+        for each in spread.plans
+        for group in dict.fromkeys(task.collective.group for task in each.collective_tasks)
+        if max(group) < whole.tp * whole.pp
+    ]
+    classes: dict[Hashable, list[int]] = {}
+    replicas: dict[Hashable, int] = {}
+    for dp in range(whole.dp):
+        columns = [
+            tuple(
+                system.distance(*(end + _offset(whole, group, tp, dp) for end in (group[0], group[-1])))
+                for group in inner
+            )
+            for tp in range(whole.tp)
+        ]
+        replica = replicas.setdefault(tuple(columns), dp)
+        for pp in range(whole.pp):
+            for tp, column in enumerate(columns):
+                classes.setdefault((pp, replica, column), []).append(whole.rank(tp, pp, dp))
+    return list(classes.values())
+
+
+def _offset(whole: Parallelism, group: Group, tp: int, dp: int) -> int:
+    """How far a group of the first replica's first column moves, for another column and replica."""
+    across_stages = group[-1] // whole.tp != group[0] // whole.tp
+    return whole.rank(tp * across_stages, 0, dp)

@@ -1,0 +1,114 @@
+"""A model on several chips: the graphs of its ranks, and the layouts that would fit where one does not."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import workloads
+from compiler.driver import compile_graph
+from compiler.errors import Error, OptionError
+from compiler.frontends.builder import Builder
+from compiler.ir import Graph, Shape, ceil_div
+from compiler.ir.ranks import Parallelism, RankGraphs, Shard
+from compiler.options import Options
+from compiler.plan.plan import Plan, Region
+from compiler.target.system import System
+from npusim.models import workload_name
+from npusim.settings import Settings
+from workloads.parameters import resolve
+
+_MARGIN = 1.01
+"""For the padding of each weight, and the constants that passes add."""
+
+
+def language_model(model: Any) -> str | None:
+    """The name or path of a model that is built for each rank."""
+    name = workload_name(model) or (os.path.expanduser(model) if isinstance(model, str | os.PathLike) else "")
+    return name if name and workloads.is_language_model(name) else None
+
+
+def load_ranks(
+    model: Any, settings: Settings, shapes: Mapping[str, Shape] | None, system: System, load: Callable[..., Graph]
+) -> Graph | RankGraphs:
+    """One graph, which the compiler may cut or repeat; or a graph for each rank. `load` is like `load_graph`."""
+    layout, given = settings.options.parallelism, (settings.params, shapes, settings.example_inputs)
+    if isinstance(model, list | tuple):
+        if not model or layout.chips not in (1, len(model)):
+            raise OptionError(f"A list needs a graph for each rank, but has {len(model)} for {layout}.")
+        graphs = [load(each, *given) for each in model]
+        return RankGraphs(layout if layout.chips > 1 else Parallelism(len(model)), graphs.__getitem__, one_model=False)
+    if workload_name(model) == "collective":
+        return _collective(settings, shapes)
+    if layout != Parallelism() and language_model(model):
+        return RankGraphs(layout, lambda rank: load(model, *given, Shard(layout, rank), system))
+    return load(model, *given)
+
+
+def _collective(settings: Settings, shapes: Mapping[str, Shape] | None) -> RankGraphs:
+    from workloads.collective import collective, parallelism_of
+
+    if settings.options.parallelism != Parallelism() or shapes:
+        raise OptionError("The collective workload takes its chips and its size from --param ranks=N and bytes=N.")
+    values = resolve("collective", workloads.WORKLOADS["collective"].defaults, settings.params)
+
+    def graph_of(rank: int) -> Graph:
+        with Builder("collective") as builder:
+            collective(builder, **values, rank=rank)
+        return builder.graph
+
+    return RankGraphs(parallelism_of(values["op"], values["ranks"]), graph_of)
+
+
+def layouts_that_fit(
+    model: Any, graphs: Graph | RankGraphs, plan: Plan, options: Options, params: Mapping[str, Any], system: System
+) -> str:
+    """For a plan that is too large, a sentence that names layouts with room for it. Empty if none is known."""
+    if name := language_model(model):
+        return _shardings_that_fit(name, params, plan, system)
+    if not isinstance(graphs, Graph) or (plan.spread and not plan.spread.one_model):
+        return ""
+    weights = sum(own.region_bytes[Region.WEIGHTS] for own in plan.rank_plans)
+    others = sum(plan.fullest.region_bytes.values()) - plan.fullest.region_bytes[Region.WEIGHTS]
+    if (room := plan.chip.dram.usable_bytes - others - system.buffer_bytes) <= 0:
+        return ""
+    least = max(options.pp + 1, ceil_div(weights, room))
+    for stages in (least, 2 * least):
+        try:
+            other = compile_graph(graphs, plan.chip, replace(options, pp=stages, dump_passes=None), system)
+        except Error:
+            continue
+        return f" It fits with {other.parallelism}."
+    return ""
+
+
+def _shardings_that_fit(name: str, params: Mapping[str, Any], plan: Plan, system: System) -> str:
+    """Weights and caches are counted for each layout. Activations are taken to stay as they are."""
+    from workloads.llm import load_decoder
+    from workloads.llm.layouts import nearest
+    from workloads.llm.published import STEP_PARAMETERS
+    from workloads.parameters import spelt
+
+    decoder = load_decoder(name, {key: value for key, value in params.items() if spelt(key) not in STEP_PARAMETERS})
+    sizes, now = plan.fullest.region_bytes, Shard(plan.parallelism, plan.fullest.rank)
+    batch = int(plan.graph.metadata["batch"])
+    tokens = max(1, sizes[Region.STATE] // max(1, batch * decoder.cache_bytes(1, now)))
+    drafts = sizes[Region.WEIGHTS] > _MARGIN * decoder.weight_bytes(now)
+    passing = sum(sizes.values()) - sizes[Region.WEIGHTS] - sizes[Region.STATE]
+
+    def state_bytes(shard: Shard) -> int:
+        return decoder.cache_bytes(tokens, shard, drafts) + decoder.state_bytes(shard)
+
+    def fits(layout: Parallelism) -> bool:
+        groups = (layout.tp > 1) + (layout.pp > 1) + (1 + (layout.tp > 1)) * (layout.dp > 1 and decoder.has_experts)
+        room = plan.chip.dram.usable_bytes - passing - groups * system.buffer_bytes
+        if layout == plan.parallelism or decoder.weight_bytes() > room * layout.chips:
+            return False
+        shards = (Shard(layout, layout.rank(pp=stage)) for stage in range(layout.pp))
+        return all(
+            _MARGIN * decoder.weight_bytes(shard, drafts) + sizes[Region.STATE] * state_bytes(shard) / state_bytes(now)
+            <= room
+            for shard in shards
+        )
+
+    return nearest(decoder, plan.parallelism, fits)
