@@ -15,6 +15,8 @@ SIZES = {
     "pad_token_id": None,
     "bos_token_id": None,
     "eos_token_id": None,
+    "attention_bias": True,  # some families have no such keys, and take no notice
+    "mlp_bias": True,
 }
 HEAD = {"head_dim": 16}
 QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
@@ -54,7 +56,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_fr
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2], "long_factor": [2.0, 3.0, 4.0]}
 
 FAMILIES = {
-    "llama": {"mlp_bias": True, "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 32}},
+    "llama": {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 32}},
     "mistral": {"sliding_window": 4},
     "ministral3": HEAD
     | {"rope_parameters": YARN | {"original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.3}},
@@ -69,8 +71,9 @@ FAMILIES = {
     "deepseek_v3": LATENT,
     "deepseek_v32": LATENT | INDEXER,
     "glm_moe_dsa": LATENT | INDEXER | {"index_topk_pattern": "FSF"},
+    "glm4_moe_lite": LATENT,
     "glm4": HEAD,
-    "glm4_moe": HEAD | GROUPED | {"use_qk_norm": True, "attention_bias": True},
+    "glm4_moe": HEAD | GROUPED | {"use_qk_norm": True},
     "qwen3_next": LINEAR | SHARED,
     "qwen3_5_text": LINEAR,
     "qwen3_5_moe_text": LINEAR | SHARED,

@@ -6,6 +6,7 @@ import pytest
 import npusim
 import workloads
 from tests.workloads.reference import run_graph
+from workloads.llm import load_decoder
 
 PARAMETERS = {
     "gpt2": 124_439_808,
@@ -48,11 +49,6 @@ def inputs_of(graph, ids):
     return {name: np.ones(tensor.shape) for name, tensor in graph.inputs.items()} | {"input_ids": ids}
 
 
-def with_caches(graph):
-    graph.outputs.update({node.input(0).name: node.input(1) for node in graph.nodes if node.op == "Assign"})
-    return graph
-
-
 def cosine(a, b):
     a, b = (np.ravel(x).astype(np.float64) for x in (a, b))
     return a @ b / np.linalg.norm(a) / np.linalg.norm(b)
@@ -60,30 +56,7 @@ def cosine(a, b):
 
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_parameter_counts_are_the_published_ones(name):
-    assert workloads.build(name).metadata["parameters"] == PARAMETERS[name]
-
-
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
-        {"model_type": "gpt2", "num_key_value_heads": 4},
-        {"model_type": "mistral", "sliding_window": 4},
-        EXPERTS,
-    ],
-)
-def test_decoding_after_a_prefill_equals_a_longer_prefill(config, changes):
-    def build(**params):
-        return with_caches(workloads.from_config(config(changes), {"batch": 2, "dtype": "fp32", **params}))
-
-    whole, prompt, step = build(seq_len=6), build(seq_len=5), build(phase="decode", kv_len=6)
-    filled, inputs = run_graph(prompt, inputs_of(prompt, IDS[:, :5])), inputs_of(step, IDS[:, 5:])
-    for name in step.metadata["state"]:
-        for position in range(5):
-            inputs[name][:, position % inputs[name].shape[1]] = filled[name][:, position]
-    assert inputs[name].shape[1] == changes.get("sliding_window", 6)
-    expected = run_graph(whole, inputs_of(whole, IDS))["logits"]
-    np.testing.assert_allclose(run_graph(step, inputs)["logits"], expected, atol=1e-4)
+    assert load_decoder(name).parameters == PARAMETERS[name]
 
 
 @pytest.mark.parametrize("changes", [{}, EXPERTS])

@@ -194,9 +194,9 @@ class Model:
     def has_experts(self) -> bool:
         return any(isinstance(layer.feed_forward, Experts) for layer in self.layers)
 
-    def stored_name(self, name: str) -> str:
+    def stored_name(self, name: str, replacements: int | None = None) -> str:
         dotted = f".{name}."
-        for ours, theirs in self.spellings:
+        for ours, theirs in self.spellings[:replacements]:
             dotted = dotted.replace(f".{ours}.", f".{theirs}.")
         return dotted[1:-1]
 

@@ -127,9 +127,9 @@ class Checkpoint:
         raise Mismatch(self.fault or f"the checkpoint in '{self.folder}' lacks the tensor '{self._likely(name)}'")
 
     def _likely(self, name: str) -> str:
-        """The name with the prefix that its neighbours have."""
-        start = name.partition(".")[0] + "."
-        return next((p + name for p in _PREFIXES if any(key.startswith(p + start) for key in self._tensors)), name)
+        """The name with the prefix that the embedding has."""
+        table = self.find("embed_tokens.weight") or self.find("wte.weight") or ""
+        return name if name.startswith(("lm_head", "score", "mtp.")) else ".".join([*table.split(".")[:-2], name])
 
     def _read_header(self, file: Path) -> None:
         try:

@@ -15,7 +15,7 @@ from workloads.parameters import MAX_LAYERS
 _DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "half": "fp16", "float": "fp32", "auto": "fp16"}
 _DTYPES |= {dtype: dtype for dtype in _DTYPES.values()}
 _NESTS = ("text_config", "llm_config", "language_config")
-_USUAL_DECODER = {"llava": "llama", "llava_next": "llama", "mistral3": "mistral", "kimi_k25": "kimi_k2"}
+_USUAL_DECODER = {"llava": "llama", "llava_next": "llama", "mistral3": "mistral"}
 
 
 class UnknownFamily(UnsupportedError):

@@ -114,11 +114,10 @@ class Weights:
         return gate, up, one_by_one("down_proj", hidden, width, RESIDUAL_GAIN)
 
     def _stored(self, name: str) -> str:
-        """The published name; or ours, which transformers uses when it saves a model in its own arrangement."""
-        theirs = self.model.stored_name(name)
-        if self.checkpoint and not self.checkpoint.find(theirs) and self.checkpoint.find(name):
-            return name
-        return theirs
+        """The published name. A model that transformers saves in its own arrangement lacks the last replacements."""
+        names = (self.model.stored_name(name, count) for count in range(len(self.model.spellings), -1, -1))
+        found = next(filter(self.checkpoint.find, names), None) if self.checkpoint else None
+        return found or self.model.stored_name(name)
 
     def _make(
         self,
@@ -139,5 +138,5 @@ class Weights:
             return recipes.cast(recipes.reshape(read(self.checkpoint), shape), dtype)
         except Mismatch as error:
             self.faults.append(str(error))
-            # The name tells absent weights apart, so that each takes memory of its own.
-            return Constant(dtype, shape, Absent(f"{error} (needed for {name})"))
+            # A name in the reason tells absent weights apart, so that each takes memory of its own.
+            return Constant(dtype, shape, Absent(f"{error} (reading {name})" if self.checkpoint.fault else str(error)))

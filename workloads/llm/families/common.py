@@ -10,6 +10,7 @@ from workloads.llm.families.rope import read_rope
 from workloads.llm.settings import Settings
 
 MAX_EXPERTS = 2048
+NO_BIAS: dict[str, Any] = {"qkv_bias": False, "output_bias": False}
 _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",

@@ -5,7 +5,7 @@ from typing import Any
 
 from compiler.errors import UnsupportedError
 from workloads.llm.blocks import Layer, Mlp, Model, Temperature
-from workloads.llm.families.common import Family, activation, attention, mlp, rotates, slides, window
+from workloads.llm.families.common import NO_BIAS, Family, activation, attention, mlp, rotates, slides, window
 from workloads.llm.families.rope import read_rope, rope_section
 from workloads.llm.published import sizes
 from workloads.llm.settings import Settings
@@ -21,7 +21,7 @@ def _mistral(config: Settings, index: int) -> Layer:
     rope = rope_section(config)
     gain = rope.number("llama_4_scaling_beta", 0)
     temperature = Temperature(gain, rope.count("original_max_position_embeddings")) if gain else None
-    return Layer(attention(config, window=window(config, index, True), temperature=temperature), mlp(config))
+    return Layer(attention(config, window=window(config, index, True), temperature=temperature, **NO_BIAS), mlp(config))
 
 
 def _qwen_window(config: Settings, index: int) -> int:
@@ -43,7 +43,7 @@ def _qwen3(config: Settings, index: int) -> Layer:
 
 
 def _phi3(config: Settings, index: int) -> Layer:
-    mixer = attention(config, window=config.optional("sliding_window"), stored_fused=True)
+    mixer = attention(config, window=config.optional("sliding_window"), stored_fused=True, **NO_BIAS)
     return Layer(mixer, mlp(config, stored_fused=True))
 
 

@@ -31,8 +31,9 @@ def _latent(config: Settings) -> LatentAttention:
 
 def _deepseek_v2(config: Settings, index: int) -> Layer:
     greedy = config.choice("topk_method", ("greedy", "group_limited_greedy"), "greedy") == "greedy"
-    groups = {"groups": 1, "kept_groups": 1} if greedy else {"group_best": 1}
-    feed_forward = deepseek_feed_forward(config, index, score="softmax", choice_bias=False, renormalise=False, **groups)
+    gating = {"score": "softmax", "choice_bias": False, "renormalise": False, "group_best": 1}
+    gating |= {"groups": 1, "kept_groups": 1} if greedy else {}
+    feed_forward = deepseek_feed_forward(config, index, config.flag("mlp_bias"), **gating)
     return Layer(_latent(config), feed_forward)
 
 
@@ -80,11 +81,18 @@ _GLM5 = (
     | sizes(78, 6144, 64, 64, 12288, 154880, 202752, rms_norm_eps=1e-5, n_group=1, topk_group=1, index_n_heads=32)
     | {"q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256}
 )
+_GLM_LITE = (
+    _GLM5
+    | sizes(47, 2048, 20, 20, 10240, 154880, 202752, q_lora_rank=768, first_k_dense_replace=1)
+    | routed(64, 4, 1536, routed_scaling_factor=1.8)
+)
 
 FAMILIES = {
     "deepseek_v2": Family(_V2, _deepseek_v2, DEEPSEEK_NAMES),
     "deepseek_v3": Family(_V3, _deepseek_v3, DEEPSEEK_NAMES),
     "kimi_k2": Family(_V3, _deepseek_v3, DEEPSEEK_NAMES),
+    "kimi_k25": Family(_V3, _deepseek_v3, DEEPSEEK_NAMES),
+    "glm4_moe_lite": Family(_GLM_LITE, _deepseek_v3, DEEPSEEK_NAMES),
     "deepseek_v32": Family(_V32, _deepseek_v32, DEEPSEEK_NAMES),
     "glm_moe_dsa": Family(_GLM5, _glm_moe_dsa, DEEPSEEK_NAMES),
 }

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from workloads.llm.blocks import Experts, Layer, Mlp, Model, Temperature
-from workloads.llm.families.common import Family, attention, experts, listed, mlp, rotates, window
+from workloads.llm.families.common import NO_BIAS, Family, attention, experts, listed, mlp, rotates, window
 from workloads.llm.families.dense import ERNIE, ernie
 from workloads.llm.published import sizes
 from workloads.llm.settings import Settings
@@ -19,18 +19,18 @@ def qwen_feed_forward(config: Settings, index: int, **changes: Any) -> Mlp | Exp
     return experts(config, shared=shared, shared_gate=True, **changes)
 
 
-def deepseek_feed_forward(config: Settings, index: int, **changes: Any) -> Mlp | Experts:
+def deepseek_feed_forward(config: Settings, index: int, bias: bool = False, **changes: Any) -> Mlp | Experts:
     """Dense first layers, then experts that are chosen among the best groups, and shared ones."""
     sparse = index >= config.optional("first_k_dense_replace") and index % config.count("moe_layer_freq", 1) == 0
     if listed(config, "mlp_layer_types", index, ("dense", "sparse"), "sparse" if sparse else "dense") == "dense":
-        return mlp(config, bias=config.flag("mlp_bias"))
+        return mlp(config, bias=bias)
     usual = {
         "score": "sigmoid",
         "choice_bias": True,
         "scale": config.number("routed_scaling_factor", 1),
         "groups": config.count("n_group", 1),
         "kept_groups": config.count("topk_group", 1),
-        "shared": _shared(config, config.flag("mlp_bias")),
+        "shared": _shared(config, bias),
     }
     block = experts(config, **usual | changes)
     if block.count % block.groups:
@@ -48,7 +48,7 @@ def _shared(config: Settings, bias: bool) -> Mlp | None:
 
 
 def _mixtral(config: Settings, index: int) -> Layer:
-    mixer = attention(config, window=config.optional("sliding_window"))
+    mixer = attention(config, window=config.optional("sliding_window"), **NO_BIAS)
     return Layer(mixer, experts(config, "intermediate_size", renormalise=True))
 
 
@@ -106,7 +106,7 @@ def _llama4(config: Settings, index: int) -> Layer:
 
 def _minimax_m2(config: Settings, index: int) -> Layer:
     feed_forward = experts(config, "intermediate_size", score="sigmoid", choice_bias=True, renormalise=True)
-    return Layer(attention(config, qk_norm="whole"), feed_forward)
+    return Layer(attention(config, qk_norm="whole", **NO_BIAS), feed_forward)
 
 
 def _ernie_moe(config: Settings, index: int) -> Layer:
@@ -147,7 +147,8 @@ _MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3",
 DEEPSEEK_NAMES = {"shared_expert": "shared_experts", "head_norm": "shared_head.norm"}
 _ERNIE_NAMES = {
     "shared_expert": "shared_experts",
-    "gate.e_score_correction_bias": "moe_statics.e_score_correction_bias",
+    "e_score_correction_bias": "moe_statics.e_score_correction_bias",
+    "gate.moe_statics": "moe_statics",
     "mtp.enorm": "mtp_emb_norm.0",
     "mtp.hnorm": "mtp_hidden_norm.0",
     "mtp.eh_proj": "mtp_linear_proj.0",
