@@ -173,6 +173,8 @@ class Access(Data, frozen=True):
     written_bytes: int = 0
     rereads: tuple[tuple[int, int], ...] = ()
     """(bytes read again, distinct bytes touched in between). All other traffic is shared by cores, and hits."""
+    uncached_bytes: int = 0
+    """Bytes that it reads past L2, besides `read_bytes`. They never hit, and push nothing out."""
 
 
 class TileProgram(Data, frozen=True):

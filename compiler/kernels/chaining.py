@@ -168,6 +168,7 @@ def _band_of(link: Subgraph, rows: int, conv: bool) -> Subgraph:
 
 def _of_all_bands(tensor: Tensor, access: Access, bands: int, cores: int, kernel: Kernel) -> Access:
     """What every band reads whole, a weight, is read again by each wave of bands."""
+    access = Access(access.read_bytes + access.uncached_bytes, access.written_bytes, access.rereads)
     read = min(tensor.nbytes, access.read_bytes * bands)
     between = read + cores * sum(each.read_bytes + each.written_bytes for each in kernel.program.accesses)
     again = read * (ceil_div(bands, cores) - 1) if access.read_bytes == tensor.nbytes else 0

@@ -45,7 +45,7 @@ def problems(kernel: Kernel, subgraph: Subgraph, chip: Chip) -> list[str]:
     partial = empty or routed or mutates or any(op.family in _READS_PART for op in ops)
     for index, (tensor, access) in enumerate(zip(operands, program.accesses)):
         if index < len(subgraph.inputs):
-            if loaded[index] < (needed := access.read_bytes if partial else tensor.nbytes):
+            if loaded[index] < (needed := access.read_bytes + access.uncached_bytes if partial else tensor.nbytes):
                 found.append(f"it loads {loaded[index]} of the {needed} bytes of '{tensor.name}'")
         elif stored[index] < (needed := access.written_bytes if mutates or routed else tensor.nbytes):
             found.append(f"it stores {stored[index]} of the {needed} bytes of '{tensor.name}'")

@@ -90,7 +90,9 @@ def folded(subgraph: Subgraph, fold: Fold, rest: Kernel, alone: Kernel, chip: Ch
     also_near = source_of(fold.near, splicer.members) in splicer.numbers
     rereads = tuple((int(nbytes * scale), distance) for nbytes, distance in access.rereads)
     accesses = list(rest.program.accesses[:-1])
-    accesses.append(Access(int(access.read_bytes * scale), fold.far.nbytes * fold.into_stores, rereads))
+    accesses.append(
+        Access(int((access.read_bytes + access.uncached_bytes) * scale), fold.far.nbytes * fold.into_stores, rereads)
+    )
     operands = [None if x is fold.near and not also_near else x for x in tensors]
     numbers = splicer.add([*operands, fold.far], accesses)
     folder = _Folder(fold, near, len(tensors) + 1, also_near, phase.buffers, alone, chip)

@@ -108,6 +108,7 @@ class Splicer:
             old.read_bytes + access.read_bytes - again,
             old.written_bytes + access.written_bytes,
             old.rereads + access.rereads + ((again, self._footprint - since),) * bool(again),
+            old.uncached_bytes + access.uncached_bytes,
         )
         self._known[tensor] = max(known, access.read_bytes, access.written_bytes), before
         return number

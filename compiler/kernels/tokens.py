@@ -14,6 +14,8 @@ from compiler.kernels.vector_work import ROUND_TRIP_OPERATIONS, VectorWork
 from compiler.target import Chip
 
 WIDE_BYTES = 4
+FETCH_OPERATIONS = 6 * ROUND_TRIP_OPERATIONS
+"""The scalar unit reads a row's place and its share from global memory, each in turn, before it fetches the row."""
 
 
 def _whole(operands: Operands, tensors: Iterable[Tensor]) -> list[Stream]:
@@ -21,7 +23,8 @@ def _whole(operands: Operands, tensors: Iterable[Tensor]) -> list[Stream]:
 
 
 def _by_rows(pipeline: Pipeline, rows: int, chip: Chip) -> Pipeline:
-    """Tiles take whole rows, or parts of one where it is too long for UB."""
+    """A row is worth a core, however short. Tiles take whole rows, or parts of one where it is too long for UB."""
+    pipeline = replace(pipeline, least_bytes_per_core=1)
     whole = replace(pipeline, items=rows)
     return whole if whole.capacity(chip) else replace(pipeline, together=pipeline.items // rows)
 
@@ -75,10 +78,11 @@ def unpermute(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     work.add(Unit.UNARY_REPEAT, 1 + (rows.dtype.bits < 32), WIDE_BYTES * fetched * hidden)
     work.add(Unit.BINARY_REPEAT, 1, WIDE_BYTES * fetched * hidden)
     work.add(Unit.BINARY_REPEAT, 2 * len(node.inputs[3:]), WIDE_BYTES * result.elements)
-    work.add_per_row(fetched, 3, ROUND_TRIP_OPERATIONS)
+    work.add_per_row(fetched, 3, FETCH_OPERATIONS)
     loads = [runs(operands[rows], nbytes, rows.dtype.nbytes(hidden))] if nbytes else []
     loads += _whole(operands, node.operands[1:])
-    return _by_rows(Pipeline(result.elements, loads, _whole(operands, [result]), work), result.shape[0], chip)
+    pipeline = Pipeline(result.elements, loads, _whole(operands, [result]), work, setup=1)
+    return _by_rows(pipeline, result.shape[0], chip)
 
 
 def split_heads(node: Node, operands: Operands, chip: Chip) -> Pipeline:

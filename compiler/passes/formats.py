@@ -115,8 +115,10 @@ def _window(context: Context, node: Node) -> Choice:
 
 def _matmul(context: Context, node: Node) -> Choice:
     chip = context.chip
-    if chip.features.nd_to_nz:
-        return _PLAIN
+    if chip.features.nd_to_nz:  # engines still store 8-bit weights in blocks, which stream faster than rows
+        weight = node.input(1)
+        stored = weight.constant and node.input(0).dtype.bits <= 8 and not chip.features.register_vector
+        return ({1: blocked(Format.FRACTAL_NZ, weight.dtype, chip)}, ND) if stored else _PLAIN
     wanted = {position: blocked(Format.FRACTAL_NZ, node.input(position).dtype, chip) for position in (0, 1)}
     if _is_flattened_image(node.input(0)):
         wanted[0] = ND  # CANN's FullyConnection takes a feature map without a conversion to fractals

@@ -78,7 +78,7 @@ class Features(Section, frozen=True):
     fp32_exp: bool = True
     """Its exponential and division are good to fp32. If not, kernels refine them with more instructions."""
     decoder_attention: bool = False
-    """Without `flash_attention`, serving engines still have fused kernels for causal and for paged attention."""
+    """Without `flash_attention`, serving engines still have fused kernels for a language model's attention."""
 
 
 class L2(Section, frozen=True):

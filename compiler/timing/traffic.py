@@ -31,7 +31,7 @@ class Traffic(NamedTuple):
         loaded, stored, _ = totals(program, chip.vectors_per_cube)
         shares, missed = [], 0.0
         for operand, (access, hits) in enumerate(zip(program.accesses, residency.hit_shares)):
-            misses = access.read_bytes * (1 - hits)
+            misses = access.read_bytes * (1 - hits) + access.uncached_bytes
             for nbytes, distance in access.rereads:
                 misses += nbytes * (1 - chip.l2_surviving_share(distance))
             shares.append(min(1.0, misses / loaded[operand]) if loaded[operand] else 0.0)

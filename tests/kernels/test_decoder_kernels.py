@@ -10,6 +10,7 @@ from compiler.ir import DType, Graph
 from compiler.ir.program import Unit, instructions
 from compiler.kernels import Lowering, Subgraph
 from compiler.kernels.checks import problems
+from compiler.kernels.cube.attention import PAGE_OPERATIONS
 from compiler.kernels.cube.loads import expected_loads
 from compiler.ops import add_node
 from compiler.target import load_chip
@@ -33,7 +34,7 @@ class Lowered:
         self.chip, self.kernel = chip, Lowering(chip).lower(subgraph)
         assert problems(self.kernel, subgraph, chip) == []
         self.loaded, self.stored, self.work = totals(self.kernel.program, chip.vectors_per_cube)
-        self.read = [access.read_bytes for access in self.kernel.program.accesses]
+        self.read = [access.read_bytes + access.uncached_bytes for access in self.kernel.program.accesses]
 
     def time_us(self, fidelity="fast"):
         return rehearse(self.kernel.program, Residency((0.0,) * len(self.read), 0.0), self.chip, fidelity).duration_us
@@ -141,6 +142,26 @@ def test_a_scale_for_each_row_takes_the_sums_through_the_vector_unit():
     assert (by_rows.kernel.engine, by_rows.stored[5]) == ("MIX", 256 * 1024 * 4)
 
 
+def test_weights_that_one_tile_of_rows_uses_are_read_past_l2():
+    def time_us(rows, hit_share):
+        program = Lowered("QuantMatMul", ([rows, 4096], "int8"), ([4096, 4096], "int8")).kernel.program
+        return rehearse(program, Residency((1.0, hit_share, 0.0, 0.0), 0.0), CHIP).duration_us
+
+    assert time_us(8, 1.0) == time_us(8, 0.0)
+    assert time_us(1024, 1.0) < time_us(1024, 0.0)
+
+
+@pytest.mark.parametrize(("soc", "rows", "expanded"), [("910B2", 8, False), ("910B2", 64, True), ("950PR", 64, False)])
+def test_narrow_weights_pass_through_l2_only_for_many_rows_and_with_no_path_to_l1(soc, rows, expanded):
+    lowered = Lowered("WeightQuantMatMul", [rows, 2048], ([2048, 2048], "int8"), [2048], chip=load_chip(soc))
+    assert (lowered.stored[4] >= 2048 * 2048 * 2) == expanded
+
+
+def test_a_paged_cache_costs_a_look_up_for_each_page_of_keys_and_of_values():
+    plain, paged = (ragged([1] * 24, [1024] * 24, paged=size).work[Unit.SCALAR_OPERATION] for size in (0, 128))
+    assert paged - plain == 24 * 8 * 8 * 2 * PAGE_OPERATIONS
+
+
 def test_routing_moves_only_the_rows_of_this_chip():
     route = Lowered("MoeRoute", [96, 1024], ([96, 8], "int32"), count=16, experts=128)
     back = Lowered("MoeUnpermute", [768, 1024], ([96, 8], "int32"), [96, 8], local_share=1 / 8)
@@ -161,6 +182,7 @@ def test_the_delta_rule_moves_its_state_once_and_takes_long_prompts_to_the_cube(
 @pytest.mark.parametrize("soc", ["910B2", "310P3", "950PR"])
 def test_a_layer_of_every_kind_keeps_its_values_through_a_plan(soc):
     with Builder() as graph:
+        graph.metadata["phase"] = "prefill"
         x, lengths = graph.input("x", (20, 64)), {"query_lens": (1, 19)}
         states = graph.input("line", (2, 3, 64), state=True), graph.input("memory", (2, 2, 16, 16), "fp32", state=True)
         _, x = apply("CausalConv", states[0], x, graph.weight((64, 4), values=(-1, 1)), **lengths)

@@ -6,17 +6,20 @@ Stages are a block apart, so that the Cube works on the next scores while the Ve
 import math
 
 from compiler.ir import Node, Tensor, ceil_div, round_up
-from compiler.ir.program import Access, Body, Buffer, Compute, Memory, Part, Phase, Pipe, Transfer, Unit
-from compiler.kernels.cube.attention_blocks import Band, bands_of, folded_heads
+from compiler.ir.program import Access, Body, Buffer, Compute, Memory, Part, Phase, Pipe, Transfer, Unit, Work
+from compiler.kernels.cube.attention_blocks import Band, bands_of, folded_heads, is_latent
 from compiler.kernels.cube.handover import SCORE_BYTES, Handover
 from compiler.kernels.cube.shapes import Sight, attention_sizes, score_depth, sequences_of
-from compiler.kernels.emit import BLOCK_BYTES, Operands, deal, even_size, in_sequence, loop, pieces, too_small
+from compiler.kernels.emit import BLOCK_BYTES, Operands, deal, even_size, in_sequence, loop, pieces, too_small, work
 from compiler.ops.attention import CHOSEN, KEY_ROPE, KEY_SCALE, MASK, QUERY_ROPE, SINKS, VALUE_SCALE
 from compiler.target import Chip
 
 QUERY_ROWS = 128
 KEY_ROWS = 512
-MASK_OPERATIONS = 400
+COPY_COLUMNS = 128
+MASK_OPERATIONS = 1100
+PAGE_OPERATIONS = 90
+"""Scalar work for each diagonal block, and for each copy from a page. Both are estimates from Ascend 910B timings."""
 L1_HEAD_SLICE = 192
 """Wider heads, such as MLA's latent ones, pass through L1 in slices."""
 
@@ -96,20 +99,32 @@ class AttentionEmitter:
         parts += [Part(self.operands[x], *[x.dtype.nbytes(x.shape[-1])] * 2) for x in self._given(CHOSEN)]
         body: Body = (Transfer(Pipe.MTE2, tuple(parts), fills=("q",)),)
         sizes = pieces(band.keys, even_size(band.keys, self.block, 16))
-        # The stages run on from one query block into the next, unless a diagonal block must be masked in between.
-        runs_on = self.chip.features.register_vector or not band.diagonal
+        runs_on = not is_latent(self.node)  # a latent block leaves no room in L1 to start on the next
         previous = sizes[-1][1] if runs_on else 0
         for count, size in sizes:
             if previous != size:
                 body += self._step(rows, size, previous)
             body += loop(count - (previous != size), self._step(rows, size, size))
             previous = size
-        body += () if runs_on else self._mask(rows) + self._step(rows, 0, previous)
+        body += self._mask(rows) if band.diagonal and not self.chip.features.register_vector else ()
+        body += () if runs_on else self._step(rows, 0, previous)
+        body += self._combine(rows) if band.partial else ()
         return (*body, self.stages.store(self._rows_of(self.node.outputs[0], rows)))
+
+    def _combine(self, rows: int) -> Body:
+        """Cores that split a block's keys store their sums, meet, and each add up as many as they stored."""
+        stages, elements = self.stages, rows * self.v.shape[3]
+        adding = stages.vector_work()
+        adding.add(Unit.BINARY_REPEAT, 2, elements * SCORE_BYTES)
+        meeting = Compute(stages.flag_pipe, ((Unit.CROSS_CORE_FLAG, self.cores),), fills=("sums",), updates=("out",))
+        return (stages.store(stages.ring(elements * SCORE_BYTES)), meeting, *stages.on_vector("sums", elements, adding))
 
     def _mask(self, rows: int) -> Body:
         """The scalar unit places the diagonal; the mask for a whole block of keys is widened, scaled and added."""
-        masking, placing = self.stages.vector_work(), ((Unit.SCALAR_OPERATION, MASK_OPERATIONS),)
+        masking, placing = (
+            self.stages.vector_work(),
+            ((Unit.SCALAR_OPERATION, MASK_OPERATIONS if self.chip.cores.split else 1),),
+        )
         masking.add(Unit.UNARY_REPEAT, 3, rows * KEY_ROWS * SCORE_BYTES / self.stages.lanes)
         return (
             Compute(self.stages.flag_pipe, placing, uses=("scores",), updates=("weights",)),
@@ -122,7 +137,7 @@ class AttentionEmitter:
         body: Body = self._scores(rows, keys) if keys else ()
         if previous:
             parts = (self._rows_of(self.v, previous), stages.ring(rows * previous * self.width))
-            body += (Transfer(Pipe.MTE2, parts, fills=("l1",), uses=("weights",)),)
+            body += (Transfer(Pipe.MTE2, parts, fills=("l1",), uses=("weights",), work=self._paging(previous, size)),)
             body += stages.product(rows, size, previous, ("l1",), "sums")
         if keys:
             body += self._softmax(rows, keys)
@@ -133,8 +148,19 @@ class AttentionEmitter:
         return body
 
     def _scores(self, rows: int, keys: int) -> Body:
-        load = Transfer(Pipe.MTE2, tuple(self._rows_of(x, keys) for x in self._given(1, KEY_ROPE)), fills=("l1",))
+        load = Transfer(
+            Pipe.MTE2,
+            tuple(self._rows_of(x, keys) for x in self._given(1, KEY_ROPE)),
+            fills=("l1",),
+            work=self._paging(keys, self.depth),
+        )
         return (load, *self.stages.product(rows, keys, self.depth, ("l1", "q"), "scores"))
+
+    def _paging(self, keys: int, columns: int) -> Work:
+        """Each slice of each page is a copy of its own, whose address the scalar unit reads from the block table."""
+        page = self.node.attributes["paged"]
+        copies = ceil_div(keys, page) * ceil_div(columns, COPY_COLUMNS) if page and self.chip.cores.split else 0
+        return work({Unit.SCALAR_OPERATION: PAGE_OPERATIONS * copies})
 
     def _softmax(self, rows: int, keys: int) -> Body:
         nbytes, mask = rows * keys * SCORE_BYTES, self.node.optional_input(MASK)

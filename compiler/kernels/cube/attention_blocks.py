@@ -3,6 +3,7 @@
 Blocks of like size are timed as one band at their mean, so that a program stays short however ragged its batch is.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,10 +12,12 @@ from compiler.ir import Node, ceil_div
 from compiler.kernels.cube.shapes import Sight, attention_sizes, sequences_of
 from compiler.kernels.emit import pieces
 
+WIDEST_PLAIN_HEAD = 256
 FEW_QUERIES = 16
 """With fewer, the queries of all the heads that share a key head go into one block."""
 CAUSAL_BANDS = 8
 """The most bands for the query blocks of one sequence under a causal mask."""
+MOST_ROUNDS_BALANCED = 2
 MOST_BANDS = 8
 """A batch with more kinds of block than this has those within a factor of two of each other joined."""
 
@@ -25,12 +28,19 @@ class Band(NamedTuple):
     keys: int
     diagonal: bool
     """Its last keys need a causal mask."""
+    partial: bool = False
+    """Other blocks have the rest of its rows' keys."""
+
+
+def is_latent(node: Node) -> bool:
+    """One wide head of keys serves every query head, as in MLA once its projections are absorbed."""
+    return attention_sizes(node)[2] == 1 and node.input(1).shape[3] > WIDEST_PLAIN_HEAD
 
 
 def folded_heads(node: Node, queries: int) -> int:
     """The query heads in one block. They all share a latent cache, or a sparse choice of keys, whatever the queries."""
     _, heads, key_heads, _, _ = attention_sizes(node)
-    shared = key_heads == 1 and (node.input(1).shape[3] > 256 or node.op == "SparseIndexer")
+    shared = is_latent(node) or node.op == "SparseIndexer"
     return heads // key_heads if queries < FEW_QUERIES or shared or Sight.of(node).chosen else 1
 
 
@@ -44,8 +54,11 @@ def bands_of(node: Node, rows: int, block: int, cores: int) -> list[Band]:
     total, split = sum(band.blocks * _effort(band, block) for band in bands), []
     for band in bands:
         share = _effort(band, block) / total if len(sequences) > 1 else 1 / sum(each.blocks for each in bands)
-        parts = max(1, min(int(cores * share / 2 + 1e-9) * 2, band.keys // block))
-        split.append(band._replace(blocks=band.blocks * parts, keys=ceil_div(band.keys, parts)))
+        parts = int(cores * share / 2 + 1e-9) * 2
+        if is_latent(node) and len(bands) == 1 and band.blocks < MOST_ROUNDS_BALANCED * cores:
+            parts = cores // math.gcd(cores, band.blocks)  # its kernel gives every core as many keys
+        parts = max(1, min(parts, band.keys // block))
+        split.append(band._replace(blocks=band.blocks * parts, keys=ceil_div(band.keys, parts), partial=parts > 1))
     return sorted(split, key=lambda band: -_effort(band, block))
 
 

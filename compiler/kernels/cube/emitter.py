@@ -16,6 +16,7 @@ from compiler.kernels.vector_work import SCALAR_OPERATIONS_PER_TILE, VectorWork
 from compiler.ops import OPS, Family
 from compiler.target import Chip
 
+_ENGINE_PRODUCTS = ("QuantMatMul", "WeightQuantMatMul", "GroupedMatMul")
 L2_PANEL_SHARE = 0.4
 """Tiles are ordered so that the operand that is read again and again takes no more of L2 than this."""
 
@@ -43,6 +44,10 @@ class ProductEmitter:
             self.cores = _cores_for_images(anchor.input(0).shape[0], self.cores, chip)
         # A convolution that gathers its blocks from plain tensors is a far larger kernel.
         self.setup = 4 * (OPS[anchor.op].family is Family.CONV and anchor.input(1).layout.format is Format.ND)
+        # CANN's quantised and grouped products read their weights past L2 when one tile holds all the rows.
+        self.bypasses_l2 = chip.cores.split and anchor.op in _ENGINE_PRODUCTS and product.batch == product.b.copies
+        self.setup += anchor.op in _ENGINE_PRODUCTS and (self.epilogue.mixed or bool(product.loads))
+        self.setup += 2 * (product.splits_rows or bool(engine_type((anchor, *followers))))  # its cores meet at barriers
         whole_rows = any(OPS[node.op].family in (Family.NORM, Family.REDUCE) for node in followers)
         whole_rows &= not engine_type((anchor, *followers))  # that kernel gathers its rows in the workspace
         self.tiling = choose(product, chip, self.cores, whole_rows and OPS[anchor.op].family is Family.MATMUL)
@@ -75,6 +80,8 @@ class ProductEmitter:
         ]
         shapes.sort(key=lambda shape: -math.prod(shape[1]))
         self._record_reuse()
+        if self.bypasses_l2 and product.m <= tiling.m:
+            self.operands.touch(product.b.tensor, Access(uncached_bytes=product.b.read_bytes))
         self.epilogue.record_rows_used()
         return Phase(self.epilogue.engine, buffers, deal(shapes, self.cores, self._core), self.setup)
 
@@ -105,9 +112,9 @@ class ProductEmitter:
             parts = tuple(self._part(side, rows, k) for name, side, rows in self._sides(m, n) if name in loads)
             before: Body = ()
             if self.product.dequantises and "b" in loads:
-                before, parts = self._dequantise(parts[-1], n * k), (*parts[:-1], self._from_ring(n * k))
+                before, parts = self._dequantise(parts[-1], n * k), (*parts[:-1], *self._from_ring(n * k))
             parts += tuple(stream.part(k / self.product.k) for stream in vectors)
-            pixels = parts[0].nbytes * self.product.pixels_per_byte * ("a" in loads)
+            pixels = parts[0].nbytes * self.product.pixels_per_byte if "a" in loads else 0
             uses = ("weights",) if before else ()
             load = Transfer(Pipe.MTE2, parts, uses=uses, updates=("l1",), work=work({Unit.PIXEL: pixels}))
             body += loop(count, (*before, scalar, load, *self._accumulate(m, n, k)))
@@ -133,12 +140,14 @@ class ProductEmitter:
             body += loop(count, (feed, Compute(Pipe.CUBE, steps, uses=("a", "b"), updates=("c",))))
         return body
 
-    def _from_ring(self, elements: int) -> Part:
-        return Stream(self.operands.workspace, self.product.dtype.nbytes(elements)).part(1)
+    def _from_ring(self, elements: int) -> tuple[Part, ...]:
+        """Nothing, where a path leads from UB to L1."""
+        ring = Stream(self.operands.workspace, self.product.dtype.nbytes(elements))
+        return () if self.chip.features.l0c_to_ub else (ring.part(1),)
 
     def _dequantise(self, weights: Part, elements: int) -> Body:
-        """The vector cores expand a step's weights, and pass them to the Cube through L2."""
-        wide = self._from_ring(elements)
+        """The vector cores expand a step's weights, and pass them to the Cube, through L2 if they must."""
+        wide = Stream(self.operands.workspace, self.product.dtype.nbytes(elements))
         lanes = self.chip.vectors_per_cube
         chunks = ceil_div(wide.nbytes, lanes * max(1, self.chip.core.ub_bytes // 6))
         share = 1 / (chunks * lanes)
@@ -149,7 +158,9 @@ class ProductEmitter:
         chunk = (
             Transfer(self.epilogue.vector_load_pipe, (narrow,), fills=("narrow",)),
             Compute(Pipe.VECTOR, expand.vector(share), fills=("wide",), uses=("narrow",)),
-            Transfer(Pipe.MTE3, (Stream(wide.operand, wide.nbytes).part(share),), uses=("wide",), updates=("weights",)),
+            Compute(Pipe.MTE3, ((Unit.L0B_BYTE, wide.nbytes * share),), uses=("wide",), updates=("weights",))
+            if self.chip.features.l0c_to_ub
+            else Transfer(Pipe.MTE3, (wide.part(share),), uses=("wide",), updates=("weights",)),
         )
         claim = Compute(Pipe.MTE3, ((Unit.VECTOR_ISSUE, 1.0),), fills=("weights",))
         flag = Pipe.VECTOR_SCALAR if self.chip.cores.split else Pipe.SCALAR

@@ -27,16 +27,16 @@ def in_fixpipe(node: Node) -> bool:
     return node.op in ("Add", "Mul") and bool(vectors)
 
 
-def scaling_passes(node: Node, chip: Chip) -> int:
+def scaling_passes(node: Node, product: Product, chip: Chip) -> int:
     """The Vector unit's passes over a quantised product's sums, or 0 where FixPipe can scale them.
 
     FixPipe takes one scale a column, and unless the chip computes in bf16 it cannot round to that.
     """
-    if node.op not in ("QuantMatMul", "GroupedMatMul") or node.input(0).dtype.bits > 8:
+    if not product.splits_rows and (node.op not in ("QuantMatMul", "GroupedMatMul") or product.dtype.bits > 8):
         return 0
-    by_rows = node.optional_input(6 if node.op == "QuantMatMul" else 5) is not None
-    size = node.attributes["group_size"]
-    groups = node.input(0).shape[-1] // size if size else 0
+    by_rows = product.splits_rows or node.optional_input(6 if node.op == "QuantMatMul" else 5) is not None
+    size = node.attributes.get("group_size")
+    groups = product.k // size * (1 + product.splits_rows) if size else 0
     if by_rows or groups or (node.outputs[0].dtype is DType.BF16 and not chip.features.vector_bf16):
         return 3 + 2 * by_rows + groups  # widen, scale and narrow; spread each row's scale, and multiply by it
     return 0
@@ -57,7 +57,7 @@ class Epilogue:
         if chip.features.fixpipe and len(subgraph.outputs) == 1:
             while on_vector and in_fixpipe(on_vector[0]):
                 on_vector.pop(0)
-        passes = scaling_passes(anchor, chip)
+        passes = scaling_passes(anchor, product, chip)
         self.direct = chip.features.fixpipe and not on_vector and not passes
         self.work = VectorWork.of(on_vector, chip)
         self.work.add(Unit.BINARY_REPEAT, passes, ACCUMULATOR_BYTES * self.elements)

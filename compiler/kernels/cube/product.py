@@ -51,6 +51,8 @@ class Product:
     """Where A is 8-bit pixels, which AIPP converts as they are loaded."""
     loads: tuple[tuple[int, int], ...] = ()
     """(products, rows of each), where these differ. `m` is then the most."""
+    splits_rows: bool = False
+    """A few rows of floats are each split into two of integers, so that the Cube takes integer weights as they are."""
 
     @property
     def groups(self) -> tuple[tuple[int, int], ...]:
@@ -59,7 +61,7 @@ class Product:
     @property
     def dequantises(self) -> bool:
         """The weights are narrower than the Cube's operands, so the Vector unit expands them first."""
-        return self.dtype.is_float and not self.b.tensor.dtype.is_float
+        return self.dtype.is_float and not self.b.tensor.dtype.is_float and not self.splits_rows
 
 
 def of_matmul(node: Node, chip: Chip) -> Product:
@@ -79,7 +81,8 @@ def of_matmul(node: Node, chip: Chip) -> Product:
         _matrix(b, b_bytes, b_copies, n * k, transpose_b, Unit.L0B_BYTE, chip),
     )
     depth = chip.depth(a.dtype, node.attributes["hf32"])
-    return Product(batch, m, n, k, a.dtype, depth, *sides, _c0(a.dtype), loads=loads)
+    splits_rows = a.dtype.is_float and not b.dtype.is_float and m <= FRACTAL and not chip.features.l0c_to_ub
+    return Product(batch, m, n, k, a.dtype, depth, *sides, _c0(a.dtype), loads=loads, splits_rows=splits_rows)
 
 
 def of_conv(node: Node, chip: Chip) -> Product:
