@@ -21,6 +21,7 @@ class DType(StrEnum):
     BF16 = "bf16", 16, "bfloat16"
     FP8_E4M3 = "fp8_e4m3", 8, "float8_e4m3fn"
     FP8_E5M2 = "fp8_e5m2", 8, "float8_e5m2"
+    FP8_E8M0 = "fp8_e8m0", 8, "float8_e8m0fnu"  # a power of two: the scale of a block of MX values
     INT64 = "int64", 64, "int64"
     INT32 = "int32", 32, "int32"
     INT16 = "int16", 16, "int16"

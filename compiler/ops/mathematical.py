@@ -1,5 +1,8 @@
 """The less common elementwise ops. Those that the vector unit has no instruction for are polynomials in fp32."""
 
+from collections.abc import Callable
+from importlib import import_module
+
 import numpy as np
 
 from compiler.ir import Attributes, DType, TensorType
@@ -20,8 +23,14 @@ def _is_infinite(x: Array, detect_negative: bool, detect_positive: bool) -> Arra
     return np.isinf(x) & np.where(x < 0, bool(detect_negative), bool(detect_positive))
 
 
+def _special(name: str) -> Callable[[Array], Array]:
+    """scipy is slow to import, and timing runs never need it."""
+    return lambda x: getattr(import_module("scipy.special"), name)(x)
+
+
 _ROUNDING = Mix(unary=2, fp32=True)
 _EXPONENTIAL_UNIT = Mix(unary=5, binary=1, exp=1)
+_SCALED = Mix(unary=1, exp=1, fp32=True)
 _ARC = Mix(unary=12, binary=12, exp=1, fp32=True)
 _AREA = Mix(unary=3, binary=3, exp=2, fp32=True)
 _HYPERBOLIC = Mix(unary=2, binary=1, exp=1, div=1, fp32=True)
@@ -29,10 +38,21 @@ _HYPERBOLIC = Mix(unary=2, binary=1, exp=1, div=1, fp32=True)
 pointwise("Floor", np.floor, _ROUNDING)
 pointwise("Ceil", np.ceil, _ROUNDING)
 pointwise("Round", np.rint, _ROUNDING)
+pointwise("Trunc", np.trunc, _ROUNDING)
+pointwise("SignBit", np.signbit, Mix(unary=2, binary=1), dtype=DType.BOOL)
 pointwise("Sign", np.sign, Mix(unary=2, binary=3))
 pointwise("Mod", lambda a, b, fmod: np.fmod(a, b) if fmod else a % b, Mix(unary=2, binary=2, div=1, fp32=True), fmod=0)
 pointwise("Expm1", np.expm1, Mix(unary=5, binary=5, exp=1, fp32=True), traits=Trait.NEEDS_FP32)
 pointwise("Log1p", np.log1p, Mix(unary=2, binary=3, exp=1, div=1, fp32=True), traits=Trait.NEEDS_FP32)
+pointwise("Exp2", np.exp2, _SCALED, traits=Trait.NEEDS_FP32)
+pointwise("Log2", np.log2, _SCALED, traits=Trait.NEEDS_FP32)
+pointwise("Log10", np.log10, _SCALED, traits=Trait.NEEDS_FP32)
+pointwise("Cbrt", np.cbrt, Mix(unary=4, binary=4, exp=2, fp32=True))
+pointwise("Hypot", np.hypot, Mix(unary=3, binary=5, exp=1, div=1, fp32=True), traits=Trait.COMMUTATIVE)
+pointwise("Erfc", _special("erfc"), Mix(unary=10, binary=10, exp=1, div=2, fp32=True))
+pointwise("Digamma", _special("digamma"), Mix(unary=30, binary=30, exp=1, div=12, fp32=True))
+pointwise("Gcd", np.gcd, Mix(scalar=30), traits=Trait.COMMUTATIVE)  # Euclid's steps, on the scalar unit
+pointwise("Atan2", np.arctan2, Mix(unary=16, binary=18, div=3, fp32=True))
 pointwise("Tan", np.tan, Mix(unary=12, binary=10, div=1, fp32=True))
 pointwise("Asin", np.arcsin, _ARC)
 pointwise("Acos", np.arccos, _ARC)
@@ -55,6 +75,7 @@ pointwise("ThresholdedRelu", lambda x, alpha: np.where(x > alpha, x, 0), Mix(bin
 pointwise("Shrink", _shrink, Mix(unary=2, binary=4), bias=0.0, lambd=0.5)
 
 pointwise("IsNaN", np.isnan, Mix(binary=2), "IsNan", dtype=DType.BOOL)
+pointwise("IsFinite", np.isfinite, Mix(unary=1, binary=2), dtype=DType.BOOL)
 pointwise("IsInf", _is_infinite, Mix(unary=1, binary=2), dtype=DType.BOOL, detect_negative=1, detect_positive=1)
 pointwise("Xor", np.logical_xor, Mix(binary=2), "NotEqual", Trait.COMMUTATIVE)
 pointwise("BitwiseAnd", np.bitwise_and, Mix(binary=1), traits=Trait.COMMUTATIVE)

@@ -1,6 +1,6 @@
 """A checked kernel as the attributes of a graph node, and that node's types, values and tile program."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 
 from msgspec.structs import replace
@@ -20,12 +20,12 @@ from compiler.tile.tasks.schedule import Schedule, schedule
 from compiler.tile.tasks.traffic import Operands
 
 
-def checked(trace: Trace, rebound: Mapping[str, Place]) -> tuple[Attributes, Roles]:
+def checked(trace: Trace, rebound: Mapping[str, Place], blank: Collection[str]) -> tuple[Attributes, Roles]:
     """Raises `KernelError` for any mistake that does not depend on the chip."""
     written = written_variables(trace.body)  # what the kernel writes is no longer what was given
     parameters = tuple(replace(x, table=None) if x.number in written else x for x in trace.parameters)
     text = to_text(replace(trace, parameters=parameters))
-    roles = check(*_unfolded(text), rebound)
+    roles = check(*_unfolded(text), rebound, blank)
     inputs, outputs = (tuple(x.number for x in side) for side in roles[:2])
     return {"inputs": inputs, "outputs": outputs, "trace": text}, roles
 

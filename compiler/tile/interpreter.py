@@ -1,5 +1,6 @@
 """A kernel's values: every trip of every loop runs on its own tiles, and each op rounds once to its dtype."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -8,7 +9,9 @@ import numpy as np
 from compiler.ir import Attributes, Shape
 from compiler.ir.casting import convert
 from compiler.ops import Array, evaluate
+from compiler.tile.primitives import PRIMITIVES, mx_spread
 from compiler.tile.statements import (
+    PRODUCTS,
     Declare,
     Fetch,
     Literal,
@@ -120,20 +123,26 @@ class _Interpreter(Walker):
         offsets = [self.value(at) for at in write.offsets] if write.offsets else [0] * len(target.shape)
         self.require_fit(offsets, source.valid, target.name, target.shape, write.place)
         if all(source.valid):
-            target.array[tuple(slice(at, at + size) for at, size in zip(offsets, source.valid))] = source.corner()  # type: ignore[operator]
+            part = target.array[tuple(slice(at, at + size) for at, size in zip(offsets, source.valid))]  # type: ignore[operator]
+            part[...] = part + source.corner() if write.adds else source.corner()
         if target.is_local:
             grown = assembled_valid(target.shape, target.valid, offsets, source.shape, source.valid)
             target.valid = grown if write.offsets else source.valid
 
     def on_writerows(self, write: WriteRows) -> None:
         target, source, index = (self.tensors[number] for number in (write.target, write.source, write.index))
-        width = target.shape[-1]
+        first, count = write.along or (0, len(target.shape) - 1)
+        sizes = math.prod(target.shape[:first]), -1, math.prod(target.shape[first + count :])
         live = [fitted(np.ones(x.valid, bool), x.shape) for x in (index, source)]
-        chosen = live[0].reshape(-1) & live[1].reshape(-1, width).any(1)
-        rows, table = index.corner(index.shape).reshape(-1)[chosen], target.array.reshape(-1, width)
-        if outside := rows[(rows < 0) | (rows >= len(table))].tolist():
+        chosen = live[0].reshape(-1) & live[1].reshape(sizes).any((0, 2))
+        rows, table = index.corner(index.shape).reshape(-1)[chosen], target.array.reshape(sizes)
+        if outside := rows[(rows < 0) | (rows >= table.shape[1])].tolist():
             raise self.error(f"write out of bounds: '{target.name}' has no row {outside[0]}", write.place)
-        table[rows] = source.corner(source.shape).reshape(-1, width)[chosen]
+        values = source.corner(source.shape).reshape(sizes)[:, chosen]
+        if write.adds:
+            np.add.at(table.swapaxes(0, 1), rows, values.swapaxes(0, 1))
+        else:
+            table[:, rows] = values
 
     def on_operation(self, operation: Operation) -> None:
         held = [self._literal(x) if isinstance(x, Literal) else self.tensors[x] for x in operation.operands]
@@ -159,6 +168,10 @@ class _Interpreter(Walker):
 
 
 def _results(op: str, attributes: Attributes, operands: list[Array], valid: Shape) -> list[Array]:
+    if op in PRIMITIVES:
+        return PRIMITIVES[op].value(attributes, *operands)
+    if op in PRODUCTS:
+        return [_product(op, attributes, operands)]
     x = operands[0]
     if op == "FillPad":
         return [fitted(x, valid, operands[1])]
@@ -171,14 +184,24 @@ def _results(op: str, attributes: Attributes, operands: list[Array], valid: Shap
         operands = [
             fitted(x, (*x.shape[:axis], attributes["k"], *x.shape[axis + 1 :]), ends[not attributes["largest"]])
         ]
-    if op == "MatMul" and len(operands) == 4:
+    return evaluate(op, attributes, operands)
+
+
+def _product(op: str, attributes: Attributes, operands: list[Array]) -> Array:
+    """The operands are the two factors, maybe a bias and then a scale, and last the two MX scales, if there are any."""
+    if transposed := attributes.get("mx_transposed"):
+        *operands, left, right = operands
+        for side, (scale, flag) in enumerate(((left, "transpose_a"), (right, "transpose_b"))):
+            x = operands[side].mT if attributes[flag] else operands[side]
+            scale = scale.swapaxes(-3, -2) if transposed[side] else scale
+            operands[side] = x.astype(np.float32) * mx_spread(scale, -1 - side, x.shape)
+        attributes = {**attributes, "transpose_a": False, "transpose_b": False}
+    if len(operands) == 4:
         product = evaluate(op, {**attributes, "out_dtype": attributes["sum_dtype"]}, operands[:3])[0]
-        return [_finished(product * operands[3].astype(np.float32), attributes)]
-    results = evaluate(op, attributes, operands)
-    return [_finished(results[0], attributes)] if op == "MatMul" else results
-
-
-def _finished(product: Array, attributes: Attributes) -> Array:
+        is_packed = operands[3].dtype in (np.int64, np.uint64)  # the low half holds the bits of an fp32
+        product = product * (operands[3].astype(np.uint32).view if is_packed else operands[3].astype)(np.float32)
+    else:
+        product = evaluate(op, attributes, operands)[0]
     return np.maximum(product, product.dtype.type(0)) if attributes["relu"] else product
 
 

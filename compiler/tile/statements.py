@@ -13,7 +13,9 @@ from compiler.ir import Attributes, DType, Shape
 from compiler.tile.errors import Place
 from compiler.tile.expressions import Expression
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+PRODUCTS = ("MatMul", *CONVOLUTIONS)
 Expressions = tuple[Expression, ...]
 Axes = tuple[int | None, ...]
 
@@ -101,6 +103,8 @@ class Write(Located, frozen=True):
     """None replaces the whole target, valid shape included."""
     tile: Shape = ()
     parallel: bool = False
+    adds: bool = False
+    """The tile is added to what is there, atomically, so such writes need no order."""
 
 
 class WriteRows(Located, frozen=True):
@@ -110,6 +114,9 @@ class WriteRows(Located, frozen=True):
     source: int
     index: int
     tile: Shape = ()
+    along: tuple[int, int] | None = None
+    """(first, count): the index runs over these axes of the target, as if they were one, and not over its rows."""
+    adds: bool = False
 
 
 class Fetch(Located, frozen=True):

@@ -51,7 +51,9 @@ def annotations_of(function: Callable[..., Any]) -> dict[str, Tensor]:
     """The parameters that are annotated as tensors. A postponed annotation that cannot be resolved allows any."""
     found = dict(inspect.get_annotations(function))
     with suppress(NameError, AttributeError):
-        found = inspect.get_annotations(function, locals=inspect.getclosurevars(function).nonlocals, eval_str=True)
+        found = inspect.get_annotations(
+            function, locals=inspect.getclosurevars(inspect.unwrap(function)).nonlocals, eval_str=True
+        )
     named = {
         name for name, x in found.items() if x is Tensor or (isinstance(x, str) and re.search(r"\b[Tt]ensor\b", x))
     }

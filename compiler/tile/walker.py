@@ -4,11 +4,22 @@ import math
 from collections.abc import Sequence
 
 from compiler.ir import Shape, ceil_div
+from compiler.ops.windows import Window
 from compiler.tile import ranges
 from compiler.tile.errors import KernelError, Place
 from compiler.tile.expressions import Expression, value_of
 from compiler.tile.ranges import Affine, Interval, Value
-from compiler.tile.statements import Body, Branch, Loop, Operation, Reshape, Trace, View, written_variables
+from compiler.tile.statements import (
+    CONVOLUTIONS,
+    Body,
+    Branch,
+    Loop,
+    Operation,
+    Reshape,
+    Trace,
+    View,
+    written_variables,
+)
 
 
 class Walker:
@@ -127,7 +138,11 @@ def axis_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
 def operation_valid(operation: Operation, operands: Sequence[tuple[Shape, Shape]]) -> tuple[Shape, list[Shape]]:
     """From each operand's shape and valid shape: the result's valid shape, and how much of each operand it reads."""
     if operation.op == "FillPad":
-        return operation.shape, [valid for _, valid in operands]
+        kept, given = operation.settings.get("kept", ()), operands[0][1]
+        filled = tuple(given[axis] if axis in kept else size for axis, size in enumerate(operation.shape))
+        return filled, [valid for _, valid in operands]
+    if operation.op in CONVOLUTIONS:
+        return _convolution_valid(operation, operands)
     joined = operation.settings["axis"] if operation.op == "Concat" else None
     folded = operation.settings["axes"][0] if "keepdims" in operation.settings else None
     result = list(operation.shape)
@@ -152,6 +167,19 @@ def operation_valid(operation: Operation, operands: Sequence[tuple[Shape, Shape]
         a, b = (-2 if operation.settings["transpose_a"] else -1), (-1 if operation.settings["transpose_b"] else -2)
         reads[0][a] = reads[1][b] = min(operands[0][1][a], operands[1][1][b])
     return tuple(result), [tuple(read) for read in reads]
+
+
+def _convolution_valid(operation: Operation, operands: Sequence[tuple[Shape, Shape]]) -> tuple[Shape, list[Shape]]:
+    """An image that is cut short loses the positions whose windows would leave it. Channels are read whole."""
+    (image, seen), (filters, present), *bias = operands
+    if operation.op == "ConvTranspose":
+        return (seen[0], *operation.shape[1:]), [(seen[0], *image[1:]), filters]
+    window = Window.of(operation.attributes, filters[2:])
+    spans = (sum(parts) - extent for *parts, extent in zip(seen[2:], window.leading, window.trailing, window.extents))
+    sizes = [max(0, span // stride + 1) for span, stride in zip(spans, window.strides)]
+    channels = present[0] if operation.settings["groups"] == 1 else filters[0]
+    reads = [(seen[0], image[1], *seen[2:]), (channels, *filters[1:]), *((channels,) for _ in bias)]
+    return (seen[0], channels, *sizes), reads
 
 
 def assembled_valid(shape: Shape, valid: Shape, offsets: Sequence[Value], tile: Shape, tile_valid: Shape) -> Shape:

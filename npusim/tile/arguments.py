@@ -1,7 +1,7 @@
 """What a kernel is called with: arrays, shapes, a graph's tensors and compile-time values."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -13,7 +13,8 @@ from compiler.frontends.builder.spelling import to_dtype
 from compiler.ir import DType
 from compiler.ir.dims import symbols_in
 from compiler.ops import Array
-from compiler.tile.language.tensors import Tensor
+from compiler.tile.language.scalars import Scalar
+from compiler.tile.language.tensors import Size, Tensor, TileOpFormat, axis_of
 from compiler.tile.tracing import Argument, annotations_of
 from npusim.host.values.inputs import as_array
 
@@ -43,6 +44,11 @@ class Call:
     @property
     def has_values(self) -> bool:
         return all(x.array is not None for x in self.arguments)
+
+    @property
+    def blank(self) -> list[str]:
+        """The tensors that are given as shapes."""
+        return [x.name for x in self.arguments if x.array is None and not isinstance(self.given[x.name], Handle)]
 
     def run(self, tensors: Mapping[str, Tensor]) -> Any:
         values = dict(self._bound.arguments)
@@ -74,6 +80,9 @@ class Call:
         return is_array or (annotation is not None and _is_shape(value))
 
     def _add(self, name: str, value: Any, annotation: Tensor | None) -> None:
+        if isinstance(value, Tensor) and value.data is not None:
+            stated, value = value, value.data
+            annotation = annotation if annotation is not None and annotation.shape else _annotation_like(stated)
         array, dtype = None, getattr(value, "dtype", None) or (None if annotation is None else annotation.dtype)
         shape = tuple(getattr(value, "shape", value))
         if getattr(value, "is_meta", False):
@@ -87,6 +96,33 @@ class Call:
             raise OptionError(f"'{name}' has no dtype in its annotation, so pass Tensor({list(shape)}, dtype) for it.")
         self.given[name] = value
         self.arguments.append(Argument(name, dtype, tuple(map(int, shape)), annotation, array))
+
+
+def from_torch(
+    tensor: Any,
+    name: str = "",
+    *,
+    dynamic_axis: Sequence[int] | None = None,
+    tensor_format: TileOpFormat | None = None,
+    dtype: Any = None,
+) -> Tensor:
+    """A torch tensor or an array as a kernel's argument. With `dtype`, its bytes are taken to be of that dtype."""
+    if not (isinstance(tensor, np.ndarray) or hasattr(tensor, "detach")):
+        raise OptionError(f"from_torch takes a torch tensor or an array, not {tensor!r:.60}.")
+    own = DType.of(tensor.dtype) if isinstance(tensor, np.ndarray) else to_dtype(tensor.dtype)
+    result = Tensor(None, dtype or own, name, tensor_format)
+    if result.dtype is not own:
+        if result.dtype.bits != own.bits or not hasattr(np, own.numpy_name):
+            raise OptionError(f"A tensor of {own} cannot be taken for {result.dtype}. Pass integers of its width.")
+        tensor = as_array(tensor, "The tensor").view(result.dtype.numpy)
+    dynamic = {axis_of(axis, tuple(tensor.shape)) for axis in dynamic_axis or ()}
+    result.shape = [Scalar(size) if axis in dynamic else size for axis, size in enumerate(tensor.shape)]
+    result.data = tensor
+    return result
+
+
+def _annotation_like(x: Tensor) -> Tensor:
+    return Tensor([Size.DYNAMIC if isinstance(size, Scalar) else Size.STATIC for size in x.shape], format=x.format)
 
 
 def _is_shape(value: Any) -> bool:

@@ -15,9 +15,10 @@ from compiler.ops import add_node
 from compiler.ops.custom import TILE_KERNEL
 from compiler.options import Decision, Options
 from compiler.plan.plan import Plan
-from compiler.target import DEFAULT_CHIP, load_chip
+from compiler.target import Chip, load_chip
 from compiler.tile import custom
 from compiler.tile.analysis.checks import Roles
+from compiler.tile.language.options import GROUPS, options
 from compiler.tile.language.tracer import Site, tracing
 from compiler.tile.statements import Trace
 from compiler.tile.tasks.schedule import task_count
@@ -26,6 +27,7 @@ from npusim.api import simulate
 from npusim.result import Result
 from npusim.settings import Simulation, checked, names_of
 from npusim.tile.arguments import Call
+from npusim.tile.machine import default_chip, running_on
 
 _COMPILE_SETTINGS = ("soc", "overrides", "allow_oversize")
 MOST_DECISIONS = 200
@@ -83,14 +85,21 @@ class Kernel:
 
     def _trace(self, call: Call, tiles: dict[Site, Shape]) -> Trace:
         in_place = [x.name for x in call.arguments if x.name.partition("[")[0] in self._in_place]
-        return trace(self._function, call.run, call.arguments, in_place, tiles)
+        with running_on(self._chip()):
+            return trace(self._function, call.run, call.arguments, in_place, tiles)
+
+    def _chip(self) -> Chip:
+        return load_chip(self._settings.get("soc") or default_chip(), self._settings.get("overrides"))
+
+    def _decorated(self, decorator: options) -> Kernel:
+        return Kernel(decorator(self._function), self._in_place, self._settings)
 
     def _checked(self, call: Call) -> tuple[Trace, Attributes, Roles]:
         traced = self._trace(call, dict(self._tiles))
-        return traced, *custom.checked(traced, rebound_names(self._function))
+        return traced, *custom.checked(traced, rebound_names(self._function), call.blank)
 
     def _compile(self, call: Call) -> tuple[Plan, Roles]:
-        chip = load_chip(self._settings.get("soc") or DEFAULT_CHIP, self._settings.get("overrides"))
+        chip = self._chip()
         traced, attributes, roles = self._checked(call)
         graph = Graph(traced.name)
         graph.metadata.update(auto_precision="keep", warnings=list(roles.warnings))
@@ -111,7 +120,7 @@ class Kernel:
         traced, _, roles = self._checked(call)
         warnings = builder.metadata.get("warnings", ())
         builder.metadata["warnings"] = [*warnings, *(text for text in roles.warnings if text not in warnings)]
-        attributes, roles = custom.checked(custom.with_copies(traced, roles), {})
+        attributes, roles = custom.checked(custom.with_copies(traced, roles), {}, call.blank)
         arrays, inputs = {x.name: x.array for x in call.arguments}, []
         for x in roles.inputs:
             if not isinstance(value := call.given[x.name], Handle) and arrays[x.name] is None:
@@ -126,21 +135,21 @@ def jit(
     /,
     *,
     in_place: Iterable[str] = (),
-    runtime_options: Any = None,
-    pass_options: Any = None,
-    host_options: Any = None,
-    codegen_options: Any = None,
-    debug_options: Any = None,
-    verify_options: Any = None,
     use_cache: bool = True,
+    new_ir: bool = False,
     **settings: Any,
 ) -> Any:
-    """Makes a kernel of a function, bare or with options. PyPTO's own options are hints.
+    """Makes a kernel of a function, bare or with options. PyPTO's own, such as `pass_options`, are hints.
 
-    `in_place` names outputs of which the kernel may leave a part unwritten. `settings` are `soc`, `overrides`,
+    `in_place` names outputs of which the kernel means to leave a part unwritten. `settings` are `soc`, `overrides`,
     `allow_oversize`, `fidelity`, `cache`, `launch` and `detail`, as for `npusim.compile` and `npusim.simulate`.
     """
-    make = functools.partial(Kernel, in_place=in_place, settings=settings)
+    hints = {key: value for key in GROUPS if isinstance(value := settings.pop(key, None), Mapping)}
+
+    def make(function: Callable[..., Any]) -> Kernel:
+        kernel = Kernel(function, in_place, settings)
+        return kernel._decorated(options("jit", **hints)) if hints else kernel
+
     return make if function is None else make(function)
 
 

@@ -65,18 +65,6 @@ def writes_nothing(x, out):  # blamed
     pypto.exp(x)
 
 
-@fails(r"element \[96, 0\] of the output 'out'.* is never written")
-def tail_forgotten(x, out):
-    for i in pypto.loop(x.shape[0] // 16):
-        out[i * 16 :, :] = x[i * 16 : i * 16 + 16] + 1  # blamed
-
-
-@fails(r"element \[0, 31\] of the output")
-def column_forgotten(x, out):
-    for i in pypto.loop(200):
-        out[i // 2 :, i % 2 * 32 :] = pypto.view(x, [1, 31], [i // 2, 0])  # blamed
-
-
 @fails(r"read of unwritten data: element \[0, 0\] of 'total'")
 def accumulator_never_started(x, out):
     total = pypto.tensor([100, 64], F32, "total")
@@ -128,7 +116,7 @@ def vector_tile_too_large(x, out):
 def product_with(*tile):
     def product(x, out):
         pypto.set_cube_tile_shapes(*tile)
-        out[:] = pypto.matmul(x, x[:64], F32)  # blamed
+        out[:] = pypto.matmul(*[pypto.full([1024, 1024], 1.0)] * 2, F32)[:100, :64]  # blamed
 
     return product
 
@@ -262,9 +250,8 @@ def test_in_place_lets_a_kernel_keep_part_of_an_output():
         cache[2:, :] = x
 
     x, cache = np.ones((1, 8), np.float32), np.full((4, 8), 5, np.float32)
-    with pytest.raises(pypto.KernelError, match="in_place"):
-        pypto.frontend.jit(kernel)(x, cache)
-    pypto.frontend.jit(in_place=["cache"])(kernel)(x, cache)
+    assert "in_place" in pypto.frontend.jit(kernel)(x, cache).warnings[0]
+    assert not pypto.frontend.jit(in_place=["cache"])(kernel)(x, cache).warnings
     assert cache[:, 0].tolist() == [5, 5, 1, 5]
 
 
@@ -292,7 +279,7 @@ def test_a_tile_is_checked_against_the_chosen_chip():
         (lambda: increment(*np.broadcast_to(np.float32(1), (2, 4, 64))), "read-only"),
         (lambda: increment.with_options(fidelty="exact"), "Did you mean 'fidelity'"),
         (lambda: pypto.frontend.jit(in_place=["y"])(lambda x: None), "no parameter"),
-        (lambda: pypto.set_vec_tile_shapes(8, 8), "only inside a kernel"),
+        (lambda: pypto.zeros(8, 8), "only inside a kernel"),
         (lambda: pypto.asemble, "Did you mean 'assemble'"),
         (lambda: pypto.tune(increment, (4, 64), (4, 64), space={"rows": [1]}), "no parameter 'rows'"),
     ],

@@ -72,12 +72,12 @@ def test_checks_and_work_agree_with_running_every_trip(seed):
     expected = (
         "out of bounds" if min(written) < 0 or max(written) >= len(out)
         else "overlapping" if parallel and len(set(written)) < len(written)
-        else "never written" if len(set(written)) < len(out)
         else None
     )  # fmt: skip
     if expected:
         with pytest.raises(pypto.KernelError, match=expected):
             kernel.time(x, out)
     else:
-        assert kernel(x, out).rows("kernels")[0]["macs"] == len(written)
-        assert out.all()
+        result = kernel(x, out)
+        assert result.rows("kernels")[0]["macs"] == len(written) and set(out.nonzero()[0]) == set(written)
+        assert any("never written" in warning for warning in result.warnings) == (not out.all())

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -28,9 +28,9 @@ class Roles(NamedTuple):
     warnings: tuple[str, ...]
 
 
-def check(trace: Trace, flow: Dataflow, rebound: Mapping[str, Place]) -> Roles:
-    """`rebound` has the parameters whose names the kernel assigns to."""
-    checker = _Checker(flow)
+def check(trace: Trace, flow: Dataflow, rebound: Mapping[str, Place], blank: Collection[str]) -> Roles:
+    """`rebound` has the parameters whose names the kernel assigns to, and `blank` those that are given as shapes."""
+    checker = _Checker(flow, blank)
     if flow.overruns:
         raise flow.overruns[0]
     inputs, outputs = set(), set()
@@ -69,8 +69,8 @@ def check(trace: Trace, flow: Dataflow, rebound: Mapping[str, Place]) -> Roles:
 
 
 class _Checker:
-    def __init__(self, flow: Dataflow) -> None:
-        self.flow = flow
+    def __init__(self, flow: Dataflow, blank: Collection[str]) -> None:
+        self.flow, self.blank = flow, blank
         self.warnings: list[str] = []
 
     @contextmanager
@@ -90,7 +90,7 @@ class _Checker:
                     raise KernelError(f"{message} {remedy}", writes[-1].place)
 
     def parallel_writes(self, storage: Storage, writes: Sequence[Access]) -> None:
-        known = [] if self.flow.guessed else [access for access in writes if access.is_known]
+        known = [] if self.flow.guessed else [access for access in writes if access.is_known and not access.adds]
         promised = [access for access in known if access.parallel]
         for access in promised:
             for counter in access.scope:
@@ -133,7 +133,7 @@ class _Checker:
     def keeps_values(self, storage: Storage, reads: Sequence[Access], writes: Sequence[Access]) -> bool:
         """Whether a parameter that is written also needs the values that it came with."""
         assert storage.parameter
-        if storage.parameter.in_place or self.flow.guessed or not all(access.is_known for access in writes):
+        if storage.parameter.in_place or self.flow.guessed or any(x.adds or not x.is_known for x in writes):
             return True
         with self.trying(storage):
             if found := _early_read(reads, writes):
@@ -146,10 +146,11 @@ class _Checker:
                 return False
             output = f"the output '{storage.name}', of shape {list(storage.shape)},"
             message = f"element {_element(storage, gap)} of {output} is never written"
-            if not self.flow.uses_data:
-                remedy = f"Check the loops and offsets; or, to keep the rest, use jit(in_place=['{storage.name}'])"
-                raise KernelError(f"{message}. {remedy}.", writes[-1].place)
-            self.warnings.append(f"{writes[-1].place}: {message}, so it keeps the caller's value.")
+            is_blank = storage.name in self.blank
+            rest = "is zero" if is_blank else "keeps the caller's value"
+            remedy = f"Check the loops and offsets; if that is meant, say so with jit(in_place=['{storage.name}'])"
+            self.warnings.append(f"{writes[-1].place}: {message}, so it {rest}. {remedy}.")
+            return not is_blank
         return True
 
     def plain_copy(self) -> None:

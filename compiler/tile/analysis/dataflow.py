@@ -11,7 +11,7 @@ from compiler.ir import DType, Shape
 from compiler.tile.analysis.regions import Region, Strides, meet, regions
 from compiler.tile.errors import KernelError, Place
 from compiler.tile.ranges import Affine, Counter, Interval, Value
-from compiler.tile.statements import Axes, Operation, Parameter
+from compiler.tile.statements import PRODUCTS, Axes, Operation, Parameter
 
 Counters = tuple[Counter, ...]
 Trips = Mapping[Counter, tuple[int, int]]
@@ -49,7 +49,7 @@ class Node:
 
     @property
     def is_product(self) -> bool:
-        return self.operation.op == "MatMul"
+        return self.operation.op in PRODUCTS
 
     @property
     def runs(self) -> int:
@@ -90,6 +90,7 @@ class Access:
     maker: Node | None = None
     """For a read, the node in the same segment that made the value."""
     parallel: bool = False
+    adds: bool = False
 
     @property
     def storage(self) -> Storage:

@@ -75,9 +75,13 @@ def _disjoint(writes: list[Access]) -> bool:
         return False
 
 
+def _commute(a: Access, b: Access) -> bool:
+    """Atomic additions do. Writes at addresses that come from data, such as a cache's slots, are taken to differ."""
+    return a.writes and b.writes and ((a.adds and b.adds) or not (a.is_known or b.is_known))
+
+
 def _may_meet(a: Access, b: Access) -> bool:
-    """Writes at addresses that come from data, such as the slots of a cache, are taken to differ."""
-    if a.writes and b.writes and not (a.is_known or b.is_known):
+    if _commute(a, b):
         return False
     try:
         return meet(a.regions(), b.regions()) is not None
@@ -88,7 +92,7 @@ def _may_meet(a: Access, b: Access) -> bool:
 def _carry(a: Access, b: Access, carried: dict[Counter, list[tuple[Node, Node]]]) -> None:
     """Notes the loops in which `b` waits for `a` of an earlier trip. Only an edge that points back closes a cycle."""
     assert a.node and b.node
-    if a.node.index < b.node.index or (a.writes and b.writes and not (a.is_known or b.is_known)):
+    if a.node.index < b.node.index or _commute(a, b):
         return
     for counter, other in zip(a.scope, b.scope):
         if counter is other and counter.count > 1 and not counter.parallel:

@@ -105,7 +105,8 @@ class _Unfolder(RangeWalker):
             node, axes = self._copy("TensorMove", [x], write.tile, write.place), tuple(range(len(x.shape)))
         part = target._replace(shape=x.shape, valid=x.valid, base=_address(target, offsets))
         if node:
-            self._access(part, node, axes, write.place, writes=True).parallel = write.parallel
+            access = self._access(part, node, axes, write.place, writes=True)
+            access.parallel, access.adds = write.parallel, write.adds
         self._forget_maker(target.storage)
         if write.offsets is None and x.shape == target.shape:
             valid = target.valid if target.storage.parameter else x.valid
@@ -116,7 +117,7 @@ class _Unfolder(RangeWalker):
 
     def on_writerows(self, write: WriteRows) -> None:
         target, x, index = (self.variables[number] for number in (write.target, write.source, write.index))
-        if node := self._copy("WriteRows", [x, index], write.tile, write.place):
+        if node := self._copy("WriteRows", [x, index], write.tile, write.place, (write.along or (0,))[0]):
             apart = tuple(
                 stride * 2 if axis < len(x.shape) - 1 else 1 for axis, stride in enumerate(row_major(x.shape))
             )
@@ -164,10 +165,10 @@ class _Unfolder(RangeWalker):
         self._access(x, node, x.axes, place, writes=True)
         return x
 
-    def _copy(self, op: str, sources: Sequence[Variable], tile: Shape, place: Place) -> Node | None:
+    def _copy(self, op: str, sources: Sequence[Variable], tile: Shape, place: Place, indexed: int = 0) -> Node | None:
         x = sources[0]
         tile_bytes = padded_bytes(x.dtype, list(map(min, x.shape, tile))) if tile else 0
-        axes = [tuple(range(len(x.shape))), *((0, *(None for _ in other.shape[1:])) for other in sources[1:])]
+        axes = [tuple(range(len(x.shape))), *((indexed, *(None for _ in other.shape[1:])) for other in sources[1:])]
         operation = Operation(place, op, {}, (), (), ((0, x.dtype),), x.shape, tile or _copy_tile(x), tile_bytes)
         return self._node(operation, x.valid, operation.tile, list(zip(sources, axes)))
 

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any
 
-from compiler.ir import DType, TensorType
+from compiler.ir import DType
 from compiler.tile.errors import KernelError
 from compiler.tile.language.operations import Element, literal, operands_of, record
 from compiler.tile.language.scalars import Scalar, fixed, fixed_shape, is_integer
 from compiler.tile.language.tensors import Tensor, dtype_of, live, method
 from compiler.tile.language.windows import limited, reshape
+
+_OF_INTEGERS = ("Bitwise", "LeftShift", "RightShift", "Gcd")
 
 
 class CastMode(Enum):
@@ -28,55 +30,58 @@ class SaturationMode(Enum):
     ON = True
 
 
-def _pointwise(op: str, *values: Any, **settings: Any) -> Tensor:
+def pointwise(op: str, *values: Any, **settings: Any) -> Tensor:
     if not any(isinstance(x, Tensor) for x in values):
         raise KernelError(
             f"{op} needs a tensor, and got {values!r:.80}. For symbolic integers, use a.min(b) or a.max(b)."
         )
-    return record(op, operands_of(*values), settings)[0]
+    operands = operands_of(*values)
+    if op.startswith(_OF_INTEGERS) and operands[0].dtype.is_float:
+        raise KernelError(f"{op} takes integers, not {operands[0].dtype}. Cast the tensor first.")
+    return record(op, operands, settings)[0]
 
 
-def _unary(name: str, op: str) -> Callable[..., Tensor]:
+def unary(name: str, op: str) -> Callable[..., Tensor]:
     def call(input: Tensor, precision_type: Any = None) -> Tensor:
-        return _pointwise(op, input)
+        return pointwise(op, input)
 
     call.__name__ = call.__qualname__ = name
     return method(call)
 
 
-def _binary(name: str, op: str, **settings: Any) -> Callable[..., Tensor]:
+def binary(name: str, op: str, **settings: Any) -> Callable[..., Tensor]:
     def call(input: Any, other: Any, precision_type: Any = None, *, alpha: float = 1) -> Tensor:
-        return _pointwise(op, input, other if alpha == 1 else other * alpha, **settings)
+        return pointwise(op, input, other if alpha == 1 else other * alpha, **settings)
 
     call.__name__ = call.__qualname__ = name
     return method(call)
 
 
-add, sub, mul, div = _binary("add", "Add"), _binary("sub", "Sub"), _binary("mul", "Mul"), _binary("div", "Div")
-maximum, minimum, pow = _binary("maximum", "Max"), _binary("minimum", "Min"), _binary("pow", "Pow")
-remainder, fmod = _binary("remainder", "Mod"), _binary("fmod", "Mod", fmod=1)
-eq, lt, le = _binary("eq", "Equal"), _binary("lt", "Less"), _binary("le", "LessOrEqual")
-gt, greater, ge = _binary("gt", "Greater"), _binary("greater", "Greater"), _binary("ge", "GreaterOrEqual")
-neg, abs, sign, relu = _unary("neg", "Neg"), _unary("abs", "Abs"), _unary("sign", "Sign"), _unary("relu", "Relu")
-exp, log, sqrt, rsqrt = _unary("exp", "Exp"), _unary("log", "Log"), _unary("sqrt", "Sqrt"), _unary("rsqrt", "Rsqrt")
-sin, cos, tanh, erf = _unary("sin", "Sin"), _unary("cos", "Cos"), _unary("tanh", "Tanh"), _unary("erf", "Erf")
-floor, ceil, clone = _unary("floor", "Floor"), _unary("ceil", "Ceil"), _unary("clone", "TensorMove")
-sigmoid, reciprocal = _unary("sigmoid", "Sigmoid"), _unary("reciprocal", "Reciprocal")
+add, sub, mul, div = binary("add", "Add"), binary("sub", "Sub"), binary("mul", "Mul"), binary("div", "Div")
+maximum, minimum, pow = binary("maximum", "Max"), binary("minimum", "Min"), binary("pow", "Pow")
+remainder, fmod = binary("remainder", "Mod"), binary("fmod", "Mod", fmod=1)
+eq, lt, le = binary("eq", "Equal"), binary("lt", "Less"), binary("le", "LessOrEqual")
+gt, greater, ge = binary("gt", "Greater"), binary("greater", "Greater"), binary("ge", "GreaterOrEqual")
+neg, abs, sign, relu = unary("neg", "Neg"), unary("abs", "Abs"), unary("sign", "Sign"), unary("relu", "Relu")
+exp, log, sqrt, rsqrt = unary("exp", "Exp"), unary("log", "Log"), unary("sqrt", "Sqrt"), unary("rsqrt", "Rsqrt")
+sin, cos, tanh, erf = unary("sin", "Sin"), unary("cos", "Cos"), unary("tanh", "Tanh"), unary("erf", "Erf")
+floor, ceil, clone = unary("floor", "Floor"), unary("ceil", "Ceil"), unary("clone", "TensorMove")
+sigmoid, reciprocal = unary("sigmoid", "Sigmoid"), unary("reciprocal", "Reciprocal")
 
 
 @method
 def logical_not(input: Tensor) -> Tensor:
-    return _pointwise("Not", input) if live(input).dtype is DType.BOOL else eq(input, 0)
+    return pointwise("Not", input) if live(input).dtype is DType.BOOL else eq(input, 0)
 
 
 @method
 def logical_and(input: Tensor, other: Tensor) -> Tensor:
-    return _pointwise("And", _truth(input), _truth(other))
+    return pointwise("And", _truth(input), _truth(other))
 
 
 @method
 def logical_or(input: Tensor, other: Tensor) -> Tensor:
-    return _pointwise("Or", _truth(input), _truth(other))
+    return pointwise("Or", _truth(input), _truth(other))
 
 
 def _truth(x: Tensor) -> Tensor:
@@ -91,6 +96,17 @@ def ne(input: Any, other: Any) -> Tensor:
 @method
 def floor_div(input: Tensor, other: Any) -> Tensor:
     return floor(input / other) if live(input).dtype.is_float else (input - remainder(input, other)) / other
+
+
+@method
+def ceil_div(input: Tensor, other: Any) -> Tensor:
+    return -floor_div(-live(input), other)
+
+
+@method
+def axpy_(y: Tensor, x: Tensor, alpha: float = 1) -> Tensor:
+    y.move(add(y, cast(x, live(y).dtype), alpha=alpha))
+    return y
 
 
 @method
@@ -111,9 +127,9 @@ def clip(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
 def round(input: Tensor, decimals: int = 0) -> Tensor:
     """Halves go to the even neighbour."""
     if not fixed(decimals, "decimals"):
-        return _pointwise("Round", input)
+        return pointwise("Round", input)
     scale = 10.0**decimals
-    return cast(_pointwise("Round", cast(input, DType.FP32) * scale) / scale, input.dtype)
+    return cast(pointwise("Round", cast(input, DType.FP32) * scale) / scale, input.dtype)
 
 
 @method
@@ -172,11 +188,3 @@ def arange(*limits: Any) -> Tensor:
 def fill_(input: Tensor, value: Any) -> Tensor:
     input.move(full(live(input).sizes, value, input.dtype))
     return input
-
-
-@method
-def fillpad(input: Tensor, mode: str = "constant", value: Any = 0) -> Tensor:
-    """Makes the whole tensor valid, with `value` outside its valid shape."""
-    if mode != "constant":
-        raise KernelError(f"fillpad has only the mode 'constant', not {mode!r:.40}.")
-    return record("FillPad", operands_of(live(input), value), types=[TensorType(input.dtype, input.sizes)])[0]

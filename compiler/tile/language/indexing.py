@@ -44,6 +44,9 @@ def _read(x: Tensor, key: Any) -> Tensor | Scalar:
 
 @method
 def _write(x: Tensor, key: Any, value: Any) -> None:
+    if not x.shape and (key is Ellipsis or _is_all(key)):
+        move(x, value)
+        return
     keys = _keys(live(x), key)
     starts, lengths = _spans(x, keys)
     if not isinstance(value, Tensor):

@@ -13,8 +13,8 @@ from compiler.tile.expressions import Expression
 from compiler.tile.footprint import padded_bytes
 from compiler.tile.language.scalars import expression_of, fixed_shape, is_integer
 from compiler.tile.language.tensors import Tensor, dtype_of, live, new_tensor
-from compiler.tile.language.tracer import current
-from compiler.tile.statements import Axes, Literal, Operation
+from compiler.tile.language.tracer import current, in_force, set_tile
+from compiler.tile.statements import PRODUCTS, Axes, Literal, Operation
 
 MAX_TILE_RANK = 5
 Operand = Tensor | Literal
@@ -32,11 +32,11 @@ def set_vec_tile_shapes(*sizes: Any) -> None:
     tile = fixed_shape(sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes, "a tile shape")
     if not 1 <= len(tile) <= MAX_TILE_RANK or min(tile) < 1:
         raise KernelError(f"a vector tile needs 1 to {MAX_TILE_RANK} positive sizes, not {list(tile)}.")
-    current().set_tile(tile, on_cube=False)
+    set_tile(tile, on_cube=False)
 
 
 def get_vec_tile_shapes() -> list[int]:
-    return list(current().settings.vector_tile)
+    return list(in_force().vector_tile)
 
 
 def vector_tile(rank: int) -> Shape:
@@ -72,6 +72,11 @@ def broadcast_axes(shape: Shape, result: Shape) -> Axes:
     return tuple(axis if size == result[axis] else None for axis, size in enumerate(shape, first))
 
 
+def along(x: Tensor, but: int | None = None) -> Axes:
+    """For an operand whose axes are the result's, all `but` one."""
+    return tuple(None if axis == but else axis for axis in range(x.dim))
+
+
 def result_types(op: str, settings: dict[str, Any], operands: Sequence[Operand]) -> list[TensorType]:
     types = [TensorType(x.dtype, _sizes(x)) for x in operands]
     try:
@@ -99,10 +104,9 @@ def record(
     results = [new_tensor(shape, dtype, tensors) for dtype, _ in types]
     axes = axes or [broadcast_axes(_sizes(x), shape) for x in operands]
     tile, tile_bytes = tile or vector_tile(len(shape)), 0
-    if op != "MatMul":
-        held = {x.number: (x, along) for x, along in zip(operands, axes) if isinstance(x, Tensor)}
-        held = dict(list(held.items())[:1]) if op == "Concat" else held  # its parts pass through one by one
-        tile_bytes = sum(_tile_bytes(x, along, tile) for x, along in held.values())
+    if op not in (*PRODUCTS, "Concat"):  # a concat's tile passes through UB in as many pieces as it needs
+        held = {x.number: (x, own) for x, own in zip(operands, axes) if isinstance(x, Tensor)}
+        tile_bytes = sum(_tile_bytes(x, own, tile) for x, own in held.values())
         tile_bytes += sum(_tile_bytes(y, tuple(range(len(shape))), tile) for y in results)
         _check_alignment(results[0] if "perm" in settings else (*tensors, *results)[0], tile)
     tracer.emit(

@@ -1,27 +1,23 @@
 """Ops that fold, sort, join or rearrange axes."""
 
+import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from compiler.ir import DType, TensorType
 from compiler.tile.errors import KernelError
-from compiler.tile.language.arithmetic import cast, exp, full, rsqrt
-from compiler.tile.language.operations import MAX_TILE_RANK, record, vector_tile
+from compiler.tile.language.arithmetic import cast, exp, maximum, rsqrt
+from compiler.tile.language.operations import MAX_TILE_RANK, along, record, vector_tile
 from compiler.tile.language.scalars import fixed, fixed_shape
 from compiler.tile.language.tensors import Tensor, axis_of, live, method
-from compiler.tile.language.windows import limited, move, reshape
-from compiler.tile.statements import Axes
-
-_REDUCTIONS = {None: "none", "add": "add", "multiply": "mul"}
+from compiler.tile.language.windows import limited, reshape
 
 
-def _along(x: Tensor, but: int | None = None) -> Axes:
-    return tuple(None if axis == but else axis for axis in range(x.dim))
-
-
-def _fold(op: str, x: Tensor, dim: int, keepdim: bool) -> Tensor:
+def _fold(op: str, x: Tensor, dim: int, keepdim: bool, dtype: DType | None = None) -> Tensor:
     axis = axis_of(dim, live(x).sizes)
-    result = record(op, [x], {"axes": (axis,), "keepdims": True}, axes=[_along(x)])[0]
+    types = [TensorType(dtype or x.dtype, (*x.sizes[:axis], 1, *x.sizes[axis + 1 :]))]
+    result = record(op, [x], {"axes": (axis,), "keepdims": True}, types=types, axes=[along(x)])[0]
     return result if keepdim or x.dim == 1 else reshape(result, [*x.sizes[:axis], *x.sizes[axis + 1 :]])
 
 
@@ -41,6 +37,44 @@ def amin(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
 
 
 @method
+def prod(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    return _fold("ReduceProd", input, dim, keepdim)
+
+
+@method
+def argmax(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    return _fold("ArgMax", input, dim, keepdim, DType.INT32)
+
+
+@method
+def argmin(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    return _fold("ArgMin", input, dim, keepdim, DType.INT32)
+
+
+@method
+def var(
+    input: Tensor, dim: int | Sequence[int] | None = None, *, correction: float = 1, keepdim: bool = False
+) -> Tensor:
+    """Over the whole of each axis, whatever its valid shape."""
+    listed = range(live(input).dim) if dim in (None, [], ()) else dim if isinstance(dim, Sequence) else [dim]
+    axes = {axis_of(axis, input.sizes) for axis in listed}
+    count, x = math.prod(input.sizes[axis] for axis in axes), cast(input, DType.FP32)
+
+    def total(x: Tensor) -> Tensor:
+        return reduce(lambda x, axis: sum(x, axis, keepdim=True), axes, x)
+
+    deviations = x - total(x) / count
+    result = cast(total(deviations * deviations) / float(max(0, count - correction)), input.dtype)
+    return result if keepdim else reshape(result, [n for axis, n in enumerate(input.sizes) if axis not in axes] or [1])
+
+
+@method
+def cumprod(input: Tensor, dim: int) -> Tensor:
+    axis = axis_of(dim, live(input).sizes)
+    return record("CumProd", [input], {"axes": (axis,)}, whole=(axis,))[0]
+
+
+@method
 def cumsum(input: Tensor, dim: int) -> Tensor:
     axis = axis_of(dim, live(input).sizes)
     return record("CumSum", [input], {"axes": (axis,)}, whole=(axis,))[0]
@@ -51,6 +85,27 @@ def softmax(input: Tensor, dim: int) -> Tensor:
     x = cast(input, DType.FP32)
     powers = exp(x - amax(x, dim, keepdim=True))
     return cast(powers / sum(powers, dim, keepdim=True), input.dtype)
+
+
+def online_softmax(scores: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    """For each column of one block of scores: the powers in bf16, the largest scaled score, and the powers' sum."""
+    scaled = live(scores) * scale
+    peak = amax(scaled, 0, keepdim=True)
+    powers = exp(scaled - peak)
+    return cast(powers, DType.BF16), peak, sum(powers, 0, keepdim=True)
+
+
+def online_softmax_update(
+    previous_max: Tensor,
+    previous_sum: Tensor,
+    previous_output: Tensor,
+    current_max: Tensor,
+    current_sum: Tensor,
+    current_output: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    peak = maximum(previous_max, current_max)
+    old, new = exp(previous_max - peak), exp(current_max - peak)
+    return peak, previous_sum * old + current_sum * new, previous_output * old + current_output * new
 
 
 def rms_norm(input: Tensor, gamma: Tensor | None = None, epsilon: float = 1e-6) -> Tensor:
@@ -66,8 +121,15 @@ def topk(
     """The values, and their positions as int32."""
     axis = axis_of(-1 if dim is None else dim, live(input).sizes)
     settings = {"axis": axis, "k": fixed(k, "k"), "largest": bool(largest)}
-    values, indices = record("TopKV2", [input], settings, axes=[_along(input, axis)], whole=(axis,))
+    values, indices = record("TopKV2", [input], settings, axes=[along(input, axis)], whole=(axis,))
     return values, indices
+
+
+@method
+def argsort(input: Tensor, dim: int | None = None, descending: bool = False) -> Tensor:
+    """Equal values keep their order."""
+    axis = axis_of(-1 if dim is None else dim, live(input).sizes)
+    return topk(input, input.sizes[axis], axis, descending)[1]
 
 
 @method
@@ -94,7 +156,7 @@ def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not isinstance(tensors, Sequence) or not tensors:
         raise KernelError(f"concat takes a list of tensors, not {tensors!r:.60}.")
     parts = [live(x) for x in tensors]
-    return record("Concat", parts, {"axis": axis_of(dim, parts[0].sizes)}, axes=[_along(x) for x in parts])[0]
+    return record("Concat", parts, {"axis": axis_of(dim, parts[0].sizes)}, axes=[along(x) for x in parts])[0]
 
 
 @method
@@ -104,53 +166,3 @@ def expand_clone(input: Tensor, shape: Sequence[Any], *, valid_shape: Sequence[A
     if result.sizes != sizes:
         raise KernelError(f"a tensor of shape {input.shape} cannot be expanded to {list(sizes)}.")
     return limited(result, valid_shape)
-
-
-@method
-def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    """As torch.gather: the result has the index's shape."""
-    axis = axis_of(dim, live(input).sizes)
-    _require_within(live(index), input, axis)
-    return record("GatherElements", [input, index], {"axis": axis}, axes=[_along(input, axis), _along(index)])[0]
-
-
-@method
-def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    axis, extra = axis_of(dim, live(input).sizes), live(index).dim - 1
-    of_input = (*range(axis), None, *range(axis + 1 + extra, input.dim + extra))
-    return record("Gather", [input, index], {"axis": axis}, axes=[of_input, tuple(range(axis, axis + index.dim))])[0]
-
-
-@method
-def scatter(input: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None = None) -> Tensor:
-    """As torch.scatter. `src` is a number, or a tensor at least as large as the index."""
-    axis = axis_of(dim, live(input).sizes)
-    _require_within(live(index), input, axis)
-    if reduce not in _REDUCTIONS or index.dtype.is_float:
-        raise KernelError("scatter needs an index of integers, and reduce=None, 'add' or 'multiply'.")
-    if not isinstance(src, Tensor):
-        src = full(index.sizes, src, input.dtype)
-    _require_within(index, live(src), None)
-    if src.dtype is not input.dtype:
-        raise KernelError(f"a source of {src.dtype} cannot be scattered into {input.dtype}. Cast it first.")
-    # An index that is shorter than the input leaves the other rows as they are.
-    shared = tuple(a if a != axis and index.sizes[a] == input.sizes[a] else None for a in range(input.dim))
-    return record(
-        "ScatterElements",
-        [input, index, src],
-        {"axis": axis, "reduction": _REDUCTIONS[reduce]},
-        types=[TensorType(input.dtype, input.sizes)],
-        axes=[_along(input), shared, shared],
-        whole=tuple(a for a in range(input.dim) if a not in shared),
-    )[0]
-
-
-@method
-def scatter_(input: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None = None) -> Tensor:
-    move(input, scatter(input, dim, index, src, reduce=reduce))
-    return input
-
-
-def _require_within(index: Tensor, x: Tensor, but: int | None) -> None:
-    if index.dim != x.dim or any(index.sizes[axis] > x.sizes[axis] for axis in range(x.dim) if axis != but):
-        raise KernelError(f"an index of shape {index.shape} does not suit a tensor of shape {x.shape}.")

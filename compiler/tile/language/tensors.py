@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
-from functools import partial
-from typing import Any, NoReturn, TypeVar
+from functools import partial, wraps
+from types import MappingProxyType
+from typing import Any, NoReturn, TypeVar, cast
 
 from compiler.errors import UnsupportedError, suggestion
 from compiler.frontends.builder.spelling import to_dtype
@@ -37,9 +38,16 @@ class TileOpFormat(Enum):
 
 
 def method(function: Function) -> Function:
-    """Makes `function(x, ...)` available as `x.function(...)` too."""
-    METHODS[function.__name__] = function
-    return function
+    """Makes `function(x, ...)` available as `x.function(...)` too, and gives its arguments PyPTO's other names."""
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    aliases = dict.fromkeys(("input", "inputs", "self", "a", "x"), names[0]) | {"dims": "perm"}
+
+    @wraps(function)
+    def call(*positional: Any, **named: Any) -> Any:
+        return function(*positional, **{key if key in names else aliases.get(key, key): named[key] for key in named})
+
+    METHODS[function.__name__] = call
+    return cast(Function, call)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
@@ -61,6 +69,9 @@ class Tensor:
     origin = 0
     """The parameter of which it is a window, if any."""
     is_parameter = False
+    data: Any = None
+    """Outside a kernel, the array or torch tensor that `from_torch` wrapped."""
+    _cache_policies: Mapping[Any, bool] = MappingProxyType({})
     viewed: frozenset[int] = frozenset()
     """The local tensors from whose windows it was computed in this loop body."""
 
@@ -72,16 +83,20 @@ class Tensor:
         self.shape: list[Any] = list(shape or ())
         self.dtype: Any = None if dtype is None else dtype_of(dtype)
         self.name, self.format = name, format or TileOpFormat.TILEOP_ND
-        if (tracer := tracing()) and self.shape and all(map(is_integer, self.shape)):
-            self.dtype = self.dtype or DType.FP32
-            self.define()
-            tracer.emit(Declare(user_place(), self.number, str(name) or "a local tensor", self.dtype, self.sizes))
+        if tracing() and self.shape and all(map(is_integer, self.shape)):
+            self.declare(self.shape, self.dtype or DType.FP32)
 
     def __class_getitem__(cls, parts: Any) -> Tensor:
         parts = parts if isinstance(parts, tuple) else (parts,)
         shape = next((part for part in parts if isinstance(part, list | tuple)), None)
         layout = next((part for part in parts if isinstance(part, TileOpFormat)), None)
         return Tensor(shape, next((part for part in parts if isinstance(part, DType)), None), format=layout)
+
+    def declare(self, shape: Sequence[Any], dtype: DType) -> None:
+        """Make it a new local tensor, with no values yet."""
+        self.shape, self.dtype = list(shape), dtype
+        self.define()
+        current().emit(Declare(user_place(), self.number, str(self.name) or "a local tensor", dtype, self.sizes))
 
     def define(self) -> Tensor:
         """Make it a variable of the kernel being traced."""
@@ -122,8 +137,23 @@ class Tensor:
     def assemble(self, input: Tensor, offsets: Sequence[Any]) -> None:
         METHODS["assemble"](input, offsets, self)
 
-    def set_cache_policy(self, *policy: Any) -> None:
+    def where(self, *operands: Any, **named: Any) -> Tensor:
+        """PyPTO's `x.where(condition, y)` keeps x where the condition holds. A condition chooses between two others."""
+        first = operands[0] if operands else named.get("condition")
+        if self.dtype is DType.BOOL or not isinstance(first, Tensor) or first.dtype is not DType.BOOL:
+            return METHODS["where"](self, *operands, **named)
+        return METHODS["where"](first, self, *operands[1:], *(named[key] for key in named if key != "condition"))
+
+    def set_cache_policy(self, policy: Any = None, value: bool = True) -> None:
         """A hint."""
+        self._cache_policies = {**self._cache_policies, policy: value}
+
+    def get_cache_policy(self, policy: Any) -> bool:
+        return self._cache_policies.get(policy, False)
+
+    @property
+    def id(self) -> int:
+        return self.number
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in METHODS:

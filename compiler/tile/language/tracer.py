@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from compiler.ir import Shape
 from compiler.tile import ranges
 from compiler.tile.errors import KernelError, Place, user_place
 from compiler.tile.expressions import Expression, linear, value_of
-from compiler.tile.statements import Body, Branch, Statement
+from compiler.tile.statements import Body, Branch, Declare, Reshape, Statement, Write, WriteRows
 
 MAX_PATHS = 256
 MAX_STATEMENTS = 200_000
@@ -24,6 +25,12 @@ class Settings(NamedTuple):
     vector_tile: Shape = ()
     cube_tile: Shape = ()
     label: str = ""
+    options: Mapping[Any, Any] = MappingProxyType({})
+    """All else that PyPTO lets a kernel set and read back."""
+
+
+_OUTSIDE: ContextVar[Settings] = ContextVar("settings", default=Settings())  # noqa: B039
+"""What is set outside any kernel, and each starts from."""
 
 
 @dataclass(slots=True, eq=False)
@@ -53,13 +60,15 @@ class Tracer:
         self.tiles = tiles
         """The shapes to use in place of the source's. Sites that it lacks are added as they are met."""
         self.scopes: list[Scope] = []
-        self.settings = Settings()
+        self.settings = _OUTSIDE.get()
         self.integers: dict[int, ranges.Value] = {}
         """The bounds of the integer variables in scope."""
         self.warnings: dict[str, None] = {}
         self.fetched: set[int] = set()
         """Parameters whose elements are read as integers."""
         self.scattered: set[int] = set()
+        self.blank: set[int] = set()
+        """Declared tensors to which nothing has been written yet."""
         self.mirrors: dict[tuple[int, int], Place] = {}
         """(target, source): parameters that stand for the same cache, which scatter_update changes in place."""
         self._numbers = self._statements = 0
@@ -81,13 +90,13 @@ class Tracer:
         if self._statements > MAX_STATEMENTS:
             raise KernelError(f"the kernel has over {MAX_STATEMENTS:,} statements. Use loop() in place of range().")
         self.scopes[-1].parts[-1].append(statement)
+        if isinstance(statement, Declare):
+            self.blank.add(statement.result)
+        elif isinstance(statement, Write | WriteRows | Reshape):  # a reshape may share its memory
+            self.blank.discard(statement.source if isinstance(statement, Reshape) else statement.target)
 
     def warn(self, message: str) -> None:
         self.warnings[f"{user_place()}: {message}"] = None
-
-    def set_tile(self, tile: Shape, on_cube: bool) -> None:
-        tile = self.tiles.setdefault(Site(user_place(), on_cube, tile), tile)
-        self.settings = self.settings._replace(cube_tile=tile) if on_cube else self.settings._replace(vector_tile=tile)
 
     def paths(self, place: Place) -> Generator[None, None, Body]:
         """Yields once for each path, which the caller then runs; returns them merged into branches."""
@@ -137,6 +146,34 @@ def current() -> Tracer:
     if tracer := _ACTIVE.get():
         return tracer
     raise KernelError("this call works only inside a kernel. Decorate the function with frontend.jit.")
+
+
+def in_force() -> Settings:
+    return tracer.settings if (tracer := tracing()) else _OUTSIDE.get()
+
+
+def change(**changes: Any) -> None:
+    if tracer := tracing():
+        tracer.settings = tracer.settings._replace(**changes)
+    else:
+        _OUTSIDE.set(_OUTSIDE.get()._replace(**changes))
+
+
+def set_tile(tile: Shape, on_cube: bool) -> None:
+    if tracer := tracing():
+        tile = tracer.tiles.setdefault(Site(user_place(), on_cube, tile), tile)
+    change(**{"cube_tile" if on_cube else "vector_tile": tile})
+
+
+@contextmanager
+def restoring(**changes: Any) -> Iterator[None]:
+    """Whatever is set within the block ends with it."""
+    before = in_force()
+    change(**changes)
+    try:
+        yield
+    finally:
+        change(**before._asdict())
 
 
 def _threshold(condition: Expression) -> tuple[Expression, int, bool]:

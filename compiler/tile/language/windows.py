@@ -69,6 +69,17 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
 
 
 @method
+def pack(input: Tensor) -> Tensor:
+    """Its bytes, in one row."""
+    return _reinterpreted(reshape(input, [-1]), DType.UINT8)
+
+
+@method
+def unpack(input: Tensor, dstDataType: Any) -> Tensor:
+    return _reinterpreted(live(input), dtype_of(dstDataType))
+
+
+@method
 def assemble(input: Any, offsets: Any, out: Any = None, parallel: bool = False) -> None:
     """Writes a tile's valid part into `out`, axis for axis. Also takes a list of (tile, offsets) pairs, then `out`."""
     if isinstance(input, Sequence):
@@ -78,21 +89,32 @@ def assemble(input: Any, offsets: Any, out: Any = None, parallel: bool = False) 
             assemble(pair[0], pair[1], offsets, parallel or out is True)
         return
     tracer = current()
-    _require_alike(live(input), live(out))
+    require_alike(live(input), live(out))
     if out.root in input.viewed and input.scope is tracer.scopes[-1] and len(tracer.scopes) > 1:
         raise KernelError(
             "this makes a cycle: the tile comes from a view of the local tensor into which it is assembled, in one "
             "loop body. Assemble into another tensor, or replace the whole with `x[:] = ...`."
         )
     starts = expressions_of(offsets, out.dim, "offsets")
-    tracer.emit(Write(user_place(), out.number, input.number, starts, _copy_tile(out.dim), bool(parallel)))
+    tracer.emit(Write(user_place(), out.number, input.number, starts, copy_tile(out.dim), bool(parallel)))
+
+
+@method
+def atomic_add(src: Tensor, offsets: Sequence[Any], dst: Tensor) -> None:
+    """As `assemble`, but adds the tile to what is there. Tiles may overlap, and do not wait for each other."""
+    require_alike(live(src), live(dst))
+    starts = expressions_of(offsets, dst.dim, "offsets")
+    current().emit(Write(user_place(), dst.number, src.number, starts, copy_tile(dst.dim), adds=True))
 
 
 @method
 def move(target: Tensor, source: Tensor) -> None:
-    """`target[:] = source`."""
+    """`target[:] = source`. A target without a shape takes the source's. A source without values only declares."""
     tracer = current()
-    if live(source).root == live(target).root:
+    is_blank = live(source).number in tracer.blank and source.scope is tracer.scopes[-1]
+    if not target.shape or (is_blank and not target.is_parameter and source.sizes != live(target).sizes):
+        target.declare(source.shape, source.dtype)
+    if is_blank or source.root == live(target).root:
         return
     same_size = math.prod(source.sizes) == math.prod(target.sizes) and source.dtype is target.dtype
     if same_size and target.is_parameter and source.is_parameter and source.root in tracer.scattered:
@@ -100,16 +122,16 @@ def move(target: Tensor, source: Tensor) -> None:
         return
     if same_size and source.dim != target.dim:
         source = reshape(source, target.sizes)
-    _require_alike(source, target)
+    require_alike(source, target)
     if not target.is_parameter and source.sizes != target.sizes:
         raise KernelError(f"a tensor of shape {source.shape} cannot replace one of {target.shape}. Use assemble.")
-    tracer.emit(Write(user_place(), target.number, source.number, None, _copy_tile(target.dim)))
+    tracer.emit(Write(user_place(), target.number, source.number, None, copy_tile(target.dim)))
 
 
 @method
 def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """Writes the rows of `src` to the rows of `input` that `index` lists, in place, as into a paged KV cache."""
-    _require_alike(live(src), live(input))
+    require_alike(live(src), live(input))
     if axis_of(dim, input.sizes) != input.dim - 2 or live(index).dtype.is_float:
         raise KernelError("scatter_update needs dim=-2 and an index of integers.")
     if math.prod(src.sizes[:-1]) != math.prod(index.sizes) or src.sizes[-1] != input.sizes[-1]:
@@ -118,7 +140,7 @@ def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tenso
         )
     tracer = current()
     tracer.scattered.add(input.root)
-    tracer.emit(WriteRows(user_place(), input.number, src.number, index.number, _copy_tile(src.dim)))
+    tracer.emit(WriteRows(user_place(), input.number, src.number, index.number, copy_tile(src.dim)))
     return input
 
 
@@ -141,7 +163,7 @@ def _reinterpreted(x: Tensor, dtype: DType) -> Tensor:
     return result
 
 
-def _require_alike(source: Tensor, target: Tensor) -> None:
+def require_alike(source: Tensor, target: Tensor) -> None:
     if source.dim != target.dim:
         raise KernelError(f"a tile of shape {source.shape} cannot be written into {target.shape}. Reshape it first.")
     if source.dtype is not target.dtype:
@@ -150,7 +172,7 @@ def _require_alike(source: Tensor, target: Tensor) -> None:
         raise KernelError(f"a tile in format {source.format.value} cannot be written into {target.format.value}.")
 
 
-def _copy_tile(rank: int) -> Shape:
+def copy_tile(rank: int) -> Shape:
     """A plain copy follows the vector tile if one of its rank is set, and otherwise picks its own."""
     tile = current().settings.vector_tile
     return tile if len(tile) == rank else ()

@@ -12,7 +12,7 @@ from compiler.tile.analysis.dataflow import Access, Dataflow, Node, Storage
 from compiler.tile.analysis.ordering import Order
 from compiler.tile.errors import KernelError
 from compiler.tile.ranges import Counter
-from compiler.tile.tasks.products import Product
+from compiler.tile.tasks.products import product_tasks
 from compiler.tile.tasks.task import SLOTS, Operand, Tasks, engine_for, scheduler_cycles
 from compiler.tile.tasks.vectors import VectorGroup
 from compiler.timing.estimate import CostModel
@@ -206,7 +206,7 @@ class Cutter:
 
     def _instances(self, members: tuple[Node, ...], copies: float, twins: list[list[Node]]) -> list[Group]:
         if (node := members[0]).is_product:
-            each = Product(node, self.order.reads[node], self._stores(members), self.operand, self.chip).tasks()
+            each = product_tasks(node, self.order.reads[node], self._stores(members), self.operand, self.chip)
         else:
             _, batch, vectors = self._choice(members, copies)
         groups = []

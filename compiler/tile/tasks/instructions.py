@@ -12,6 +12,7 @@ from compiler.kernels.kernel import Subgraph
 from compiler.kernels.vector_work import VectorWork
 from compiler.ops import OPS, Family
 from compiler.target import Chip
+from compiler.tile.primitives import PRIMITIVES
 
 Type = tuple[DType, Shape]
 
@@ -25,6 +26,11 @@ def tile_work(
     chip: Chip,
 ) -> VectorWork:
     """A number among the operands has the shape ()."""
+    work = VectorWork(chip.core.vector_bytes_per_cycle)
+    if op in PRIMITIVES:
+        for unit, count in PRIMITIVES[op].instructions.items():
+            work.add(unit, count, max(dtype.nbytes(math.prod(shape)) for dtype, shape in (*operands, *results)))
+        return work
     inputs, outputs = ([ir.Tensor("", *x) for x in side] for side in (operands, results))
     node = ir.Node(op, op, list(inputs), outputs, dict(attributes))
     family = OPS[op].family if op in OPS else Family.COPY
@@ -33,7 +39,6 @@ def tile_work(
         return sort.pipeline(node, alone, chip).work
     if family in (Family.ELEMENTWISE, Family.REDUCE, Family.NORM):
         return VectorWork.of([node], chip)
-    work = VectorWork(chip.core.vector_bytes_per_cycle)
     if family is Family.TRANSPOSE and (turned := movement.transpose(node, alone, chip).work).instructions:
         return turned
     if op == "GatherElements":

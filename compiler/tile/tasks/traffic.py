@@ -9,6 +9,7 @@ from compiler.ir.program import Access
 from compiler.tile.analysis import dataflow
 from compiler.tile.analysis.checks import Roles
 from compiler.tile.analysis.ordering import Order
+from compiler.tile.statements import CONVOLUTIONS
 from compiler.tile.tasks.cutting import Group
 
 BODIES_IN_FLIGHT = 128
@@ -78,9 +79,12 @@ def _reuse(access: dataflow.Access, cubes: int) -> tuple[int, int, int]:
     """
     distinct = total = window = _bytes(access)
     node = access.node
-    if node and node.is_product and len(node.space) - 1 in access.axes:  # each band of rows sweeps the right operand
-        across = ceil_div(node.space[-1], node.tile[5])
-        total *= ceil_div(ceil_div(node.space[-2], node.tile[1]) * across, max(across, cubes))
+    if node and node.is_product:  # each band of rows sweeps the right operand
+        columns = 1 if node.operation.op in CONVOLUTIONS else len(node.space) - 1
+        rows = math.prod(node.space) // node.space[1] if node.operation.op in CONVOLUTIONS else node.space[-2]
+        across = ceil_div(node.space[columns], node.tile[5])
+        if columns in access.axes:
+            total *= ceil_div(ceil_div(rows, node.tile[1]) * across, max(across, cubes))
     for counter in reversed(access.counters):
         total *= counter.count
         if access.step(counter) or not access.is_known or counter not in access.scope:
