@@ -87,6 +87,15 @@ def symbol(name: str, lower: int, upper: int) -> int:
     return upper if lower == upper else Symbolic((((("symbol", name, int(lower), int(upper)),), 1),))
 
 
+def data_size(number: int, owner: str, upper: int) -> int:
+    """A size that the layer `owner` decides from its data as it runs. `number` makes its name unique."""
+    return symbol(f"#{number}:{owner}", 0, int(upper))
+
+
+def is_data_size(name: str) -> bool:
+    return name.startswith("#")
+
+
 def bounds(dim: int) -> tuple[int, int]:
     """A lower and an upper limit on the dimension; not always tight."""
     return _bounds(_terms(dim))

@@ -9,6 +9,7 @@ from compiler.kernels import aicpu, movement, sort, tokens, vector
 from compiler.kernels.cube import delta_rule, product
 from compiler.kernels.cube.attention import AttentionEmitter, IndexerEmitter
 from compiler.kernels.cube.emitter import ProductEmitter
+from compiler.kernels.cube.recurrent import RecurrentEmitter
 from compiler.kernels.cube.shapes import CUBE_FAMILIES, cube_dtype, useful_macs
 from compiler.kernels.emit import Operands
 from compiler.kernels.engines import CACHE_WRITE, engine_type
@@ -35,6 +36,7 @@ _FAMILY_NAMES = {
     Family.SORT: "topk",
     Family.ROUTING: "moe",
     Family.SEQUENCE: "sequence",
+    Family.RECURRENT: "sequence",
 }
 
 
@@ -45,7 +47,7 @@ def engine_of(node: Node, chip: Chip) -> Engine:
         return Engine.AI_CPU
     if family in PRODUCT_FAMILIES or not chip.cores.split:
         return Engine.AI_CORE
-    return Engine.MIX if family is Family.ATTENTION or node.op == "GatedDeltaRule" else Engine.AI_VECTOR_CORE
+    return Engine.MIX if family in CUBE_FAMILIES or node.op == "GatedDeltaRule" else Engine.AI_VECTOR_CORE
 
 
 def cann_type(node: Node) -> str:
@@ -90,6 +92,8 @@ def _emit(main: Node, operands: Operands, chip: Chip) -> tuple[Phase, str]:
     if family is Family.ATTENTION and all(x.elements for x in main.operands):
         attention = (AttentionEmitter if main.op == "Attention" else IndexerEmitter)(main, operands, chip, cubes)
         return attention.emit(), str(attention)
+    if family is Family.RECURRENT:
+        return RecurrentEmitter(main, operands, chip, cubes).emit()
     if main.op == "GatedDeltaRule":
         return delta_rule.emit(main, operands, chip, cubes)
     if engine_type(subgraph.nodes) == CACHE_WRITE:

@@ -43,6 +43,12 @@ def _suppress(
     return np.array(chosen, np.int64).reshape(-1, 3)
 
 
+def _suppression_mix(attributes: Attributes) -> Mix:
+    """For each element of its largest operand: the scores, or with under four rows of them, the boxes' corners."""
+    rows = int(attributes.get("rows", 0))  # saved plans may lack it
+    return Mix(scalar=2 + 6 * (int(attributes["count"]) / max(rows, 4) if rows else int(attributes["per_class"])))
+
+
 def _suppress_scores(attributes: Attributes, scores: Array, boxes: Array) -> Array:
     y, boxes = np.full_like(scores, -np.inf), np.broadcast_to(boxes, (*scores.shape, 4))
     for row in np.ndindex(scores.shape[:2]):
@@ -76,7 +82,8 @@ def _roi_align(attributes: Attributes, x: Array, regions: Array, images: Array) 
 
 
 # Inputs: boxes, scores, the overlap above which a box is dropped, and the lowest score. Each row of the result is an
-# image, a class and a box. Per score, it is timed as a sort and one overlap test against each box that may be kept.
+# image, a class and a box. It looks at every score, and for each box that it keeps, passes over the boxes once more
+# to test their overlap and find the next best. `rows` is images x classes.
 register(
     Op(
         "NonMaxSuppression",
@@ -84,9 +91,9 @@ register(
         _infer_suppression,
         _suppress,
         "NonMaxSuppressionV6",
-        lambda attributes: Mix(scalar=20 + 6 * int(attributes["per_class"])),
+        _suppression_mix,
         Trait.DATA_SIZED,
-        {"centred": False},
+        {"centred": False, "per_class": 0, "rows": 0},
     )
 )
 # The same on the Vector unit, with a result of fixed size: the scores [images, classes, boxes], with minus infinity for

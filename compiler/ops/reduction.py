@@ -7,7 +7,7 @@ import numpy as np
 
 from compiler.ir import Attributes, DType, TensorType
 from compiler.ops.registry import Array, Family, Mix, Op, Trait, register
-from compiler.ops.rules import check_axes
+from compiler.ops.rules import check_axes, require
 
 
 def reduction(
@@ -55,6 +55,32 @@ def _log_sum_exp(x: Array, axis: tuple[int, ...], keepdims: bool) -> Array:
     return y if keepdims else y.squeeze(axis)
 
 
+def _infer_segments(attributes: Attributes, rows: TensorType, starts: TensorType, ends: TensorType) -> TensorType:
+    require(attributes["reduction"] in ("sum", "mean", "max"), "its reduction must be sum, mean or max.")
+    require(len(starts.shape) == 1 and starts.shape == ends.shape, "it needs a start and an end for each segment.")
+    return TensorType(rows.dtype, (*starts.shape, *rows.shape[1:]))
+
+
+def _segments(attributes: Attributes, rows: Array, starts: Array, ends: Array) -> Array:
+    y = np.zeros((len(starts), *rows.shape[1:]), rows.dtype)
+    for position, (start, end) in enumerate(zip(starts, ends)):
+        if len(segment := rows[start:end]):
+            y[position] = getattr(segment, attributes["reduction"])(0)
+    return y
+
+
+# Folds the rows from each start up to its end. A segment without rows gives zeros.
+register(
+    Op(
+        "SegmentReduce",
+        Family.REDUCE,
+        _infer_segments,
+        _segments,
+        "EmbeddingBag",
+        Mix(reduce=1, fp32=True),
+        defaults={"axes": (0,), "reduction": "sum"},
+    )
+)
 reduction("ReduceSum", np.sum, Mix(reduce=1, fp32=True), "ReduceSumD")
 reduction("ReduceMean", np.mean, Mix(unary=1, reduce=1, fp32=True), "ReduceMeanD")
 reduction("ReduceMax", _extreme(np.maximum, 0), Mix(reduce=1), "ReduceMaxD")

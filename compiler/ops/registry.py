@@ -37,6 +37,7 @@ class Family(Enum):
     ATTENTION = auto()  # inputs q, k, v; `layout`, `causal`, `paged`
     ROUTING = auto()  # chooses experts, or moves rows to them and back; each op has a kernel of its own
     SEQUENCE = auto()  # works on the heads of each token in turn; each op has a kernel of its own
+    RECURRENT = auto()  # inputs x, the input's weights, the hidden state's; `gates`
     AICPU = auto()  # no AI Core kernel
     COLLECTIVE = auto()  # no kernel: the collective library moves data between ranks
     CUSTOM = auto()  # a user's kernel, which brings its own tile program

@@ -38,8 +38,8 @@ def _infer(attributes: Attributes, *inputs: TensorType) -> TensorType:
 
 
 def _requantize(attributes: Attributes, *inputs: Array) -> Array:
-    terms = zip(inputs, attributes["scales"], attributes["zeros"])
-    return Grid(*attributes["grid"]).nearest(sum((x.astype(np.float32) - zero) * scale for x, scale, zero in terms))
+    terms = zip(np.broadcast_arrays(*inputs), attributes["scales"], attributes["zeros"])
+    return Grid(*attributes["grid"]).nearest(np.sum([(x.astype(np.float32) - z) * scale for x, scale, z in terms], 0))
 
 
 # The sum of one or two inputs, each with its own scale and zero point, on `grid`. One instruction scales or adds; the

@@ -29,7 +29,7 @@ def _has_roles(node: Node) -> bool:
     family = OPS[node.op].family
     if family in (Family.MATMUL, Family.ATTENTION):
         return node.op == "GroupedMatMul" or len(node.inputs) > 4 or len(set(node.operands)) < len(node.operands)
-    return family in (Family.ROUTING, Family.SEQUENCE)
+    return family in (Family.ROUTING, Family.SEQUENCE, Family.RECURRENT)
 
 
 def describe(subgraph: StagedSubgraph) -> dict[str, Any]:

@@ -243,7 +243,7 @@ def test_bad_files_exit_with_2_and_name_the_cause(dynamic_file, tmp_path, capsys
         (nn.Dropout(), torch.ones(2), r"model.eval\(\)"),
         (nn.ReLU(), None, "needs example inputs"),
         (nn.Linear(3, 3), torch.ones(2), "cannot trace"),
-        (Function(lambda x: x[x > 0]), torch.ones(2), "depends on the data"),
+        (Function(lambda x: torch.view_as_complex(x).exp()), torch.ones(2), "exp.default on complex numbers"),
     ],
 )
 def test_bad_modules_are_named(module, example, message):

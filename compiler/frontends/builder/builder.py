@@ -54,6 +54,10 @@ class Builder:
     def __exit__(self, *exception: object) -> None:
         _OPEN.set(_OPEN.get()[:-1])
 
+    @property
+    def node_count(self) -> int:
+        return len(self._graph)
+
     def input(
         self,
         name: str,
@@ -164,6 +168,10 @@ class Builder:
     def wait(self, x: Handle, *dependencies: Handle) -> Handle:
         """`x`, but only once the nodes that make `dependencies` have finished."""
         return self.op("Identity", x, dependencies=dependencies)
+
+    def warn(self, message: str) -> None:
+        """Have every run of the graph say this, once."""
+        self.metadata["warnings"] = tuple(dict.fromkeys((*self.metadata.get("warnings", ()), message)))
 
     def drop_unused(self) -> None:
         """Remove the nodes that no output and no written input depends on."""

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from compiler.errors import ShapeError
 from compiler.frontends.onnx.folding import SMALL, array_of, fold
-from compiler.ir import Attributes, Constant, Graph, Node, Tensor, symbol
+from compiler.ir import Attributes, Constant, Graph, Node, Tensor
 from compiler.ir.constant import Dims, Inline
-from compiler.ir.dims import symbols_in
+from compiler.ir.dims import data_size, symbols_in
 from compiler.ir.graph import check_node_count
 from compiler.ops import OPS, Array, Trait, add_node
 
@@ -71,9 +71,9 @@ class Emitter:
 
     def data_size(self, owner: str, upper: int) -> int:
         """A new symbol for a size that the next node to use it decides when it runs."""
-        name = f"#{len(self._sized_by)}:{owner}"
-        self._sized_by[name] = None
-        return symbol(name, 0, int(upper))
+        size = data_size(len(self._sized_by), owner, upper)
+        self._sized_by.update(dict.fromkeys(symbols_in(size)))
+        return size
 
     def at_run_time(self, tensor: Tensor) -> Tensor:
         """The tensor, or if it holds data-dependent sizes, the result of a node that reads them once they exist."""

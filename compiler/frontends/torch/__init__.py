@@ -6,7 +6,7 @@ from typing import Any
 
 from compiler.frontends.torch import converters  # noqa: F401
 from compiler.frontends.torch.importer import import_program
-from compiler.frontends.torch.registry import CONVERTERS
+from compiler.frontends.torch.registry import COMPLEX, CONVERTERS
 from compiler.ir import Graph, Shape
 
 
@@ -25,4 +25,4 @@ def load(source: Any, example_inputs: Any = None, input_shapes: Mapping[str, Sha
 
 def supported_ops() -> list[str]:
     """The ops that have a converter. Their in-place forms, such as `aten.add_`, work too."""
-    return sorted(CONVERTERS)
+    return sorted({*CONVERTERS, *COMPLEX})

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from compiler.errors import UnsupportedError
 from compiler.frontends.builder import Builder, Handle, apply
+from compiler.frontends.slices import spliced
 from compiler.ir import Shape, Tensor
+
+_MOST_PIECES, _SHORT_RUN_BYTES, _BYTES_WORTH_A_RUN = 16, 64, 256
 
 
 @dataclass(eq=False, slots=True)
@@ -50,9 +54,24 @@ def put_slice(whole: Handle, part: Handle, starts: Shape, steps: Shape) -> Handl
     if others:
         slab = whole[(slice(None),) * axis + (slice(starts[axis], None, steps[axis]),)]
         part = put_slice(slab[(slice(None),) * axis + (slice(part.shape[axis]),)], part, starts, steps)
+    if (
+        _is_cheaper_copied(whole, part, axis)
+        and (copied := spliced(whole, part, axis, starts[axis], steps[axis])) is not None
+    ):
+        return copied
     start, step = (whole.builder.const(number, "int32") for number in (starts[axis], steps[axis]))
     places = apply("Range", start, step, count=part.shape[axis])
     return apply("ScatterUpdate", whole.alias(), places, part, axis=axis, consecutive=steps[axis] == 1)
+
+
+def _is_cheaper_copied(whole: Handle, part: Handle, axis: int) -> bool:
+    """A write in place moves only the part, but pays for each run of it. A blank tensor need not be made at all."""
+    run = math.prod(map(int, part.shape[axis + 1 :]))
+    runs, maker = part.tensor.elements // max(run, 1), whole.tensor.producer
+    blank = (
+        maker is not None and maker.op in ("Fill", "Concat") and part.shape[axis] * _MOST_PIECES >= whole.shape[axis]
+    )
+    return blank or (part.dtype.nbytes(run) < _SHORT_RUN_BYTES and runs * _BYTES_WORTH_A_RUN > whole.tensor.nbytes)
 
 
 def _undo(builder: Builder, view: Tensor, value: Handle) -> tuple[Tensor, Handle]:

@@ -21,7 +21,7 @@ _DAMAGE = (
     *(AttributeError, LookupError, OverflowError, StopIteration, TypeError, ValueError),
 )
 _SYMBOLIC = ("as_sym_int", "as_sym_bool", "as_sym_float")
-_WEIGHT_NAMES = ("parameter_name", "buffer_name", "tensor_constant_name")
+_TARGET_NAMES = ("parameter_name", "buffer_name", "tensor_constant_name", "user_input_name")
 
 
 def read_archive(path: PathLike) -> Program:
@@ -78,23 +78,16 @@ def _read(document: Mapping[str, Any], stored: StoredWeights, name: str) -> Prog
         if isinstance(value, Value) and kind == "user_input":
             program.inputs.append(value)
         elif isinstance(value, Value):
-            target = _name_in(details, _WEIGHT_NAMES)
+            target = str(next(details[key] for key in _TARGET_NAMES if key in details))
             program.weights[value] = target, stored.constant(target, value)
     results = []
     for result, spec in zip(reader.read(arguments), module["signature"]["output_specs"], strict=True):
         ((kind, details),) = spec.items()
-        if kind == "user_output":
-            results.append(result)
-        elif kind.endswith("_mutation"):
-            program.writes[_name_in(details, ("user_input_name", *_WEIGHT_NAMES))] = result
+        results.append((kind, next((details[key] for key in _TARGET_NAMES if key in details), None), result))
     program.set_outputs(results, _output_keys(module))
     for symbol, limits in document["range_constraints"].items():
         program.ranges[symbol] = int(limits["min_val"] or 0), limits["max_val"] and int(limits["max_val"])
     return program
-
-
-def _name_in(details: Mapping[str, Any], keys: Sequence[str]) -> str:
-    return str(next(details[key] for key in keys if key in details))
 
 
 def _output_keys(module: Mapping[str, Any]) -> Any:
@@ -139,8 +132,8 @@ class _GraphReader:
         value = self.known[name] = Value(name)
         if kind == "as_tensor":
             meta = self.graph["tensor_values"][name]
-            value.dtype = DTYPES.get(meta["dtype"], f"torch dtype {meta['dtype']}")
-            value.sizes, value.strides = [*map(size_of, meta["sizes"])], [*map(size_of, meta["strides"])]
+            dtype = DTYPES.get(meta["dtype"], f"torch dtype {meta['dtype']}")
+            value.set_type(dtype, [*map(size_of, meta["sizes"])], [*map(size_of, meta["strides"])])
         return value
 
     def argument(self, argument: Mapping[str, Any]) -> Any:

@@ -67,10 +67,8 @@ def _read(exported: Any, name: str) -> Program:
             shared[key] = shared.get(key) or _constant(tensor)
             program.weights[value] = spec.target, shared[key]
     results = _read_graph(exported.graph_module, arguments, program)
-    kinds = [(spec.kind.name, spec.target, result) for spec, result in zip(signature.output_specs, results)]
-    program.writes = {target: result for kind, target, result in kinds if kind.endswith("_MUTATION")}
-    keys = getattr(exported.call_spec.out_spec, "context", None)
-    program.set_outputs([result for kind, _, result in kinds if kind == "USER_OUTPUT"], keys)
+    kinds = [(spec.kind.name.lower(), spec.target, result) for spec, result in zip(signature.output_specs, results)]
+    program.set_outputs(kinds, getattr(exported.call_spec.out_spec, "context", None))
     for symbol, limits in exported.range_constraints.items():
         lower, upper = (int(limit) if limit.is_Integer else None for limit in (limits.lower, limits.upper))
         program.ranges[str(symbol)] = lower or 0, upper
@@ -123,7 +121,7 @@ def _value(name: str, example: Any, computed: bool = False) -> Any:
 
     if isinstance(example, torch.Tensor):
         dtype = str(example.dtype).removeprefix("torch.")
-        return Value(name, dtype, [*map(_size, example.shape)], [*map(_size, example.stride())])
+        return Value(name).set_type(dtype, [*map(_size, example.shape)], [*map(_size, example.stride())])
     if isinstance(example, list | tuple):
         return [_value(f"{name}.{index}", item, computed) for index, item in enumerate(example)]
     if isinstance(example, torch.SymInt) and not computed:
@@ -142,6 +140,7 @@ def _size(size: Any) -> Size:
 def _constant(tensor: Any) -> Constant:
     import torch
 
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     dtype, shape = to_dtype(tensor.dtype), tuple(tensor.shape)
     if tensor.untyped_storage().device.type == "meta":
         return Constant(dtype, shape, Absent("they are on the meta device"))

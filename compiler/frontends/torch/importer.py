@@ -9,9 +9,10 @@ from compiler.frontends.builder import Builder, Handle
 from compiler.frontends.builder.spelling import to_dtype
 from compiler.frontends.torch.aliases import Cell
 from compiler.frontends.torch.program import Call, Program, Value
-from compiler.frontends.torch.registry import Aliasing, Converter, find
+from compiler.frontends.torch.registry import Aliasing, Converter, Pairs, find
 from compiler.frontends.torch.sizes import SCALAR_OPS, Sizes
-from compiler.ir import Graph, Shape, Tensor, TensorType
+from compiler.ir import Graph, Node, Shape, Tensor, TensorType
+from compiler.ir.dims import is_data_size, symbols_in
 from compiler.ir.graph import check_node_count
 
 
@@ -33,7 +34,8 @@ def _scalar_op(call: Call) -> Any:
 
 
 def _refuse_unsupported(program: Program) -> None:
-    missing = Counter(call.target for call in program.calls if not (find(call.target)[0] or _scalar_op(call)))
+    lacking = [call for call in program.calls if not (find(call.target, call.is_complex)[0] or _scalar_op(call))]
+    missing = Counter(call.target + " on complex numbers" * call.is_complex for call in lacking)
     if missing:
         listed = ", ".join(f"{target} ({count})" for target, count in missing.most_common())
         raise UnsupportedError(
@@ -73,12 +75,12 @@ class _Importer:
                     outputs.setdefault(name, handle)
             builder.output(**outputs)
         if buffers := [name for value, (name, _) in self.program.weights.items() if value in self.state]:
-            builder.metadata["warnings"] = (
+            builder.warn(
                 f"The model writes {len(buffers)} of its buffers, such as '{buffers[0]}'. They are inputs that stay on "
-                "the device, so for values, give their starting contents among the inputs.",
+                "the device, so for values, give their starting contents among the inputs."
             )
         builder.drop_unused()
-        return builder.graph
+        return _ordered_after_sizes(builder.graph)
 
     def _add_sources(self) -> None:
         builder, input_names = self.builder, {value.name for value in self.program.inputs}
@@ -97,7 +99,7 @@ class _Importer:
         self.known = {value: Cell(handle.tensor) for value, (_, handle) in self.sources.items()}
 
     def _convert(self, call: Call) -> None:
-        converter, is_twin = find(call.target)
+        converter, is_twin = find(call.target, call.is_complex)
         try:
             arguments, keywords = self._handles(call.arguments), {k: self._handles(v) for k, v in call.keywords.items()}
             if converter is None:
@@ -125,8 +127,12 @@ class _Importer:
 
     def _results(self, call: Call, converter: Converter, arguments: list[Any], keywords: dict[str, Any]) -> list[Any]:
         """The converter's results, held to the dtypes and shapes that torch found. An unread one may be None."""
+        values = [value for value in _listed(call.result) if isinstance(value, Value)]
+        from_data = any(map(self.sizes.is_open, values))
+        results = _listed(converter(arguments, keywords, None if from_data else self._expected(call.result)))
+        for value, result in zip(values, results) if from_data else ():
+            self.sizes.learn(value, result.shape)
         expected = self._expected(call.result)
-        results = _listed(converter(arguments, keywords, expected))
         if call.result is not None and len(results) != len(_listed(expected)):
             raise ModelError(f"its converter returned {len(results)} results, but the op has {len(_listed(expected))}.")
         for index, (result, type_) in enumerate(zip(results, _listed(expected))):
@@ -172,7 +178,9 @@ class _Importer:
         known = self.known.get(argument)
         if known is None:
             raise UnsupportedError(f"The value '{argument.name}' is needed, but npusim does not compute it.")
-        return Handle(self.builder, known.read()) if isinstance(known, Cell) else known
+        return (
+            (Pairs if argument.is_complex else Handle)(self.builder, known.read()) if isinstance(known, Cell) else known
+        )
 
     def _expected(self, result: Any) -> Any:
         if isinstance(result, list):
@@ -180,6 +188,17 @@ class _Importer:
         if isinstance(result, Value) and result.dtype:
             return TensorType(to_dtype(result.dtype), self.sizes.shape(result))
         return None
+
+
+def _ordered_after_sizes(graph: Graph) -> Graph:
+    """A node that uses a data-dependent size, but reads no tensor of that size, waits for the node that decides it."""
+    deciders: dict[str, Node] = {}
+    for node in graph.nodes:
+        for name in symbols_in(node.attributes).keys() - symbols_in([x.shape for x in node.operands]).keys():
+            if is_data_size(name):
+                node.keep = True
+                graph.order(deciders.setdefault(name, node), node)
+    return graph
 
 
 def _listed(result: Any) -> list[Any]:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from compiler.errors import UnsupportedError
 from compiler.ir import Constant
 
 Size = int | str
 """A number, or an expression over symbols as sympy's `srepr` writes it."""
 INLINED_BLOCKS = ("higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast")
+_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 
 
 @dataclass(eq=False, slots=True)
@@ -19,6 +21,15 @@ class Value:
     dtype: str | None = None
     sizes: Sequence[Size] = ()
     strides: Sequence[Size] = ()
+    is_complex: bool = False
+
+    def set_type(self, dtype: str, sizes: Sequence[Size], strides: Sequence[Size]) -> "Value":
+        """A complex tensor becomes one of floats, with a last axis for its two parts."""
+        self.dtype, self.sizes, self.strides, self.is_complex = dtype, sizes, strides, dtype in _PARTS
+        if self.is_complex:
+            doubled = [2 * size if isinstance(size, int) else f"Mul(Integer(2), {size})" for size in strides]
+            self.dtype, self.sizes, self.strides = _PARTS[dtype], [*sizes, 2], [*doubled, 1]
+        return self
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +42,11 @@ class Call:
     """A Value, a list of them, or None."""
     layer: str
     mutates: bool
+
+    @property
+    def is_complex(self) -> bool:
+        groups = [item if isinstance(item, list) else [item] for item in (*self.arguments, self.result)]
+        return any(isinstance(value, Value) and value.is_complex for group in groups for value in group)
 
 
 @dataclass(slots=True)
@@ -45,9 +61,20 @@ class Program:
     """The last value of each input or buffer, by its name, in a program whose mutations were made functional."""
     ranges: dict[str, tuple[int, int | None]] = field(default_factory=dict)
 
-    def set_outputs(self, results: Sequence[Any], keys: Any) -> None:
-        """Outputs take the keys of the dict that the model returns, if it is a flat one."""
-        named = isinstance(keys, list) and len(keys) == len(results) and all(isinstance(key, str) for key in keys)
-        for index, result in enumerate(results):
+    def set_outputs(self, results: Sequence[tuple[str, str | None, Any]], keys: Any) -> None:
+        """Each result comes with its kind and with the input or weight that it concerns.
+
+        The model's own outputs take the keys of the dict that it returns, if that is a flat one.
+        """
+        own = [result for kind, _, result in results if kind in ("user_output", "loss_output")]
+        named = isinstance(keys, list) and len(keys) == len(own) and all(isinstance(key, str) for key in keys)
+        for index, result in enumerate(own):
             if isinstance(result, Value):
                 self.outputs[keys[index] if named else f"output_{index}" if index else "output"] = result
+        for kind, target, result in results:
+            if kind.endswith("_mutation"):
+                self.writes[str(target)] = result
+            elif kind.startswith("gradient_to_"):
+                self.outputs[f"{target}.grad"] = result
+            elif kind not in ("user_output", "loss_output", "token"):
+                raise UnsupportedError(f"The program has an output of the kind '{kind}', which npusim does not know.")

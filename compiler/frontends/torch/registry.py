@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import Any, TypeVar
 
 from compiler.errors import OptionError
+from compiler.frontends.builder import Handle
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _PLACEMENT = {"device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad"}
@@ -35,7 +36,13 @@ class Converter:
         return self.function(*arguments, **keywords)
 
 
+class Pairs(Handle):
+    """A complex tensor, held as floats with a last axis for the real and the imaginary part."""
+
+
 CONVERTERS: dict[str, Converter] = {}
+COMPLEX: dict[str, Converter] = {}
+"""For calls that take or give a complex tensor."""
 
 
 def register(name: str, function: Callable[..., Any], aliasing: Aliasing = Aliasing.NEVER) -> None:
@@ -47,20 +54,24 @@ def register(name: str, function: Callable[..., Any], aliasing: Aliasing = Alias
     CONVERTERS[name] = Converter(function, aliasing, frozenset(inspect.signature(function).parameters))
 
 
-def aten(names: str, aliasing: Aliasing = Aliasing.NEVER) -> Callable[[Function], Function]:
+def aten(
+    names: str, aliasing: Aliasing = Aliasing.NEVER, table: dict[str, Converter] = CONVERTERS
+) -> Callable[[Function], Function]:
     """Register a built-in converter for ATen ops, given by their names with spaces between."""
 
     def decorate(function: Function) -> Function:
         parameters = frozenset(inspect.signature(function).parameters)
-        CONVERTERS.update({f"aten.{name}": Converter(function, aliasing, parameters) for name in names.split()})
+        table.update({f"aten.{name}": Converter(function, aliasing, parameters) for name in names.split()})
         return function
 
     return decorate
 
 
-def find(target: str) -> tuple[Converter | None, bool]:
+def find(target: str, is_complex: bool = False) -> tuple[Converter | None, bool]:
     """The op's converter, and whether that is its functional twin's, whose result belongs in the first argument."""
     op, _, overload = target.rpartition(".")
+    if is_complex and op.startswith("aten."):
+        return COMPLEX.get(target) or COMPLEX.get(op), False
     if converter := CONVERTERS.get(target) or CONVERTERS.get(op):
         return converter, False
     if op.startswith("aten.__i") and op.endswith("__"):

@@ -4,7 +4,7 @@ import ast
 import math
 import operator
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 from compiler.errors import ShapeError, UnsupportedError, suggestion
@@ -106,6 +106,14 @@ class Sizes:
     def shape(self, value: Value) -> Shape:
         return tuple(map(self.dim, value.sizes))
 
+    def is_open(self, value: Value) -> bool:
+        """Whether it has a size that the data decides, and that no earlier call gave."""
+        return any(_symbols_of(size) - self._symbols.keys() for size in value.sizes)
+
+    def learn(self, value: Value, shape: Shape) -> None:
+        for size, dim in zip(value.sizes, shape):
+            self._solve(size, dim)
+
     def is_contiguous(self, value: Value) -> bool:
         shape = [*map(int, self.shape(value))]
         strides = enumerate(value.strides)
@@ -162,6 +170,7 @@ def _as_in_flag(dim: int) -> str:
     return "~".join(map(str, dict.fromkeys(bounds(dim))))
 
 
+@lru_cache(maxsize=1024)
 def _parse(expression: str) -> ast.expr:
     try:
         return ast.parse(expression[:10_000], mode="eval").body

@@ -52,6 +52,8 @@ class StoredWeights:
             return Constant(dtype, shape, Absent(f"'{name}' is stored as a pickle, which could run code if loaded"))
         entry, meta = self._places[name]
         strides, first = tuple(int(size_of(size)) for size in meta["strides"]), int(size_of(meta["storage_offset"]))
+        if value.is_complex:
+            strides, first = (*(2 * stride for stride in strides), 1), 2 * first
         span = 1 + sum((dim - 1) * stride for dim, stride in zip(shape, strides)) if all(shape) else 0
         info = self._archive.NameToInfo.get(entry)
         if info is None or info.file_size < dtype.nbytes(first + span) or min(first, *strides, 0) < 0:

@@ -9,7 +9,7 @@ from compiler.kernels.cube.loads import group_loads
 from compiler.ops import OPS, Family
 from compiler.ops.attention import CHOSEN, QUERY_ROPE
 
-CUBE_FAMILIES = (Family.MATMUL, Family.CONV, Family.ATTENTION)
+CUBE_FAMILIES = (Family.MATMUL, Family.CONV, Family.ATTENTION, Family.RECURRENT)
 
 
 def is_transposed_conv(node: Node) -> bool:
@@ -93,4 +93,6 @@ def useful_macs(node: Node) -> int:
         sight, values = Sight.of(node), int(result.shape[3]) if node.op == "Attention" else 0
         pairs = sum(count * sight.pairs(*lengths) for lengths, count in sequences_of(node).items())
         return int(attention_sizes(node)[1]) * pairs * (score_depth(node) + values)
+    if family is Family.RECURRENT:
+        return int(math.prod(result.shape[:2])) * (node.input(1).elements + node.input(2).elements)
     return 0

@@ -66,6 +66,8 @@ def as_array(value: Any, what: str) -> Array:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise OptionError(f"{what} is not an array: {error}") from None
+    if array.dtype.kind == "c":  # a model holds a complex tensor as pairs of floats
+        return np.stack([array.real, array.imag], -1)
     if array.dtype.kind not in "fiubV" or array.dtype.names:
         raise OptionError(f"{what} must hold real numbers, not {array.dtype}.")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())

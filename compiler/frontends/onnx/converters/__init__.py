@@ -3,6 +3,7 @@
 from compiler.frontends.onnx.converters import (  # noqa: F401
     amct,
     ascend,
+    assignments,
     attention,
     contrib,
     contrib_quantised,

@@ -55,7 +55,7 @@ def ascend_dequant(call: Call) -> Tensor:
     call.emitter.absorbed.add(node)
     call.name, call.layers = node.name, (*node.layers, *call.layers)
     x, bias, quantizer = node.input(0), bias or node.optional_input(2), _quantizer(node.input(0))
-    zero, to = quantizer and quantizer.optional_input(2), _dtype(call, "dtype", _float_dtype(x))
+    zero, to = quantizer.optional_input(2) if quantizer else None, _dtype(call, "dtype", _float_dtype(x))
     if node.op in _QUANTISED:
         y = call.emit(_QUANTISED[node.op], x, node.input(1), scale, bias, zero, **{**node.attributes, "out_dtype": to})
     else:

@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 from compiler.frontends.onnx.call import Call, converts
+from compiler.frontends.onnx.converters.bags import embedding_bag
 from compiler.ir import DType, Tensor
 from compiler.ir.dims import dim_min
 
@@ -25,6 +26,8 @@ def if_(call: Call) -> tuple[Any, ...]:
 
 @converts("Loop")
 def loop(call: Call) -> tuple[Any, ...]:
+    if bags := embedding_bag(call):
+        return bags
     body, carried, turns = call.get("body"), call.inputs[2:], []
     limit = call.fixed(call.numbers(0)[0], "trip count") if call.optional(0) else None
     if not call.optional(1):

@@ -36,11 +36,6 @@ def scatter_elements(call: Call) -> Tensor:
     return call.emit("ScatterElements", call[0], call[1], call[2], axis=_axis(call), reduction=reduction)
 
 
-@converts("ScatterND")
-def scatter_nd(call: Call) -> Tensor:
-    return call.emit("ScatterND", call[0], call[1], call[2], reduction=call.get("reduction", "none"))
-
-
 @converts("TensorScatter")
 def tensor_scatter(call: Call) -> Tensor:
     """Each batch entry writes its update at its own place along the sequence axis."""

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, unrolled over time. The inputs' share of every step is one matrix product."""
+"""RNN, GRU and LSTM. What CANN's kernels cover is one op for each direction; the rest is unrolled over time."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from compiler.ops import OPS
 
 Activation = Callable[[Tensor], Tensor]
 _USUAL = {"RNN": ("Tanh",), "GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh")}
+_GATES = {"GRU": "zrn", "LSTM": "iofg"}
 _ACTIVATIONS = ("Relu", "Tanh", "Sigmoid", "LeakyRelu", "ThresholdedRelu", "HardSigmoid", "Elu", "Softsign", "Softplus")
 
 
@@ -79,6 +80,12 @@ def _activations(call: Call, directions: int) -> list[Activation]:
     return [make(*entry) for entry in enumerate(call.get("activations", usual * directions))]
 
 
+def _has_kernel(call: Call) -> bool:
+    usual = _USUAL[call.op]
+    plain = all(name.lower() == usual[i % len(usual)].lower() for i, name in enumerate(call.get("activations", ())))
+    return call.op in _GATES and plain and not (call.optional(7) or call.get("clip", 0) or call.get("input_forget", 0))
+
+
 def _direction(call: Call, x: Tensor, index: int, backwards: bool, activations: list[Activation]) -> list[Tensor]:
     """The hidden states [steps, batch, size], then the final states."""
 
@@ -95,9 +102,15 @@ def _direction(call: Call, x: Tensor, index: int, backwards: bool, activations: 
     peeps = call.unstack(call.reshape(peepholes, (3, size)), 0) if peepholes else []
     cell = _Cell(call, recurrence, biases[1], peeps, activations)
     positions = (5, 6) if call.op == "LSTM" else (5,)
-    states = [own(position, layout) or call.fill(0, x.dtype, (x.shape[1], size)) for position in positions]
+    given = [own(position, layout) for position in positions]
     if (known := call.known(lengths)) is not None and (known == int(x.shape[0])).all():
         lengths = None
+    if _has_kernel(call):
+        own_attributes = {"reset_after": bool(call.get("linear_before_reset", 0))} if call.op == "GRU" else {}
+        operands = (x, weights, recurrence, *biases, lengths, *given)
+        return call.emit_all(call.op, *operands, gates=_GATES[call.op], reverse=backwards, **own_attributes)
+    call.importer.check_size(12 * int(x.shape[0]))
+    states = [state or call.fill(0, x.dtype, (x.shape[1], size)) for state in given]
     steps = list(enumerate(call.unstack(call.emit("MatMul", x, weights, biases[0], transpose_b=True), 0)))
     outputs = {}
     for time, share in reversed(steps) if backwards else steps:
@@ -116,7 +129,6 @@ def recurrent(call: Call) -> tuple[Tensor | None, ...]:
     layout, count = call.get("layout", 0), len(_USUAL[call.op])
     x = call.transpose(call[0], (1, 0, 2)) if layout else call[0]
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[call.get("direction", "forward")]
-    call.importer.check_size(12 * len(ways) * int(x.shape[0]))
     activations = _activations(call, len(ways))
     results = [_direction(call, x, i, way, activations[i * count : (i + 1) * count]) for i, way in enumerate(ways)]
     hidden, *finals = zip(*results)

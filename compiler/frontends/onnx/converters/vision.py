@@ -3,8 +3,8 @@
 import math
 from fractions import Fraction
 
-import numpy as np
-
+from compiler.frontends.deformable import deformable_conv
+from compiler.frontends.onnx.building import CallBuilder
 from compiler.frontends.onnx.call import Call, converts
 from compiler.frontends.onnx.converters.linear import stated_window
 from compiler.ir import Symbolic, Tensor
@@ -74,23 +74,9 @@ def grid_sample(call: Call) -> Tensor:
 
 
 @converts("DeformConv")
-def deformable_conv(call: Call) -> Tensor:
-    """Sample the image at every moved tap, then weigh the samples with a pointwise convolution."""
-    x, w, offsets, mask = call[0], call[1], call[2], call.optional(4)
-    sizes, counts = [call.fixed(size, "image size") for size in x.shape[2:]], offsets.shape[2:]
-    window = Window.of(stated_window(call), w.shape[2:])
-    rank, taps, images = len(sizes), math.prod(window.kernel), x.shape[0] * call.get("offset_group", 1)
-    tap, place = np.indices(window.kernel).reshape(rank, -1).T, np.indices(counts).reshape(rank, -1).T
-    unmoved = (tap * window.dilations)[:, None] + place * window.strides - window.leading
-    moves = call.transpose(call.reshape(offsets, (images, taps, rank, -1)), (0, 1, 3, 2))
-    grid = call.emit("Mul", moves, call.constant(2 / np.array(sizes), x.dtype))
-    grid = call.emit("Add", grid, call.constant((2 * unmoved + 1) / sizes - 1, x.dtype))
-    grid = call.reshape(call.narrow(grid, 3, rank - 1, rank, -1), (images, taps, *(1,) * (rank - 2), -1, rank))
-    samples = call.emit("GridSample", call.reshape(x, (images, -1, *sizes)), grid)
-    if mask:
-        samples = call.emit("Mul", samples, call.reshape(mask, (images, 1, *samples.shape[2:])))
-    columns, weights = call.reshape(samples, (x.shape[0], -1, *counts)), call.reshape(w, (w.shape[0], -1, *(1,) * rank))
-    return call.emit("Conv", columns, weights, call.optional(3), groups=call.get("group", 1))
+def deform_conv(call: Call) -> Tensor:
+    x, w, offsets, bias, mask = CallBuilder(call).inputs(5)
+    return deformable_conv(x, w, offsets, bias, mask, Window.of(stated_window(call), w.shape[2:])).tensor
 
 
 @converts("Col2Im")
@@ -120,6 +106,7 @@ def non_max_suppression(call: Call) -> Tensor:
         "NonMaxSuppression",
         *(call.optional(position) for position in (0, 1, 3, 4)),
         per_class=per_class,
+        rows=images * classes,
         count=call.data_size(images * classes * per_class),
         centred=bool(call.get("center_point_box", 0)),
     )

@@ -5,11 +5,16 @@ dtype that torch expects, so converters cast only their inputs.
 """
 
 from compiler.frontends.torch.converters import (  # noqa: F401
+    backward,
+    backward_layers,
+    complex,
     creation,
+    detection,
     elementwise,
     images,
     indexing,
     linear,
+    losses,
     normalisation,
     recurrent,
     reduction,

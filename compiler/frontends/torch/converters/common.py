@@ -4,7 +4,7 @@ from typing import Any
 
 from compiler.errors import UnsupportedError
 from compiler.frontends.builder import Handle, apply, current_builder
-from compiler.ir import DType, Shape
+from compiler.ir import DType, Shape, dims
 
 
 def supported(condition: object, what: str) -> None:
@@ -20,6 +20,18 @@ def for_inference(training: bool) -> None:
 def tensor(value: Any, dtype: DType) -> Handle:
     """A tensor or a number, as a tensor of this dtype."""
     return value.to(dtype) if isinstance(value, Handle) else current_builder().const(value, dtype)
+
+
+def data_size(op: str, upper: int) -> int:
+    """A size that the next node decides from its data."""
+    builder = current_builder()
+    return dims.data_size(builder.node_count, builder.layer or op, upper)
+
+
+def seed() -> int:
+    """A new one for each random op."""
+    current_builder().warn("The model's random numbers differ from PyTorch's.")
+    return current_builder().node_count
 
 
 def optional(value: Handle | None, dtype: DType) -> list[Handle]:

@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from compiler.frontends.builder import Handle, apply
-from compiler.frontends.torch.converters.common import arange, filled, tensor
+from compiler.frontends.torch.converters.common import arange, filled, seed, tensor
 from compiler.frontends.torch.registry import aten
 from compiler.frontends.torch.sizes import require_fixed
 from compiler.ir import DType, TensorType
@@ -14,9 +16,19 @@ def _all_of(value: Any) -> Any:
     return lambda *_, meta_outputs, **__: filled(meta_outputs.shape, value, meta_outputs.dtype)
 
 
-aten("zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided")(_all_of(0))
+def _random(normal: bool) -> Any:
+    def convert(*_: Any, meta_outputs: TensorType, **__: Any) -> Handle:
+        return apply("Random", shape=meta_outputs.shape, to=meta_outputs.dtype, seed=seed(), normal=normal)
+
+    return convert
+
+
+aten("zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided empty_permuted")(_all_of(0))
+aten("rand rand_like")(_random(normal=False))
+aten("randn randn_like")(_random(normal=True))
 aten("ones ones_like new_ones")(_all_of(1))
 aten("sym_numel numel")(lambda x: math.prod(x.shape))
+aten("hann_window")(lambda size, periodic=True, **_: tensor(np.hanning(size + periodic)[:size], DType.FP32))
 aten("tril")(lambda x, diagonal=0: apply("Trilu", x, tensor(diagonal, DType.INT64), upper=False))
 aten("triu")(lambda x, diagonal=0: apply("Trilu", x, tensor(diagonal, DType.INT64), upper=True))
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from compiler.frontends.builder import Handle, apply
-from compiler.frontends.torch.converters.common import for_inference, promoted, supported, tensor
+from compiler.frontends.torch.converters.common import for_inference, promoted, seed, supported, tensor
 from compiler.frontends.torch.registry import Aliasing, aten
 from compiler.ir import DType, TensorType
 from compiler.ops.elementwise import LARGEST
@@ -180,3 +180,11 @@ def gated_linear(x: Handle, dim: int = -1) -> Handle:
 def dropout(x: Handle, p: float, train: bool) -> Handle:
     for_inference(train and p > 0)
     return x
+
+
+@aten("native_dropout")
+def dropout_with_mask(x: Handle, p: float, train: bool | None) -> tuple[Handle, Handle]:
+    """The form that a training step has."""
+    keep = 1.0 if train is False else 1 - p
+    mask = apply("DropoutMask", shape=x.shape, seed=seed(), keep=keep)
+    return apply("Where", mask, _scaled(x, 1 / keep if keep else 0), 0.0), mask

@@ -73,9 +73,16 @@ def _pools(spatial: int) -> None:
 
     @aten(f"max_pool{spatial}d")
     def max_pool(
-        x: Handle, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+        x: Handle,
+        kernel_size: Any,
+        stride: Any = (),
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+        *,
+        op: str = "MaxPool",
     ) -> Handle:
-        return pool("MaxPool", x, kernel_size, stride, padding, dilations=dilation, ceil_mode=ceil_mode)
+        return pool(op, x, kernel_size, stride, padding, dilations=dilation, ceil_mode=ceil_mode)
 
     @aten(f"avg_pool{spatial}d")
     def average_pool(
@@ -105,7 +112,13 @@ def _pools(spatial: int) -> None:
             x = (x.transpose(axis, -1) @ tensor(_averaging_matrix(size, count), x.dtype)).transpose(axis, -1)
         return x
 
-    aten(f"max_pool{spatial}d_with_indices")(lambda *arguments, **keywords: (max_pool(*arguments, **keywords), None))
+    @aten(f"max_pool{spatial}d_with_indices")
+    def max_pool_with_indices(x: Handle, *arguments: Any, **keywords: Any) -> tuple[Handle, Handle]:
+        places = max_pool(x, *arguments, op="MaxPoolIndices", **keywords)
+        return max_pool(x, *arguments, **keywords), apply(
+            "Mod", places, tensor(math.prod(x.shape[-spatial:]), places.dtype)
+        )
+
     aten(f"adaptive_max_pool{spatial}d")(
         lambda x, _, *, meta_outputs: (adaptive("Max", x, meta_outputs[0].shape), None)
     )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from compiler.frontends.builder import Handle, apply
-from compiler.frontends.torch.converters.common import arange, expanded, joined, supported, tensor
+from compiler.frontends.torch.converters.common import arange, data_size, expanded, joined, supported, tensor
 from compiler.frontends.torch.registry import aten
 from compiler.ir import DType, Shape
 from compiler.ops.rules import broadcast, with_dim
@@ -47,9 +47,25 @@ def _inverse(order: list[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
 
 
+def _places(x: Handle) -> Handle:
+    """Of the elements that are not zero: [axes, count]."""
+    return apply("NonZero", x, count=data_size("nonzero", x.tensor.elements))
+
+
+aten("nonzero")(lambda x: _places(x).transpose())
+
+
+def _as_integers(index: Handle | None) -> list[Handle | None]:
+    if index is None or index.dtype is not DType.BOOL:
+        return [index]
+    places = _places(index)
+    return [places[axis] for axis in range(index.rank)]
+
+
 @aten("index _unsafe_index")
 def index(x: Handle, indices: list[Handle | None]) -> Handle:
-    chosen = _Selection(x, indices)
+    supported(sum(index is not None and index.dtype is DType.BOOL for index in indices) < 2, "a second mask")
+    chosen = _Selection(x, [integers for index in indices for integers in _as_integers(index)])
     if len(chosen.axes) == 1:
         return apply("Gather", x, chosen.indices[0], axis=chosen.axes[0])
     y: Handle = apply("GatherND", x.permute(chosen.order), chosen.coordinates)
@@ -114,3 +130,32 @@ def unfold(x: Handle, dimension: int, size: int, step: int) -> Handle:
     starts = arange((x.shape[axis] - size) // step + 1, step=step)
     windows: Handle = apply("Gather", x, starts[:, None] + arange(size), axis=axis)
     return windows.permute(*range(axis + 1), *range(axis + 2, windows.rank), axis + 1)
+
+
+@aten("embedding_bag _embedding_bag _embedding_bag_forward_only")
+def embedding_bag(
+    weight: Handle,
+    indices: Handle,
+    offsets: Handle,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Handle | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> list[Handle | None]:
+    """Its other results are for the backward pass."""
+    reduction, rows = ("sum", "mean", "max")[mode], apply("Gather", weight, indices)
+    if not include_last_offset:
+        offsets = joined([offsets, tensor(indices.shape[0], offsets.dtype)[None]], 0)
+
+    def of_bags(x: Handle, reduction: str) -> Handle:
+        return apply("SegmentReduce", x, offsets[:-1], offsets[1:], axes=0, reduction=reduction)
+
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    if padding_idx is None or padding_idx < 0:
+        return [of_bags(rows, reduction), None, None, None]
+    supported(reduction != "max", "padding_idx with mode='max'")
+    counted = (~apply("Equal", indices, padding_idx)).to(weight.dtype)[:, None]
+    sums = of_bags(rows * counted, "sum")
+    return [sums if reduction == "sum" else sums / apply("Clip", of_bags(counted, "sum"), min=1.0), None, None, None]

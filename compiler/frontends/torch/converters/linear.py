@@ -1,5 +1,6 @@
 """Matrix products and attention."""
 
+import math
 from typing import Any
 
 from compiler.frontends.builder import Handle, apply
@@ -86,3 +87,37 @@ def attention(
         mask = attn_mask if attn_mask.dtype is DType.BOOL else attn_mask.to(dtype)
         operands.append(with_four_axes(mask) if len(shape) > 4 else mask)
     return apply("Attention", operands, causal=is_causal, scale=scale).reshape(shape)
+
+
+def attention_scores(query: Handle, key: Handle, mask: Handle | None, is_causal: bool, scale: float) -> Handle:
+    """Written out, as a training step needs them."""
+    scores: Handle = apply("MatMul", query, key, transpose_b=True) * scale
+    if is_causal:
+        mask = arange(query.shape[-2])[:, None] >= arange(key.shape[-2])
+    if mask is None:
+        return scores
+    return apply("Where", mask, scores, -math.inf) if mask.dtype is DType.BOOL else scores + mask.to(scores.dtype)
+
+
+@aten("_scaled_dot_product_flash_attention_for_cpu")
+def attention_for_training(
+    query: Handle,
+    key: Handle,
+    value: Handle,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Handle | None = None,
+    scale: float | None = None,
+    meta_outputs: list[TensorType],
+) -> list[Handle]:
+    """It also gives the logarithm of each softmax's sum."""
+    keys = repeated_heads(key, query.shape[1])
+    scores = attention_scores(query, keys, attn_mask, is_causal, query.shape[-1] ** -0.5 if scale is None else scale)
+    result = attention(query, key, value, attn_mask, dropout_p, is_causal, scale, meta_outputs=meta_outputs[0])
+    return [result, apply("ReduceLogSumExp", scores, axes=3, keepdims=False)]
+
+
+def repeated_heads(x: Handle, heads: int) -> Handle:
+    shape = (*x.shape[:2], heads // x.shape[1], *x.shape[2:])
+    return expanded(x[:, :, None], shape).reshape(x.shape[0], heads, *x.shape[2:])

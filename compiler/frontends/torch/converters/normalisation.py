@@ -61,13 +61,39 @@ def instance_norm(
     return batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
 
 
-# The forms that `run_decompositions` leaves. Their other results are statistics that only training reads.
-aten("native_layer_norm")(lambda *arguments: (layer_norm(*arguments), None, None))
-aten("native_group_norm")(lambda x, w, b, n, c, size, groups, eps: (group_norm(x, groups, w, b, eps), None, None))
+def _statistics(x: Handle, axes: Any, eps: float) -> tuple[Handle, Handle, Handle]:
+    """The mean, the inverse of the deviation, and the variance. Their nodes stay only if a backward pass reads them."""
+    mean = apply("ReduceMean", x, axes=axes, keepdims=True)
+    variance = apply("ReduceMean", apply("Square", x - mean), axes=axes, keepdims=True)
+    return mean, apply("Rsqrt", variance + eps), variance
+
+
+@aten("native_layer_norm")
+def layer_norm_with_statistics(x: Handle, shape: list[int], weight: Any, bias: Any, eps: float) -> list[Handle]:
+    return [layer_norm(x, shape, weight, bias, eps), *_statistics(x, range(-len(shape), 0), eps)[:2]]
+
+
+@aten("native_group_norm")
+def group_norm_with_statistics(x: Handle, weight: Any, bias: Any, *options: Any) -> list[Handle]:
+    *_, groups, eps = options
+    mean, inverse, _ = _statistics(x.reshape(x.shape[0], groups, -1), 2, eps)
+    return [group_norm(x, groups, weight, bias, eps), mean[..., 0], inverse[..., 0]]
 
 
 @aten("_native_batch_norm_legit_no_training")
-def batch_norm_with_statistics(x: Handle, *arguments: Any, meta_outputs: list[TensorType]) -> list[Handle | None]:
-    *vectors, momentum, eps = arguments
-    weight, bias, mean, variance = vectors
-    return [batch_norm(x, weight, bias, mean, variance, False, momentum, eps), *[None] * (len(meta_outputs) - 1)]
+def frozen_batch_norm(x: Handle, *arguments: Any, meta_outputs: list[TensorType]) -> list[Handle]:
+    weight, bias, mean, variance, momentum, eps = arguments
+    unused = [filled(shape, 0, dtype) for dtype, shape in meta_outputs[1:]]
+    return [batch_norm(x, weight, bias, mean, variance, False, momentum, eps), *unused]
+
+
+@aten("_native_batch_norm_legit_functional")
+def batch_norm_in_training(x: Handle, weight: Any, bias: Any, *arguments: Any) -> list[Handle]:
+    """It also gives the batch's statistics, and the running ones after it."""
+    *running, training, momentum, eps = arguments
+    supported(training, "the training form of BatchNorm on running statistics")
+    mean, inverse, variance = (y.reshape(-1) for y in _statistics(x, [0, *range(2, x.rank)], eps))
+    count = x.tensor.elements // x.shape[1]
+    news = mean, variance * (count / max(count - 1, 1))
+    updated = [old + (new.to(old.dtype) - old) * momentum for old, new in zip(running, news)]
+    return [batch_norm(x, weight, bias, mean, variance, False, momentum, eps), mean, inverse, *updated]
