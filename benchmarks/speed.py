@@ -36,6 +36,10 @@ def measure(bench: Bench, resnet: str, input_name: str) -> Measured:
             npusim_run("qwen3_32b --param seq_len=4096 --allow-oversize"),
             Goal(3, 500),
         ),
+        "`deepseek_v3`, one decode step": (
+            npusim_run("deepseek_v3 --param phase=decode --allow-oversize"),
+            Goal(2, 500),
+        ),
         "`npusim --help`": (module("npusim", "--help"), Goal(0.2)),
     }
     commands = {label: command for label, (command, _) in timed.items()} | {

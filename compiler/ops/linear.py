@@ -33,6 +33,17 @@ def matmul(attributes: Attributes, a: Array, b: Array, bias: Array | None = None
     return a @ b if bias is None else a @ b + bias
 
 
+def _infer_by_heads(attributes: Attributes, x: TensorType, w: TensorType) -> TensorType:
+    require(len(x.shape) == len(w.shape) == 3 and x.shape[1] == w.shape[0], "it needs [rows, N, K] and [N, K, M].")
+    require(not attributes["transpose_a"], "its rows cannot be transposed.")
+    dtype, (heads, rows, columns) = infer_matmul(attributes, x._replace(shape=(x.shape[1], *x.shape[::2])), w)
+    return TensorType(dtype, (rows, heads, columns))
+
+
+def _by_heads(attributes: Attributes, x: Array, w: Array) -> Array:
+    return matmul(attributes, x.swapaxes(0, 1), w).swapaxes(0, 1)
+
+
 def infer_conv(attributes: Attributes, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
     groups = attributes["groups"]
     require(len(x.shape) == len(w.shape) >= 3, "input and filter need the same rank, 3 or more.")
@@ -83,6 +94,8 @@ MATMUL_DEFAULTS = {"transpose_a": False, "transpose_b": False, **_CUBE_DEFAULTS}
 CONV_DEFAULTS = {"groups": 1, **WINDOW_DEFAULTS, **_CUBE_DEFAULTS}
 
 register(Op("MatMul", Family.MATMUL, infer_matmul, matmul, "MatMulV2", defaults=MATMUL_DEFAULTS))
+# A product for each head, where the heads lie between the rows and the features, in the input and in the result.
+register(Op("TransposeBatchMatMul", Family.MATMUL, _infer_by_heads, _by_heads, defaults=MATMUL_DEFAULTS))
 register(Op("Conv", Family.CONV, infer_conv, conv, "Conv2D", defaults=CONV_DEFAULTS))
 # The filter is [input channels, output channels / groups, ...]. `pads` crop the result; a negative one extends it.
 register(

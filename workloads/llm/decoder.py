@@ -179,6 +179,8 @@ def _load(
         raise OptionError(
             f"A language model's dtype is fp16, bf16 or fp32, not {values['dtype']}; quantise it with quant=."
         )
+    if values["expert_skew"] and not stated.has_experts:
+        raise OptionError(f"{source} has no experts; leave out expert_skew.")
     quantisation = read_quantisation(config, source, file and file.parent, values["quant"], values["kv_quant"])
     quantisation.check(DType(values["dtype"]))
     chosen = replace(

@@ -14,6 +14,7 @@ from workloads.llm.schemes import SCHEMES, UNQUANTISED, Scheme
 QUANT_CHOICES = ("auto", *SCHEMES)
 KV_QUANT_CHOICES = ("auto", "none", "int8")
 _LEFT_ALONE = {"lm_head", "score", "gate", "router", "shared_expert_gate", "weights_proj", "eh_proj", "in_proj_ba"}
+_LEFT_ALONE |= {"in_proj_b", "kv_b_proj"}
 """Heads, routers and other small, sensitive products, which quantisers skip unless they name them."""
 
 
