@@ -50,8 +50,14 @@ def from_config(
 ) -> Graph:
     """One rank's graph of the language model that a Hugging Face `config.json`, or a folder with one, describes."""
     from workloads.llm.decoder import build_model
+    from workloads.llm.reading import UnknownFamily
 
-    return build_model(Path(path), params or {}, shard, system)
+    try:
+        return build_model(Path(path), params or {}, shard, system)
+    except UnknownFamily:
+        from workloads.llm.fallback import build_traced
+
+    return build_traced(Path(path) / "config.json" if os.path.isdir(path) else Path(path), params or {}, shard)
 
 
 def is_language_model(model: str) -> bool:

@@ -95,14 +95,15 @@ def split_heads(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     work.add(Unit.UNARY_REPEAT, 1, nbytes * node.input(1).shape[1] / q.shape[2])
     work.add(Unit.BINARY_REPEAT, 3, nbytes * node.input(1).shape[1] / q.shape[2])
     loads, stores = _whole(operands, node.operands[:3]), _whole(operands, operands.subgraph.outputs)
-    return Pipeline(qkv.elements // q.shape[2], loads, stores, work, _whole(operands, node.operands[3:]))
+    pipeline = Pipeline(qkv.elements, loads, stores, work, _whole(operands, node.operands[3:]), setup=1)
+    return _by_rows(pipeline, qkv.shape[0], chip)
 
 
 def cache_write(operands: Operands, chip: Chip) -> Pipeline:
     """Keys and values go to the same places of their caches, so a core reads a token's place once for both."""
     keys, values = (scatter(node, operands, chip) for node in operands.subgraph.nodes)
     loads = list(dict.fromkeys((*keys.loads, *values.loads)))
-    return replace(keys, items=keys.items + values.items, loads=loads, stores=[*keys.stores, *values.stores])
+    return replace(keys, items=keys.items + values.items, loads=loads, stores=[*keys.stores, *values.stores], setup=1)
 
 
 def causal_conv(node: Node, operands: Operands, chip: Chip) -> Pipeline:
@@ -115,7 +116,9 @@ def causal_conv(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     if node.attributes["activation"]:
         work.add(Unit.UNARY_REPEAT, 2, nbytes)
         work.add(Unit.EXP_REPEAT, 2, nbytes)
-    return Pipeline(x.elements, _whole(operands, node.operands), _whole(operands, operands.subgraph.outputs), work)
+    return Pipeline(
+        x.elements, _whole(operands, node.operands), _whole(operands, operands.subgraph.outputs), work, setup=1
+    )
 
 
 PIPELINES: dict[str, Callable[[Node, Operands, Chip], Pipeline]] = {

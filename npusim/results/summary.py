@@ -30,6 +30,7 @@ FIGURES: Columns = {
     "end_to_end_us": float,
     "estimated_us": float,
     "period_us": float,
+    "quant": str,
     "batch": int,
     "samples_per_s": float,
     "ttft_us": float,
@@ -110,7 +111,7 @@ def _rates(plan: Plan, latency_us: float, period_us: float) -> dict[str, Any]:
     """Each replica finishes a batch in each period."""
     metadata = plan.graph.metadata
     batch = int(metadata.get("batch") or _shared_first_dimension(plan))
-    rates: dict[str, Any] = {"batch": batch}
+    rates: dict[str, Any] = {"batch": batch, "quant": metadata.get("quant") or None}
     if latency_us:
         batches_per_s = plan.parallelism.dp * 1e6 / period_us
         rates["samples_per_s"] = batch * batches_per_s

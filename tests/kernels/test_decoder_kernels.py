@@ -15,6 +15,7 @@ from compiler.kernels.cube.loads import expected_loads
 from compiler.ops import add_node
 from compiler.target import load_chip
 from compiler.timing.l2 import Residency
+from compiler.timing.prices import launch_us
 from compiler.timing.totals import totals
 from npusim.device.timer import rehearse
 from tests.passes.support import checked_plan, kernels
@@ -67,7 +68,12 @@ def test_hundreds_of_lengths_make_a_short_program_that_loads_each_key_once():
     lowered = ragged([1] * 300, held)
     assert lowered.loaded[1] == pytest.approx(sum(held) * 8 * 128 * 2, rel=0.01)
     assert all(len(list(instructions(blocks.body))) < 600 for blocks in lowered.kernel.program.phases[0].blocks)
-    assert lowered.time_us() == pytest.approx(ragged([1] * 300, [sum(held) // 300] * 300).time_us(), rel=0.05)
+
+
+def test_a_ragged_batch_takes_as_long_as_its_parts_in_turn():
+    whole, parts = ragged([1] * 192, [300, 3000] * 96), [ragged([1] * 96, [keys] * 96) for keys in (300, 3000)]
+    saved_us = launch_us(whole.kernel.program, CHIP)
+    assert whole.time_us() == pytest.approx(sum(part.time_us() for part in parts) - saved_us, rel=0.02)
 
 
 def test_one_long_sequence_among_short_ones_is_shared_out():
@@ -182,7 +188,7 @@ def test_the_delta_rule_moves_its_state_once_and_takes_long_prompts_to_the_cube(
 @pytest.mark.parametrize("soc", ["910B2", "310P3", "950PR"])
 def test_a_layer_of_every_kind_keeps_its_values_through_a_plan(soc):
     with Builder() as graph:
-        graph.metadata["phase"] = "prefill"
+        graph.metadata["tokens"] = 20
         x, lengths = graph.input("x", (20, 64)), {"query_lens": (1, 19)}
         states = graph.input("line", (2, 3, 64), state=True), graph.input("memory", (2, 2, 16, 16), "fp32", state=True)
         _, x = apply("CausalConv", states[0], x, graph.weight((64, 4), values=(-1, 1)), **lengths)

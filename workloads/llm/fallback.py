@@ -8,15 +8,66 @@ from typing import Any
 from warnings import catch_warnings
 
 from compiler.errors import LimitError, ModelError, OptionError, UnsupportedError
+from compiler.files import MAX_SETTINGS_BYTES, read_json
 from compiler.ir import DType, Graph, Symbolic
+from compiler.ir.ranks import Shard
+from workloads.llm.published import default_parameters
 from workloads.llm.quantisation import read_quantisation
-from workloads.parameters import MAX_LAYERS
+from workloads.llm.step import Step
+from workloads.parameters import MAX_LAYERS, resolve, spelt
 
+_GENERATORS = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
 _DROPPED_KEYS = ("auto_map", "quantization_config", "compression_config", "_implementation", "_implementation_internal")
 """Ends of keys with which a config could ask for code or kernels from elsewhere, and those that are read apart."""
 
 
-def decoder_config(config: Mapping[str, Any], source: str) -> Any:
+def build_traced(file: Path, params: Mapping[str, Any], shard: Shard | None = None) -> Graph:
+    """The step that `params` describes, of the model whose config.json this is."""
+    source, shipped = f"'{file}'", read_json(file, MAX_SETTINGS_BYTES)
+    config = _decoder_config(shipped, source)
+    text = config.get_text_config(decoder=True)
+    dtype = {"bfloat16": "bf16", "float32": "fp32"}.get(str(config.dtype).removeprefix("torch."), "fp16")
+    positions = max(0, getattr(text, "max_position_embeddings", 0) or 0)
+    defaults = default_parameters(getattr(text, "num_hidden_layers", 1), dtype, positions)
+    values, given = resolve(source, defaults, params), {spelt(key) for key in params}
+    step = Step.from_parameters(values, given)
+    sizes = step.batch, step.query_lens[0], step.kv_lens[0]
+    lacking = {
+        "several chips": shard and shard.parallelism.chips > 1,
+        "sequences of different lengths": len(set(step.sequences)) > 1,
+        "ranges of sizes": any(isinstance(size, Symbolic) for size in sizes),
+        **{key: values[key] != defaults[key] for key in ("draft_tokens", "expert_skew")},
+        "top_k, since it takes the likeliest token": "top_k" in given and values["top_k"],
+        "kv_quant=int8": values["kv_quant"] == "int8",
+        f"dtype={values['dtype']}": values["dtype"] not in ("fp16", "bf16", "fp32"),
+    }
+    if feature := next((feature for feature, wanted in lacking.items() if wanted), None):
+        raise OptionError(f"npusim builds '{config.model_type}' through transformers, and so without {feature}.")
+    quantisation = read_quantisation(shipped, source, file.parent, values["quant"], values["kv_quant"])
+    quantisation.check(DType(values["dtype"]))
+    if values["layers"] != defaults["layers"]:
+        config = _with_layers(config, values["layers"], source)
+    with _quietly():
+        from workloads.llm.fallback_tracing import trace
+
+        graph = trace(config, quantisation, DType(values["dtype"]), sizes, values["page_size"])
+    warnings = [
+        f"npusim has no decoder of its own for '{config.model_type}', so it times the code of transformers. Serving "
+        "engines fuse more kernels, and may be faster.",
+        *quantisation.warnings,
+        *graph.metadata["warnings"],
+    ]
+    if config.model_type != str(shipped.get("model_type")).strip().lower():
+        warnings.append(f"Only the language model of {source} is simulated.")
+    if 0 < positions < sizes[2]:
+        warnings.append(f"{sizes[2]} tokens is past the {positions} that the model was made for.")
+    graph.name = file.absolute().parent.name or "llm" if file.stem.lower() == "config" else file.stem
+    phase = "decode" if sizes[1] == 1 < sizes[2] else values["phase"]
+    graph.metadata.update(phase=phase, tokens=step.tokens, batch=step.batch, warnings=tuple(warnings))
+    return graph
+
+
+def _decoder_config(config: Mapping[str, Any], source: str) -> Any:
     """The language model's configuration, as transformers reads it. Only its own classes are used."""
     kind = str(config.get("model_type")).strip().lower()
     if missing := [name for name in ("torch", "transformers") if not find_spec(name)]:
@@ -27,6 +78,7 @@ def decoder_config(config: Mapping[str, Any], source: str) -> Any:
         )
     import transformers
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 
     nested = config.get("text_config")
     levels = [level for level in (nested, config) if isinstance(level, Mapping)]
@@ -40,43 +92,16 @@ def decoder_config(config: Mapping[str, Any], source: str) -> Any:
     outer = {key: config[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings") if config.get(key) is not None}
     values = _without_code({**chosen, **outer})
     _check_layers(values, source)
-    return _configured({**values, "model_type": str(chosen["model_type"]).strip().lower()}, source)
-
-
-def default_sizes(config: Any) -> tuple[int, str, int]:
-    """Its layers, its dtype, and the most positions that it was made for, or 0."""
-    text = config.get_text_config(decoder=True)
-    dtype = {"bfloat16": "bf16", "float32": "fp32"}.get(str(config.dtype).removeprefix("torch."), "fp16")
-    return text.num_hidden_layers, dtype, max(0, getattr(text, "max_position_embeddings", 0) or 0)
-
-
-def traced_step(config: Any, shipped: Mapping[str, Any], file: Path, parameters: Mapping[str, Any]) -> Graph:
-    """`config` is from `decoder_config`, and `shipped` is what the file holds."""
-    from workloads.llm.fallback_tracing import trace
-
-    source, phase, batch = f"'{file}'", parameters["phase"], parameters["batch"]
-    new = parameters["seq_len"] if phase == "prefill" else 1
-    total, dtype = parameters["kv_len"] or parameters["seq_len"], DType(parameters["dtype"])
-    if any(isinstance(size, Symbolic) for size in (batch, new, total)):
-        raise OptionError(f"{source} is built through transformers, which needs fixed sizes, not ranges.")
-    if total < new:
-        raise OptionError(f"kv_len={total} counts the new tokens too, so it cannot be less than seq_len.")
-    quantisation = read_quantisation(shipped, source, file.parent, parameters["quant"], parameters["kv_quant"])
-    quantisation.check(dtype)
-    if parameters["layers"] != default_sizes(config)[0]:
-        config = _with_layers(config, parameters["layers"], source)
-    with _quietly():
-        graph = trace(config, quantisation, dtype, (batch, new, total), parameters["page_size"])
-    warnings = [
-        f"npusim has no decoder of its own for '{config.model_type}', so it times transformers' code. Serving "
-        "engines fuse more kernels, and may be faster.",
-        *quantisation.warnings,
-        *graph.metadata.get("warnings", ()),
-    ]
-    if config.model_type != str(shipped.get("model_type")).strip().lower():
-        warnings.append(f"Only the language model of {source} is simulated.")
-    graph.metadata.update(phase=phase, tokens=batch * new, batch=batch, warnings=tuple(warnings))
-    return graph
+    read = _configured({**values, "model_type": str(chosen["model_type"]).strip().lower()}, source)
+    classes = [str(name) for name in read.architectures or ()] if chosen is config else []
+    masked = read.model_type in MASKED and not getattr(read, "is_decoder", False)
+    causal = any(name.endswith(_GENERATORS) for name in classes) if classes else not masked
+    if read.is_encoder_decoder or not causal:
+        raise UnsupportedError(
+            f"{source} describes {classes[0][:60] if classes else kind}, which is not a causal language model. "
+            "Export it with torch.export or to ONNX."
+        )
+    return read
 
 
 @contextmanager

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from types import MethodType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
+from transformers.integrations import moe
 
 from compiler.errors import Error, UnsupportedError
 from compiler.frontends.builder import Handle, apply
@@ -31,7 +33,8 @@ def trace(config: Any, quantisation: Quantisation, dtype: DType, sizes: tuple[in
     """`sizes` are the sequences, their new tokens, and their tokens so far with the new ones."""
     batch, new, total = sizes
     try:
-        with torch.no_grad():
+        # torch's own grouped product checks for bf16, even on the meta device. transformers has a stand-in for it.
+        with torch.no_grad(), patch.object(moe, "_can_use_grouped_mm", lambda *_: False):
             with torch.device("meta"):
                 model = _model(config, getattr(torch, dtype.numpy_name))
             parameters, notes = sum(x.numel() for x in model.parameters()), _quantise(model, quantisation)
@@ -53,7 +56,7 @@ def _ids(batch: int, tokens: int) -> torch.Tensor:
 
 def _model(config: Any, dtype: torch.dtype) -> Any:
     kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    attention = "npusim" if kind._supports_attention_backend else "eager"  # the compiler recognises the plain form
+    attention = "npusim" if kind._can_set_attn_implementation() else "eager"  # the compiler recognises the plain form
     options = {"dtype": dtype, "attn_implementation": attention, "trust_remote_code": False}
     return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
 

@@ -161,7 +161,7 @@ def _read_description(description: Settings, shipped: Shipped, group_size: int |
 
 def _read_hugging_face(section: Settings, shipped: Shipped) -> None:
     excluded = [key[2:] for key in section.section("dynamic").values if key.startswith("-:")]  # GPTQ's
-    listed = [entry for key in _IGNORE_LISTS if key in section.values for entry in section.items(key)]
+    listed = [entry for key in _IGNORE_LISTS for entry in _names(section, key)]
     for entry in (*listed, *(f"re:{pattern}" for pattern in excluded)):
         shipped.assign(entry, UNQUANTISED, section.source)
     groups = section.section("config_groups")
@@ -169,11 +169,17 @@ def _read_hugging_face(section: Settings, shipped: Shipped) -> None:
         shipped.default = shipped.scheme(_method_name(section), _group_size(section))
     for group in map(groups.section, groups.values):
         scheme = shipped.scheme(_group_name(group), _group_size(group.section("weights"), 0))
-        for target in group.items("targets") or ["linear"]:
-            if target == "linear":
+        for target in _names(group, "targets") or ["Linear"]:
+            if target.lower() == "linear":
                 shipped.default = scheme
             else:
                 shipped.assign(target, scheme, section.source)
+
+
+def _names(section: Settings, key: str) -> list[str]:
+    """A regular expression keeps its capitals, which mean something else than small letters."""
+    lowered = section.items(key) if key in section.values else []
+    return [str(entry) if low.startswith("re:") else low for entry, low in zip(section.values.get(key, ()), lowered)]
 
 
 def _method_name(section: Settings) -> str:

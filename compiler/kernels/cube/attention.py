@@ -46,7 +46,10 @@ class AttentionEmitter:
         )
 
     def _tile_sizes(self) -> tuple[int, int]:
-        rows = min(QUERY_ROWS, max(queries * folded_heads(self.node, queries) for queries, _ in self.sequences))
+        rows = min(
+            QUERY_ROWS,
+            max(queries * folded_heads(self.node, queries) for queries in {new for new, _ in self.sequences}),
+        )
         block = min(KEY_ROWS, round_up(max(keys for _, keys in self.sequences), 16))
 
         def needs() -> dict[str, int]:

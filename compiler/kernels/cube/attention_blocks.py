@@ -18,8 +18,9 @@ FEW_QUERIES = 16
 CAUSAL_BANDS = 8
 """The most bands for the query blocks of one sequence under a causal mask."""
 MOST_ROUNDS_BALANCED = 2
-MOST_BANDS = 8
-"""A batch with more kinds of block than this has those within a factor of two of each other joined."""
+"""Latent blocks that go round the cores fewer times than this are cut, so that every core gets as many keys."""
+SMALL_SHARE = 1 / 4
+"""In a ragged batch, blocks under this share of a core's work even out among the cores, whatever their keys."""
 
 
 class Band(NamedTuple):
@@ -46,17 +47,22 @@ def folded_heads(node: Node, queries: int) -> int:
 
 def bands_of(node: Node, rows: int, block: int, cores: int) -> list[Band]:
     """Largest first. Keys are split as well where a block would outlast the rest; the parts are added up in memory."""
-    sequences = sequences_of(node)
-    all_blocks = sum(n * ceil_div(queries, rows) for (queries, _), n in sequences.items()) * attention_sizes(node)[1]
+    sequences, heads = sequences_of(node), attention_sizes(node)[1]
+    all_blocks = sum(n * ceil_div(queries, rows) for (queries, _), n in sequences.items()) * heads
     most = CAUSAL_BANDS if all_blocks < 4 * cores else 1
-    bands = [band for lengths, count in sequences.items() for band in _cut(node, *lengths, count, rows, most)]
-    bands = _joined(bands) if len(sequences) > 1 else bands
+    sight, folds = Sight.of(node), {queries: folded_heads(node, queries) for queries in {new for new, _ in sequences}}
+    bands = [
+        band
+        for (queries, keys), count in sequences.items()
+        for band in _cut(sight, queries, keys, folds[queries], count * heads // folds[queries], rows, most)
+    ]
+    bands = _joined(bands, block, cores) if len(sequences) > 1 else bands
     total, split = sum(band.blocks * _effort(band, block) for band in bands), []
     for band in bands:
         share = _effort(band, block) / total if len(sequences) > 1 else 1 / sum(each.blocks for each in bands)
         parts = int(cores * share / 2 + 1e-9) * 2
         if is_latent(node) and len(bands) == 1 and band.blocks < MOST_ROUNDS_BALANCED * cores:
-            parts = cores // math.gcd(cores, band.blocks)  # its kernel gives every core as many keys
+            parts = cores // math.gcd(cores, band.blocks)
         parts = max(1, min(parts, band.keys // block))
         split.append(band._replace(blocks=band.blocks * parts, keys=ceil_div(band.keys, parts), partial=parts > 1))
     return sorted(split, key=lambda band: -_effort(band, block))
@@ -67,9 +73,8 @@ def _effort(band: Band, block: int) -> int:
     return (band.rows + 2 * FEW_QUERIES) * (band.keys + block // 4)
 
 
-def _cut(node: Node, queries: int, keys: int, sequences: int, rows: int, most: int) -> Iterator[Band]:
-    sight, folded = Sight.of(node), folded_heads(node, queries)
-    copies = sequences * attention_sizes(node)[1] // folded
+def _cut(sight: Sight, queries: int, keys: int, folded: int, copies: int, rows: int, most: int) -> Iterator[Band]:
+    """`copies` of one sequence's queries for `folded` heads, in blocks of `rows`, in at `most` so many bands."""
     if sight.chosen:  # each token has keys of its own
         for count, size in pieces(folded, rows):
             yield Band(copies * queries * count, size, ceil_div(sight.pairs(queries, keys), queries), False)
@@ -84,11 +89,13 @@ def _cut(node: Node, queries: int, keys: int, sequences: int, rows: int, most: i
                 start += blocks * size
 
 
-def _joined(bands: list[Band]) -> list[Band]:
+def _joined(bands: list[Band], block: int, cores: int) -> list[Band]:
+    """Blocks are alike if their rows, and the keys of large ones, lie within a factor of two."""
+    small = SMALL_SHARE * sum(band.blocks * _effort(band, block) for band in bands) / cores
     alike: defaultdict[tuple[int, int, bool], list[Band]] = defaultdict(list)
     for band in bands:
-        sizes = (band.rows, band.keys) if len(bands) <= MOST_BANDS else (band.rows.bit_length(), band.keys.bit_length())
-        alike[*sizes, band.diagonal].append(band)
+        length = band.keys.bit_length() if _effort(band, block) > small else 0
+        alike[band.rows.bit_length(), length, band.diagonal].append(band)
     joined = []
     for (_, _, diagonal), members in alike.items():
         blocks = sum(band.blocks for band in members)
