@@ -1,10 +1,12 @@
 import csv
+import json
 
 import numpy as np
 import pytest
 
 import npusim
 import workloads
+from tests.workloads.checkpoints import SIZES
 from workloads.llm import Step, build_step, load_decoder
 from workloads.suites import load_suite
 
@@ -94,3 +96,10 @@ def test_qwen3_14b_is_within_5_percent_of_silicon(shared, batch):
     plan = npusim.compile(shared / "silicon/configs/Qwen3-14B.json", "Ascend910B4-1", params=params)
     measured_ms = (ms[128] - ms[1]) / 127 if batch else ms[1]
     assert npusim.simulate(plan).latency_us / 1e3 == pytest.approx(measured_ms, rel=0.05)
+
+
+def test_tokens_are_the_only_input_needed_and_may_come_back_to_back(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SIZES | {"model_type": "llama", "num_hidden_layers": 1}))
+    plan = npusim.compile(tmp_path, params={"query_lens": [2, 2]})
+    flat, rows = (npusim.simulate(plan, {"input_ids": ids}).outputs for ids in ([1, 2, 3, 4], [[1, 2], [3, 4]]))
+    np.testing.assert_array_equal(flat["logits"], rows["logits"])

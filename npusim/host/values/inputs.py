@@ -19,7 +19,7 @@ _KEEPS_VALUES = ("Reshape", "Identity", "Cast", "TensorMove", "Transpose")
 
 
 def read_inputs(inputs: Mapping[str, Any] | str | os.PathLike[str], graph: Graph) -> dict[str, Array]:
-    """Arrays in the dtypes of the graph's inputs. Only state, such as a KV cache, may be left out."""
+    """Arrays in the dtypes of the graph's inputs. State, such as a KV cache, and optional ones may be left out."""
     if isinstance(inputs, str | os.PathLike):
         inputs = _read_file(inputs, graph)
     if not isinstance(inputs, Mapping):
@@ -28,14 +28,19 @@ def read_inputs(inputs: Mapping[str, Any] | str | os.PathLike[str], graph: Graph
         if name not in graph.inputs:
             hint = suggestion(str(name), graph.inputs) or f" Its inputs are: {_names(graph)}."
             raise OptionError(f"The model has no input '{name}'.{hint}")
-    state = state_tensors(graph)
+    state, optional = state_tensors(graph), graph.metadata.get("optional_inputs", ())
     for name, tensor in graph.inputs.items():
-        if name not in inputs and tensor not in state:
+        if name not in inputs and tensor not in state and name not in optional:
             raise OptionError(
                 f"The input '{name}' ({tensor.dtype}{list(tensor.shape)}) is missing. "
                 "Give every input, or none to have seeded random ones."
             )
-    return {name: as_dtype(value, graph.inputs[name].dtype, f"The input '{name}'") for name, value in inputs.items()}
+    arrays = {name: as_dtype(value, graph.inputs[name].dtype, f"The input '{name}'") for name, value in inputs.items()}
+    if "phase" in graph.metadata and (ids := arrays.get("input_ids")) is not None:
+        tokens = graph.inputs["input_ids"]  # a language model's sequences may always come back to back
+        if ids.shape in ((tokens.elements,), (1, tokens.elements)):
+            arrays["input_ids"] = ids.reshape(bind(tokens.shape, {}))
+    return arrays
 
 
 def complete_inputs(graph: Graph, given: Mapping[str, Array] | None = None, seed: int = 0) -> dict[str, Array]:
