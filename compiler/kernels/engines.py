@@ -8,6 +8,7 @@ from compiler.ir import ND, Node
 CACHE_WRITE = "ScatterPaKvCache"
 _CHAINS = {
     ("GroupedMatMul", "SwiGlu", "DynamicQuantize"): "GroupedMatmulSwigluQuant",
+    ("MoeRoute", "DynamicQuantize"): "MoeInitRoutingV3",
     ("SwiGlu", "DynamicQuantize"): "DequantSwigluQuant",
     ("AddRmsNorm", "DynamicQuantize"): "AddRmsNormDynamicQuant",
     ("AddRmsNorm", "Quantize"): "AddRmsNormQuant",

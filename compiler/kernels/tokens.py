@@ -54,17 +54,24 @@ def gating(node: Node, operands: Operands, chip: Chip) -> Pipeline:
 
 
 def route(node: Node, operands: Operands, chip: Chip) -> Pipeline:
-    """The slots are sorted by expert, and each token's row is stored at each of its places on this chip."""
-    x, rows, slots = node.input(0), node.outputs[0], node.input(1).elements
+    """The slots are sorted by expert, and each token's row is stored at each of its places on this chip.
+
+    A quantisation that follows is done once for each token, before the copies.
+    """
+    x, last, slots = node.input(0), operands.subgraph.nodes[-1], node.input(1).elements
+    rows = last.outputs[0]
     local = node.attributes["count"] / (node.attributes["experts"] or node.attributes["count"])
     work = VectorWork(chip.core.vector_bytes_per_cycle)
     _add_sort(work, 2, slots)  # by expert, and again to invert the order
     work.add_per_row(slots, 0, 2 + local * ROUND_TRIP_OPERATIONS)
+    if last is not node:
+        work.add(Unit.UNARY_REPEAT, 5, WIDE_BYTES * x.elements)
+        work.add_per_row(x.shape[0], 2, ROUND_TRIP_OPERATIONS)
     stores = _whole(operands, (y for y in operands.subgraph.outputs if y is not rows))
     if rows in operands.index:
         written = math.ceil(rows.nbytes * local)
         operands.touch(rows, Access(written_bytes=written))
-        stores.append(runs(operands[rows], written, x.dtype.nbytes(x.shape[1])))
+        stores.append(runs(operands[rows], written, rows.dtype.nbytes(x.shape[1])))
     return _by_rows(Pipeline(x.elements, _whole(operands, node.operands), stores, work, setup=1), x.shape[0], chip)
 
 

@@ -15,7 +15,6 @@ from compiler.kernels.cube.loads import expected_loads
 from compiler.ops import add_node
 from compiler.target import load_chip
 from compiler.timing.l2 import Residency
-from compiler.timing.prices import launch_us
 from compiler.timing.totals import totals
 from npusim.device.timer import rehearse
 from tests.passes.support import checked_plan, kernels
@@ -72,7 +71,7 @@ def test_hundreds_of_lengths_make_a_short_program_that_loads_each_key_once():
 
 def test_a_ragged_batch_takes_as_long_as_its_parts_in_turn():
     whole, parts = ragged([1] * 192, [300, 3000] * 96), [ragged([1] * 96, [keys] * 96) for keys in (300, 3000)]
-    saved_us = launch_us(whole.kernel.program, CHIP)
+    saved_us = ragged([1] * 3, [16] * 3).time_us()  # about one launch
     assert whole.time_us() == pytest.approx(sum(part.time_us() for part in parts) - saved_us, rel=0.02)
 
 

@@ -41,6 +41,13 @@ def test_int8_experts_gate_and_quantise_in_their_product(dtype, expected):
     assert types(graph) == expected
 
 
+def test_routing_quantises_the_rows_that_it_sorts():
+    with Builder() as graph:
+        rows, *others = apply("MoeRoute", graph.input("x", (2, 64)), graph.const([[0, 2], [2, 1]]), count=3)
+        graph.output(*apply("DynamicQuantize", rows), *others)
+    assert types(graph) == ["MoeInitRoutingV3"]
+
+
 def test_one_kernel_writes_both_caches_unless_it_is_switched_off():
     with Builder() as graph:
         slots, fresh = graph.const([5, 2]), graph.input("x", (2, 64))
