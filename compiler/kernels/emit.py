@@ -1,7 +1,7 @@
 """Small tools for writing tile programs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
 from compiler.errors import ChipError
@@ -43,19 +43,19 @@ def deal(
 
     List the largest items first. `run` makes a core's body from its (count, item) pairs.
     """
-    starts, dealt = [], 0
-    for count, _ in items:
-        starts.append(dealt % cores)
+    edges = sorted({0, cores, *(dealt % cores for dealt in accumulate(count for count, _ in items))})
+    shares = ((end - first, share_of(first, items, cores)) for first, end in pairwise(edges))
+    return tuple(Blocks(count, run(share)) for count, share in shares if share)
+
+
+def share_of(core: int, items: Sequence[tuple[int, Item]], cores: int) -> list[tuple[int, Item]]:
+    """What `deal` hands to one core."""
+    share, dealt = [], 0
+    for count, item in items:
+        if own := count // cores + ((core - dealt) % cores < count % cores):
+            share.append((own, item))
         dealt += count
-    edges = sorted({0, cores, dealt % cores, *starts})
-    blocks = []
-    for first, end in pairwise(edges):
-        counts = [
-            count // cores + ((first - start) % cores < count % cores) for (count, _), start in zip(items, starts)
-        ]
-        if share := [(count, item) for count, (_, item) in zip(counts, items) if count]:
-            blocks.append(Blocks(end - first, run(share)))
-    return tuple(blocks)
+    return share
 
 
 def in_sequence(share: list[tuple[int, Body]]) -> Body:

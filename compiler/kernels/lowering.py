@@ -13,9 +13,10 @@ from compiler.kernels.chaining import BAND_SHARE_OF_L1, chained, find_links
 from compiler.kernels.folding import LAYOUT_FAMILIES, NoRoom, find_fold, folded
 from compiler.kernels.fusion import main_node, structural_refusal, tile_refusal
 from compiler.kernels.kernel import Kernel, Subgraph
+from compiler.kernels.restraint import quickest_within
 from compiler.kernels.stages import Group, Refusal, Stages, part_of, stages_of
 from compiler.kernels.staging import require_memory, staged
-from compiler.kernels.templates import cann_type, engine_of, from_template, most_cores
+from compiler.kernels.templates import cann_type, engine_of, most_cores
 from compiler.ops import OPS
 from compiler.ops.sharing import is_view
 from compiler.target import Chip
@@ -128,7 +129,8 @@ class Lowering:
     def _cached(self, subgraph: Subgraph) -> Kernel:
         key = signature(subgraph)
         if key not in self._kernels:
-            self._kernels[key] = from_template(_at_bound(subgraph) if _is_symbolic(subgraph) else subgraph, self.chip)
+            static = _at_bound(subgraph) if _is_symbolic(subgraph) else subgraph
+            self._kernels[key] = quickest_within(static, self.chip)
         return self._kernels[key]
 
 

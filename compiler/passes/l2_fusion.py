@@ -28,8 +28,8 @@ class _Stretch:
     peak_bytes: int
     weight_bytes: int
 
-    def fits(self, slices: int, budget: float) -> bool:
-        return self.peak_bytes / slices + self.weight_bytes <= budget
+    def fits(self, samples: int, budget: float) -> bool:
+        return self.peak_bytes * samples / self.source.shape[0] + self.weight_bytes <= budget
 
 
 def slice_batches(context: Context) -> None:
@@ -40,7 +40,10 @@ def slice_batches(context: Context) -> None:
         context.declined("batch_slices", [], "the shapes are dynamic")
         return
     added, replaced = 0, dict[Tensor, Tensor]()
-    for run, slices in list(_runs(context)):
+    for run, samples in list(_runs(context)):
+        batch = run.source.shape[0]
+        sizes = tuple(min(samples, batch - first) for first in range(0, batch, samples))
+        slices = len(sizes)
         if sum(_is_stored(context, node.outputs[0]) for node in run.nodes) < 2:
             continue
         if added + (slices - 1) * len(run.nodes) > MOST_ADDED_NODES:
@@ -48,38 +51,40 @@ def slice_batches(context: Context) -> None:
             continue
         added += (slices - 1) * len(run.nodes)
         context.applied("batch_slices", run.nodes, f"{len(run.nodes)} nodes in {slices} slices")
-        replaced[run.result] = _slice(context, run, replaced.get(run.source, run.source), slices)
+        replaced[run.result] = _slice(context, run, replaced.get(run.source, run.source), sizes)
 
 
 def _runs(context: Context) -> Iterator[tuple[_Stretch, int]]:
-    """Blocks join a run while they need its slice count or half of it, and all their weights still fit."""
+    """Blocks join a run while they need its slice size or twice that, and all their weights still fit."""
     budget = L2_SHARE * context.chip.l2.size_bytes
     run, fewest, most = None, 0, 0
     for block in _blocks(context):
         if not all(_works_by_sample(context, node, block.source.shape[:1]) for node in block.nodes):
             continue
-        if (slices := _slices_needed(block, budget)) == 1:
+        if (samples := _slice_size(block, budget)) >= block.source.shape[0]:
             continue
         if run and run.result is block.source:
-            low, high = min(fewest, slices), max(most, slices)
+            low, high = min(fewest, samples), max(most, samples)
             peak, weights = max(run.peak_bytes, block.peak_bytes), run.weight_bytes + block.weight_bytes
             longer = _Stretch(run.source, block.result, run.nodes + block.nodes, peak, weights)
-            if high <= 2 * low and longer.fits(high, budget):
+            if high <= 2 * low and longer.fits(low, budget):
                 run, fewest, most = longer, low, high
                 continue
         if run:
-            yield run, most
-        run, fewest, most = block, slices, slices
+            yield run, fewest
+        run, fewest, most = block, samples, samples
     if run:
-        yield run, most
+        yield run, fewest
 
 
-def _slices_needed(block: _Stretch, budget: float) -> int:
-    batch = block.source.shape[0]
-    if block.weight_bytes > budget or not batch:
-        return 1  # every slice would fetch the weights again
-    counts = [count for count in range(1, MOST_SLICES + 1) if batch % count == 0]
-    return next((count for count in counts if block.fits(count, budget)), counts[-1])
+def _slice_size(block: _Stretch, budget: float) -> int:
+    """The most samples that fit, as a power of two. It does not depend on the batch, so no batch is an unlucky one."""
+    batch, samples = block.source.shape[0], 1
+    if block.weight_bytes > budget:
+        return batch  # every slice would fetch the weights again
+    while samples < batch and (block.fits(2 * samples, budget) or samples * MOST_SLICES < batch):
+        samples *= 2
+    return samples
 
 
 def _blocks(context: Context) -> Iterator[_Stretch]:
@@ -133,10 +138,10 @@ def _works_by_sample(context: Context, node: Node, batch: tuple[int, ...]) -> bo
     return op.family is Family.CONV or node.op in ("MaxPool", "AveragePool", "BatchNorm", "Identity")
 
 
-def _slice(context: Context, run: _Stretch, source: Tensor, slices: int) -> Tensor:
+def _slice(context: Context, run: _Stretch, source: Tensor, sizes: tuple[int, ...]) -> Tensor:
     """Replace the run, which now reads `source`, and return what stands for its result."""
     graph = context.graph
-    split = context.add("Split", [source], run.nodes[0], axis=0, sizes=(source.shape[0] // slices,) * slices)
+    split = context.add("Split", [source], run.nodes[0], axis=0, sizes=sizes)
     results = []
     for index, part in enumerate(split.outputs):
         part.layout, twins = source.layout, {source: part}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from compiler.ir.program import (
     STORE_PIPES,
     VECTOR_PIPES,
-    Body,
+    Blocks,
     Engine,
     Memory,
     Phase,
@@ -22,7 +22,6 @@ from compiler.ir.program import (
     instructions,
 )
 from compiler.timing.prices import MISS_CHARGES, PIPES, Charge, Number, charges, route_of
-from compiler.timing.traffic import Traffic
 
 Amounts = dict[str, Number]
 
@@ -46,35 +45,13 @@ class _Class(NamedTuple):
     """Bytes by pipe, route and operand."""
 
 
-class _Phase(NamedTuple):
+class Summed(NamedTuple):
     classes: list[_Class]
     loaded: dict[int, float]
     """By all of its cores, of each operand."""
-    stored_bytes: float
-
-
-def amounts_of(phase: Phase, traffic: Traffic, vectors_per_cube: int) -> list[Amounts]:
-    """One table for each class of equal cores."""
-    classes, loaded, stored_bytes = _summed(phase, vectors_per_cube)
-    if not traffic.dram_bytes:
-        return [each.amounts for each in classes]
-    missed_bytes = sum([nbytes * traffic.miss_shares[operand] for operand, nbytes in loaded.items()])
-    of_dram = {
-        "missed_bytes": missed_bytes,
-        "written_back_bytes": traffic.write_back_share * (missed_bytes + stored_bytes),
-        "bursts_per_byte": traffic.bursts_per_byte,
-        "turning_share": traffic.turning_share,
-    }
-    tables = []
-    for each in classes:
-        amounts, all_bytes = each.amounts | of_dram, sum(each.loaded.values())
-        for (pipe, route, operand), nbytes in each.loaded.items():
-            if missed := nbytes * traffic.miss_shares[operand]:
-                name = NAMES[pipe][MISS_CHARGES[route]]
-                amounts[name] = amounts.get(name, 0.0) + missed
-                amounts["miss_share"] += missed / all_bytes
-        tables.append(amounts)
-    return tables
+    stored: dict[int, float]
+    bursts: dict[int, float]
+    """As DRAM counts them."""
 
 
 def side_by_side(lanes: Sequence[list[Amounts]]) -> list[Amounts]:
@@ -85,30 +62,27 @@ def side_by_side(lanes: Sequence[list[Amounts]]) -> list[Amounts]:
 
 
 @lru_cache(maxsize=8192)
-def _summed(phase: Phase, vectors_per_cube: int) -> _Phase:
+def summed(phase: Phase, vectors_per_cube: int) -> Summed:
     lanes = vectors_per_cube if phase.engine is Engine.MIX else 1
-    classes, loaded, stored_bytes = [], defaultdict[int, float](float), 0.0
+    whole = Summed([], defaultdict(float), defaultdict(float), defaultdict(float))
     shared = {"l2_loaded_bytes": 0.0, "l2_stored_bytes": 0.0, "setup": phase.setup, "phase_cores": phase.cores}
     for blocks in phase.blocks:
-        each, nbytes = _class_of(blocks.body, phase, lanes)
-        classes.append(each)
-        each.amounts["cores"] = blocks.count
-        stored_bytes += blocks.count * nbytes
+        each = _class_of(blocks, phase, lanes, whole)
+        whole.classes.append(each)
         for name in SHARED[:2]:
             shared[name] += blocks.count * each.amounts[name]
-        for (pipe, _, operand), nbytes in each.loaded.items():
-            loaded[operand] += nbytes * blocks.count * (lanes if pipe in VECTOR_PIPES else 1)
-    for each in classes:
+    for each in whole.classes:
         each.amounts.update(shared)
-    return _Phase(classes, loaded, stored_bytes)
+    return whole
 
 
-def _class_of(body: Body, phase: Phase, lanes: int) -> tuple[_Class, float]:
-    """One core's amounts, and the bytes that it stores."""
+def _class_of(blocks: Blocks, phase: Phase, lanes: int, whole: Summed) -> _Class:
+    """One core's amounts. What all of these cores move is added to `whole`."""
     buffers = {buffer.name: buffer for buffer in phase.buffers}
-    amounts, loaded = defaultdict(float, _NOTHING), defaultdict[tuple[Pipe, Charge, int], float](float)
-    stored_bytes = 0.0
-    for instruction, times in instructions(body):
+    loaded: dict[tuple[Pipe, Charge, int], float]
+    amounts, loaded = defaultdict(float, _NOTHING), defaultdict(float)
+    amounts["cores"] = blocks.count
+    for instruction, times in instructions(blocks.body):
         pipe, moves = instruction.pipe, isinstance(instruction, Transfer)
         names = NAMES[pipe]
         for unit, amount in instruction.work:
@@ -123,9 +97,11 @@ def _class_of(body: Body, phase: Phase, lanes: int) -> tuple[_Class, float]:
                 amounts[names[charge]] += times * amount
                 moved += copies * amount if charge is route else 0
             for part in instruction.parts:
+                whole.bursts[part.operand] += blocks.count * copies * part.dram_bursts
                 if pipe in STORE_PIPES:
-                    stored_bytes += copies * part.nbytes
+                    whole.stored[part.operand] += blocks.count * copies * part.nbytes
                 else:
+                    whole.loaded[part.operand] += blocks.count * copies * part.nbytes
                     loaded[pipe, route, part.operand] += times * part.nbytes
             amounts["l2_stored_bytes" if pipe in STORE_PIPES else "l2_loaded_bytes"] += moved
             if pipe == "mte2" or pipe == "mte3":
@@ -144,4 +120,4 @@ def _class_of(body: Body, phase: Phase, lanes: int) -> tuple[_Class, float]:
     amounts["crossing_share"] /= amounts["l2_loaded_bytes"] + amounts["l2_stored_bytes"] or 1
     for name in TRIPS:
         amounts[name] = amounts[name] or 1
-    return _Class(dict(amounts), loaded), stored_bytes
+    return _Class(dict(amounts), loaded)

@@ -1,15 +1,17 @@
 """The one closed-form estimate of a kernel's time. The tiler, the partitioner and the stream assigner choose by it."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler.ir.program import Engine, Phase, TileProgram
 from compiler.target import Chip
 from compiler.timing import formula
-from compiler.timing.amounts import Amounts, amounts_of, side_by_side
+from compiler.timing.amounts import Amounts, side_by_side
 from compiler.timing.formula import Coefficients
+from compiler.timing.l2 import Residency
 from compiler.timing.prices import Start, start_us
-from compiler.timing.traffic import Traffic
+from compiler.timing.traffic import Traffic, amounts_of
 
 ALL_HITS = Traffic(())
 
@@ -36,7 +38,12 @@ class CostModel(NamedTuple):
         return barriers_us + sum(self.phase_us(phase, traffic) for phase in program.phases)
 
     def kernel_us(self, program: TileProgram, traffic: Traffic = ALL_HITS) -> float:
-        return start_us(Start.of(program, self.chip), self.chip) + self.phases_us(program, traffic)
+        return start_us(Start.of(program), self.chip) + self.phases_us(program, traffic)
+
+    def unplaced_us(self, program: TileProgram) -> float:
+        """For choices made before a kernel has its place in a plan: the geometric mean of a warm and a cold L2."""
+        cold = Traffic.of(program, Residency((0.0,) * len(program.accesses), 0.0), self.chip)
+        return math.sqrt(self.kernel_us(program) * self.kernel_us(program, cold))
 
     def terms(self, program: TileProgram, traffic: Traffic) -> dict[str, float]:
         """A kernel's time by term, without those that are nothing."""
@@ -44,6 +51,6 @@ class CostModel(NamedTuple):
         for phase in program.phases:
             for term, time_us in formula.phase_terms(self.amounts(phase, traffic), *self).items():
                 terms["aicpu" if phase.engine is Engine.AI_CPU else term] += time_us
-        terms["launch"] += start_us(Start.of(program, self.chip), self.chip)
+        terms["launch"] += start_us(Start.of(program), self.chip)
         terms["between_cores"] += self.chip.timing.barrier_us * (len(program.phases) - 1)
         return {term: round(time_us, 4) for term, time_us in terms.items() if time_us >= 5e-5}

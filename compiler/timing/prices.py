@@ -10,9 +10,8 @@ from enum import StrEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from compiler.ir.program import STORE_PIPES, Engine, Memory, Phase, Pipe, TileProgram, Transfer, Unit
+from compiler.ir.program import STORE_PIPES, Engine, Memory, Phase, Pipe, TileProgram, Transfer, Unit, instructions
 from compiler.target import Chip
-from compiler.timing.totals import totals
 
 PIPES = tuple(Pipe)
 
@@ -118,8 +117,10 @@ class Start(NamedTuple):
     on_aicpu: bool = False
 
     @staticmethod
-    def of(program: TileProgram, chip: Chip) -> Start:
-        uses_cube = totals(program, chip.vectors_per_cube).work[Unit.CUBE_STEP] > 0
+    @lru_cache(maxsize=4096)
+    def of(program: TileProgram) -> Start:
+        bodies = (blocks.body for phase in program.phases for blocks in phase.blocks)
+        uses_cube = any(instruction.pipe == "cube" for body in bodies for instruction, _ in instructions(body))
         return Start(program.cores, uses_cube, program.engine is Engine.AI_CPU)
 
 
@@ -139,5 +140,5 @@ def setup_us(setup: Number, cores: Number, chip: Chip) -> Number:
 def lead_us(program: TileProgram, index: int, chip: Chip) -> float:
     """From a kernel's start, or the end of the phase before, until the cores run this phase's first instruction."""
     phase = program.phases[index]
-    before_us = chip.timing.barrier_us if index else start_us(Start.of(program, chip), chip)
+    before_us = chip.timing.barrier_us if index else start_us(Start.of(program), chip)
     return before_us + float(setup_us(phase.setup, phase.cores, chip))

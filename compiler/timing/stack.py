@@ -30,7 +30,7 @@ def outlines(program: TileProgram, traffics: Sequence[Traffic], model: CostModel
     """One for each state of L2. All describe the cores that are the slowest in the first."""
     states = [[model.amounts(phase, traffic) for phase in program.phases] for traffic in traffics]
     slowest = [int(np.argmax([formula.phase_us([each], *model) for each in classes])) for classes in states[0]]
-    start = tuple(Start.of(program, model.chip))
+    start = tuple(Start.of(program))
     return [Outline(start, [classes[at] for classes, at in zip(phases, slowest)]) for phases in states]
 
 

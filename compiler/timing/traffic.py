@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import NamedTuple
 
-from compiler.ir.program import TileProgram, Transfer, instructions
+from compiler.ir.program import Phase, TileProgram
 from compiler.target import Chip
+from compiler.timing.amounts import NAMES, Amounts, summed
 from compiler.timing.bandwidth import DRAM, capacities
 from compiler.timing.l2 import Residency
-from compiler.timing.prices import dram_cost
-from compiler.timing.totals import totals
+from compiler.timing.prices import MISS_CHARGES, dram_cost
 
 
 class Traffic(NamedTuple):
@@ -28,22 +27,27 @@ class Traffic(NamedTuple):
 
     @staticmethod
     def of(program: TileProgram, residency: Residency, chip: Chip) -> Traffic:
-        loaded, stored, _ = totals(program, chip.vectors_per_cube)
-        shares, missed = [], 0.0
+        phases = [summed(phase, chip.vectors_per_cube) for phase in program.phases]
+        shares, missed, l2_bytes, stored_bytes, bursts, bursting_bytes = [], 0.0, 0.0, 0.0, 0.0, 0.0
         for operand, (access, hits) in enumerate(zip(program.accesses, residency.hit_shares)):
+            loaded = stored = 0.0
+            for phase in phases:
+                loaded, stored = loaded + phase.loaded.get(operand, 0), stored + phase.stored.get(operand, 0)
             misses = access.read_bytes * (1 - hits) + access.uncached_bytes
             for nbytes, distance in access.rereads:
                 misses += nbytes * (1 - chip.l2_surviving_share(distance))
-            shares.append(min(1.0, misses / loaded[operand]) if loaded[operand] else 0.0)
-            missed += shares[-1] * loaded[operand]
-        allocated = missed + stored.total()
-        written = residency.write_back_bytes if allocated else 0.0
+            shares.append(min(1.0, misses / loaded) if loaded else 0.0)
+            missed, stored_bytes = missed + shares[-1] * loaded, stored_bytes + stored
+            l2_bytes += loaded + stored
+            if operand < len(program.accesses) - 1:  # the workspace stays in L2
+                bursts, bursting_bytes = bursts + sum([phase.bursts.get(operand, 0) for phase in phases]), l2_bytes
+        written = residency.write_back_bytes if missed + stored_bytes else 0.0
         return Traffic(
             tuple(shares),
-            written / (allocated or 1),
+            written / (missed + stored_bytes or 1),
             missed + written,
-            loaded.total() + stored.total(),
-            _bursts_per_byte(program) if missed + written else 0.0,
+            l2_bytes,
+            bursts / (bursting_bytes or 1),
             min(missed, written) / (missed + written or 1),
         )
 
@@ -56,14 +60,25 @@ class Traffic(NamedTuple):
         return self.dram_bytes * self.cost(chip) / capacities(chip)[DRAM]
 
 
-@lru_cache(maxsize=4096)
-def _bursts_per_byte(program: TileProgram) -> float:
-    """Over its operands; the workspace stays in L2."""
-    bursts = nbytes = 0.0
-    for blocks in (blocks for phase in program.phases for blocks in phase.blocks):
-        for instruction, times in instructions(blocks.body, blocks.count):
-            for part in instruction.parts if isinstance(instruction, Transfer) else ():
-                if part.nbytes and part.operand < len(program.accesses) - 1:
-                    nbytes += times * part.nbytes
-                    bursts += times * part.dram_bursts
-    return bursts / (nbytes or 1)
+def amounts_of(phase: Phase, traffic: Traffic, vectors_per_cube: int) -> list[Amounts]:
+    """One table for each class of equal cores."""
+    classes, loaded, stored, _ = summed(phase, vectors_per_cube)
+    if not traffic.dram_bytes:
+        return [each.amounts for each in classes]
+    missed_bytes = sum([nbytes * traffic.miss_shares[operand] for operand, nbytes in loaded.items()])
+    of_dram = {
+        "missed_bytes": missed_bytes,
+        "written_back_bytes": traffic.write_back_share * (missed_bytes + sum(stored.values())),
+        "bursts_per_byte": traffic.bursts_per_byte,
+        "turning_share": traffic.turning_share,
+    }
+    tables = []
+    for each in classes:
+        amounts, all_bytes = each.amounts | of_dram, sum(each.loaded.values())
+        for (pipe, route, operand), nbytes in each.loaded.items():
+            if missed := nbytes * traffic.miss_shares[operand]:
+                name = NAMES[pipe][MISS_CHARGES[route]]
+                amounts[name] = amounts.get(name, 0.0) + missed
+                amounts["miss_share"] += missed / all_bytes
+        tables.append(amounts)
+    return tables

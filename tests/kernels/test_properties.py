@@ -44,12 +44,19 @@ def test_a_large_gemm_takes_the_documented_tile_and_stays_a_loop():
     assert len(repr(kernel.program)) < 10_000
 
 
-def test_equal_subgraphs_share_a_kernel_and_fitting_does_not_change_it():
+def test_equal_subgraphs_share_a_kernel():
     chip = load_chip("910B2")
     lowering = Lowering(chip)
     assert lowering.lower(matmul(300, 500, 700)) is lowering.lower(matmul(300, 500, 700))
-    refitted = replace(chip, timing=replace(chip.timing, cube_port_efficiency=0.1, cube_cycles_per_step=2.0))
-    assert Lowering(refitted).lower(matmul(300, 500, 700)) == lowering.lower(matmul(300, 500, 700))
+
+
+def test_the_tiler_follows_the_chips_timing():
+    """Under a slow port, the tiling chosen for it beats the usual one."""
+    chip = load_chip("910B2")
+    slow = replace(chip, timing=replace(chip.timing, cube_port_efficiency=0.05))
+    programs = [Lowering(each).lower(matmul(300, 500, 700)).program for each in (chip, slow)]
+    usual_us, own_us = (rehearse(program, Residency((1.0,) * 4, 0.0), slow).duration_us for program in programs)
+    assert own_us < 0.95 * usual_us
 
 
 def test_the_checker_catches_missing_work_and_tiles_that_do_not_fit():

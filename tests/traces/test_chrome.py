@@ -88,7 +88,7 @@ def test_the_limit_holds_and_the_trace_says_what_it_cost(read_trace, max_mb, omi
 
 @pytest.mark.parametrize("soc", ["Ascend910B2", "Ascend310P3"])
 def test_a_network_on_several_streams(read_trace, soc):
-    result = npusim.simulate(npusim.compile("squeezenet", soc, streams=2), launch="eager")
+    result = npusim.simulate(npusim.compile("googlenet", soc, params={"image_size": 64}, streams=2), launch="eager")
     trace = chrome_trace(result)
     lanes = read_trace(trace)
     assert {"Host", "Streams", "DMA", "AI Cores"} <= {process for process, _ in lanes}

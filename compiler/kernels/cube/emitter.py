@@ -5,16 +5,30 @@ from collections.abc import Sequence
 
 from compiler.ir import Format, Node, ceil_div, round_up
 from compiler.ir.layout import FRACTAL
-from compiler.ir.program import Access, Body, Buffer, Compute, Memory, Part, Phase, Pipe, Transfer, Unit
+from compiler.ir.program import (
+    Access,
+    Blocks,
+    Body,
+    Buffer,
+    Compute,
+    Memory,
+    Part,
+    Phase,
+    Pipe,
+    TileProgram,
+    Transfer,
+    Unit,
+)
 from compiler.kernels.cube.epilogue import FLAG, Epilogue
 from compiler.kernels.cube.product import Product, Side
-from compiler.kernels.cube.tiling import choose, l1_element_bytes
-from compiler.kernels.emit import Operands, deal, loop, pieces, work
+from compiler.kernels.cube.tiling import Tiling, choose, l1_element_bytes
+from compiler.kernels.emit import Operands, deal, loop, pieces, share_of, work
 from compiler.kernels.engines import engine_type
 from compiler.kernels.streaming import Stream
 from compiler.kernels.vector_work import SCALAR_OPERATIONS_PER_TILE, VectorWork
 from compiler.ops import OPS, Family
 from compiler.target import Chip
+from compiler.timing.estimate import CostModel
 
 _ENGINE_PRODUCTS = ("QuantMatMul", "WeightQuantMatMul", "GroupedMatMul")
 L2_PANEL_SHARE = 0.4
@@ -38,6 +52,7 @@ class ProductEmitter:
         self, anchor: Node, followers: Sequence[Node], product: Product, operands: Operands, chip: Chip, cores: int
     ) -> None:
         self.product, self.operands, self.chip = product, operands, chip
+        self._tiles: dict[tuple[Tiling, int, int, str], Body] = {}
         self.epilogue = Epilogue(anchor, followers, product, operands, chip)
         self.cores = min(cores, chip.cores.vector) if self.epilogue.mixed else cores
         if OPS[anchor.op].family is Family.CONV:
@@ -50,11 +65,29 @@ class ProductEmitter:
         self.setup += 2 * (product.splits_rows or bool(engine_type((anchor, *followers))))  # its cores meet at barriers
         whole_rows = any(OPS[node.op].family in (Family.NORM, Family.REDUCE) for node in followers)
         whole_rows &= not engine_type((anchor, *followers))  # that kernel gathers its rows in the workspace
-        self.tiling = choose(product, chip, self.cores, whole_rows and OPS[anchor.op].family is Family.MATMUL)
-        if len(product.loads) > 1:  # tiles of unequal groups come in no order that would share a panel
-            self.tiling = self.tiling._replace(resident="")
+        self.tiling = choose(
+            product, chip, self.cores, whole_rows and OPS[anchor.op].family is Family.MATMUL, self._try
+        )
 
     def emit(self) -> Phase:
+        phase = Phase(self.epilogue.engine, self._buffers(), deal(self._shapes(), self.cores, self._core), self.setup)
+        self._record_reuse()
+        if self.bypasses_l2 and self.product.m <= self.tiling.m:
+            self.operands.touch(self.product.b.tensor, Access(uncached_bytes=self.product.b.read_bytes))
+        self.epilogue.record_rows_used()
+        return phase
+
+    def _try(self, tiling: Tiling) -> float:
+        """Its estimate, if every core did as much as the first, which is dealt the most."""
+        self.tiling, reserved = tiling, self.operands.workspace_bytes
+        buffers, shapes = self._buffers(), self._shapes()
+        cores = min(self.cores, sum(count for count, _ in shapes))
+        blocks = Blocks(cores, self._core(share_of(0, shapes, self.cores)))
+        phase = Phase(self.epilogue.engine, buffers, (blocks,), self.setup)
+        self.operands.workspace_bytes = reserved
+        return CostModel(self.chip).unplaced_us(TileProgram((phase,), self.operands.accesses))
+
+    def _buffers(self) -> tuple[Buffer, ...]:
         product, tiling = self.product, self.tiling
         a_element, b_element = l1_element_bytes(product, tiling.m * tiling.strip)
         l1 = {"": 0, "a": tiling.m * a_element, "b": tiling.n * b_element}
@@ -71,19 +104,18 @@ class ProductEmitter:
             self.operands.reserve(2 * ring * self.cores)
             buffers += (Buffer("narrow", Memory.UB, spare_ub // 6), Buffer("wide", Memory.UB, spare_ub // 3))
             buffers += (Buffer("weights", Memory.GM, ring),)
-        buffers += self.epilogue.buffers(tiling, self.cores, spare_ub)
+        return buffers + self.epilogue.buffers(tiling, self.cores, spare_ub)
+
+    def _shapes(self) -> list[tuple[int, tuple[int, int]]]:
+        """How many tiles have each shape, from the largest."""
+        product, tiling = self.product, self.tiling
         shapes = [
             (products * rows * columns, (m, n))
             for products, all_rows in product.groups
             for rows, m in pieces(all_rows, tiling.m)
             for columns, n in pieces(product.n, tiling.n)
         ]
-        shapes.sort(key=lambda shape: -math.prod(shape[1]))
-        self._record_reuse()
-        if self.bypasses_l2 and product.m <= tiling.m:
-            self.operands.touch(product.b.tensor, Access(uncached_bytes=product.b.read_bytes))
-        self.epilogue.record_rows_used()
-        return Phase(self.epilogue.engine, buffers, deal(shapes, self.cores, self._core), self.setup)
+        return sorted(shapes, key=lambda shape: -math.prod(shape[1]))
 
     def _core(self, share: list[tuple[int, tuple[int, int]]]) -> Body:
         """A resident operand is loaded during the first of the tiles that share it."""
@@ -95,16 +127,22 @@ class ProductEmitter:
                 continue
             kept_a = tiling.resident == "a"
             size, tile, total = (n, tiling.n, product.n) if kept_a else (m, tiling.m, product.m)
-            rest = self._tile(m, n, "b" if kept_a else "a")
+            streamed = "b" if kept_a else "a"
             if body and size < tile <= total:  # tails use the panel that the full tiles before them loaded
-                body += loop(count, rest)
+                body += loop(count, self._tile(m, n, streamed))
                 continue
             sharing = max(1, total // tile) * product.batch // (product.a if kept_a else product.b).copies
             for panels, tiles in pieces(count, sharing):
-                body += loop(panels, self._tile(m, n, "ab") + loop(tiles - 1, rest))
+                rest = loop(tiles - 1, self._tile(m, n, streamed)) if tiles > 1 else ()
+                body += loop(panels, self._tile(m, n, "ab") + rest)
         return body
 
     def _tile(self, m: int, n: int, loads: str) -> Body:
+        if (key := (self.tiling, m, n, loads)) not in self._tiles:
+            self._tiles[key] = self._write_tile(m, n, loads)
+        return self._tiles[key]
+
+    def _write_tile(self, m: int, n: int, loads: str) -> Body:
         scalar = Compute(Pipe.SCALAR, ((Unit.SCALAR_OPERATION, SCALAR_OPERATIONS_PER_TILE),), fills=("l1",))
         body: Body = (Compute(Pipe.CUBE, ((Unit.CUBE_ISSUE, 1.0),), fills=("c",)),)
         vectors = self.epilogue.vectors(m, n)

@@ -1,0 +1,197 @@
+"""The laws that timing obeys, tried on random chips and workloads: python -m benchmarks.laws [LAW...] [--draws N]
+
+Prints a Markdown table, and then each counter-example. The tests try the first few draws of each law.
+"""
+
+import argparse
+import math
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import npusim
+from benchmarks.bench import table, verdict
+from compiler.target import load_chip
+from npusim.device.timeline import Timeline
+from npusim.host import run_plan
+from npusim.process import tune_process
+
+CHIPS = ("910B2", "910B4", "310P3", "310B1", "910A", "950PR")
+BUFFERS = ("l1_bytes", "l0a_bytes", "l0b_bytes", "l0c_bytes", "ub_bytes")
+
+
+@dataclass(frozen=True)
+class Run:
+    model: str
+    params: dict[str, Any]
+    soc: str
+    overrides: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        flags = [f"--param {key}={value}" for key, value in self.params.items()]
+        flags += [f"--set {key}={value}" for key, value in self.overrides.items()]
+        return " ".join([self.model, "--soc", self.soc, *flags, *(f"--{k} {v}" for k, v in self.options.items())])
+
+    def result(self, fidelity: str = "fast") -> npusim.Result:
+        settings = {"params": self.params, "overrides": self.overrides, "allow_oversize": True, **self.options}
+        return npusim.simulate(npusim.compile(self.model, self.soc, **settings), fidelity=fidelity)
+
+
+class Trial(NamedTuple):
+    excess: float
+    """The share by which the figure is above what the law compares it with."""
+    where: str
+
+
+def _size(draw: random.Random, least: int, most: int, multiple: int = 1) -> int:
+    """Log-uniform, and a power of two half of the time."""
+    value = int(math.exp(draw.uniform(math.log(least), math.log(most + 1))))
+    return max(1, (1 << value.bit_length() - 1 if draw.random() < 0.5 else value) // multiple) * multiple
+
+
+def _gemm(draw: random.Random) -> tuple[str, dict[str, Any]]:
+    sizes = {"m": _size(draw, 1, 4096), "n": _size(draw, 64, 8192), "k": _size(draw, 64, 8192)}
+    return "gemm", sizes | {"transpose_b": draw.random() < 0.3}
+
+
+def _operator(draw: random.Random) -> tuple[str, dict[str, Any]]:
+    matrix = {"rows": _size(draw, 8, 8192), "columns": _size(draw, 64, 8192)}
+    conv = {"batch": _size(draw, 1, 32), "channels": _size(draw, 16, 512), "filters": _size(draw, 16, 512)}
+    heads = {"batch": _size(draw, 1, 128), "heads": _size(draw, 4, 32), "head_dim": draw.choice((64, 128))}
+    queries = _size(draw, 1, 2048 // math.isqrt(heads["batch"]))
+    return draw.choice(
+        (
+            ("conv2d", conv | {"image_size": draw.choice((7, 14, 28, 56)), "kernel": draw.choice((1, 3))}),
+            ("attention", heads | {"seq_len": queries, "kv_len": max(queries, _size(draw, 32, 1024))}),
+            (draw.choice(("softmax", "layer_norm", "elementwise", "reduce", "transpose")), matrix),
+        )
+    )
+
+
+def _network(draw: random.Random) -> tuple[str, dict[str, Any]]:
+    vision = draw.choice(("resnet18", "resnet50", "mobilenet_v2", "squeezenet", "googlenet"))
+    language = {"layers": 1, "phase": draw.choice(("prefill", "decode")), "seq_len": _size(draw, 64, 1024)}
+    return draw.choice(
+        (
+            (vision, {"batch": _size(draw, 1, 40)}),
+            (draw.choice(("bert_base", "vit_b_16")), {"batch": _size(draw, 1, 16), "layers": 2}),
+            (draw.choice(("qwen3_0_6b", "llama3_2_1b")), language | {"batch": _size(draw, 1, 8)}),
+        )
+    )
+
+
+def _run(draw: random.Random, *kinds: Callable[[random.Random], tuple[str, dict[str, Any]]]) -> Run:
+    return Run(*draw.choice(kinds or (_gemm, _operator, _network))(draw), draw.choice(CHIPS))
+
+
+def slower(run: Run, than: Run) -> Trial:
+    latency_us, other_us = run.result().latency_us, than.result().latency_us
+    return Trial(latency_us / other_us - 1, f"{run}: {latency_us:.1f} us, against {other_us:.1f} for {than}")
+
+
+def memory(draw: random.Random) -> Trial:
+    run, key = _run(draw), draw.choice(("l2.bandwidth_gb_s", "dram.bandwidth_gb_s", "l2.size_bytes"))
+    before = draw.choice((0.5, 1, 1, 2))
+    after = before * draw.choice((1.1, 1.5, 2, 4))
+    return slower(replace(run, overrides={key: f"{after:g}x"}), replace(run, overrides={key: f"{before:g}x"}))
+
+
+def cores(draw: random.Random) -> Trial:
+    run, times = _run(draw), draw.choice((1, 1, 2, 3))
+    fewer, more = ({"cores.cube": f"{n}x", "cores.vector": f"{n}x"} for n in (times, 2 * times))
+    return slower(replace(run, overrides=more), replace(run, overrides=fewer))
+
+
+def buffers(draw: random.Random) -> Trial:
+    run, scale = _run(draw), draw.choice(("1.5x", "2x", "4x"))
+    return slower(
+        replace(run, overrides={f"core.{key}": scale for key in draw.sample(BUFFERS, draw.choice((1, 5)))}), run
+    )
+
+
+def batch(draw: random.Random) -> Trial:
+    run, smaller = _run(draw, _network), _size(draw, 1, 40)
+    return slower(*(replace(run, params=run.params | {"batch": n}) for n in (smaller, smaller + _size(draw, 1, 3))))
+
+
+def gemm(draw: random.Random) -> Trial:
+    """Both sizes leave the same remainder by 256, or both are odd."""
+    run, key = _run(draw, _gemm), draw.choice("mnk")
+    step = 2 * _size(draw, 1, 512) if run.params[key] % 2 else 256 * _size(draw, 1, 4)
+    return slower(run, replace(run, params=run.params | {key: run.params[key] + step}))
+
+
+def bandwidth(draw: random.Random) -> Trial:
+    """The highest rate at any moment, over the chip's stated one."""
+    run = _run(draw)
+    plan = npusim.compile(run.model, run.soc, params=run.params, allow_oversize=True, streams=draw.choice((1, 4)))
+    timeline: Timeline = run_plan(plan, cache=draw.choice(("warm", "cold"))).timeline
+    chip = load_chip(run.soc)
+    stated = {"dram": chip.dram.bandwidth_gb_s, "l2": chip.l2.bandwidth_gb_s, "h2d": chip.dma.pcie_gb_s}
+    shares = {name: max(getattr(each, f"{name}_gb_s") for each in timeline.bandwidth) / stated[name] for name in stated}
+    return Trial(max(shares.values()) - 1, f"{run}: {max(shares, key=shares.__getitem__)}")
+
+
+def fast_kernels(draw: random.Random) -> Trial:
+    return fidelities(_run(draw, _gemm, _operator, _operator))
+
+
+def fast_streams(draw: random.Random) -> Trial:
+    run = _run(draw, _network)
+    few = {"batch": min(run.params["batch"], 4)}
+    return fidelities(replace(run, params=run.params | few, options={"streams": draw.choice((2, 4))}))
+
+
+def fidelities(run: Run) -> Trial:
+    fast_us, exact_us = (run.result(fidelity).latency_us for fidelity in ("fast", "exact"))
+    return Trial(abs(fast_us / exact_us - 1), f"{run}: {fast_us:.1f} us, against {exact_us:.1f} in exact")
+
+
+def partition(draw: random.Random) -> Trial:
+    run, streams = _run(draw, _network, _network, _operator), draw.choice((1, 2, 4))
+    return slower(*(replace(run, options={"partition": way, "streams": streams}) for way in ("cost", "rules")))
+
+
+LAWS: dict[Callable[[random.Random], Trial], tuple[str, float]] = {
+    memory: ("More L2 or DRAM bandwidth, or a larger L2, costs at most", 0.02),
+    cores: ("Twice the cores cost at most", 0.05),
+    buffers: ("Larger buffers cost at most", 0.05),
+    batch: ("A smaller batch costs at most", 0.10),
+    gemm: ("A smaller GEMM of the same alignment costs at most", 0.10),
+    bandwidth: ("Transfers beat the chip's stated bandwidth by", 1e-9),
+    fast_kernels: ("`fast` differs from `exact` on a kernel by at most", 0.05),
+    fast_streams: ("`fast` differs from `exact` with several streams by at most", 0.05),
+    partition: ("`--partition cost` is slower than `rules` by at most", 0.05),
+}
+
+
+def trials(law: Callable[[random.Random], Trial], seeds: range) -> Iterator[Trial]:
+    return (law(random.Random(f"{law.__name__} {seed}")) for seed in seeds)
+
+
+def report(names: list[str], seeds: range) -> Iterator[str]:
+    rows, broken = [], []
+    for law, (words, limit) in LAWS.items():
+        if not names or law.__name__ in names:
+            found = sorted(trials(law, seeds), reverse=True)
+            over = [trial for trial in found if trial.excess > limit]
+            rows.append(
+                [f"{words} {limit:.0%}", str(len(found)), str(len(over)), f"{found[0].excess:+.1%}", verdict(not over)]
+            )
+            broken += over
+    yield table("Law|>Draws|>Broken|>Worst|Met", rows)
+    yield from (f"{trial.excess:+.1%} {trial.where}" for trial in broken)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Hunt for counter-examples to the laws of timing.")
+    parser.add_argument("laws", nargs="*", help=f"by default all: {', '.join(law.__name__ for law in LAWS)}")
+    parser.add_argument("--draws", type=int, default=300, help="for each law")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.laws) - {law.__name__ for law in LAWS}:
+        parser.error(f"there is no law called {min(unknown)}")
+    tune_process()
+    print("\n".join(report(arguments.laws, range(arguments.first, arguments.first + arguments.draws))))
