@@ -15,7 +15,7 @@ _PER_POSITION = ("BatchNorm", "Cast", "Quantize", "Dequantize")
 _ALONG_ROWS = ("Rotary", "SwiGlu")
 _ROWS_IN_UB = 16
 """A row that other nodes wait for must fit UB this many times, widened and double-buffered."""
-_MAIN_FIRST = (*PRODUCT_FAMILIES, Family.ROUTING, Family.POOL, Family.NORM, Family.REDUCE)
+_MAIN_FIRST = (*PRODUCT_FAMILIES, Family.ROUTING, Family.SCATTER, Family.POOL, Family.NORM, Family.REDUCE)
 
 
 def main_node(subgraph: Subgraph) -> Node:

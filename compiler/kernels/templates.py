@@ -12,7 +12,7 @@ from compiler.kernels.cube.emitter import ProductEmitter
 from compiler.kernels.cube.recurrent import RecurrentEmitter
 from compiler.kernels.cube.shapes import CUBE_FAMILIES, cube_dtype, useful_macs
 from compiler.kernels.emit import Operands
-from compiler.kernels.engines import CACHE_WRITE, engine_type
+from compiler.kernels.engines import engine_type
 from compiler.kernels.fusion import PRODUCT_FAMILIES, main_node
 from compiler.kernels.kernel import Kernel, Subgraph
 from compiler.kernels.streaming import Pipeline, Stream
@@ -96,7 +96,7 @@ def _emit(main: Node, operands: Operands, chip: Chip) -> tuple[Phase, str]:
         return RecurrentEmitter(main, operands, chip, cubes).emit()
     if main.op == "GatedDeltaRule":
         return delta_rule.emit(main, operands, chip, cubes)
-    if engine_type(subgraph.nodes) == CACHE_WRITE:
+    if family is Family.SCATTER and engine_type(subgraph.nodes):
         return tokens.cache_write(operands, chip).emit(chip, vectors)
     if main.op in tokens.PIPELINES:
         return tokens.PIPELINES[main.op](main, operands, chip).emit(chip, vectors)

@@ -7,10 +7,10 @@ from dataclasses import replace
 from compiler.ir import Node, Tensor, round_up
 from compiler.ir.program import Access, Unit
 from compiler.kernels.emit import Operands
-from compiler.kernels.movement import scatter
 from compiler.kernels.sort import PAIR_BYTES, SORTED_BLOCK
 from compiler.kernels.streaming import Pipeline, Stream, runs
 from compiler.kernels.vector_work import ROUND_TRIP_OPERATIONS, VectorWork
+from compiler.ops.sharing import mutates
 from compiler.target import Chip
 
 WIDE_BYTES = 4
@@ -107,10 +107,20 @@ def split_heads(node: Node, operands: Operands, chip: Chip) -> Pipeline:
 
 
 def cache_write(operands: Operands, chip: Chip) -> Pipeline:
-    """Keys and values go to the same places of their caches, so a core reads a token's place once for both."""
-    keys, values = (scatter(node, operands, chip) for node in operands.subgraph.nodes)
-    loads = list(dict.fromkeys((*keys.loads, *values.loads)))
-    return replace(keys, items=keys.items + values.items, loads=loads, stores=[*keys.stores, *values.stores], setup=1)
+    """Two caches are written at the same places. MLA's kernel normalises and turns the rows on their way."""
+    nodes, inputs = operands.subgraph.nodes, operands.subgraph.inputs
+    writes = [node for node in nodes if mutates(node)]
+    work, stores = VectorWork.of([node for node in nodes if not mutates(node)], chip), []
+    for node in writes:
+        places, rows, cache = node.input(1).elements, node.input(2), node.outputs[0]
+        operands.touch(node.input(0), Access())
+        operands.touch(cache, Access(written_bytes=min(rows.nbytes, cache.nbytes)))
+        run = rows.dtype.nbytes(math.prod(cache.shape[node.attributes["axis"] + 1 :]))
+        stores.append(runs(operands[cache], rows.nbytes, run))
+        work.scalar_operations += 2 * rows.nbytes / run
+    stores += _whole(operands, (y for y in operands.subgraph.outputs if y.producer not in writes))
+    loads = _whole(operands, (x for x in inputs if all(x is not node.input(0) for node in writes)))
+    return _by_rows(Pipeline(rows.elements, loads, stores, work, setup=1), places, chip)
 
 
 def causal_conv(node: Node, operands: Operands, chip: Chip) -> Pipeline:

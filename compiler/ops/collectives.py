@@ -138,7 +138,9 @@ def _infer_dispatch(attributes: Attributes, x: TensorType, experts: TensorType) 
     require(len(x.shape) == len(experts.shape) == 2, "it needs rows [tokens, hidden] and experts [tokens, k].")
     require(_size(attributes) and attributes["count"] > 0, "each rank must hold an expert or more.")
     rows = attributes["rows"] or x.shape[0] * experts.shape[1]
-    return [TensorType(x.dtype, (rows, x.shape[1])), TensorType(DType.INT32, (attributes["count"],))]
+    sent_as, sizes = attributes["sent_as"], TensorType(DType.INT32, (attributes["count"],))
+    scales = [TensorType(DType.FP32, (rows, 1))] if sent_as else []
+    return [TensorType(sent_as or x.dtype, (rows, x.shape[1])), sizes, *scales]
 
 
 def _arrivals(experts: Array, count: int, place: int) -> Array:
@@ -151,12 +153,15 @@ def _padded(x: Array, rows: int, fill: int = 0) -> Array:
     return np.pad(x, [(0, rows - len(x)), (0, 0)], constant_values=fill)
 
 
-def _dispatch(attributes: Attributes, offers: Offers, place: int) -> tuple[Array, Array]:
+def _dispatch(attributes: Attributes, offers: Offers, place: int) -> tuple[Array, ...]:
     x, experts = (np.concatenate(side) for side in zip(*offers))
     count = attributes["count"]
     arrivals = _arrivals(experts.ravel(), count, place)
     rows = _padded(x[arrivals // experts.shape[1]], attributes["rows"] or offers[place][1].size)
-    return rows, np.bincount(experts.ravel()[arrivals] % count, minlength=count)
+    scales: list[Array] = []
+    if attributes["sent_as"]:
+        rows, *scales = evaluate("DynamicQuantize", {"axes": (1,), "to": attributes["sent_as"]}, [rows])
+    return rows, np.bincount(experts.ravel()[arrivals] % count, minlength=count), *scales
 
 
 def _infer_combine(attributes: Attributes, rows: TensorType, experts: TensorType, *shares: TensorType) -> TensorType:
@@ -222,12 +227,12 @@ _register("Receive", "hcom_receive_", _infer_receive, lambda _, offers, place: o
 
 # Each member holds `count` experts. A dispatch takes tokens and their experts, and gives the rows that come to this
 # rank, sorted by expert, with the size of each group. It has room for `rows`, by default as many as it sends.
-# `sent_as` changes timing only: the dtype in which rows cross the links.
+# With `sent_as`, rows cross the links quantised to that dtype, and it gives the scale of each as well.
 _register("MoeDispatch", "MoeDistributeDispatch", _infer_dispatch, _dispatch, rows=0, sent_as=None)
 # The way back: it takes the experts' results, the experts as dispatched and optionally their shares.
 _register("MoeCombine", "MoeDistributeCombine", _infer_combine, _combine)
 # For rows that are sorted by expert already, with the sizes of all experts' groups. It gives the rows that come to this
-# rank, sender by sender, and each one's expert here, or -1.
+# rank, sender by sender, and each one's expert here, or -1. Its `sent_as` changes timing only.
 _register("MoeAllToAll", "hcom_alltoallv_", _infer_sorted_rows, _sorted_rows, rows=0, sent_as=None)
 # Returns their results. It takes the same sizes, and `rows` is how many were sent.
 _register(

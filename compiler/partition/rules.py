@@ -54,8 +54,8 @@ class _Partitioner:
 
     def take_engine_kernels(self) -> None:
         for node in self.nodes:
-            members = next(filter(self._is_engine_kernel, engines.candidates(node)), None)
-            if members:
+            groups = (sorted(group, key=self.position.__getitem__) for group in engines.candidates(node))
+            if members := next(filter(self._is_engine_kernel, groups), None):
                 self.last.update(dict.fromkeys(members, members[-1]))
                 self.settled.update(members)
                 self._record("engine_kernel", True, members, str(engines.engine_type(members)))
@@ -64,7 +64,7 @@ class _Partitioner:
         if not engines.engine_type(members) or self.settled.intersection(members):
             return False
         end, others = self.position[members[-1]], {x for node in members for x in node.successors} - set(members)
-        in_order = self.position[members[0]] < end and all(self.position[other] > end for other in others)
+        in_order = all(self.position[other] > end for other in others)
         return in_order and all(same_scope(members[0], node) for node in members) and not self._refusal(members)
 
     def follow_cube_ops(self) -> None:

@@ -53,8 +53,8 @@ def lower_precision(context: Context) -> None:
             if dtype.bits <= 8 and (scheme := context.graph.metadata.get("quant")):
                 raise UnsupportedError(
                     f"The model is quantised as {scheme}, by its config or by quant=, but the Cube of "
-                    f"{context.chip.name} has no {dtype}. Add --param quant=w8a8 to time it in int8, which takes the "
-                    "same memory as fp8, or choose another chip."
+                    f"{context.chip.name} has no {dtype}. Add --param quant=w8a8 to time it in int8, or choose "
+                    "another chip."
                 )
             if dtype.bits <= 8 and dtype is not DType.BOOL:
                 raise UnsupportedError(

@@ -20,7 +20,12 @@ ROWS = [
     ),
     ("ReshapeAndCache", "6,2,8; 6,2,8; 9,4,2,8; 9,4,2,8; 6 INT32", "9,4,2,8; 9,4,2,8", ["ScatterUpdate ScatterUpdate"]),
     ("SplitQkvRmsNormRope", "6,512; 64; 64", "6,256; 6,128; 6,128", ["SplitNormRotary"]),
-    ("KvRmsNormRopeCache", "6,1,1,576; 512", "99,128,1,64; 99,128,1,512", ["RmsNorm"]),
+    (
+        "KvRmsNormRopeCache",
+        "6,1,1,576; 512",
+        "99,128,1,64; 99,128,1,512",
+        ["RmsNorm Rotary ScatterUpdate ScatterUpdate"],
+    ),
     ("AddRmsNormDynamicQuant", "6,64; 6,64; 64", "6,64 INT8; 6,64; 6 FLOAT", ["AddRmsNorm DynamicQuantize"]),
     ("DequantSwigluQuant", "6,64 INT32; 1,64 FLOAT", "6,32 INT8; 6 FLOAT", ["Dequantize SwiGlu DynamicQuantize"]),
     (
@@ -31,8 +36,9 @@ ROWS = [
     ),
     ("ApplyRotaryPosEmb", "1,6,4,8; 1,6,2,8; 6,4; 6,4", "1,6,4,8; 1,6,2,8", ["Concat", "Concat", "Rotary"]),
     ("ApplyRotaryPosEmb", "1,6,4,8; 1,6,2,8; 1,6,1,8; 1,6,1,8", "1,6,4,8; 1,6,2,8", ["Rotary"]),
+    ("SparseFlashAttention", "3,8,512; 9,128,1,512; 9,128,1,512; 3,1,64 INT32; 3,8,64", "3,8,512", ["Attention"]),
     ("LightningIndexer", "2,1,8,16; 2,99,1,16; 2,1,8", "2,1,32 INT32", ["SparseIndexer"]),
-    ("TransposeBatchMatMul", "8,6,64; 8,64,32", "6,8,32", ["MatMul"]),
+    ("TransposeBatchMatMul", "8,6,64; 8,64,32", "6,8,32", ["TransposeBatchMatMul"]),
     ("CastAiCore", "6,64", "6,64 FLOAT", ["Cast"]),
     ("LayerNormV3WithImplMode", "6,64; 64; 64", "6,64", ["LayerNorm"]),
 ]

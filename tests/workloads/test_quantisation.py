@@ -1,13 +1,16 @@
 """Quantised projections against the float product, and the ways in which checkpoints name their schemes."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import npusim
 from compiler.errors import Error
 from compiler.frontends.builder import Builder
 from compiler.ir import Constant, DType
+from compiler.ops.collectives import exchange
 from compiler.target import load_chip
 from npusim.host import run_plan
 from tests.passes.support import checked_plan
@@ -37,6 +40,22 @@ def test_a_scheme_gives_nearly_the_float_product_from_the_bytes_that_it_states(s
         assert error < (0.13 if "4" in scheme.name else 0.05 if "fp8" in scheme.name else 0.02)
     held = [x.nbytes for x in graph.graph.tensors() if x.name in ("dense.weight", "dense.scale")]
     assert sum(held) == scheme.weight_bytes(32, 512, DType.FP16)
+
+
+def test_a_dispatch_quantises_rows_for_the_experts_that_they_go_to():
+    layout = {"soc": "Ascend910_9382", "dp": 2, "ep": True}
+    params = {"layers": 1, "phase": "decode", "quant": "w8a8_dynamic"}
+    types = [task.kernel.type for task in npusim.compile("qwen3_30b_a3b", params=params, **layout).kernel_tasks]
+    assert types[types.index("MoeGatingTopK") + 1 :][:2] == ["GroupedMatmulSwigluQuant", "GroupedMatmul"]
+    node = SimpleNamespace(op="MoeDispatch", attributes={"group": (0,), "count": 2, "rows": 0, "sent_as": DType.INT8})
+    rows, sizes, scales = exchange([node], [[X[:2], np.int32([[1], [0]])]], 0)
+    np.testing.assert_allclose(rows * scales, X[[1, 0]], atol=0.01)
+    assert (rows.dtype, sizes.tolist()) == (np.int8, [1, 1])
+
+
+def test_a_chip_without_fp8_names_the_scheme_and_the_remedy():
+    with pytest.raises(Error, match=r"quantised as fp8.*--param quant=w8a8"):
+        npusim.compile("qwen3_0_6b", params={"layers": 1, "quant": "fp8"})
 
 
 MODULES = [f"model.layers.1.{name}" for name in ("self_attn.q_proj", "mlp.experts.0.gate_proj", "mlp.gate")] + [

@@ -4,7 +4,7 @@ from compiler.frontends.builder import Handle, apply
 from compiler.ir import DType, ceil_div
 from workloads.llm.blocks import Experts, Mlp
 from workloads.llm.context import Context
-from workloads.llm.projections import Routing, project_experts
+from workloads.llm.projections import Quantised, Routing, project_experts
 from workloads.llm.recipes import Cut
 from workloads.llm.weights import RESIDUAL_GAIN, SMALL, Linear
 
@@ -76,7 +76,8 @@ def _dispatched(context: Context, x: Handle, logits: Handle, block: Experts, sha
     with context.builder.scope("experts"):
         sent_as = context.model.scheme_of(context.name("0.gate_proj")).inputs
         if exchange == "dispatch":
-            rows, sizes = apply("MoeDispatch", x, chosen, group=group, count=count, sent_as=sent_as)
+            rows, sizes, *scales = apply("MoeDispatch", x, chosen, group=group, count=count, sent_as=sent_as)
+            rows = Quantised(rows, scales[0], x.dtype) if scales else rows
             rows = _apply_experts(context, rows, sizes, block, routed, local, Cut())
             y = apply("MoeCombine", rows, chosen, *shares, group=group, count=count)
         else:
@@ -108,9 +109,9 @@ def _summed(y: Handle, tokens: int) -> Handle:
 
 
 def _apply_experts(
-    context: Context, rows: Handle, sizes: Handle, block: Experts, tokens: int, local: Cut, sliced: Cut
+    context: Context, rows: Handle | Quantised, sizes: Handle, block: Experts, tokens: int, local: Cut, sliced: Cut
 ) -> Handle:
-    def grouped(rows: Handle, name: str, linear: Linear) -> Handle:
+    def grouped(rows: Handle | Quantised, name: str, linear: Linear) -> Handle:
         with context.builder.scope(name):
             return project_experts(rows, linear.weight, sizes, linear.scheme, routing, linear.bias)
 

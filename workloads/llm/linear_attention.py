@@ -45,7 +45,7 @@ def linear_attention(context: Context, x: Handle, block: LinearAttention, layer:
     with context.core():
         _, y = apply("GatedDeltaRule", state, q, k, v, log_decay, strength, **lengths)
 
-    y = apply("SwiGlu", z, context.norm(y, "norm", Norm(context.model.norm.epsilon)).reshape(z.shape))
+    y = apply("SwiGlu", z.reshape(y.shape), context.norm(y, "norm", Norm(context.model.norm.epsilon))).reshape(z.shape)
     output = context.linear("out_proj", x.shape[1], values, gain=RESIDUAL_GAIN)
     return context.collective("AllReduce", context.project(y, "out_proj", output.depth(tp)))
 

@@ -21,6 +21,14 @@ class Routing(NamedTuple):
     skew: float = 0.0
 
 
+class Quantised(NamedTuple):
+    """Rows that are quantised already, with the scale of each and the dtype that they stand for."""
+
+    values: Handle
+    scales: Handle
+    dtype: DType
+
+
 def project(x: Handle, weight: Constant, scheme: Scheme, bias: Constant | None = None) -> Handle:
     """Rows times a weight [N, K] of floats, which is quantised lazily. Constants are named after the open scope."""
     offset = _held(x, "bias", bias)
@@ -41,14 +49,20 @@ def project(x: Handle, weight: Constant, scheme: Scheme, bias: Constant | None =
 
 
 def project_experts(
-    rows: Handle, weight: Constant, group_sizes: Handle, scheme: Scheme, routing: Routing, bias: Constant | None = None
+    rows: Handle | Quantised,
+    weight: Constant,
+    group_sizes: Handle,
+    scheme: Scheme,
+    routing: Routing,
+    bias: Constant | None = None,
 ) -> Handle:
     """Rows sorted by expert, each times its expert's matrix in [experts, N, K]. Inputs are only scaled dynamically."""
-    x, scale, row_scale, options = rows, None, None, {"transpose_b": True}
+    x, row_scale = (rows.values, rows.scales) if isinstance(rows, Quantised) else (rows, None)
+    scale, options = None, {"transpose_b": True}
     if scheme.weights:
         weight, scale, options = _quantised(weight, scheme, rows.dtype)
-    if scheme.inputs:
-        x, row_scale = apply("DynamicQuantize", rows, to=scheme.inputs)
+    if scheme.inputs and row_scale is None:
+        x, row_scale = apply("DynamicQuantize", x, to=scheme.inputs)
     operands = [x, _held(x, "weight", weight), group_sizes, _held(x, "scale", scale), _held(x, "bias", bias), row_scale]
     dtype = rows.dtype if scheme.inputs else None
     return apply("GroupedMatMul", *_trimmed(operands), out_dtype=dtype, **options, **routing._asdict())

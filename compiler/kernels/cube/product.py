@@ -84,6 +84,8 @@ def of_matmul(node: Node, chip: Chip) -> Product:
     )
     depth = chip.depth(a.dtype, node.attributes["hf32"])
     splits_rows = a.dtype.is_float and not b.dtype.is_float and m <= FRACTAL and not chip.features.l0c_to_ub
+    if splits_rows:  # twice the rows, at twice the depth, take the same Cube steps; the weights are fed narrow
+        sides = sides[0], sides[1]._replace(feed_factor=b.dtype.bits / a.dtype.bits)
     return Product(batch, m, n, k, a.dtype, depth, *sides, _c0(a.dtype), loads=loads, splits_rows=splits_rows)
 
 

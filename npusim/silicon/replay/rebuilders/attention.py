@@ -73,6 +73,21 @@ def _indexer(draft: Draft) -> None:
     )
 
 
+def _sparse(draft: Draft) -> None:
+    """Each token has a list of chosen keys, which stands for the lengths that a profile lacks."""
+    query, cache, _, chosen = draft.inputs[:4]
+    (heads, size), count = query.shape[-2:], chosen.shape[-1]
+    tokens = query.elements // (heads * size)
+    rope = next((x.shape[-1] for x in draft.inputs[4:] if x.shape[:-1] == query.shape[:-1]), 0)
+    draft.note(f"every token taken to see {count} keys")
+    q, q_rope = (draft.take(query, View((1, tokens, heads, width))) for width in (size, rope))
+    held = max(count, cache.elements // size)
+    latent, k_rope = (draft.take(cache, View((1, held, 1, width))) for width in (size, rope))
+    optional = (None, None, *((q_rope, k_rope) if rope else (None, None)), None, None)
+    inputs = (q, latent, latent, *optional, draft.take(chosen, View((1, tokens, count))))
+    draft.give(draft.apply("Attention", *inputs, layout="BSND"), draft.outputs[0])
+
+
 def _statistics(draft: Draft) -> Operand | None:
     """The row maxima that training keeps, of shape [batch, heads, queries, 8]."""
     first = draft.outputs[0]
@@ -120,4 +135,5 @@ BY_FAMILY = {Family.ATTENTION: _attention}
 BY_TYPE: dict[str, Rebuilder] = {
     **dict.fromkeys(("FlashAttentionScore", "PromptFlashAttention", "IncreFlashAttention"), _attention),
     "LightningIndexer": _indexer,
+    "SparseFlashAttention": _sparse,
 }

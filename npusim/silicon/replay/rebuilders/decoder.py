@@ -75,12 +75,20 @@ def _cache_write(draft: Draft) -> None:
 
 
 def _latent_cache_write(draft: Draft) -> None:
-    """KvRmsNormRopeCache touches only its new rows of the caches, however large those are."""
+    """Its first input holds each token's latent, as long as its gain, and then its rotary key."""
     kv, gain = draft.inputs[:2]
-    draft.note("modelled as a norm of its new rows")
-    rows = kv._replace(shape=(math.prod(kv.shape[:-1]), kv.shape[-1]))
-    gains = draft.take(gain, View(kv.shape[-1:]), weight=True)
-    draft.give(draft.apply("RmsNorm", draft.take(rows), gains, axes=(1,)), rows)
+    tokens, widths = math.prod(kv.shape[:-1]), (gain.elements, kv.shape[-1] - gain.elements)
+    latent, key, cos, sin = (draft.take(kv, View((tokens, width))) for width in (*widths, widths[1], widths[1]))
+    fresh = (
+        draft.apply("RmsNorm", latent, draft.take(gain, weight=True), axes=(1,)),
+        draft.apply("Rotary", key, cos, sin),
+    )
+    places = draft.take(Operand((tokens,), "INT64", "ND"))
+    for rows, width in zip(fresh, widths):
+        cache = next(y for y in draft.outputs if y.shape[-1] == width)
+        draft.give(
+            draft.apply("ScatterUpdate", draft.take(cache, View((cache.elements // width, width))), places, rows), cache
+        )
 
 
 def _quantised(draft: Draft, x: Tensor) -> None:

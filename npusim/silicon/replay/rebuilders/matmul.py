@@ -139,8 +139,8 @@ def _heads_apart(draft: Draft) -> None:
     """TransposeBatchMatMul reads or writes its batch, the heads, between the rows."""
     (heads, _, columns), left, output = draft.inputs[1].shape, draft.inputs[0], draft.outputs[0]
     rows = output.elements // (heads * columns)
-    a = draft.take(left, View((heads, rows, left.elements // (heads * rows))))
-    draft.give(draft.apply("MatMul", a, draft.take(draft.inputs[1], weight=True)), output)
+    a = draft.take(left, View((rows, heads, left.elements // (heads * rows))))
+    draft.give(draft.apply("TransposeBatchMatMul", a, draft.take(draft.inputs[1], weight=True)), output)
 
 
 BY_FAMILY = {Family.MATMUL: _matmul}
