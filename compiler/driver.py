@@ -71,10 +71,10 @@ class Compiler:
         require_fit(plan)
         return plan
 
-    def rank(self, graph: Graph, rank: int = 0) -> Plan:
+    def rank(self, graph: Graph, rank: int = 0, estimates: bool = True) -> Plan:
         """One rank's plan, whether or not it fits. Run alone, it finds its peers ready at each collective."""
         graph = graph.copy()
-        return self._plan(graph, *self._partitioned(graph), rank)
+        return self._plan(graph, *self._partitioned(graph), rank, estimates)
 
     def dumping_to(self, folder: str | None) -> "Compiler":
         """The same compiler, but any dumps go to this folder inside theirs; for None, nowhere."""
@@ -87,11 +87,14 @@ class Compiler:
         log.warnings += self._log.warnings
         return partition(graph, self.lowering, self._model, self.options, log), log
 
-    def _plan(self, graph: Graph, subgraphs: Sequence[Subgraph], log: Log, rank: int = 0) -> Plan:
+    def _plan(
+        self, graph: Graph, subgraphs: Sequence[Subgraph], log: Log, rank: int = 0, estimates: bool = True
+    ) -> Plan:
         linked = self.options.parallelism.chips > 1 or any(map(is_collective, graph.nodes))
         plan = build_plan(graph, subgraphs, self.lowering, self.options, log, self.system if linked else None, rank)
         check_plan(plan)
-        add_estimates(plan, self._model)
+        if estimates:
+            add_estimates(plan, self._model)
         return plan
 
     def _of_graphs(self, model: RankGraphs) -> Plan:

@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from npusim.analysis.comparison import diff
     from npusim.api import compile, simulate
     from npusim.result import Result, load_run
+    from npusim.serving.api import serve
 
 __all__ = [
     "ChipError",
@@ -66,6 +67,7 @@ __all__ = [
     "load_plan",
     "load_run",
     "save_plan",
+    "serve",
     "simulate",
 ]
 
@@ -74,6 +76,7 @@ _HOMES = {
     "diff": "npusim.analysis.comparison",
     "compile": "npusim.api",
     "simulate": "npusim.api",
+    "serve": "npusim.serving.api",
     "Result": "npusim.result",
     "load_run": "npusim.result",
     "load_plan": "compiler.plan.file",

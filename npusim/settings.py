@@ -70,6 +70,10 @@ class Settings:
     def of(**keywords: Any) -> "Settings":
         return Settings().changed(**keywords)
 
+    @staticmethod
+    def names() -> list[str]:
+        return [*_OWN, *names_of(Options), *names_of(Simulation)]
+
     def changed(self, **keywords: Any) -> "Settings":
         """None puts a keyword back to its default. A misspelt name or value is refused."""
         values = {name: value for name, value in (self.keywords | keywords).items() if value is not None}
@@ -155,7 +159,7 @@ def _converted(name: str, value: Any, hint: Any) -> Any:
         return choices[str(value).lower()]
     if get_origin(hint) is tuple and not isinstance(value, list | tuple | set):
         value = () if value in (None, "") else (value,)
-    if hint not in (bool, int, float, str, str | None, tuple[str, ...]):
+    if hint not in (bool, int, float, str, tuple[str, ...], bool | None, int | None, float | None, str | None):
         return tuple(value) if get_origin(hint) is tuple else value
     try:
         return msgspec.convert(value.item() if hasattr(value, "item") else value, hint, strict=False)

@@ -53,7 +53,7 @@ class _Alias(click.Choice):
         return super().convert(self.aliases.get(str(value).lower(), value), parameter, context)
 
 
-def _group(*options: Callable[[Any], Any]) -> Callable[[Function], Function]:
+def group(*options: Callable[[Any], Any]) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         for option in reversed(options):
             function = option(function)
@@ -91,7 +91,7 @@ def out_option(default: str) -> Callable[[Function], Function]:
     )
 
 
-chip_options = _group(
+chip_options = group(
     click.option(
         "--soc",
         "--soc-version",
@@ -108,7 +108,7 @@ system_option = click.option(
     "--system", metavar="NAME|FILE", help="The servers and their links.  [default: the chip's usual server]"
 )
 
-parallel_options = _group(
+parallel_options = group(
     _count("--tp", "--tensor-parallel-size", "-tp", "tp", help="Chips over which each layer is cut."),
     _count("--pp", "--pipeline-parallel-size", "-pp", "pp", help="Pipeline stages."),
     _count("--dp", "--data-parallel-size", "-dp", "dp", help="Data-parallel ranks, each with a batch of its own."),
@@ -118,7 +118,7 @@ parallel_options = _group(
 
 param_option = _pairs("--param", "params", help="A workload parameter, such as batch=8.")
 
-model_options = _group(
+model_options = group(
     param_option,
     click.option("--input-shape", "input_shapes", metavar="SHAPES", help="Input shapes, as 'x:1,3,224,224;y:1~8'."),
     click.option("--dynamic-batch-size", metavar="N,N,...", help="Batch gears, for the -1 in --input-shape."),
@@ -134,7 +134,7 @@ model_options = _group(
     click.option("--log", hidden=True, expose_value=False),
 )
 
-compiler_options = _group(
+compiler_options = group(
     _choice(
         "--precision",
         "--precision-mode",
@@ -167,12 +167,12 @@ compiler_options = _group(
     click.option("--allow-oversize", is_flag=True, help="Time a model that exceeds the chip's memory."),
 )
 
-inspection_options = _group(
+inspection_options = group(
     click.option("--explain", is_flag=True, help="List what each pass did, and why a rule declined."),
     click.option("--dump-passes", metavar="DIR", help="Write the graph after each pass, as text and ONNX."),
 )
 
-simulation_options = _group(
+simulation_options = group(
     _choice("--fidelity", choices=["fast", "exact"], help="`exact` runs every instruction of every core."),
     _choice("--launch", choices=["graph", "eager"], help="One host launch for the graph, or one a kernel."),
     _choice("--cache", choices=["warm", "cold"], help="A repeated inference, or the first."),
@@ -184,7 +184,7 @@ simulation_options = _group(
     ),
 )
 
-runner_options = _group(
+runner_options = group(
     click.option(
         "--workers",
         "-j",

@@ -44,6 +44,20 @@ def console() -> Console:
     return made
 
 
+def print_figures(title: str, how: str, figures: Iterable[tuple[str, str, str]]) -> None:
+    """A heading, and under it lines of a label, a headline and the rest."""
+    from rich.table import Table
+    from rich.text import Text
+
+    terminal, lines = console(), Table.grid(padding=(0, 2))
+    terminal.print(Text.assemble((printable(title), "bold"), (printable(f"  ({how})"), "dim")))
+    lines.add_column(style="cyan", no_wrap=True)
+    for label, headline, rest in figures:
+        lines.add_row(f"  {label}", Text.assemble((headline, "bold"), printable(rest)))
+    terminal.print()
+    terminal.print(lines)
+
+
 def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], title: str | None = None) -> Table:
     """A header that starts with `>` aligns its column to the right."""
     from rich import box

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from npusim.cli.advice import print_advice
-from npusim.cli.output import console, memory_parts, printable, shortened, table
+from npusim.cli.output import console, memory_parts, print_figures, printable, shortened, table
 from npusim.result import Result
 from npusim.results.attribution import cube_useful_us, slowest_layers
 from npusim.results.schema import COLLECTIVE_ENGINE
@@ -26,13 +25,7 @@ def print_summary(result: Result, folder: Path, top: int) -> None:
     summary, options = result.summary, result.options
     how = f"batch {summary['batch']}, {options['fidelity']} fidelity, {options['launch']} launch, {options['cache']} L2"
     chips = f"{summary['chips']:,} x " * (summary["chips"] > 1) + summary["soc"]
-    terminal.print(Text.assemble((printable(f"{summary['model']} on {chips}"), "bold"), (f"  ({how})", "dim")))
-    figures = Table.grid(padding=(0, 2))
-    figures.add_column(style="cyan", no_wrap=True)
-    for label, headline, rest in _figures(result):
-        figures.add_row(f"  {label}", Text.assemble((headline, "bold"), printable(rest)))
-    terminal.print()
-    terminal.print(figures)
+    print_figures(f"{summary['model']} on {chips}", how, _figures(result))
     if top and summary["kernel_count"]:
         terminal.print()
         terminal.print(_top_kernels(result, top, terminal.width))

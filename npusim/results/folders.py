@@ -17,7 +17,7 @@ from npusim import __version__
 from npusim.encoding import json_bytes
 
 FORMAT_VERSION = 1
-KINDS = ("run", "suite", "sweep", "export", "calibration")
+KINDS = ("run", "suite", "sweep", "export", "calibration", "serve", "capacity")
 
 
 def marker(kind: str, content: Mapping[str, Any]) -> bytes:

@@ -1,0 +1,120 @@
+"""An inference engine as data: its scheduler's defaults, its graphs, and the host's time. It knows no chip or model."""
+
+import os
+from bisect import bisect_left
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from compiler.errors import ChipError, FileError, OptionError, suggestion
+from compiler.target.chip import Cost, Section
+from compiler.target.file import read_versioned
+from compiler.target.values import given_values, struct_of, values_of
+from npusim.serving.options import MAX_SEQUENCES, MAX_STEP_TOKENS, Serving
+
+FOLDER = Path(__file__).with_name("engines")
+
+Mode = Literal["graph", "piecewise", "eager"]
+
+
+class Scheduling(Section, frozen=True):
+    max_num_batched_tokens: Annotated[int, Meta(ge=1, le=MAX_STEP_TOKENS)] = 2048
+    max_num_seqs: Annotated[int, Meta(ge=1, le=MAX_SEQUENCES)] = 256
+    enable_chunked_prefill: bool = True
+    enable_prefix_caching: bool = True
+    async_scheduling: bool = False
+    """The host prepares a step while the one before runs, and so sees a new request one step later."""
+    gpu_memory_utilization: Annotated[float, Meta(ge=1e-3, le=1)] = 0.9
+
+
+class Graphs(Section, frozen=True):
+    sizes: tuple[Annotated[int, Meta(ge=1, le=MAX_STEP_TOKENS)], ...] = ()
+    """A step's tokens are padded to the next of these, and a larger step runs eagerly. With none, all steps fit."""
+    decode: Mode = "graph"
+    """How a step that only decodes is launched. `piecewise` leaves attention outside the graphs."""
+    prefill: Mode = "graph"
+
+
+class HostCosts(Section, frozen=True):
+    request_us: Cost = 0.0
+    """The front end takes in one request at a time, for this and `prompt_token_us` for each of its tokens."""
+    prompt_token_us: Cost = 0.0
+    step_us: Cost = 0.0
+    """Scheduling a step and preparing its inputs take this, and `sequence_us` for each sequence."""
+    sequence_us: Cost = 0.0
+    gap_us: Cost = 0.0
+    """What the device waits between steps even under asynchronous scheduling."""
+    kernel_us: Cost = 0.0
+    """For each kernel that is launched eagerly."""
+    collective_us: Cost = 0.0
+    piece_us: Cost = 0.0
+    """For each layer of a piecewise graph: its launch, and the attention that runs outside it."""
+    update_us: Cost = 0.0
+    """For each layer of a whole graph, whose attention is told the new lengths."""
+
+
+class Checked(Section, frozen=True):
+    """Measured over predicted, on benchmarks: four in five lay between `low` and `high`. 0 if nothing was measured."""
+
+    low: Cost = 0.0
+    high: Cost = 0.0
+
+
+class Engine(Section, frozen=True):
+    name: str
+    vector_collectives: bool = False
+    """It sets HCCL_OP_EXPANSION_MODE=AIV, which is the system's `hccl.vector`."""
+    scheduler: Scheduling = Scheduling()
+    graphs: Graphs = Graphs()
+    host: HostCosts = HostCosts()
+    checked: Checked = Checked()
+
+    def __post_init__(self) -> None:
+        if list(self.graphs.sizes) != sorted(set(self.graphs.sizes)):
+            raise ValueError("graphs.sizes must rise")
+
+    def launch(self, tokens: int, prefills: bool, drafts: int) -> tuple[Mode, int]:
+        """How a step is launched, and its tokens after padding. No graph is captured for more than a full batch."""
+        sizes, mode = self.graphs.sizes, self.graphs.prefill if prefills else self.graphs.decode
+        if mode == "eager" or not sizes:
+            return mode, tokens
+        largest = min(sizes[-1], self.scheduler.max_num_seqs * (1 + drafts))
+        return ("eager", tokens) if tokens > largest else (mode, min(largest, sizes[bisect_left(sizes, tokens)]))
+
+    def asked(self, serving: Serving) -> "Engine":
+        """With the user's flags in place of its defaults."""
+        given = {name: value for name in Scheduling.__struct_fields__ if (value := getattr(serving, name)) is not None}
+        graphs = Graphs(decode="eager", prefill="eager") if serving.enforce_eager else self.graphs
+        return replace(self, scheduler=replace(self.scheduler, **given), graphs=graphs)
+
+
+def engine_names() -> list[str]:
+    return sorted(path.stem for path in FOLDER.glob("*.toml"))
+
+
+def load_engine(name: str, overrides: Mapping[str, Any] | None = None) -> Engine:
+    """A built-in engine or a file. The keys of `overrides` have no prefix."""
+    path = _built_in(name) or name
+    if not (os.path.exists(os.path.expanduser(path)) or Path(path).suffix):
+        raise OptionError(f"There is no engine '{name}'.{suggestion(name, engine_names())} A file's path also works.")
+    try:
+        table = {"name": Path(path).stem} | read_versioned(path)
+        if (base := table.pop("base", None)) is not None and not _built_in(str(base)):
+            raise FileError(f"In the engine file '{path}': base must be one of {', '.join(engine_names())}.")
+        engine = _changed(load_engine(base) if base else Engine(""), table)
+    except ChipError as error:
+        raise FileError(f"In the engine file '{path}': {error}") from None
+    return _changed(engine, overrides or {})
+
+
+def _built_in(name: str) -> Path | None:
+    name = name.lower().replace("_", "-")
+    return FOLDER / f"{name}.toml" if name in engine_names() else None
+
+
+def _changed(engine: Engine, changes: Mapping[str, Any]) -> Engine:
+    values = values_of(engine)
+    return struct_of(values | given_values(values, changes, Engine), Engine)

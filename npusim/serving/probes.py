@@ -1,0 +1,162 @@
+"""Compiling and simulating one part of a step on one rank: a layer, its attention alone, or the model's two ends."""
+
+import re
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import simpy
+
+from compiler.driver import Compiler
+from compiler.ir import Graph
+from compiler.ir.ranks import Parallelism, Shard
+from compiler.kernels import Lowering
+from compiler.options import Options
+from compiler.plan.plan import CopyTask, KernelTask, Plan, Region, Task
+from compiler.target import Chip
+from compiler.target.system import System
+from compiler.timing.l2 import Span
+from npusim.device import Cluster, Device, Process
+from npusim.device.jobs import CopyJob, Job
+from npusim.device.timeline import TaskRecord
+from npusim.host.jobs import make_job, region_bases, tensor_spans
+from npusim.results.evidence import Evidence, of_kernels
+from npusim.results.validated import Work
+from workloads.llm import Decoder, Step, build_step
+
+_CORE, _EXPERTS, _EMBEDDING = (re.compile(rf"(^|\.){scope}([./]|$)") for scope in ("core", "experts", "embed_tokens"))
+_MOST_EARLIER_LAYERS = 4
+
+
+class Sample(NamedTuple):
+    """The work that depends on the count of tokens alone."""
+
+    time_us: float
+    link_us: float
+    """This and the next two are parts of `time_us`."""
+    experts_us: float
+    embedding_us: float
+    kernels: float
+    collectives: float
+    working_bytes: float
+    """Activations and workspace."""
+
+
+class Prober:
+    """Kernels are lowered and rehearsed once, however many steps have them."""
+
+    def __init__(self, decoder: Decoder, chip: Chip, system: System, options: Options, layout: Parallelism) -> None:
+        self.decoder, self.chip, self.system, self.layout = decoder, chip, system, layout
+        self._compiler = Compiler(chip, options, system, _lowering(chip))
+        self._fits_in_l2 = decoder.weight_bytes(Shard(layout)) <= chip.l2_capacity_bytes
+        self.layer, self.ends, self.core_us = cache(self._layer), cache(self._ends), cache(self._core_us)
+        self.evidence = cache(self._evidence)
+
+    def _evidence(self, layer: int | None, step: Step) -> Evidence:
+        """For a layer, or with None for the ends."""
+        plan = self._plan(layer, step)
+        tensors = {tensor.name: tensor for tensor in plan.graph.tensors()}
+        kernels, links_us = [], 0.0
+        for record, time_us in self._timed(self._run(plan)):
+            if isinstance(task := record.tag, KernelTask):
+                kernels.append((Work.of(task.kernel, [str(tensors[name].dtype) for name in task.inputs]), time_us))
+            else:
+                links_us += time_us
+        return of_kernels(self.chip, kernels, in_network=False) + Evidence.unmeasured(links_us)
+
+    def _layer(self, layer: int, tokens: int) -> Sample:
+        return self._sample(self._plan(layer, Step((tokens,), (tokens,))))
+
+    def _ends(self, sequences: int, tokens: int) -> Sample:
+        """The embedding and the head, for sequences of so many tokens each."""
+        return self._sample(self._plan(None, Step((tokens,), (tokens,), 0, sequences)))
+
+    def _core_us(self, layer: int, sequences: int, new: int, cached: int) -> float:
+        """The work that depends on the sequences' lengths."""
+        graph = self._graph(layer, Step((new,), (new + cached,), 0, sequences))
+        _keep_only_the_core(graph, caches_are_old=bool(cached))
+        return sum(time_us for _, time_us in self._timed(self._run(self._compiler.rank(graph, estimates=False))))
+
+    def _graph(self, layer: int | None, step: Step) -> Graph:
+        ends, layers = layer is None, [] if layer is None else [layer]
+        return build_step(self.decoder, step, Shard(self.layout), self.system, layers, embedding=ends, head=ends)
+
+    def _plan(self, layer: int | None, step: Step) -> Plan:
+        return self._compiler.rank(self._graph(layer, step), estimates=False)
+
+    def _sample(self, plan: Plan) -> Sample:
+        records = self._run(plan)
+        timed = self._timed(records)
+
+        def total(scope: re.Pattern[str]) -> float:
+            return sum(time_us for record, time_us in timed if _is_in(scope, record.tag))
+
+        links_us = [time_us for record, time_us in timed if record.kind == "collective"]
+        return Sample(
+            max(record.end_us or 0.0 for record in records) - total(_CORE),
+            sum(links_us),
+            total(_EXPERTS),
+            total(_EMBEDDING),
+            len(timed) - len(links_us),
+            len(links_us),
+            sum(plan.region_bytes.get(region, 0) for region in (Region.ACTIVATIONS, Region.WORKSPACE, Region.IO)),
+        )
+
+    def _timed(self, records: Sequence[TaskRecord]) -> list[tuple[TaskRecord, float]]:
+        """Kernels and collectives, each with the gap before it."""
+        gap_us, working = self.chip.timing.kernel_gap_us, ("kernel", "collective")
+        return [(each, (each.end_us or 0) - (each.start_us or 0) + gap_us) for each in records if each.kind in working]
+
+    def _run(self, plan: Plan) -> list[TaskRecord]:
+        """L2 starts as earlier layers leave it, which have the same activations and other weights and caches."""
+        cluster = Cluster(simpy.Environment(), self.chip, self.system, [range(self.layout.chips)])
+        (device,), bases = cluster.devices, region_bases(plan)
+        spans, state = tensor_spans(plan, bases), set(plan.graph.metadata.get("state", ()))
+        own = {name for name, place in plan.addresses.items() if place.region in (Region.WEIGHTS, Region.STATE)}
+        own_bytes = max(1, sum(plan.region_bytes.get(region, 0) for region in (Region.WEIGHTS, Region.STATE)))
+        tasks = [task for task in plan.tasks if not isinstance(task, CopyTask)]
+        for earlier in range(1, 2 + min(_MOST_EARLIER_LAYERS, int(self.chip.l2_capacity_bytes / own_bytes))):
+            shift = 0 if self._fits_in_l2 else earlier * 2**48
+            moved = spans | {name: Span(spans[name].address + shift, spans[name].nbytes) for name in own}
+            device.warm(make_job(task, moved, bases) for task in tasks)
+        fresh = [
+            spans[name] for name in plan.graph.inputs if name not in state
+        ]  # the layer before has just written them
+        device.warm(CopyJob("", span, span) for span in fresh)
+        jobs = [(task, make_job(task, spans, bases)) for task in tasks]
+        cluster.run(_whole(device, jobs))
+        return device.timeline.tasks
+
+
+@lru_cache(4)
+def _lowering(chip: Chip) -> Lowering:
+    """Layouts of one model have many kernels in common."""
+    return Lowering(chip)
+
+
+def _is_in(scope: re.Pattern[str], task: object) -> bool:
+    return bool(scope.search(getattr(task, "name", "")))
+
+
+def _whole(device: Device, jobs: Sequence[tuple[Task, Job]]) -> Process:
+    records = [device.submit(task.stream, job) for task, job in jobs]
+    for record in records:
+        if record.end_us is None:
+            yield device.ended(record)
+
+
+def _keep_only_the_core(graph: Graph, caches_are_old: bool) -> None:
+    """What the core reads becomes inputs, and what it makes outputs. An old cache is not in L2."""
+    core = [node for node in graph.nodes if _is_in(_CORE, node)]
+    core += [node for node in graph.nodes if node.op == "Assign" and node.input(1).producer in core]
+    others, state = [node for node in graph.nodes if node not in core], set(graph.metadata.get("state", ()))
+    made = [y for node in core for y in node.outputs if any(reader in others for reader in y.consumers)]
+    for x in dict.fromkeys(x for node in core for x in node.operands if x.producer in others):
+        graph.replace_uses(x, twin := graph.add_input(f"{x.name}.given", x.dtype, x.shape))
+        if caches_are_old and x.producer and x.producer.op == "ScatterUpdate":
+            state.add(twin.name)
+    for node in others:
+        graph.remove(node)
+    graph.inputs = {name: x for name, x in graph.inputs.items() if x.uses}
+    graph.outputs = {y.name: y for y in made}
+    graph.metadata["state"] = tuple(name for name in graph.inputs if name in state)

@@ -1,0 +1,166 @@
+"""Ranks that step together, as SimPy processes: one for each batch that can be in the pipeline at once."""
+
+import math
+from collections.abc import Callable
+from collections.abc import Sequence as Many
+from dataclasses import dataclass, field
+
+import simpy
+
+from compiler.errors import LimitError
+from npusim.device import Process
+from npusim.serving.scheduler import Batch, Rules, Scheduler
+from npusim.serving.sequences import Sequence
+from npusim.serving.steps import StepCost, Steps
+
+MAX_RECORDS = 1_000_000
+_LEAST_STEADY_TOKENS, _STEADY_SHARE = 128, 8
+"""Steps are joined while the sequences grow by this many tokens, or by an eighth. So far time is linear in length."""
+
+Price = Callable[[Many[Batch]], StepCost]
+"""From the batches of the ranks that have work."""
+
+
+@dataclass(slots=True)
+class History:
+    steps: list[Steps] = field(default_factory=list)
+    gaps_us: list[tuple[float, int]] = field(default_factory=list)
+    """Gaps between tokens, each with how many sequences saw it. Those inside joined steps are not listed."""
+
+
+class Replica:
+    def __init__(
+        self,
+        env: simpy.Environment,
+        number: int,
+        ranks: int,
+        rules: Rules,
+        price: Price,
+        history: History,
+        on_done: Callable[[int, Sequence], None],
+    ) -> None:
+        """`on_done` gets a rank and a sequence that needs no more steps there, and must have it released."""
+        self.env, self.number, self.rules, self.price = env, number, rules, price
+        self.history, self.on_done = history, on_done
+        self.ranks = [Scheduler(rules) for _ in range(ranks)]
+        self._free_us = [0.0] * rules.lanes
+        self._woken = env.event()
+        self._busy_lanes = 0
+        self._steady: tuple[Steps, simpy.Process] | None = None
+        for lane in range(rules.lanes):
+            env.process(self._lane(lane))
+
+    def submit(self, rank: int, sequence: Sequence) -> None:
+        sequence.queued_us = self.env.now
+        self.ranks[rank].waiting.append(sequence)
+        self.wake()
+
+    def wake(self) -> None:
+        """Something has changed, so idle lanes look for work and joined steps end with the one under way."""
+        if self._woken.callbacks:
+            self._woken.succeed()
+            self._woken = self.env.event()
+        if self._steady:
+            (steps, process), self._steady = self._steady, None
+            if (begun := steps.begun_before(self.env.now)) < steps.count:
+                steps.count = begun
+                process.interrupt()
+            self._occupy(steps.start_of(begun - 1), steps.cost.stages_us, fresh=True)
+
+    def _lane(self, lane: int) -> Process:
+        env, seen_us, last_end_us = self.env, math.inf, 0.0
+        while True:
+            while self._busy_lanes and (free_us := self._free_us[0]) > env.now + 1e-6:
+                yield env.timeout(free_us - env.now)
+            work = {
+                number: batch
+                for number, rank in enumerate(self.ranks)
+                if rank.unfinished and (batch := rank.schedule(lane, env.now, seen_us))
+            }
+            if not work:
+                if seen_us == math.inf:
+                    yield self._woken
+                seen_us = math.inf
+                continue
+            steps = self._plan(lane, work)
+            self._busy_lanes += 1
+            if self.rules.lanes > 1 and any(rank.has_prefills for rank in self.ranks) and not self._steady:
+                self.wake()
+            try:
+                yield env.timeout(steps.end_us - env.now)
+            except simpy.Interrupt:
+                yield env.timeout(max(0.0, steps.end_us - env.now))
+            self._busy_lanes, self._steady = self._busy_lanes - 1, None
+            self._finish(lane, work, steps, last_end_us)
+            last_end_us = env.now
+            if self.rules.scheduling.async_scheduling and self.rules.lanes == 1:
+                seen_us = steps.start_of(steps.count - 1)
+
+    def _plan(self, lane: int, work: dict[int, Batch]) -> Steps:
+        batches, now_us = list(work.values()), self.env.now
+        cost = self.price(batches)
+        fullest = self.ranks[max(work, key=lambda number: work[number].cached_tokens)]
+        steps = Steps(
+            self.number,
+            now_us,
+            cost,
+            decoding=sum(len(batch.offsets) for batch in batches),
+            prefill_tokens=sum(tokens for batch in batches for tokens, _ in batch.chunks),
+            prefilling=sum(len(batch.chunks) for batch in batches),
+            completed=sum(len(batch.completed) for batch in batches),
+            waiting=sum(len(rank.waiting) for rank in self.ranks),
+            kv_share=min(1.0, fullest.used_bytes(1) / self.rules.cache_bytes),
+        )
+        self.history.steps.append(steps)
+        if len(self.history.steps) > MAX_RECORDS:
+            raise LimitError(f"The load takes more than {MAX_RECORDS:,} different steps. Lower --num-prompts.")
+        if not steps.prefilling and not self._busy_lanes and self._is_alone(work):
+            self._join_steps(lane, work, steps)
+        if steps.count == 1:
+            steps.stalled_us = max(0.0, self._occupy(now_us, cost.stages_us) - steps.end_us)
+        return steps
+
+    def _is_alone(self, work: dict[int, Batch]) -> bool:
+        """Nothing runs or could start but these batches."""
+        return all(
+            rank.is_settled
+            and rank.running == (len(work[number].offsets) if number in work else 0)
+            and not (rank.waiting and self.rules.lanes > 1)
+            for number, rank in enumerate(self.ranks)
+            if rank.unfinished
+        )
+
+    def _join_steps(self, lane: int, work: dict[int, Batch], steps: Steps) -> None:
+        batch = steps.cost.batch
+        tokens = max(_LEAST_STEADY_TOKENS, batch.cached_tokens // len(batch.offsets) // _STEADY_SHARE)
+        count = int(tokens / self.rules.acceptance_length)
+        for number in work:
+            count = self.ranks[number].steady_steps(lane, count)
+        if count == 1:
+            return
+        last = self.price([each.later(self.ranks[at].cohorts[lane].gain(count - 1)) for at, each in work.items()])
+        steps.count = count
+        steps.growth_us = tuple((end - first) / (count - 1) for first, end in zip(steps.cost.parts_us, last.parts_us))
+        assert self.env.active_process is not None
+        self._steady = steps, self.env.active_process
+
+    def _occupy(self, start_us: float, stages_us: Many[float], fresh: bool = False) -> float:
+        """Books each stage in turn, behind the batches that are ahead. Returns the end."""
+        for stage, duration_us in enumerate(stages_us):
+            start_us = self._free_us[stage] = (start_us if fresh else max(start_us, self._free_us[stage])) + duration_us
+        return start_us
+
+    def _finish(self, lane: int, work: dict[int, Batch], steps: Steps, last_end_us: float) -> None:
+        now_us, gaps_us = self.env.now, self.history.gaps_us
+        first_end_us, continuing = steps.start_of(1) + steps.stalled_us, steps.decoding
+        for number, batch in work.items():
+            for sequence in (*batch.resumed, *batch.completed):
+                if sequence.produced:
+                    gaps_us.append((first_end_us - sequence.last_token_us, 1))
+            continuing -= len(batch.resumed)
+            for sequence in self.ranks[number].finish(lane, batch, steps.count, now_us):
+                self.on_done(number, sequence)
+        if continuing:
+            gaps_us.append((first_end_us - last_end_us, continuing))
+        if self.rules.lanes > 1 and any(rank.has_prefills for rank in self.ranks):
+            self.wake()

@@ -1,0 +1,90 @@
+"""A serving run's result: its figures and tables, saved as a folder and read back."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Callable, Mapping
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from compiler.errors import FileError, OptionError
+from compiler.files import PathLike, read_bytes
+from npusim.results.folders import locked, marker, read_marker, write_folder
+from npusim.serving.commands import step_arguments
+from npusim.serving.summary import FIGURES
+
+if TYPE_CHECKING:
+    import pandas
+    import pyarrow
+
+FILES = ("requests.parquet", "steps.parquet", "trace.json")
+_KEYS = {"summary": dict, "settings": dict, "engine": dict, "run": list, "warnings": list}
+_MAX_FILE_BYTES = 2**32
+
+
+class ServingResult:
+    """`summary` has the figures of `vllm bench serve`; `requests` and `steps` are pandas tables."""
+
+    def __init__(self, record: Mapping[str, Any], make_file: Callable[[str], bytes]) -> None:
+        self.summary: dict[str, Any] = record["summary"]
+        self.settings: dict[str, Any] = record["settings"]
+        self.engine: dict[str, Any] = record["engine"]
+        self.run: list[str] = record["run"]
+        """The arguments that all its steps' `npusim run` lines start with."""
+        self.warnings: list[str] = record["warnings"]
+        self._file = cache(make_file)
+
+    def __getitem__(self, figure: str) -> Any:
+        return self.summary[figure]
+
+    @cached_property
+    def requests(self) -> pandas.DataFrame:
+        return self._table("requests").to_pandas(use_threads=False)
+
+    @cached_property
+    def steps(self) -> pandas.DataFrame:
+        return self._table("steps").to_pandas(use_threads=False)
+
+    def command(self, step: int) -> str:
+        """The `npusim run` line that simulates this step's device work kernel by kernel, without padding."""
+        if not 0 <= step < self.summary["steps"]:
+            raise OptionError(f"There is no step {step}. They are numbered from 0 to {self.summary['steps'] - 1}.")
+        table, first = self._table("steps"), step
+        while not table["kv_lens"][first].is_valid:
+            first -= 1
+        row, gain = (
+            table.slice(first, 1).to_pylist()[0],
+            round((step - first) * (self.settings["acceptance_length"] or 1)),
+        )
+        lengths = [length + gain for length in row["kv_lens"]]
+        return shlex.join(["npusim", "run", *self.run, *step_arguments(self.settings, row, lengths)])
+
+    def save(self, folder: PathLike) -> Path:
+        """Write its folder. An earlier serving run there is replaced; any other folder with files in it is refused."""
+        files = {"serve.json": marker("serve", {key: getattr(self, key) for key in _KEYS})}
+        return write_folder(folder, "serve", files | {name: self._file(name) for name in FILES})
+
+    @staticmethod
+    def load(folder: PathLike) -> ServingResult:
+        path = Path(os.path.expanduser(folder))
+        with locked(path):
+            record = read_marker(path, "serve")
+            if damaged := [key for key, kind in _KEYS.items() if not isinstance(record.get(key), kind)]:
+                raise FileError(f"'{path / 'serve.json'}' lacks '{damaged[0]}'. Run `npusim serve` again.")
+            files = {name: read_bytes(path / name, _MAX_FILE_BYTES) for name in FILES}
+        return ServingResult(record | {"summary": dict.fromkeys(FIGURES) | record["summary"]}, files.__getitem__)
+
+    def _table(self, name: str) -> pyarrow.Table:
+        import pyarrow.parquet
+
+        try:
+            file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(self._file(f"{name}.parquet")))
+            return file.read(use_threads=False)
+        except (OSError, pyarrow.ArrowException):
+            raise FileError(f"The serving run's {name}.parquet is damaged. Run `npusim serve` again.") from None
+
+    def __repr__(self) -> str:
+        text = "{model} on {chips} x {soc}, TTFT {mean_ttft_ms:,.1f} ms, TPOT {mean_tpot_ms:,.1f} ms"
+        return f"<ServingResult: {text.format(**self.summary)}>"

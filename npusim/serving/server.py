@@ -1,0 +1,142 @@
+"""A benchmark against a server: the client, the front ends, the pools of replicas, and the caches sent between them."""
+
+from collections import deque
+from collections.abc import Callable
+from collections.abc import Sequence as Many
+from functools import partial
+from typing import NamedTuple
+
+import simpy
+
+from npusim.device import Process
+from npusim.serving.engine import HostCosts
+from npusim.serving.replica import History, Price, Replica
+from npusim.serving.request_files import Request
+from npusim.serving.scheduler import Rules
+from npusim.serving.sequences import Sequence
+
+
+class Pool(NamedTuple):
+    """Data-parallel ranks that are alike."""
+
+    name: str
+    ranks: int
+    together: bool
+    """They share experts, so they step as one."""
+    rules: Rules
+    price: Price
+
+
+class Benchmark(NamedTuple):
+    sequences: list[Sequence]
+    history: History
+    replicas: list[tuple[str, int]]
+    """The pool and the first data-parallel rank of each."""
+    transfer_us: float
+    """Summed over the requests."""
+
+
+class _Ranks:
+    """A pool at work. A request goes to the rank that has the fewest."""
+
+    def __init__(self, server: "_Server", pool: Pool, on_done: Callable[[int, Sequence], None]) -> None:
+        self.loads = [0] * pool.ranks
+        self.places: list[tuple[Replica, int]] = []
+        size = pool.ranks if pool.together else 1
+        for first in range(0, pool.ranks, size):
+            done = partial(lambda first, rank, sequence: on_done(first + rank, sequence), first)
+            replica = Replica(server.env, len(server.replicas), size, pool.rules, pool.price, server.history, done)
+            server.replicas.append((pool.name, first))
+            self.places += [(replica, rank) for rank in range(size)]
+
+    def choose(self) -> int:
+        rank = self.loads.index(min(self.loads))
+        self.loads[rank] += 1
+        return rank
+
+    def submit(self, rank: int, sequence: Sequence) -> None:
+        replica, place = self.places[rank]
+        sequence.replica = rank
+        replica.submit(place, sequence)
+
+    def release(self, rank: int, sequence: Sequence) -> None:
+        replica, place = self.places[rank]
+        self.loads[rank] -= 1
+        replica.ranks[place].release(sequence)
+
+
+class _Server:
+    def __init__(self, pools: Many[Pool], host: HostCosts, transfer_us: Callable[[int], float], slots: int) -> None:
+        self.env, self.history, self.host = simpy.Environment(), History(), host
+        self.replicas: list[tuple[str, int]] = []
+        self.entry = _Ranks(self, pools[0], self._hand_over if len(pools) > 1 else self._end)
+        self.decode = _Ranks(self, pools[1], self._end) if len(pools) > 1 else self.entry
+        self.transfer_us, self.transferred_us = transfer_us, 0.0
+        self._front_free_us, self._link_free_us = [0.0] * pools[0].ranks, [0.0] * pools[0].ranks
+        self._slots = slots
+        self._held: deque[Sequence] = deque()
+
+    def client(self, sequences: Many[Sequence]) -> Process:
+        for sequence in sequences:
+            if sequence.request.arrival_us > self.env.now:
+                yield self.env.timeout(sequence.request.arrival_us - self.env.now)
+            if self._slots:
+                self._slots -= 1
+                self._send(sequence)
+            else:
+                self._held.append(sequence)
+
+    def _send(self, sequence: Sequence) -> None:
+        rank, sequence.sent_us = self.entry.choose(), self.env.now
+        work_us = self.host.request_us + self.host.prompt_token_us * sequence.request.input_tokens
+        self._front_free_us[rank] = max(self.env.now, self._front_free_us[rank]) + work_us
+        self._at(self._front_free_us[rank], lambda: self.entry.submit(rank, sequence))
+
+    def _hand_over(self, rank: int, sequence: Sequence) -> None:
+        """A rank sends one cache at a time, and keeps its pages until then. The first token leaves with it."""
+        if sequence.is_finished:
+            self.entry.release(rank, sequence)
+            self._next()
+            return
+
+        def arrive() -> None:
+            self.entry.release(rank, sequence)
+            self.entry.places[rank][0].wake()
+            sequence.first_token_us = sequence.last_token_us = self.env.now
+            self.decode.submit(self.decode.choose(), sequence)
+
+        self.transferred_us += (duration_us := self.transfer_us(sequence.computed))
+        self._link_free_us[rank] = max(self.env.now, self._link_free_us[rank]) + duration_us
+        self._at(self._link_free_us[rank], arrive)
+
+    def _end(self, rank: int, sequence: Sequence) -> None:
+        self.decode.release(rank, sequence)
+        self._next()
+
+    def _next(self) -> None:
+        if self._held:
+            self._send(self._held.popleft())
+        else:
+            self._slots += 1
+
+    def _at(self, time_us: float, action: Callable[[], None]) -> None:
+        if time_us <= self.env.now:
+            action()
+        else:
+            self.env.timeout(time_us - self.env.now).callbacks.append(lambda _: action())
+
+
+def run_benchmark(
+    requests: Many[Request],
+    pools: Many[Pool],
+    host: HostCosts,
+    max_concurrency: int | None = None,
+    transfer_us: Callable[[int], float] = lambda tokens: 0.0,
+) -> Benchmark:
+    """With two pools the first only prefills, and `transfer_us` is the time to send a cache of so many tokens."""
+    server = _Server(pools, host, transfer_us, max_concurrency or len(requests))
+    sequences = [Sequence(index, request) for index, request in enumerate(requests)]
+    server.env.process(server.client(sequences))
+    server.env.run()
+    assert all(sequence.is_finished for sequence in sequences), "the server has stopped with requests unfinished"
+    return Benchmark(sequences, server.history, server.replicas, server.transferred_us)

@@ -1,0 +1,56 @@
+"""What a step costs, and the record of the steps that a server took."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from npusim.serving.engine import Mode
+from npusim.serving.scheduler import Batch
+
+PARTS = ("prefill", "decode", "link", "host")
+
+
+class StepCost(NamedTuple):
+    stages_us: tuple[float, ...]
+    """How long it holds each stage of the pipeline."""
+    parts_us: tuple[float, float, float, float]
+    """Their sum, split into `PARTS`. The host's part is what the device waits for it."""
+    mode: Mode
+    padded_tokens: int
+    batch: Batch
+    """That of the slowest of the ranks that step together."""
+
+
+@dataclass(slots=True)
+class Steps:
+    """One step, or several in which the same sequences only decode. Each of those takes `growth_us` longer."""
+
+    replica: int
+    start_us: float
+    cost: StepCost
+    """Of the first."""
+    decoding: int
+    prefill_tokens: int
+    prefilling: int
+    """Sequences. Like the two counts above, it is summed over the ranks that step together."""
+    completed: int
+    waiting: int
+    kv_share: float
+    count: int = 1
+    growth_us: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
+    """Of each of `PARTS`."""
+    stalled_us: float = 0.0
+    """What a lone step waited between stages, for other batches."""
+
+    def start_of(self, step: int) -> float:
+        return self.start_us + step * sum(self.cost.parts_us) + step * (step - 1) / 2 * sum(self.growth_us)
+
+    @property
+    def end_us(self) -> float:
+        return self.start_of(self.count) + self.stalled_us
+
+    def part_us(self, part: int) -> float:
+        return self.count * (self.cost.parts_us[part] + (self.count - 1) / 2 * self.growth_us[part])
+
+    def begun_before(self, time_us: float) -> int:
+        return max(1, bisect_left(range(self.count), time_us, key=self.start_of))

@@ -1,0 +1,117 @@
+"""A benchmark's requests and steps as Parquet. Columns are built from buffers, since steps may number millions."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+from numpy.typing import NDArray
+
+from npusim.serving.figures import positions, request_times_ms
+from npusim.serving.server import Benchmark
+from npusim.serving.steps import PARTS, Steps
+
+_GROUP_CELLS = 500_000
+
+
+def requests_parquet(benchmark: Benchmark) -> bytes:
+    names = ("request", "replica", "input_tokens", "output_tokens", "cached_tokens", "preemptions")
+    rows = [
+        (each.index, each.replica, each.request.input_tokens, each.produced, each.cached_tokens, each.preemptions)
+        for each in benchmark.sequences
+    ]
+    columns = dict(zip(names, np.array(rows).T))
+    columns |= {f"{name}_ms": values for name, values in request_times_ms(benchmark).items()}
+    return _parquet(iter([{name: _numbers(values) for name, values in columns.items()}]))
+
+
+def steps_parquet(benchmark: Benchmark, drafts: int) -> bytes:
+    def groups() -> Iterator[dict[str, Any]]:
+        group: list[Steps] = []
+        first = cells = 0
+        for steps in benchmark.history.steps:
+            group.append(steps)
+            cells += 10 * steps.count + len(steps.cost.batch.offsets)
+            if cells > _GROUP_CELLS or steps is benchmark.history.steps[-1]:
+                yield _step_columns(group, first, benchmark.replicas, 1 + drafts)
+                first, cells, group = first + sum(each.count for each in group), 0, []
+
+    return _parquet(groups())
+
+
+def _step_columns(
+    group: Sequence[Steps], first: int, replicas: Sequence[tuple[str, int]], width: int
+) -> dict[str, Any]:
+    counts = np.array([each.count for each in group])
+    later = positions(counts)
+
+    def spread(values: Sequence[Any]) -> NDArray[Any]:
+        return np.repeat(np.array(values), counts, axis=0)
+
+    parts_us, growth_us = spread([each.cost.parts_us for each in group]), spread([each.growth_us for each in group])
+    start_us = spread([each.start_us for each in group]) + later * (
+        parts_us + (later[:, None] - 1) / 2 * growth_us
+    ).sum(1)
+    parts_us = parts_us + later[:, None] * growth_us
+    batches = [each.cost.batch for each in group]
+    sizes = np.where(later, 0, spread([len(batch.offsets) + len(batch.chunks) for batch in batches]))
+    new = ([width] * len(batch.offsets) + [new for new, _ in batch.chunks] for batch in batches)
+    lengths = (
+        [offset + batch.progress + width for offset in batch.offsets] + [length for _, length in batch.chunks]
+        for batch in batches
+    )
+    return {
+        "step": _numbers(first + np.arange(len(later))),
+        "pool": _texts([replicas[each.replica][0] for each in group], counts),
+        "replica": _numbers(spread([replicas[each.replica][1] for each in group])),
+        "start_ms": _numbers(start_us / 1000),
+        "duration_ms": _numbers((parts_us.sum(1) + spread([each.stalled_us for each in group])) / 1000),
+        "mode": _texts([each.cost.mode for each in group], counts),
+        "sequences": _numbers(spread([each.decoding + each.prefilling for each in group])),
+        "prefill_tokens": _numbers(spread([each.prefill_tokens for each in group])),
+        "decode_tokens": _numbers(spread([each.decoding * width for each in group])),
+        "padded_tokens": _numbers(spread([each.cost.padded_tokens for each in group])),
+        **{f"{part}_ms": _numbers(parts_us[:, at] / 1000) for at, part in enumerate(PARTS)},
+        "waiting": _numbers(spread([each.waiting for each in group])),
+        "kv_share": _numbers(spread([each.kv_share for each in group])),
+        "query_lens": _lists(new, sizes),
+        "kv_lens": _lists(lengths, sizes),
+    }
+
+
+def _parquet(groups: Iterator[dict[str, Any]]) -> bytes:
+    sink, tables = pyarrow.BufferOutputStream(), map(pyarrow.table, groups)
+    first = next(tables)
+    with pyarrow.parquet.ParquetWriter(sink, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
+    return bytes(sink.getvalue())
+
+
+def _numbers(values: NDArray[Any]) -> pyarrow.Array:
+    """What is not a number is null."""
+    buffers = [_validity(values == values), pyarrow.py_buffer(np.ascontiguousarray(values))]
+    return pyarrow.Array.from_buffers(pyarrow.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def _texts(words: Sequence[str], counts: NDArray[Any]) -> pyarrow.Array:
+    data = "".join(word * count for word, count in zip(words, counts.tolist())).encode("ascii")
+    buffers = [None, _offsets(np.repeat([len(word) for word in words], counts)), pyarrow.py_buffer(data)]
+    return pyarrow.Array.from_buffers(pyarrow.string(), int(counts.sum()), buffers)
+
+
+def _lists(lists: Iterator[list[int]], sizes: NDArray[Any]) -> pyarrow.Array:
+    """A row of size 0 is null."""
+    values = _numbers(np.fromiter(chain.from_iterable(lists), np.int32))
+    buffers = [_validity(sizes > 0), _offsets(sizes)]
+    return pyarrow.Array.from_buffers(pyarrow.list_(values.type), len(sizes), buffers, children=[values])
+
+
+def _validity(valid: NDArray[np.bool_]) -> pyarrow.Buffer:
+    return pyarrow.py_buffer(np.packbits(valid, bitorder="little"))
+
+
+def _offsets(sizes: NDArray[Any]) -> pyarrow.Buffer:
+    return pyarrow.py_buffer(np.concatenate([[0], np.cumsum(sizes)]).astype(np.int32))

@@ -1,0 +1,190 @@
+"""The time of any step, put together from simulated parts.
+
+Equal layers are simulated once. A layer is the work that depends on the step's count of tokens, plus its core, which
+depends on the sequences' lengths. Both are simulated at a few sizes, as they are needed, and interpolated between.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+from compiler.ir.ranks import Parallelism, Shard
+from compiler.timing.collectives import Collective, estimate_us
+from npusim.results.evidence import Evidence
+from npusim.serving.curves import between, spaced, tiled
+from npusim.serving.engine import Engine, Mode
+from npusim.serving.probes import Prober, Sample
+from npusim.serving.scheduler import Batch
+from npusim.serving.steps import StepCost
+from workloads.llm import Step
+
+_SHORTEST_CACHE = 256
+_FULL_STEP_TOKENS = 2048
+"""Enough tokens of prompts to keep every core busy in attention."""
+_CACHED = 8192
+
+
+class DeviceTimer:
+    """The device's time for the parts of a step. It serves any engine, and any depth of pipeline."""
+
+    def __init__(self, prober: Prober) -> None:
+        self.prober = prober
+        self.layer, self.ends = lru_cache(_CACHED)(self._layer), lru_cache(_CACHED)(self._ends)
+        self.decode_us, self.chunk_us = lru_cache(_CACHED)(self._decode_us), lru_cache(_CACHED)(self._chunk_us)
+
+    def prefill_us(self, layer: int, chunks: Sequence[tuple[int, int]]) -> float:
+        """The largest chunk takes what it would alone. The others fill the cores that it leaves idle."""
+        (new, length), *others = sorted(chunks, key=lambda chunk: -chunk[0] * chunk[1])
+        alone_us = self.chunk_us(layer, new, length - new, False)
+        return alone_us + sum(self.chunk_us(layer, new, length - new, True) for new, length in others)
+
+    def _layer(self, layer: int, tokens: int) -> Sample:
+        return _mixed(tokens, tiled(tokens, cells=8), lambda size: self.prober.layer(layer, size))
+
+    def _ends(self, rows: int, tokens: int) -> Sample:
+        """The head scores `rows` of the tokens."""
+        scored = _mixed(rows, spaced(rows), lambda size: self.prober.ends(size, 1))
+        if tokens - rows < 16:
+            return scored
+        longer = _mixed(tokens - rows + 1, spaced(tokens - rows + 1, factor=16), lambda size: self.prober.ends(1, size))
+        return Sample(*(a + b - c for a, b, c in zip(scored, longer, self.prober.ends(1, 1))))
+
+    def _decode_us(self, layer: int, sequences: int, new: int, cached: int) -> float:
+        def at(count: int) -> float:
+            return _by_length(cached, lambda length: self.prober.core_us(layer, count, new, max(1, length)))
+
+        return between(sequences, spaced(sequences, cells=4, least_width=4), at)
+
+    def _chunk_us(self, layer: int, new: int, cached: int, among_others: bool) -> float:
+        """A power law in the new tokens, since a prompt's attention grows from linear to quadratic."""
+
+        def at(size: int) -> float:
+            count = max(1, _FULL_STEP_TOKENS // max(size, 16)) if among_others else 1
+            return _by_length(cached, lambda length: self.prober.core_us(layer, count, size, length)) / count
+
+        low, high = spaced(new, factor=4) if among_others else tiled(new)
+        return at(new) if new in (low, high) else at(low) * (at(high) / at(low)) ** math.log(new / low, high / low)
+
+
+class StepTimer:
+    """Adds what an engine does: padding, the host's work, drafting, and the hops between stages."""
+
+    def __init__(self, device: DeviceTimer, engine: Engine, layout: Parallelism, drafts: int) -> None:
+        self.device, self.engine, self.layout, self.drafts = device, engine, layout, drafts
+        decoder = device.prober.decoder
+        firsts = [decoder.layers.index(layer) for layer in decoder.layers]
+        stages = (decoder.stage(Shard(layout, layout.rank(pp=stage))) for stage in range(layout.pp))
+        self._stages = [list(Counter(firsts[stage.start : stage.stop]).items()) for stage in stages]
+        self._counts, self._draft_layer = Counter(firsts), firsts[-1]
+        self._experts = max(getattr(layer.feed_forward, "count", 0) for layer in decoder.layers)
+        self._hop_us = lru_cache(_CACHED)(self._hop)
+
+    def price(self, batches: Sequence[Batch]) -> StepCost:
+        """Ranks that step together wait for the slowest, and are padded to the most tokens that any has."""
+        tokens = [self._tokens(batch) for batch in batches]
+        mode, padded = self.engine.launch(max(tokens), any(batch.chunks for batch in batches), self.drafts)
+        if len(batches) == 1 and self.device.prober.layout.dp == 1:
+            return self._cost(batches[0], mode, padded, padded)
+        longest = max(batches, key=lambda batch: batch.cached_tokens)
+        batch = max((longest, *(batch for batch in batches if batch.chunks)), key=self._core_us)
+        return self._cost(batch, mode, padded, self._routed(tokens, padded) if mode == "eager" else padded)
+
+    def working_bytes(self, tokens: int, sequences: int) -> int:
+        """The activations and workspace of a full step, which the engine sets aside before it makes the cache."""
+        rows = min(tokens, sequences * (1 + self.drafts))
+        samples = [self.device.ends(rows, rows), *(self.device.layer(layer, tokens) for layer in self._counts)]
+        return int(max(sample.working_bytes for sample in samples))
+
+    def evidence(self, batch: Batch) -> Evidence:
+        """Of the device's time for a step like this one."""
+        new, length = max(batch.chunks) if batch.chunks else (1, batch.cached_tokens // len(batch.offsets) + 1)
+        new, length, count = (spaced(size)[1] for size in (new, length, len(batch.chunks or batch.offsets)))
+        step, prober = Step((new,), (length,), 0, count), self.device.prober
+        layers = (prober.evidence(layer, step) * count for layer, count in self._counts.items())
+        return sum(layers, prober.evidence(None, step))
+
+    def _tokens(self, batch: Batch) -> int:
+        return len(batch.offsets) * (1 + self.drafts) + sum(new for new, _ in batch.chunks)
+
+    def _routed(self, tokens: Sequence[int], padded: int) -> int:
+        """Tokens that are sent to their experts need no padding, so the experts of each rank get the mean."""
+        prober, layout = self.device.prober, self.layout
+        ranks = layout.tp * layout.dp
+        gathers = prober.system.expert_exchange(ranks, self._experts // ranks, -(-padded // layout.tp)) == "all_gather"
+        return padded if gathers or not layout.ep else -(-sum(tokens) // layout.dp)
+
+    def _core_us(self, batch: Batch) -> float:
+        return sum(count * sum(self._cores_us(layer, batch)) for layer, count in self._counts.items())
+
+    def _cores_us(self, layer: int, batch: Batch) -> tuple[float, float]:
+        """Of the prefills, and of the decodes. Those take at least as long as the longest alone."""
+        device, count, new, decode_us = self.device, len(batch.offsets), 1 + self.drafts, 0.0
+        if count:
+            mean, longest = batch.cached_tokens // count, max(batch.offsets) + batch.progress
+            decode_us = device.decode_us(layer, count, new, mean)
+            if longest > 4 * mean:
+                decode_us = max(decode_us, device.decode_us(layer, 1, new, longest))
+        return device.prefill_us(layer, batch.chunks) if batch.chunks else 0.0, decode_us
+
+    def _cost(self, batch: Batch, mode: Mode, padded: int, routed: int) -> StepCost:
+        host, device, sequences = self.engine.host, self.device, len(batch.offsets) + len(batch.chunks)
+        decode_tokens = len(batch.offsets) * (1 + self.drafts)
+        decode_share = decode_tokens / self._tokens(batch)
+
+        def part(sample: Sample, cores_us: tuple[float, float], launched: Mode) -> tuple[float, float, float, float]:
+            """The device's time for prefills, decodes and links; and the host's time to launch it."""
+            eager_us = sample.kernels * host.kernel_us + sample.collectives * host.collective_us
+            launch_us = {"graph": host.update_us, "piecewise": host.piece_us, "eager": eager_us}[launched]
+            own_us = sample.time_us - sample.link_us
+            decode_us = own_us * decode_share
+            return own_us - decode_us + cores_us[0], decode_us + cores_us[1], sample.link_us, launch_us
+
+        parts, cores_us = {}, {}
+        for layer in self._counts:
+            sample, cores_us[layer] = device.layer(layer, padded), self._cores_us(layer, batch)
+            if routed != padded and sample.experts_us:
+                less_us = sample.experts_us - device.layer(layer, routed).experts_us
+                sample = sample._replace(time_us=sample.time_us - less_us, link_us=sample.link_us * routed / padded)
+            parts[layer] = part(sample, cores_us[layer], mode)
+        rows = decode_tokens + len(batch.chunks)
+        ends = device.ends(rows, max(rows, padded))
+        tail = [(part(ends._replace(time_us=ends.time_us - ends.embedding_us, link_us=0), (0, 0), mode), 1)]
+        if self.drafts:
+            layer, head = self._draft_layer, device.ends(sequences, sequences)
+            later = part(device.layer(layer, sequences), (0.0, cores_us[layer][1]), mode)
+            tail += [(parts[layer], 1), (later, self.drafts - 1), (part(head, (0, 0), mode), self.drafts)]
+
+        stages_us, totals_us = [], [0.0, 0.0, 0.0]
+        for stage, layers in enumerate(self._stages):
+            work = [(parts[layer], count) for layer, count in layers]
+            is_last, prepare_us = stage == len(self._stages) - 1, 0.0
+            if not stage:
+                work.append(((ends.embedding_us * (1 - decode_share), ends.embedding_us * decode_share, 0, 0), 1))
+                prepare_us = host.step_us + host.sequence_us * sequences
+            work += tail if is_last else [((0, 0, self._hop_us(stage, padded), 0), 1)]
+            *times_us, launch_us = (sum([each[at] * count for each, count in work]) for at in range(4))
+            totals_us = [total + time_us for total, time_us in zip(totals_us, times_us)]
+            if self.engine.scheduler.async_scheduling:
+                stages_us.append(max(sum(times_us) + host.gap_us, prepare_us + launch_us))
+            else:
+                stages_us.append(prepare_us + max(sum(times_us) + host.gap_us, launch_us))
+        host_us = max(0.0, sum(stages_us) - sum(totals_us))
+        return StepCost(tuple(stages_us), (totals_us[0], totals_us[1], totals_us[2], host_us), mode, padded, batch)
+
+    def _hop(self, stage: int, tokens: int) -> float:
+        """The hidden states and the residual go on to the next stage."""
+        prober, pair = self.device.prober, (self.layout.rank(pp=stage), self.layout.rank(pp=stage + 1))
+        send = Collective("send", pair, prober.decoder.dtype.nbytes(tokens * prober.decoder.hidden))
+        return 2 * (estimate_us(send, prober.system, prober.chip) + prober.chip.timing.kernel_gap_us)
+
+
+def _by_length(cached: int, value: Callable[[int], float]) -> float:
+    return between(cached, spaced(cached, _SHORTEST_CACHE, 4), value)
+
+
+def _mixed(size: int, ends: tuple[int, int], sample: Callable[[int], Sample]) -> Sample:
+    if size in ends:
+        return sample(size)
+    share = (size - ends[0]) / (ends[1] - ends[0])
+    return Sample(*(low + (high - low) * share for low, high in zip(*map(sample, ends))))
