@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from npusim.api import compile, simulate
     from npusim.result import Result, load_run
     from npusim.serving.api import serve
+    from npusim.serving.search.result import capacity
 
 __all__ = [
     "ChipError",
@@ -62,6 +63,7 @@ __all__ = [
     "ShapeError",
     "UnsupportedError",
     "advise",
+    "capacity",
     "compile",
     "diff",
     "load_plan",
@@ -77,6 +79,7 @@ _HOMES = {
     "compile": "npusim.api",
     "simulate": "npusim.api",
     "serve": "npusim.serving.api",
+    "capacity": "npusim.serving.search.result",
     "Result": "npusim.result",
     "load_run": "npusim.result",
     "load_plan": "compiler.plan.file",

@@ -20,6 +20,7 @@ COMMANDS = {
     "run": "Compile and simulate a model; write a run folder.",
     "compile": "Compile a model to a plan file.",
     "serve": "Simulate a benchmark against a language model's server.",
+    "capacity": "Find the fewest chips that serve a load within latency limits.",
     "suite": "Run many workloads into one table.",
     "sweep": "Run a model over a grid of chips, sizes and options.",
     "diff": "Show what changed between two runs.",

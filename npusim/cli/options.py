@@ -184,7 +184,7 @@ simulation_options = group(
     ),
 )
 
-runner_options = group(
+worker_options = group(
     click.option(
         "--workers",
         "-j",
@@ -193,6 +193,10 @@ runner_options = group(
         help="Local processes; 0 works in this one.  [default: one a core]",
     ),
     click.option("--scheduler", metavar="ADDRESS", help="Use this Dask cluster in place of local processes."),
+)
+
+runner_options = group(
+    worker_options,
     click.option("--fresh", is_flag=True, help="Recompute what an earlier command finished."),
 )
 

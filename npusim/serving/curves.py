@@ -6,7 +6,7 @@ from functools import lru_cache
 
 @lru_cache(4096)
 def spaced(size: int, first: int = 1, factor: int = 2, cells: int = 1, least_width: int = 1) -> tuple[int, int]:
-    """The points on either side of a size. They are 0, `first`, and each `factor` times the last, with `cells` between."""
+    """The points around a size, among 0, `first` and each `factor` times the last, with `cells` between two."""
     low, high = 0, first
     while high < size:
         low, high = high, high * factor

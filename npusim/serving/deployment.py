@@ -96,10 +96,13 @@ class Deployment:
     def steps_together(self, layout: Parallelism) -> bool:
         return self.decoder.has_experts and layout.dp > 1
 
+    def probed(self, layout: Parallelism) -> Parallelism:
+        """The smallest layout whose layers run as this one's do."""
+        return layout if self.steps_together(layout) else Parallelism(layout.tp, ep=layout.ep)
+
     def timer(self, layout: Parallelism) -> StepTimer:
-        probed = layout if self.steps_together(layout) else Parallelism(layout.tp, ep=layout.ep)
         options = replace(self.settings.options, tp=1, pp=1, dp=1, ep=False)
-        device = _device_timer(self.decoder, self.chip, self.system, options, probed)
+        device = _device_timer(self.decoder, self.chip, self.system, options, self.probed(layout))
         return StepTimer(device, self.engine, layout, self.serving.num_speculative_tokens)
 
     def run(self, requests: Sequence[Request]) -> Benchmark:

@@ -110,6 +110,10 @@ def load_engine(name: str, overrides: Mapping[str, Any] | None = None) -> Engine
     return _changed(engine, overrides or {})
 
 
+def engine_file(name: str) -> str | None:
+    return None if _built_in(name) or not os.path.isfile(os.path.expanduser(name)) else name
+
+
 def _built_in(name: str) -> Path | None:
     name = name.lower().replace("_", "-")
     return FOLDER / f"{name}.toml" if name in engine_names() else None

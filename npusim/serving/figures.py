@@ -67,11 +67,6 @@ def figures_of(benchmark: Benchmark, host: HostCosts, lanes: dict[str, int]) -> 
     }
 
 
-def percentile(values: Floats, percent: float) -> float:
-    """As numpy's. 0 if there is none, as vLLM has it."""
-    return float(np.percentile(values, percent)) if len(values) else 0.0
-
-
 def queue_growth(times: dict[str, Floats]) -> tuple[int, float] | None:
     """If the queue grew for as long as requests came: its length at the last arrival, and the arrivals a second."""
     arrivals, count = times["arrival"], len(times["arrival"])

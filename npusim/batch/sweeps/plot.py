@@ -4,6 +4,7 @@ import io
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from matplotlib import rc_context
@@ -19,8 +20,8 @@ from npusim.units import labelled
 
 _MOST_LABELLED_LINES = 8
 _MOST_TICKS = 10
-_FRONT_COLOUR = "#d1495b"
-_BESIDE: Any = {"frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1), "alignment": "left"}
+FRONT_COLOUR = "#d1495b"
+BESIDE: Any = {"frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1), "alignment": "left"}
 _STYLE: Any = {
     "text.parse_math": False,
     "axes.spines.top": False,
@@ -36,7 +37,7 @@ def plot_png(rows: Sequence[Row], axes: Sequence[Axis], objectives: Sequence[Obj
     varied = [axis for axis in axes if len(axis.values) > 1] or list(axes[:1])
     count = len(varied) + (len(objectives) > 1)
     columns = min(count, 2)
-    with rc_context(_STYLE):
+    with drawing():
         figure = Figure(figsize=(6.2 * columns, 3.8 * math.ceil(count / columns)), layout="constrained")
         panels = [figure.add_subplot(math.ceil(count / columns), columns, number + 1) for number in range(count)]
         for panel, axis in zip(panels, varied):
@@ -45,8 +46,16 @@ def plot_png(rows: Sequence[Row], axes: Sequence[Axis], objectives: Sequence[Obj
             _front(panels[-1], rows, objectives)
         chips = {row["soc"] for row in rows}
         figure.suptitle(rows[0]["model"] + (f" on {chips.pop()}" if len(chips) == 1 else ""), fontweight="bold")
-        buffer = io.BytesIO()
-        figure.savefig(buffer, format="png", dpi=130, metadata={"Software": None})
+        return png_of(figure)
+
+
+def drawing() -> AbstractContextManager[None]:
+    return rc_context(_STYLE)
+
+
+def png_of(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=130, metadata={"Software": None})
     return buffer.getvalue()
 
 
@@ -66,7 +75,7 @@ def _along(panel: Axes, rows: Sequence[Row], axis: Axis, others: Sequence[Axis])
     for name, points in lines.items():
         panel.plot(*zip(*points), marker="o", markersize=4, linestyle="-" if axis.is_numeric else ":", label=name)
     if others:
-        panel.legend(title=",\n".join(other.key for other in others), **_BESIDE)
+        panel.legend(title=",\n".join(other.key for other in others), **BESIDE)
     _scale(panel, "y", "latency_us", [row["latency_us"] for row in rows])
     _scale(panel, "x", axis.key, list(places.values()))
     if len(places) <= _MOST_TICKS or not axis.is_numeric:
@@ -79,13 +88,13 @@ def _along(panel: Axes, rows: Sequence[Row], axis: Axis, others: Sequence[Axis])
 def _front(panel: Axes, rows: Sequence[Row], objectives: Sequence[Objective]) -> None:
     y, x = (objective.column for objective in objectives[:2])
     rows = [row for row in rows if row[x] is not None and row[y] is not None]
-    for on_front, colour, label in ((False, "0.7", "dominated"), (True, _FRONT_COLOUR, "Pareto front")):
+    for on_front, colour, label in ((False, "0.7", "dominated"), (True, FRONT_COLOUR, "Pareto front")):
         if chosen := [row for row in rows if row["pareto"] == on_front]:
             panel.scatter([row[x] for row in chosen], [row[y] for row in chosen], s=20, c=colour, label=label, zorder=3)
     if len(objectives) > 2:
         panel.set_title(f"the front also weighs {', '.join(objective.column for objective in objectives[2:])}", size=8)
     if rows:
-        panel.legend(**_BESIDE)
+        panel.legend(**BESIDE)
         _scale(panel, "x", x, [row[x] for row in rows])
         _scale(panel, "y", y, [row[y] for row in rows])
 

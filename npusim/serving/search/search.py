@@ -1,0 +1,134 @@
+"""Every layout up to so many chips: pruned by memory and by the cost model, and then simulated in waves."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import NamedTuple
+
+from compiler.errors import Error, OptionError
+from compiler.ir.ranks import Parallelism
+from npusim.batch.points import Point
+from npusim.batch.schedule import Pool, run_all
+from npusim.batch.shipping import Parcel
+from npusim.results.schema import Row
+from npusim.serving.deployment import Deployment, NoRoom
+from npusim.serving.pages import Footprint
+from npusim.serving.request_files import Request
+from npusim.serving.search.bounds import Roofline
+from npusim.serving.search.limits import Limits
+from npusim.serving.search.trials import strain, try_layouts
+from workloads.llm import layouts_of
+
+MAX_STAGES = 8
+NO_ROOM, TOO_SLOW, NOT_TRIED = "memory", "cost model", "ranking"
+_WAVE = 4
+"""Kinds of layout that run side by side. It is fixed, so that the answer does not depend on the workers."""
+
+Kind = dict[Parallelism, float]
+"""Layouts that share their kernels, fewest chips first, each with its pressure."""
+
+
+class Findings(NamedTuple):
+    candidates: list[Row]
+    """The best first: those that hold by their chips, and then the others by how near they come."""
+    pruned: list[Row]
+
+
+def search(deployment: Deployment, requests: Sequence[Request], limits: Limits, point: Point, pool: Pool) -> Findings:
+    """`point` is the deployment as the workers get it."""
+    pruned: list[Row] = []
+    kinds = _kinds(deployment, requests, limits, pruned)
+    candidates: list[Row] = []
+    parcel = Parcel(point["files"].values() if pool.scheduler else ())
+    fewest, left = limits.max_chips, limits.max_layouts
+    while left and (wave := _next_wave(kinds, left)):
+        points = [point | {"limits": asdict(limits), "layouts": [asdict(own) for own in kind]} for kind in wave]
+        chips = sorted(layout.chips for kind in wave for layout in kind)
+        description = f"Simulating {chips[0]} to {chips[-1]} chips"
+        for outcome in run_all(try_layouts, points, pool, shared=parcel, description=description):
+            if outcome.error:
+                raise Error(outcome.error)
+            candidates += outcome.value["candidates"]
+            tried = {layout_of(row) for row in candidates}
+            for sizes, reason in outcome.value["no_room"]:
+                if (layout := Parallelism(**sizes)) not in tried:
+                    pruned.append(_pruned(layout, NO_ROOM, reason))
+        fewest, left = min([fewest, *(row["chips"] for row in candidates if row["meets"])]), left - len(wave)
+        kinds = [{own: at for own, at in kind.items() if own.chips <= fewest} for kind in kinds if kind not in wave]
+        kinds = [kind for kind in kinds if kind]
+    reason = "the cost model ranks others higher, and --max-layouts is reached"
+    pruned += [_pruned(layout, NOT_TRIED, reason) for kind in kinds for layout in kind]
+    candidates.sort(key=lambda row: (not row["meets"], row["chips"] * row["meets"], strain(row, limits)))
+    return Findings(candidates, pruned)
+
+
+def _kinds(deployment: Deployment, requests: Sequence[Request], limits: Limits, pruned: list[Row]) -> list[Kind]:
+    """If the cost model leaves nothing, its likeliest layouts stay, to show the best that can be had."""
+    roofline, bounds = Roofline(deployment, requests, limits), {}
+    rooms: dict[Parallelism, tuple[Footprint, int] | str] = {}
+    for layout in _layouts(deployment, limits):
+        alike = layout if deployment.steps_together(layout) else Parallelism(layout.tp, layout.pp, ep=layout.ep)
+        if alike not in rooms:
+            try:
+                rooms[alike] = deployment.check_room(alike, requests)
+            except NoRoom as error:
+                rooms[alike] = str(error)
+        if isinstance(room := rooms[alike], str):
+            pruned.append(_pruned(layout, NO_ROOM, room))
+        else:
+            bounds[layout] = roofline.bound(layout, *room)
+    kept = [layout for layout, bound in bounds.items() if bound.pressure <= 1]
+    kept = kept or sorted(bounds, key=lambda layout: (bounds[layout].pressure, -layout.chips))[:2]
+    kinds: dict[Parallelism, Kind] = defaultdict(dict)
+    for layout, (pressure, reason) in bounds.items():
+        if layout in kept:
+            kinds[deployment.probed(layout)][layout] = pressure
+        else:
+            pruned.append(_pruned(layout, TOO_SLOW, reason))
+    return list(kinds.values())
+
+
+def _layouts(deployment: Deployment, limits: Limits) -> list[Parallelism]:
+    """A size that the user gave is not searched."""
+    keywords = deployment.settings.keywords
+    fixed = {name: keywords[name] for name in ("tp", "pp", "dp", "ep") if name in keywords}
+    layouts = [
+        layout
+        for chips in range(1, limits.max_chips + 1)
+        for layout in layouts_of(deployment.decoder, chips)
+        if all(getattr(layout, name) == size for name, size in fixed.items())
+        and (layout.pp <= MAX_STAGES or "pp" in fixed)
+    ]
+    if not layouts:
+        name = deployment.decoder.name
+        raise OptionError(f"No layout of {name} has {deployment.layout} and at most {limits.max_chips} chips.")
+    return layouts
+
+
+def _next_wave(kinds: Sequence[Kind], left: int) -> list[Kind]:
+    """From the fewest chips up, if all can be simulated. If not, the likeliest of counts spread over the range."""
+    ranked = sorted(kinds, key=lambda kind: (_fewest(kind), min(kind.values())))
+    if len(ranked) <= left:
+        return [kind for kind in ranked[:_WAVE] if _fewest(kind) <= 2 * _fewest(ranked[0])]
+    return list(_spread(ranked, min(left, _WAVE)))
+
+
+def _spread(ranked: list[Kind], count: int) -> Iterator[Kind]:
+    levels = sorted({_fewest(kind) for kind in ranked})
+    for turn in range(count):
+        level = levels[-1 - turn * len(levels) // count]
+        chosen = next((kind for kind in ranked if _fewest(kind) >= level), ranked[-1])
+        ranked.remove(chosen)
+        yield chosen
+
+
+def _fewest(kind: Kind) -> int:
+    return next(iter(kind)).chips
+
+
+def layout_of(row: Row) -> Parallelism:
+    return Parallelism(row["tp"], row["pp"], row["dp"], row["ep"])
+
+
+def _pruned(layout: Parallelism, by: str, reason: str) -> Row:
+    return {"chips": layout.chips, **asdict(layout), "by": by, "reason": reason}
