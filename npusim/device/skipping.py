@@ -66,16 +66,22 @@ class SkippingCore(Core):
 
 
 def _period(firsts: list[_Mark], lasts: list[_Mark], window: int, least_us: float) -> float | None:
-    """The time of a trip, once its start and its end advance alike. No trip is shorter than its busiest pipe."""
+    """The time of a trip, once its start and its end advance alike. No trip is shorter than its busiest pipe.
+
+    With two slots to a buffer, long and short trips can take turns, so a single trip must also agree with a pair.
+    """
     if len(firsts) < window + 2:
         return None
     ended = [mark for mark in lasts if mark.instruction.end_us < math.inf]
-    if len(ended) <= window:
+    for trips in range(window, min(3, len(ended))):
+        periods = [_mean_us(firsts, 2), _mean_us(firsts, trips), _mean_us(ended, trips)]
+        if max(*periods, least_us) - min(periods) <= SAME_PERIOD * max(periods):
+            return max(*periods, least_us)
+    if len(ended) < MOST_WINDOWS * window:
         return None
-    patient = len(firsts) < MOST_WINDOWS * window
-    if not patient:  # it wanders, so take the mean over the later half
-        window = max(1, len(ended) // 2)
-    periods = [(marks[-1].time_us - marks[-1 - window].time_us) / window for marks in (firsts, ended)]
-    if patient and max(*periods, least_us) - min(periods) > SAME_PERIOD * max(periods):
-        return None
-    return max(*periods, least_us)
+    trips = len(ended) // 4 * 2  # it wanders, so take the mean over the later half
+    return max(_mean_us(firsts, trips), _mean_us(ended, trips), least_us)
+
+
+def _mean_us(marks: list[_Mark], trips: int) -> float:
+    return (marks[-1].time_us - marks[-1 - trips].time_us) / trips
