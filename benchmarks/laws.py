@@ -145,8 +145,13 @@ def fast_streams(draw: random.Random) -> Trial:
 
 
 def fidelities(run: Run) -> Trial:
-    fast_us, exact_us = (run.result(fidelity).latency_us for fidelity in ("fast", "exact"))
-    return Trial(abs(fast_us / exact_us - 1), f"{run}: {fast_us:.1f} us, against {exact_us:.1f} in exact")
+    """The largest gap of the whole run, or of any of its kernels."""
+    fast, exact = (
+        {row["name"]: row["duration_us"] for row in result.rows("kernels")} | {"the run": result.latency_us}
+        for result in map(run.result, ("fast", "exact"))
+    )
+    gap, name = max((abs(fast[name] / exact[name] - 1), name) for name in exact)
+    return Trial(gap, f"{run}: {name} takes {fast[name]:.1f} us, against {exact[name]:.1f} in exact")
 
 
 def partition(draw: random.Random) -> Trial:

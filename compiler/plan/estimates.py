@@ -1,15 +1,16 @@
 """The cost model's figures for a finished plan, whoever partitioned it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from compiler.errors import FileError
-from compiler.ir.program import Access, TileProgram
-from compiler.plan.plan import Address, CollectiveTask, CopyTask, KernelTask, Plan, RecordTask, Region, WaitTask
+from compiler.ir.program import TileProgram
+from compiler.plan.plan import Address, CollectiveTask, CopyTask, KernelTask, Plan, RecordTask, Region, Task, WaitTask
 from compiler.timing.collectives import lower
 from compiler.timing.collectives.estimate import program_us
 from compiler.timing.cost_file import coefficients_for
 from compiler.timing.estimate import CostModel
-from compiler.timing.l2 import L2Cache, Residency, Span
+from compiler.timing.l2 import L2Cache, Residency, Span, Visit, visit_of_copy
 from compiler.timing.schedule import Demand, Placed, Schedule, cores_held
 from compiler.timing.traffic import Traffic
 
@@ -19,24 +20,21 @@ _BASES = {region: number << 60 for number, region in enumerate(Region)}
 def plan_residencies(plan: Plan) -> list[Residency]:
     """What L2 does for each kernel task, in a run that follows another."""
     spans = {name: _span(address) for name, address in plan.addresses.items()}
-    l2, residencies = L2Cache(plan.chip), list[Residency]()
-    for _ in range(2):
-        residencies.clear()
-        for task in plan.tasks:
-            if isinstance(task, KernelTask):
-                operands = [spans[name] for name in task.inputs + task.outputs]
-                residencies.append(l2.run(task.kernel.program.accesses, [*operands, _span(task.workspace)]))
-            elif isinstance(task, CollectiveTask):
-                source, result = (spans[names[0]] if names else None for names in (task.inputs, task.outputs))
-                if source and result:
-                    l2.run([Access(source.nbytes), Access(written_bytes=result.nbytes)], [source, result])
-                elif result:
-                    l2.discard(result)
-            elif isinstance(task, CopyTask) and task.to_device:
-                l2.discard(spans[task.tensor])
-            elif isinstance(task, CopyTask):
-                l2.run([Access(spans[task.tensor].nbytes)], [spans[task.tensor]])
-    return residencies
+    visits, l2 = [_visit(task, spans) for task in plan.tasks], L2Cache(plan.chip)
+    l2.warm(visits)
+    residencies = [l2.run(*visit) for visit in visits]
+    return [residency for residency, task in zip(residencies, plan.tasks) if isinstance(task, KernelTask)]
+
+
+def _visit(task: Task, spans: Mapping[str, Span]) -> Visit:
+    if isinstance(task, KernelTask):
+        operands = [spans[name] for name in task.inputs + task.outputs]
+        return Visit(task.kernel.program.accesses, [*operands, _span(task.workspace)])
+    if isinstance(task, CollectiveTask):
+        return visit_of_copy(*(spans[names[0]] if names else None for names in (task.inputs, task.outputs)))
+    if isinstance(task, CopyTask):
+        return visit_of_copy(*((None, spans[task.tensor]) if task.to_device else (spans[task.tensor], None)))
+    return Visit((), ())
 
 
 def _span(address: Address | None) -> Span:

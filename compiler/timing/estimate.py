@@ -42,8 +42,8 @@ class CostModel(NamedTuple):
 
     def unplaced_us(self, program: TileProgram) -> float:
         """For choices made before a kernel has its place in a plan: the geometric mean of a warm and a cold L2."""
-        cold = Traffic.of(program, Residency((0.0,) * len(program.accesses), 0.0), self.chip)
-        return math.sqrt(self.kernel_us(program) * self.kernel_us(program, cold))
+        states = (Residency((hits,) * len(program.accesses), 0.0) for hits in (1.0, 0.0))
+        return math.sqrt(math.prod(self.kernel_us(program, Traffic.of(program, each, self.chip)) for each in states))
 
     def terms(self, program: TileProgram, traffic: Traffic) -> dict[str, float]:
         """A kernel's time by term, without those that are nothing."""

@@ -30,6 +30,24 @@ class Residency(NamedTuple):
     """Dirty bytes that the kernel pushes out to DRAM."""
 
 
+class Visit(NamedTuple):
+    """What one task does to L2: the arguments of `L2Cache.run`."""
+
+    accesses: Sequence[Access]
+    spans: Sequence[Span]
+    overwritten: Span | None = None
+    """In DRAM, behind L2's back."""
+
+
+def visit_of_copy(source: Span | None, destination: Span | None) -> Visit:
+    """A missing end is outside the chip. What comes from there lands in DRAM; other copies go through L2."""
+    if source is None:
+        return Visit((), (), destination)
+    if destination is None:
+        return Visit((Access(source.nbytes),), (source,))
+    return Visit((Access(source.nbytes), Access(written_bytes=destination.nbytes)), (source, destination))
+
+
 class _Range(NamedTuple):
     end: int
     stamp: int
@@ -44,8 +62,10 @@ class L2Cache:
         self._by_age: list[tuple[int, int]] = []  # (stamp, start); entries of ranges since replaced are skipped
         self._used = self._stamp = 0
 
-    def run(self, accesses: Sequence[Access], spans: Sequence[Span]) -> Residency:
+    def run(self, accesses: Sequence[Access], spans: Sequence[Span], overwritten: Span | None = None) -> Residency:
         """A kernel walks all its operands side by side, so a large one is taken in slices."""
+        if overwritten:
+            self._remove(overwritten.address, overwritten.address + overwritten.nbytes)
         touched = [
             (index, span.address, min(nbytes, span.nbytes), writes)
             for index, (access, span) in enumerate(zip(accesses, spans))
@@ -63,9 +83,13 @@ class L2Cache:
         written_back = _rounded(written_back / footprint) * footprint if footprint else 0.0
         return Residency(tuple(map(_rounded, hits)), written_back)
 
-    def discard(self, span: Span) -> None:
-        """Forget bytes that a DMA engine has overwritten in DRAM."""
-        self._remove(span.address, span.address + span.nbytes)
+    def warm(self, visits: Sequence[Visit]) -> None:
+        """Leave it as these would. Only the last ones matter, once they touch enough to fill it twice over."""
+        count = 8
+        while count < len(visits) and _distinct_bytes(visits[-count:]) < 2 * self.capacity:
+            count *= 4
+        for visit in visits[-count:]:
+            self.run(*visit)
 
     def _touch(self, start: int, end: int, writes: bool) -> int:
         if start == end:
@@ -111,6 +135,18 @@ class L2Cache:
             if (entry := self._ranges.get(start)) and entry.stamp == stamp:
                 written_back += self._remove(start, min(entry.end, start + self._used - self.capacity))[1]
         return written_back
+
+
+def _distinct_bytes(visits: Sequence[Visit]) -> int:
+    ranges = {
+        (span.address, span.address + min(span.nbytes, max(access.read_bytes, access.written_bytes)))
+        for visit in visits
+        for access, span in zip(visit.accesses, visit.spans)
+    }
+    nbytes = reached = 0
+    for start, end in sorted(ranges):
+        nbytes, reached = nbytes + max(0, end - max(start, reached)), max(end, reached)
+    return nbytes
 
 
 def _rounded(share: float) -> float:

@@ -9,11 +9,11 @@ from typing import Any
 import simpy
 
 from compiler.errors import LimitError, OptionError, PlanError
-from compiler.ir.program import Access, TileProgram, instructions
+from compiler.ir.program import TileProgram, instructions
 from compiler.target import Chip
 from compiler.timing.bandwidth import D2H, DRAM, H2D, L2, Usage
 from compiler.timing.collectives import lower
-from compiler.timing.l2 import L2Cache, Residency
+from compiler.timing.l2 import L2Cache, Residency, Visit, visit_of_copy
 from compiler.timing.prices import lead_us
 from npusim.device.collectives import Meeting, Port, run_rounds
 from npusim.device.execution import Fidelity, KernelRun, slowed
@@ -25,6 +25,7 @@ from npusim.device.timer import SHARED_TIMER, KernelTimer, Rehearsal, rehearse
 
 MAX_EXACT_INSTRUCTIONS = 20_000_000
 MAX_DETAIL_INSTRUCTIONS = 1_000_000
+MOST_LIVE_INSTRUCTIONS = 4000
 
 Process = Generator[simpy.Event, Any, Any]
 _KINDS: dict[type, Any] = {
@@ -111,15 +112,9 @@ class Device:
         """An event that fires when an unfinished task ends."""
         return self._awaited.setdefault(record, self.env.event())
 
-    def warm(self, jobs: Iterable[Job]) -> list[Residency]:
-        """Leave L2 as these jobs would, in no time. Returns what it did for each kernel."""
-        residencies = []
-        for job in jobs:
-            if isinstance(job, KernelJob):
-                residencies.append(self._l2.run(job.program.accesses, job.operands))
-            elif isinstance(job, CopyJob | CollectiveJob):
-                self._copy_through_l2(job)
-        return residencies
+    def warm(self, jobs: Iterable[Job]) -> None:
+        """Leave L2 as these jobs would, in no time."""
+        self._l2.warm([_visit(job) for job in jobs if not isinstance(job, RecordJob | WaitJob)])
 
     def _admit(self, job: KernelJob) -> None:
         for kind, count in cores_needed(job.program, self.chip).items():
@@ -179,11 +174,24 @@ class Device:
         residency = self._l2.run(job.program.accesses, job.operands)
         if self.fidelity == "exact":
             record.stats = yield from KernelRun(job.program, residency, self.chip, "exact", job.detail).run(self.fabric)
+        elif self._may_overlap(job, record):
+            record.stats = yield from KernelRun(job.program, residency, self.chip, "classes").run(self.fabric)
         else:
             record.stats = yield from self._play_back(job, residency)
         if job.on_end:
             job.on_end()
         self._pools.release(grant, record)
+
+    def _may_overlap(self, job: KernelJob, record: TaskRecord) -> bool:
+        """A short kernel's traffic comes in bursts, so beside another it must run live, not at its mean rate."""
+        for stream, queue in self._streams.items() if not job.detail else ():
+            if stream == record.stream or not queue:
+                continue
+            first, _, event = queue[0]
+            blocked = isinstance(first, WaitJob) and isinstance(event, _Event) and not event.fired.triggered
+            if not blocked and any(isinstance(each, KernelJob) for each, _, _ in queue):
+                return _instruction_count(job.program, one_core_a_class=True) <= MOST_LIVE_INSTRUCTIONS
+        return False
 
     def _play_back(self, job: KernelJob, residency: Residency) -> Generator[simpy.Event, Any, KernelStats]:
         """A rehearsed kernel is one flow at its mean rate, so other traffic still slows it, and it them."""
@@ -248,20 +256,20 @@ class Device:
             job.on_end()
 
     def _copy_through_l2(self, job: CopyJob | CollectiveJob) -> float:
-        """DRAM bytes for each byte copied. What comes from outside lands in DRAM; other copies go through L2."""
-        if job.source is None:
-            if job.destination:
-                self._l2.discard(job.destination)
-            return 1.0
-        nbytes = job.source.nbytes
-        spans = [job.source, job.destination] if job.destination else [job.source]
-        hit_shares, written_back = self._l2.run(
-            [Access(nbytes), Access(written_bytes=spans[-1].nbytes)][: len(spans)], spans
-        )
-        return 1 - hit_shares[0] + written_back / max(1, nbytes)
+        """DRAM bytes for each byte copied."""
+        hit_shares, written_back = self._l2.run(*_visit(job))
+        return 1 - hit_shares[0] + written_back / max(1, job.source.nbytes) if job.source else 1.0
+
+
+def _visit(job: KernelJob | CopyJob | CollectiveJob) -> Visit:
+    if isinstance(job, KernelJob):
+        return Visit(job.program.accesses, job.operands)
+    return visit_of_copy(job.source, job.destination)
 
 
 @lru_cache(maxsize=4096)
-def _instruction_count(program: TileProgram) -> int:
+def _instruction_count(program: TileProgram, one_core_a_class: bool = False) -> int:
     bodies = (blocks for phase in program.phases for blocks in phase.blocks)
-    return sum(times for blocks in bodies for _, times in instructions(blocks.body, blocks.count))
+    return sum(
+        times for blocks in bodies for _, times in instructions(blocks.body, 1 if one_core_a_class else blocks.count)
+    )

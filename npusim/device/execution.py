@@ -52,7 +52,8 @@ class KernelRun:
     program: TileProgram
     residency: Residency
     chip: Chip
-    fidelity: Fidelity
+    fidelity: Fidelity | Literal["classes"]
+    """With "classes", one core of each class runs every instruction."""
     detail: bool = False
     duration_us: float = 0.0
     traffic: Traffic = field(init=False)
@@ -84,7 +85,8 @@ class KernelRun:
     def _cores(self, phase: Phase, classes: list[tuple[int, Repeat]], fabric: Fabric) -> list[Core]:
         if self.fidelity == "exact":
             return [Core(body, phase.buffers, fabric) for count, body in classes for _ in range(count)]
-        if sum(body.instructions for _, body in classes) <= SMALL_PHASE_INSTRUCTIONS and len(classes) > 1:
+        small = sum(body.instructions for _, body in classes) <= SMALL_PHASE_INSTRUCTIONS and len(classes) > 1
+        if small or self.fidelity == "classes":
             return [Core(body, phase.buffers, fabric, count) for count, body in classes]
         busiest = max((body for _, body in classes), key=_least_us)
         return [SkippingCore(busiest, phase.buffers, fabric, _crowd(classes, busiest))]

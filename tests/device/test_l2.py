@@ -5,7 +5,7 @@ import pytest
 
 from compiler.ir.program import Access
 from compiler.target import load_chip
-from compiler.timing.l2 import L2Cache, Span
+from compiler.timing.l2 import L2Cache, Span, Visit
 
 
 def hit_share(l2, address, nbytes):
@@ -40,3 +40,17 @@ def test_it_agrees_with_an_lru_of_single_bytes(seed):
             lines.move_to_end(line)
         while len(lines) > capacity:
             lines.popitem(last=False)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_warming_with_the_last_visits_leaves_what_all_of_them_would(seed):
+    draw, chip = random.Random(seed), load_chip("910B2", {"l2.size_bytes": 6400})
+    spans = [Span(400 * number, draw.randrange(1, 800)) for number in range(200)]
+    visits = [Visit([Access(span.nbytes)], [span]) for span in draw.choices(spans, k=600)]
+    whole, shortened = L2Cache(chip), L2Cache(chip)
+    for visit in visits:
+        whole.run(*visit)
+    shortened.warm(visits)
+    probes = visits[:-40:-1]
+    found = [whole.run(*visit) for visit in probes]
+    assert found == [shortened.run(*visit) for visit in probes] and {(0,), (1,)} <= {each.hit_shares for each in found}

@@ -39,12 +39,9 @@ def cube_steps(m: int, n: int, k: int, depth: int) -> int:
     return ceil_div(m, FRACTAL) * ceil_div(n, FRACTAL) * ceil_div(k, depth)
 
 
-def _cores_for_images(images: int, cores: int, chip: Chip) -> int:
-    """Given enough images, a convolution deals them out whole; on coupled cores, the same number to each."""
-    if 2 * images <= cores:
-        return cores
-    even = max(count for count in range(1, cores + 1) if images % count == 0)
-    return even if 2 * even > cores and not chip.cores.split else ceil_div(images, ceil_div(images, cores))
+def _cores_for_images(images: int, cores: int) -> int:
+    """Given enough images, a convolution deals them out whole."""
+    return cores if 2 * images <= cores else ceil_div(images, ceil_div(images, cores))
 
 
 class ProductEmitter:
@@ -56,7 +53,7 @@ class ProductEmitter:
         self.epilogue = Epilogue(anchor, followers, product, operands, chip)
         self.cores = min(cores, chip.cores.vector) if self.epilogue.mixed else cores
         if OPS[anchor.op].family is Family.CONV:
-            self.cores = _cores_for_images(anchor.input(0).shape[0], self.cores, chip)
+            self.cores = _cores_for_images(anchor.input(0).shape[0], self.cores)
         # A convolution that gathers its blocks from plain tensors is a far larger kernel.
         self.setup = 4 * (OPS[anchor.op].family is Family.CONV and anchor.input(1).layout.format is Format.ND)
         # CANN's quantised and grouped products read their weights past L2 when one tile holds all the rows.
@@ -85,6 +82,7 @@ class ProductEmitter:
         blocks = Blocks(cores, self._core(share_of(0, shapes, self.cores)))
         phase = Phase(self.epilogue.engine, buffers, (blocks,), self.setup)
         self.operands.workspace_bytes = reserved
+        self._record_reuse()
         return CostModel(self.chip).unplaced_us(TileProgram((phase,), self.operands.accesses))
 
     def _buffers(self) -> tuple[Buffer, ...]:

@@ -4,19 +4,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-import simpy
 from msgspec.structs import replace
 
 from compiler.errors import Error
 from compiler.ir.program import Pipe
 from compiler.kernels import Lowering
+from compiler.plan.estimates import plan_residencies
 from compiler.plan.plan import Plan
 from compiler.target import Chip
 from compiler.target.chip import Timing
 from npusim.api import compile
-from npusim.device import Cluster
 from npusim.device.timer import rehearse
-from npusim.host.jobs import make_job, region_bases, tensor_spans
 from npusim.results.validated import Work
 from npusim.silicon.profiles import Latency, Measurement, Profile, Row
 from npusim.silicon.replay.bench import Launch, launches, main_work
@@ -134,9 +132,4 @@ def _fold_key(row: Row, family: str) -> str:
 
 
 def _warm_launches(plan: Plan) -> list[Launch]:
-    bases = region_bases(plan)
-    spans = tensor_spans(plan, bases)
-    jobs = [make_job(task, spans, bases) for task in plan.tasks]
-    (device,) = Cluster(simpy.Environment(), plan.chip).devices
-    device.warm(jobs)
-    return list(zip((task.kernel.program for task in plan.kernel_tasks), device.warm(jobs)))
+    return list(zip((task.kernel.program for task in plan.kernel_tasks), plan_residencies(plan)))
