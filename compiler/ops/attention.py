@@ -68,7 +68,7 @@ def _attention(attributes: Attributes, q: Array, k: Array, v: Array, *optional: 
     if q_rope is not None and k_rope is not None:
         k_rope = np.broadcast_to(k_rope.transpose(order), (*k.shape[:3], k_rope.shape[3]))
         q, k = np.concatenate([q, q_rope.transpose(order)], 3), np.concatenate([k, k_rope], 3)
-    batch, heads, scale = *q.shape[:2], q.shape[3] ** -0.5 if attributes["scale"] is None else attributes["scale"]
+    (batch, heads), scale = q.shape[:2], q.shape[3] ** -0.5 if attributes["scale"] is None else attributes["scale"]
     results = []
     for new, held in _sequences(attributes):
         grouped = q[:, :, new].reshape(batch, k.shape[1], heads // k.shape[1], *q[:, :, new].shape[2:])
@@ -83,7 +83,7 @@ def _attention(attributes: Attributes, q: Array, k: Array, v: Array, *optional: 
         if attributes["causal"]:
             scores = np.where(_visible(queries, keys, attributes["window"], attributes["chunk"]), scores, -np.inf)
         if chosen is not None:
-            picked = np.zeros((batch, queries, keys + 1), bool)  # -1 lands in the spare last column
+            picked = np.zeros((batch, queries, keys + 1), np.bool_)  # -1 lands in the spare last column
             np.put_along_axis(picked, chosen[:, new], True, 2)
             scores = np.where(picked[:, None, :, :keys], scores, -np.inf)
         if sinks is not None:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import npusim
+import workloads
 from compiler.errors import Error
 from compiler.frontends.builder import Builder
 from compiler.ir import Constant, DType
@@ -14,6 +15,7 @@ from compiler.ops.collectives import exchange
 from compiler.target import load_chip
 from npusim.host import run_plan
 from tests.passes.support import checked_plan
+from tests.workloads.checkpoints import FAMILIES, SIZES
 from workloads.llm.projections import Routing, project, project_experts
 from workloads.llm.quantisation import read_quantisation
 from workloads.llm.schemes import SCHEMES
@@ -143,6 +145,42 @@ def test_a_description_gives_each_weight_its_scheme(tmp_path, name):
 def test_what_is_approximated_is_named(config, schemes, warning):
     found = read(config)
     assert names(found).startswith(schemes) and warning in found.warnings[0]
+
+
+def test_an_older_checkpoint_has_its_section_in_a_file(tmp_path):
+    (tmp_path / "quant_config.json").write_text('{"w_bit": 4, "q_group_size": 64}')
+    assert read({}, tmp_path).label == "w4a16 in groups of 64"
+
+
+def test_a_model_is_built_with_the_scheme_of_each_weight(tmp_path):
+    schemes = {
+        "self_attn.q_a_proj": "W8A8",
+        "self_attn.q_b_proj": "W8A16",
+        "self_attn.o_proj": "FLOAT",
+        "mlp.shared_experts.gate_proj": "W8A8_DYNAMIC",
+        "mlp.shared_experts.down_proj": "FLOAT",
+        "mlp.experts.0.gate_proj": "W4A8_DYNAMIC",
+        "mlp.experts.0.down_proj": "W8A8_DYNAMIC",
+    }
+    description = {f"model.layers.0.{name}.weight": scheme for name, scheme in schemes.items()}
+    config = SIZES | FAMILIES["deepseek_v3"] | {"model_type": "deepseek_v3", "first_k_dense_replace": 0}
+    (tmp_path / "quant_model_description.json").write_text(json.dumps(description))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    graph = workloads.from_config(tmp_path, {"phase": "decode", "layers": 1, "dtype": "fp16"})
+    products = {node.layers[0].removeprefix("layers.0."): node for node in graph.nodes if "MatMul" in node.op}
+    assert {name: f"{node.input(0).dtype} {node.input(1).dtype}" for name, node in products.items()} == {
+        "self_attn.qkv_a_proj": "int8 int8",
+        "self_attn.q_b_proj": "fp16 int8",
+        "self_attn.core.absorb_keys": "fp16 fp16",
+        "self_attn.core.absorb_values": "fp16 fp16",
+        "self_attn.o_proj": "fp16 fp16",
+        "mlp.gate": "fp16 fp16",
+        "mlp.experts.gate_up_proj": "int8 int4",
+        "mlp.experts.down_proj": "int8 int8",
+        "mlp.shared_expert.gate_up_proj": "int8 int8",
+        "mlp.shared_expert.down_proj": "fp16 fp16",
+        "lm_head": "fp16 fp16",
+    }
 
 
 def test_parameters_take_the_place_of_what_was_shipped():

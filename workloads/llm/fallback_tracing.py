@@ -18,7 +18,7 @@ from compiler.frontends.torch.registry import register
 from compiler.ir import DType, Graph
 from workloads.llm.projections import project
 from workloads.llm.quantisation import Quantisation
-from workloads.llm.schemes import SCHEMES, Scheme
+from workloads.llm.schemes import SCHEMES
 
 _WARMING_TOKENS = 2
 _CACHE_KEYS = ("cache", "past_key_values", "cache_params", "state")
@@ -55,7 +55,7 @@ def _ids(batch: int, tokens: int) -> torch.Tensor:
 
 
 def _model(config: Any, dtype: torch.dtype) -> Any:
-    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     attention = "npusim" if kind._can_set_attn_implementation() else "eager"  # the compiler recognises the plain form
     options = {"dtype": dtype, "attn_implementation": attention, "trust_remote_code": False}
     return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
@@ -101,7 +101,7 @@ def _warmed_cache(model: Any, key: str, batch: int) -> Any:
 
 def _places(cache: Any) -> Iterator[tuple[str, Any, Any]]:
     """A name for each of a cache's tensors, and the list or dictionary that holds it, with its key there."""
-    holders = [("states", cache)] if isinstance(cache, list) else []
+    holders: list[tuple[str, Any]] = [("states", cache)] if isinstance(cache, list) else []
     for index, layer in enumerate(getattr(cache, "layers", ())):
         holders.append((str(index), vars(layer)))
         holders += [(f"{index}_{name}", value) for name, value in vars(layer).items() if isinstance(value, dict)]
@@ -166,7 +166,8 @@ def _quantised_forward(module: Any, x: torch.Tensor) -> Any:
 
 
 def _project(x: Handle, weight: Handle, bias: Handle | None, name: str, group_size: int) -> Handle:
-    scheme: Scheme = replace(SCHEMES[name], group_size=group_size)
+    scheme = replace(SCHEMES[name], group_size=group_size)
+    assert weight.tensor.constant
     with x.builder.scope("quantised"):
         y = project(
             x.reshape(-1, x.shape[-1]), weight.tensor.constant, scheme, None if bias is None else bias.tensor.constant

@@ -13,6 +13,7 @@ from workloads.llm.schemes import SCHEMES, UNQUANTISED, Scheme
 from workloads.llm.settings import Settings
 
 DESCRIPTION = "quant_model_description"
+_SECTION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 MAX_DESCRIPTION_BYTES = 128 * 2**20
 _SAME = {"float": "none", "w16a16": "none", "w4a8_dynamic": "w4a8", "w4a4_dynamic": "w4a4"}
 _NEAREST = {
@@ -25,7 +26,7 @@ _NEAREST = {
     **dict.fromkeys(("mxfp8", "w8a8_mxfp8", "fp8_blocks"), ("fp8_dynamic", "with a scale a channel, not a block")),
     **dict.fromkeys(
         ("mxfp4", "w4a4_mxfp4", "w4a8_mxfp", "w4a8_mxfp4", "w4a16_mxfp4", "nvfp4"),
-        ("mxfp4", "4-bit integers with an 8-bit scale for each 32, which the Vector unit expands to 16 bits"),
+        ("mxfp4", "it is timed as 4-bit integers with an 8-bit scale for each 32, and 16-bit inputs"),
     ),
     "fp8_weights": ("w8a16", "integers stand for its 8-bit floats"),
     **dict.fromkeys(("nf4", "fp4"), ("w4a16", "integers stand for its 4-bit floats")),
@@ -66,7 +67,8 @@ class Shipped:
         key = _SAME.get(key, key)
         if key in _NEAREST:
             key, difference = _NEAREST[key]
-            self.warnings[f"The quantisation '{name}' is only approximated, as quant={key}: {difference}."] = None
+            nearest = "" if key == name else f", as quant={key}"
+            self.warnings[f"The quantisation '{name}' is only approximated{nearest}: {difference}."] = None
         elif key not in SCHEMES:
             advice = "so its weights stay unquantised; choose the nearest with quant="
             self.warnings[f"The quantisation '{name[:40]}' is not known, {advice}."] = None
@@ -93,14 +95,12 @@ def read_shipped(config: Mapping[str, Any], source: str, folder: Path | None) ->
     outer, shipped = Settings(config, source), Shipped()
     levels = [outer, *(outer.section(key) for key in ("text_config", "llm_config", "language_config"))]
     keys = ("quantization_config", "compression_config")
-    section = next((x.section(key) for x in levels for key in keys if x.section(key).values), Settings({}, source))
+    section = next((x.section(key) for x in levels for key in keys if x.section(key).values), None)
+    section = section or _section_beside(folder) or Settings({}, source)
     mindie = next((x for x in levels if x.values.get("quantize")), None)
     _read_cache(section, shipped)
     if file := _description_file(folder, str(mindie.values["quantize"]) if mindie else ""):
-        description = read_json(file, MAX_DESCRIPTION_BYTES)
-        if not isinstance(description, Mapping):
-            raise ModelError(f"'{file}' should hold one JSON object, with a scheme for each weight.")
-        _read_description(Settings(description, f"'{file}'"), shipped, _group_size(section))
+        _read_description(_settings_in(file), shipped, _group_size(section))
     elif any(key.endswith(".weight") for key in section.values):  # the description, pasted into the config
         _read_description(section, shipped, None)
     elif mindie:
@@ -111,6 +111,22 @@ def read_shipped(config: Mapping[str, Any], source: str, folder: Path | None) ->
     elif section.values.keys() - {"kv_quant_type", "kv_cache_type", "fa_quant_type", "group_size"}:
         _read_hugging_face(section, shipped)
     return shipped
+
+
+def _settings_in(file: Path) -> Settings:
+    values = read_json(file, MAX_DESCRIPTION_BYTES)
+    if not isinstance(values, Mapping):
+        raise ModelError(f"'{file}' should hold one JSON object, which describes the model's quantisation.")
+    return Settings(values, f"'{file}'")
+
+
+def _section_beside(folder: Path | None) -> Settings | None:
+    """Older GPTQ and AWQ checkpoints, and ModelOpt's, keep it in a file of its own."""
+    for name in _SECTION_FILES:
+        if folder and (folder / name).is_file():
+            settings = _settings_in(folder / name)
+            return settings.section("quantization") if "quantization" in settings.values else settings
+    return None
 
 
 def _description_file(folder: Path | None, quantize: str) -> Path | None:
@@ -143,9 +159,9 @@ def _read_description(description: Settings, shipped: Shipped, group_size: int |
     _read_cache(description, shipped)
     group_size = _group_size(description, group_size)
     names = {
-        module_key(key.rpartition(".")[0]): str(name)
+        module_key(re.sub(r"\.weight(_packed)?$", "", key)): str(name)
         for key, name in description.values.items()
-        if key.endswith((".weight", ".weight_packed")) and not _OTHER_TOWERS.search(key)
+        if key.endswith((".weight", ".weight_packed", "_proj")) and not _OTHER_TOWERS.search(key)
     }
     if not names and not description.values.get("model_quant_type"):
         raise ModelError(f"{description.source} names no weight's scheme, and has no 'model_quant_type'.")

@@ -72,7 +72,7 @@ class AttentionEmitter:
         bodies = [(band.blocks, self._queries(band)) for band in bands_of(self.node, self.rows, self.block, self.cores)]
         self._record_reuse()
         buffers = self.stages.buffers(self.rows * self.block * SCORE_BYTES, self.cores)
-        small = tuple(Part(self.operands[x], x.nbytes, x.nbytes) for x in self._given(SINKS, KEY_SCALE, VALUE_SCALE))
+        small = tuple(self._run(x, x.elements) for x in self._given(SINKS, KEY_SCALE, VALUE_SCALE))
         first: Body = (Transfer(self.stages.load_pipe, small, fills=("in",)),) if small else ()
         blocks = deal(bodies, self.cores, lambda share: first + in_sequence(share))
         return Phase(self.stages.engine, (*self._l1_buffers(self.rows, self.block), *buffers), blocks, setup=4)
@@ -99,7 +99,7 @@ class AttentionEmitter:
     def _queries(self, band: Band) -> Body:
         rows = band.rows
         parts = [self._rows_of(x, rows) for x in self._given(0, QUERY_ROPE)]
-        parts += [Part(self.operands[x], *[x.dtype.nbytes(x.shape[-1])] * 2) for x in self._given(CHOSEN)]
+        parts += [self._run(x, x.shape[-1]) for x in self._given(CHOSEN)]
         body: Body = (Transfer(Pipe.MTE2, tuple(parts), fills=("q",)),)
         sizes = pieces(band.keys, even_size(band.keys, self.block, 16))
         runs_on = not is_latent(self.node)  # a latent block leaves no room in L1 to start on the next
@@ -180,6 +180,9 @@ class AttentionEmitter:
             self.operands.touch(mask, Access(min(mask.nbytes, mask_bytes)))
         return self.stages.on_vector("scores", rows * keys, softmax, extra, rows * keys * self.width)
 
+    def _run(self, x: Tensor, elements: int) -> Part:
+        return Part(self.operands[x], x.dtype.nbytes(elements), x.dtype.nbytes(elements))
+
     def _rows_of(self, x: Tensor, rows: int) -> Part:
         """In BSND, and in a paged cache, a head's rows lie between those of the other heads. Chosen keys lie apart."""
         attributes, nbytes = self.node.attributes, math.ceil(x.nbytes / x.elements * rows * x.shape[3])
@@ -198,12 +201,11 @@ class IndexerEmitter(AttentionEmitter):
     def _queries(self, band: Band) -> Body:
         weights, chosen, stages = self.node.input(2), self.node.outputs[0], self.stages
         tokens = band.rows / self.q.shape[2]
-        parts = (self._rows_of(self.q, band.rows), Part(self.operands[weights], *[weights.dtype.nbytes(band.rows)] * 2))
+        parts = (self._rows_of(self.q, band.rows), self._run(weights, band.rows))
         body: Body = (Transfer(Pipe.MTE2, parts, fills=("q",)),)
         for count, keys in pieces(band.keys, even_size(band.keys, self.block, 16)):
             ranking = stages.vector_work()
             ranking.add(Unit.BINARY_REPEAT, 2, band.rows * keys * SCORE_BYTES)
             ranking.add(Unit.SORT_REPEAT, 5, tokens * keys * SCORE_BYTES)
             body += loop(count, self._scores(band.rows, keys) + stages.on_vector("scores", band.rows * keys, ranking))
-        nbytes = math.ceil(tokens * chosen.dtype.nbytes(chosen.shape[2]))
-        return (*body, stages.store(Part(self.operands[chosen], nbytes, nbytes)))
+        return (*body, stages.store(self._run(chosen, math.ceil(tokens * chosen.shape[2]))))
