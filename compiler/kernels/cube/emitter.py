@@ -21,7 +21,8 @@ from compiler.ir.program import (
 )
 from compiler.kernels.cube.epilogue import FLAG, Epilogue
 from compiler.kernels.cube.product import Product, Side
-from compiler.kernels.cube.tiling import Tiling, choose, l1_element_bytes
+from compiler.kernels.cube.search import choose
+from compiler.kernels.cube.tiling import Tiling, l1_element_bytes
 from compiler.kernels.emit import Operands, deal, loop, pieces, share_of, work
 from compiler.kernels.engines import engine_type
 from compiler.kernels.streaming import Stream
