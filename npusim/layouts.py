@@ -1,23 +1,30 @@
-"""A model on several chips: the graphs of its ranks, and the layouts that would fit where one does not."""
+"""A model on several chips: the graphs of its ranks, and other layouts that would fit or are worth trying."""
 
+from __future__ import annotations
+
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import workloads
 from compiler.driver import compile_graph
 from compiler.errors import Error, OptionError
-from compiler.frontends.builder import Builder
 from compiler.ir import Graph, Shape, ceil_div
-from compiler.ir.ranks import Parallelism, RankGraphs, Shard
+from compiler.ir.ranks import MAX_CHIPS, Parallelism, RankGraphs, Shard
 from compiler.options import Options
 from compiler.plan.plan import Plan, Region
 from compiler.target.system import System
 from npusim.models import workload_name
 from npusim.settings import Settings
-from workloads.parameters import resolve
+from workloads.llm.published import STEP_PARAMETERS
+from workloads.parameters import resolve, spelt
 
+if TYPE_CHECKING:
+    from workloads.llm import Decoder
+
+_MOST_TRIED = 3
 _MARGIN = 1.01
 """For the padding of each weight, and the constants that passes add."""
 
@@ -37,27 +44,61 @@ def load_ranks(
         if not model or layout.chips not in (1, len(model)):
             raise OptionError(f"A list needs a graph for each rank, but has {len(model)} for {layout}.")
         graphs = [load(each, *given) for each in model]
-        return RankGraphs(layout if layout.chips > 1 else Parallelism(len(model)), graphs.__getitem__, one_model=False)
+        layout = layout if layout.chips > 1 else Parallelism(len(model))
+        return RankGraphs(layout, lambda rank: _placed(graphs[rank], Shard(layout, rank)), one_model=False)
     if workload_name(model) == "collective":
-        return _collective(settings, shapes)
-    if layout != Parallelism() and language_model(model):
-        return RankGraphs(layout, lambda rank: load(model, *given, Shard(layout, rank), system))
-    return load(model, *given)
+        layout = _layout_of_collective(settings)
+    elif layout == Parallelism() or not language_model(model):
+        return _placed(load(model, *given), Shard(layout))
+    return RankGraphs(layout, lambda rank: load(model, *given, Shard(layout, rank), system))
 
 
-def _collective(settings: Settings, shapes: Mapping[str, Shape] | None) -> RankGraphs:
-    from workloads.collective import collective, parallelism_of
+def _placed(graph: Graph, shard: Shard) -> Graph:
+    """A PyTorch program only names its groups."""
+    if "group_names" not in graph.metadata:
+        return graph
+    from compiler.frontends.torch.converters.collectives import chips_named, place_groups
 
-    if settings.options.parallelism != Parallelism() or shapes:
-        raise OptionError("The collective workload takes its chips and its size from --param ranks=N and bytes=N.")
+    return place_groups(graph, shard if shard.parallelism.chips > 1 else Shard(Parallelism(chips_named(graph))))
+
+
+def _layout_of_collective(settings: Settings) -> Parallelism:
+    from workloads.collective import parallelism_of
+
+    if settings.options.parallelism != Parallelism():
+        raise OptionError("The collective workload takes its chips from --param ranks=N, not from --tp, --pp or --dp.")
     values = resolve("collective", workloads.WORKLOADS["collective"].defaults, settings.params)
+    return parallelism_of(values["op"], values["ranks"])
 
-    def graph_of(rank: int) -> Graph:
-        with Builder("collective") as builder:
-            collective(builder, **values, rank=rank)
-        return builder.graph
 
-    return RankGraphs(parallelism_of(values["op"], values["ranks"]), graph_of)
+def other_layouts(model: Any, settings: Settings) -> list[tuple[Parallelism, Mapping[str, Any]]]:
+    """Those worth trying in place of this one, each with the parameters that keep the batch of all replicas."""
+    now, params = settings.options.parallelism, settings.params
+    if not (name := language_model(model)):
+        return [(Parallelism(dp=now.chips), params)] if now.pp > 1 else []
+    from workloads.llm import layouts_of
+
+    decoder, own = _decoder(name, params), {spelt(key): value for key, value in params.items()}
+    batch = str(own.get("batch", 1))
+    sequences = int(batch) * now.dp if batch.isdecimal() and not own.keys() & {"query_lens", "kv_lens"} else None
+    alike = [
+        other
+        for other in layouts_of(decoder, now.chips)
+        if other != now and other.pp <= now.pp and (other.dp == now.dp or (sequences and not sequences % other.dp))
+    ]
+    alike.sort(key=lambda other: (abs(math.log2(other.tp / now.tp)) + (other.ep != now.ep) / 2, other.pp))
+    doubled = layouts_of(decoder, 2 * now.chips) if 2 * now.chips <= MAX_CHIPS else []
+    wider = [other for other in doubled if (other.pp, other.dp, other.ep) == (now.pp, now.dp, now.ep)]
+    return [
+        (other, own | {"batch": sequences // other.dp} if sequences and other.dp != now.dp else params)
+        for other in (*alike[:_MOST_TRIED], *wider)
+    ]
+
+
+def _decoder(name: str, params: Mapping[str, Any]) -> Decoder:
+    from workloads.llm import load_decoder
+
+    return load_decoder(name, {key: value for key, value in params.items() if spelt(key) not in STEP_PARAMETERS})
 
 
 def layouts_that_fit(
@@ -84,12 +125,9 @@ def layouts_that_fit(
 
 def _shardings_that_fit(name: str, params: Mapping[str, Any], plan: Plan, system: System) -> str:
     """Weights and caches are counted for each layout. Activations are taken to stay as they are."""
-    from workloads.llm import load_decoder
     from workloads.llm.layouts import nearest
-    from workloads.llm.published import STEP_PARAMETERS
-    from workloads.parameters import spelt
 
-    decoder = load_decoder(name, {key: value for key, value in params.items() if spelt(key) not in STEP_PARAMETERS})
+    decoder = _decoder(name, params)
     sizes, now = plan.fullest.region_bytes, Shard(plan.parallelism, plan.fullest.rank)
     batch = int(plan.graph.metadata["batch"])
     tokens = max(1, sizes[Region.STATE] // max(1, batch * decoder.cache_bytes(1, now)))

@@ -69,7 +69,7 @@ def load_graph(
     shard: Shard | None = None,
     system: System | None = None,
 ) -> Graph:
-    """Only a language model takes `shard` and `system`."""
+    """Only a language model or a collective takes `shard` and `system`."""
     name, path = workload_name(model), model_file(model)
     suffix = path.suffix.lower() if path else ""
     if example_inputs is not None and not _is_torch(model):

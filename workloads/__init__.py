@@ -27,7 +27,7 @@ def build(
 ) -> Graph:
     """The graph of a built-in workload. Parameter values may be text, as they come from a command line.
 
-    Of a language model, it is the graph of the rank that `shard` names.
+    Of a language model or a collective, it is the graph of the rank that `shard` names.
     """
     from compiler.frontends.builder import Builder
 
@@ -39,9 +39,10 @@ def build(
         return build_model(name, params or {}, shard, system)
     workload = WORKLOADS[name]
     module, function = workload.function.rsplit(".", 1)
+    place = {"rank": shard.rank} if shard and name == "collective" else {}
     with Builder(name) as builder:
         write = getattr(import_module(f"workloads.{module}"), function)
-        write(builder, *workload.arguments, **resolve(name, workload.defaults, params or {}))
+        write(builder, *workload.arguments, **resolve(name, workload.defaults, params or {}), **place)
     return builder.graph
 
 

@@ -1,15 +1,19 @@
 """The changes that are worth simulating for a run. Whether one helps is for the simulation to say."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, Literal
 
 from compiler.ir import DType, Graph, Node
 from compiler.ir.dims import symbols_in
+from compiler.ops.collectives import is_collective
 from compiler.passes.aipp import MOST_IMAGE_CHANNELS
 from compiler.target import Chip
+from compiler.target.system import System
+from compiler.target.systems import PREFIX
 from npusim.analysis.rewrites import aicpu, channels, int8
+from npusim.layouts import other_layouts
 from npusim.models import parameters_of
 from npusim.result import Result
 from npusim.settings import Settings
@@ -42,9 +46,12 @@ def trials_for(result: Result, graph: Graph, model: Any, settings: Settings) -> 
     yield from _batching(result, graph, model, settings)
     if result.summary["macs"]:
         yield from _quantising(graph, model, params, chip)
-        yield from _aligning(chip)
+        yield from _aligning(chip) if not any(map(is_collective, graph.nodes)) else ()
     if result.summary["dram_bytes"]:
-        yield from _on_a_larger_chip(chip)
+        yield from _on_a_larger_chip(chip, settings)
+    yield from _laying_out(model, settings)
+    if result.summary["cause_link_us"]:
+        yield from _linking(settings.system(chip), settings)
 
 
 def listed(names: list[str]) -> str:
@@ -164,13 +171,34 @@ def _aligning(chip: Chip) -> Iterator[Trial]:
     )
 
 
-def _on_a_larger_chip(chip: Chip) -> Iterator[Trial]:
+def _on_a_larger_chip(chip: Chip, settings: Settings) -> Iterator[Trial]:
     gb_s, l2_bytes = 2 * chip.dram.bandwidth_gb_s, 2 * chip.l2.size_bytes
     for kind, title, key, value in (
         ("dram_bandwidth", f"Double the DRAM bandwidth, to {gb_s:,.0f} GB/s", "dram.bandwidth_gb_s", gb_s),
         ("l2_size", f"Double the L2, to {size(l2_bytes)}", "l2.size_bytes", l2_bytes),
     ):
-        yield Trial(kind, "chip", title, f"--set {key}={value:.15g}", {"overrides": {key: value}})
+        yield Trial(kind, "chip", title, f"--set {key}={value:.15g}", _overriding(settings, key, value))
+
+
+def _overriding(settings: Settings, key: str, value: object) -> dict[str, Any]:
+    return {"overrides": {**settings.overrides, key: value}}
+
+
+def _laying_out(model: Any, settings: Settings) -> Iterator[Trial]:
+    for other, params in other_layouts(model, settings):
+        more = other.chips > settings.options.parallelism.chips
+        title = f"Use {other.chips} chips, as {other}" if more else f"Lay the same chips out as {other}"
+        how = str(other) + f" --param batch={params.get('batch')}" * (params != settings.params)
+        yield Trial(f"layout {other}", "chip" if more else "option", title, how, {**asdict(other), "params": params})
+
+
+def _linking(system: System, settings: Settings) -> Iterator[Trial]:
+    if not system.hccl.vector:
+        title, key = "Run collectives on vector cores, as HCCL_OP_EXPANSION_MODE=AIV does", f"{PREFIX}hccl.vector"
+        yield Trial("vector_collectives", "option", title, f"--set {key}=true", _overriding(settings, key, True))
+    key, gb_s = f"{PREFIX}server.gb_s", 2 * system.server.gb_s
+    title = f"Double the links inside a server, to {gb_s:,.0f} GB/s"
+    yield Trial("link_bandwidth", "chip", title, f"--set {key}={gb_s:.15g}", _overriding(settings, key, gb_s))
 
 
 def _is_built(model: Any) -> bool:

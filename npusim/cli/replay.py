@@ -8,10 +8,13 @@ import click
 import msgspec
 
 from compiler.files import check_output
+from compiler.ir.ranks import MAX_CHIPS
 from compiler.target import load_chip
-from npusim.cli.options import chip_options, json_option
+from compiler.target.systems import load_system, split_overrides
+from npusim.cli.options import chip_options, json_option, system_option
 from npusim.cli.output import console, print_json, printable, shortened, table, warn
 from npusim.silicon.profiles import read_profile
+from npusim.silicon.profiles.communication import with_communication
 from npusim.silicon.profiles.reader import HOW_TO_RECORD_SHAPES
 from npusim.silicon.replay.comparison import SLOW_RATIO, Accuracy, Comparison, compare, entries_of
 from npusim.silicon.replay.output import PREDICTIONS_FILE, draw, plot_format, write_predictions
@@ -27,10 +30,20 @@ _ERROR_HEADERS = (">Measured", ">Median error", ">p90 error", ">Bias")
 @click.option("--out", "--output", "-o", metavar="OUT.csv", help="Write the rows with `Predicted(us)` and `Note`.")
 @click.option("--plot", metavar="FILE", help="Draw predicted against measured time.  [default: OUT.png]")
 @click.option("--no-plot", is_flag=True, help="Draw nothing.")
+@click.option("--ranks", type=click.IntRange(2, MAX_CHIPS), metavar="N", help="Ranks in a collective, where not given.")
 @chip_options
+@system_option
 @json_option
 def command(
-    profile_path: str, out: str | None, plot: str | None, no_plot: bool, soc: str, overrides: dict, as_json: bool
+    profile_path: str,
+    out: str | None,
+    plot: str | None,
+    no_plot: bool,
+    ranks: int | None,
+    soc: str,
+    overrides: dict,
+    system: str | None,
+    as_json: bool,
 ) -> None:
     """Predict each kernel of an Ascend profile (kernel_details.csv or op_summary_*.csv) from its type and shapes.
 
@@ -39,10 +52,11 @@ def command(
     """
     if plot:
         plot_format(plot)
-    chip, profile = load_chip(soc, overrides), read_profile(profile_path)
+    of_chip, of_system = split_overrides(overrides)
+    chip, profile = load_chip(soc, of_chip), with_communication(read_profile(profile_path))
     if out:
         check_output(out, PREDICTIONS_FILE)
-    predictions = predict(profile.rows, chip)
+    predictions = predict(profile.rows, chip, load_system(system, chip, of_system), ranks)
     comparison = compare(profile, predictions, chip)
     if out:
         write_predictions(out, profile, predictions)
@@ -51,7 +65,7 @@ def command(
     plot = None if no_plot or not comparison.accuracy else plot or _plot_beside(out)
     if plot:
         draw(plot, entries_of(profile, predictions), f"{Path(profile.table.path).name} on {chip.name}")
-    if not any(row.inputs or row.outputs for row in profile.rows):
+    if not comparison.predicted_rows and not any(row.inputs or row.outputs for row in profile.rows):
         warn(f"No row has shapes that npusim can read. {HOW_TO_RECORD_SHAPES}")
     if as_json:
         print_json({**msgspec.to_builtins(comparison), "out": out, "plot": plot})

@@ -75,6 +75,7 @@ def _collective_row(
     """It starts when the last rank of its group has come to it."""
     task, group = record.tag, stats.collective.group
     assert isinstance(task, CollectiveTask)
+    attributes = {key: value for key, value in node.attributes.items() if key != "group"}
     zeros = (*CAUSE_COLUMNS.values(), *PIPE_COLUMNS.values(), "macs", "issued_macs", "dram_bytes", "l2_bytes")
     return {
         **dict.fromkeys(TABLES["kernels"]),
@@ -95,7 +96,7 @@ def _collective_row(
         "layers": list(task.layers),
         "nodes": [node.name],
         "main_op": node.op,
-        "attributes": json_text({key: value for key, value in node.attributes.items() if key != "group"}),
+        "attributes": json_text(attributes | {"bytes": stats.collective.nbytes}),
         "input_names": list(task.inputs),
         "output_names": list(task.outputs),
         **_of_operands("input", node.operands),

@@ -4,10 +4,12 @@ from pathlib import Path
 
 from compiler.files import write_atomically
 from npusim.encoding import json_bytes
+from npusim.export.msprof.communication import communication
 from npusim.export.msprof.tables import kernel_details, op_statistic, step_trace_time
 from npusim.export.msprof.trace import trace_events
 from npusim.results.folders import marker, write_folder
 from npusim.results.record import Record
+from npusim.silicon.profiles.communication import FILE as COMMUNICATION_FILE
 from npusim.silicon.profiles.table import csv_text
 
 FOLDER = "ASCEND_PROFILER_OUTPUT"
@@ -26,6 +28,8 @@ def export(run: Path, output: Path) -> list[str]:
     tables = {"kernel_details": kernel_details, "op_statistic": op_statistic, "step_trace_time": step_trace_time}
     files = {f"{name}.csv": csv_text(records(result)).encode() for name, records in tables.items()}
     files["trace_view.json"] = json_bytes(list(trace_events(result)))
+    if result.system:
+        files[COMMUNICATION_FILE] = json_bytes(communication(result))
     files["export.json"] = marker("export", {key: result.summary[key] for key in ("model", "soc", "overridden")})
     write_folder(output if output.name == FOLDER else output / FOLDER, "export", files)
     if output.name != FOLDER and not any(output.expanduser().glob("profiler_info*.json")):

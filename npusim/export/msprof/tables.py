@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from npusim.encoding import json_text
-from npusim.export.msprof.clock import STEP, busy_spans, nanoseconds, timestamp
+from npusim.export.msprof.clock import STEP, nanoseconds, overlap, timestamp
+from npusim.export.msprof.communication import profiler_names
 from npusim.results.attribution import cube_busy_us
 from npusim.results.record import Record
-from npusim.results.schema import Row
+from npusim.results.schema import COLLECTIVE_ENGINE, Row
 from npusim.silicon.replay.draft import DRAM_BYTES, HIT_SHARES
 
 NO_MODEL = 2**32 - 1
@@ -42,13 +43,15 @@ def kernel_details(result: Record) -> Iterator[list[str]]:
     """The profiler's columns, then `Attributes` and `Cache`, which tell `replay` what the shapes do not."""
     split, kernels = result.chip["cores"]["split"], result.rows("kernels")
     yield [*_IDENTITY, *_counters(defaultdict(float), result.chip, split), "Attributes", "Cache"]
-    ended_ns: dict[int, int] = {}
+    ended_ns: dict[tuple[int, int], int] = {}
+    names = profiler_names(result)
     for row in kernels:
         start_ns, end_ns = nanoseconds(row["start_us"]), nanoseconds(row["start_us"] + row["duration_us"])
-        wait_ns, ended_ns[row["stream"]] = start_ns - ended_ns.get(row["stream"], start_ns), end_ns
-        attributes = _attributes(row)
+        stream = row["rank"], row["stream"]
+        wait_ns, ended_ns[stream] = start_ns - ended_ns.get(stream, start_ns), end_ns
+        attributes, name = _attributes(row), names.get(row["task"], row["name"])
         cells = [
-            *(STEP, 0, NO_MODEL, row["task"], row["stream"], row["name"], row["type"], "static", core_type(row)),
+            *(STEP, row["rank"], NO_MODEL, row["task"], row["stream"], name, row["type"], "static", core_type(row)),
             *(timestamp(start_ns), timestamp(end_ns - start_ns), timestamp(wait_ns)),
             row["blocks"] or 0 if row["engine"] != "AI_CPU" else 0,
             row["vector_cores"] if row["engine"] == "MIX" else 0,
@@ -91,7 +94,7 @@ def _counters(kernel: Row, chip: Row, split: bool) -> dict[str, str]:
             cells[f"{prefix}{name}_ratio"] = f"{busy_us / (core_us or 1):.3f}"
     on_cube = cube_busy_us(kernel, chip["cores"]["cube"]) > 0
     cells["cube_utilization(%)"] = f"{100 * kernel['cube_cores'] / chip['cores']['cube'] * on_cube:.3f}"
-    return dict.fromkeys(cells, "N/A") if engine == "AI_CPU" else cells
+    return dict.fromkeys(cells, "N/A") if engine in ("AI_CPU", COLLECTIVE_ENGINE) else cells
 
 
 def _attributes(kernel: Row) -> dict[str, Any]:
@@ -105,6 +108,8 @@ def _attributes(kernel: Row) -> dict[str, Any]:
         attributes = {"structure": json.loads(kernel["structure"])}
     elif kernel["family"] == "matmul" and kernel["main_op"]:
         attributes["rows"] = kernel["output_shapes"][0][-2]
+    if kernel["group"]:
+        attributes["group"] = kernel["group"]
     if kernel["input_l2_hit_shares"] is not None:
         attributes[HIT_SHARES] = [round(share, 4) for share in kernel["input_l2_hit_shares"]]
         attributes[DRAM_BYTES] = round(kernel["dram_bytes"])
@@ -113,31 +118,41 @@ def _attributes(kernel: Row) -> dict[str, Any]:
 
 def _cache(kernel: Row) -> str:
     shares = set(kernel["input_l2_hit_shares"] or ())
+    if kernel["group"]:
+        return ""
     return "warm" if not kernel["dram_bytes"] else "cold" if shares == {0} else ""
 
 
 def op_statistic(result: Record) -> Iterator[list[str]]:
-    groups: dict[tuple[str, str], list[float]] = defaultdict(list)
+    groups: dict[tuple[str, str, str], list[float]] = defaultdict(list)
+    totals_us: dict[str, float] = defaultdict(float)
     for row in result.rows("kernels"):
-        groups[row["type"], core_type(row)].append(row["duration_us"])
-    total_us = sum(map(sum, groups.values()))
+        groups[str(row["rank"]), row["type"], core_type(row)].append(row["duration_us"])
+        totals_us[str(row["rank"])] += row["duration_us"]
     times = [f"{name} Time(us)" for name in ("Total", "Min", "Avg", "Max")]
     yield ["Device_id", "OP Type", "Core Type", "Count", *times, "Ratio(%)"]
     for names, own in sorted(groups.items(), key=lambda item: -sum(item[1])):
-        figures = sum(own), min(own), sum(own) / len(own), max(own), 100 * sum(own) / total_us
-        yield ["0", *names, str(len(own)), *(f"{figure:.3f}" for figure in figures)]
+        figures = sum(own), min(own), sum(own) / len(own), max(own), 100 * sum(own) / totals_us[names[0]]
+        yield [*names, str(len(own)), *(f"{figure:.3f}" for figure in figures)]
 
 
 def step_trace_time(result: Record) -> Iterator[list[str]]:
-    spans = busy_spans(result)
-    stage_ns, computing_ns = spans[-1][1] - spans[0][0] if spans else 0, sum(end - start for start, end in spans)
-    times_ns = {
-        "Computing": computing_ns,
-        **dict.fromkeys(("Communication(Not Overlapped)", "Overlapped", "Communication"), 0),
-        "Free": stage_ns - computing_ns,
-        "Stage": stage_ns,
-        **dict.fromkeys(("Bubble", "Communication(Not Overlapped and Exclude Receive)"), 0),
-        "Preparing": spans[0][0] if spans else 0,
+    yield ["Device_id", "Step", *_step_times_ns(result.of_rank(result.ranks[0][0]))]
+    for rank, *_ in result.ranks:
+        yield [str(rank), str(STEP), *map(timestamp, _step_times_ns(result.of_rank(rank)).values())]
+
+
+def _step_times_ns(result: Record) -> dict[str, int]:
+    totals = {name: sum(end - start for start, end in spans) for name, spans in overlap(result).items()}
+    exposed_ns = totals["Communication(Not Overlapped)"]
+    return {
+        "Computing": totals["Computing"],
+        "Communication(Not Overlapped)": exposed_ns,
+        "Overlapped": totals["Communication"] - exposed_ns,
+        "Communication": totals["Communication"],
+        "Free": totals["Free"],
+        "Stage": totals["Computing"] + exposed_ns + totals["Free"] - totals["Bubble"],
+        "Bubble": totals["Bubble"],
+        "Communication(Not Overlapped and Exclude Receive)": exposed_ns - totals["Bubble"],
+        "Preparing": nanoseconds(min((row["start_us"] for row in result.rows("kernels")), default=0)),
     }
-    yield ["Device_id", "Step", *times_ns]
-    yield ["0", str(STEP), *map(timestamp, times_ns.values())]

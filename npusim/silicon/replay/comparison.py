@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from compiler.ir.program import Pipe
 from compiler.target import Chip
-from npusim.results.evidence import of_kernels
+from npusim.results.evidence import Evidence, of_kernels
 from npusim.silicon.profiles import Measurement, Profile, Row
 from npusim.silicon.replay.prediction import Prediction
 
@@ -87,7 +87,9 @@ class Entry(NamedTuple):
 
     @property
     def family(self) -> str:
-        return self.row.group or (self.prediction.work.family if self.prediction.work else "")
+        return self.row.group or (
+            self.prediction.work.family if self.prediction.work else "collective" * bool(self.predicted_us)
+        )
 
 
 def entries_of(profile: Profile, predictions: Sequence[Prediction]) -> list[Entry]:
@@ -102,6 +104,7 @@ def compare(profile: Profile, predictions: Sequence[Prediction], chip: Chip) -> 
     predicted = [entry for entry in entries if entry.predicted_us]
     measured_us = sum(entry.measured_us for entry in entries)
     kernels = [(work, entry.predicted_us) for entry in predicted if (work := entry.prediction.work)]
+    links = Evidence.unmeasured(sum(entry.predicted_us for entry in predicted if not entry.prediction.work))
     return Comparison(
         soc=chip.name,
         overridden=chip.overridden,
@@ -110,7 +113,7 @@ def compare(profile: Profile, predictions: Sequence[Prediction], chip: Chip) -> 
         predicted_us=sum(entry.predicted_us for entry in predicted),
         measured_us=measured_us or None,
         covered_time_share=sum(entry.measured_us for entry in predicted) / measured_us if measured_us else None,
-        validated_share=of_kernels(chip, kernels, in_network=False).trust(chip).validated_share,
+        validated_share=(of_kernels(chip, kernels, in_network=False) + links).trust(chip).validated_share,
         accuracy=accuracy((entry.predicted_us, entry.measured_us) for entry in predicted),
         families=_families(predicted),
         pipes=_pipes(predicted),
@@ -157,6 +160,8 @@ def _skipped(entries: Iterable[Entry]) -> list[Skipped]:
 def _slow(entries: list[Entry], profile: Profile) -> list[Slow]:
     runs = defaultdict(list)
     for entry in entries:
+        if not entry.prediction.work:  # a collective's measured time includes waiting for other ranks
+            continue
         if entry.measured_us >= max(SLOW_RATIO * entry.predicted_us, entry.predicted_us + SLOW_EXCESS_US):
             runs[entry.row].append(entry)
     slow = []

@@ -7,9 +7,13 @@ from functools import cache
 from compiler.errors import Error
 from compiler.ir.program import Pipe
 from compiler.target import Chip
+from compiler.target.system import System
+from compiler.target.systems import load_system
+from compiler.timing.collectives import estimate_us
 from npusim.results.validated import Work
 from npusim.silicon.profiles import Row
 from npusim.silicon.replay.bench import Bench, main_work
+from npusim.silicon.replay.collectives import collective_of, kind_of
 from npusim.silicon.replay.rebuild import rebuild
 from npusim.silicon.replay.residency import measure
 
@@ -22,16 +26,22 @@ class Prediction:
     """What was assumed, or why there is no prediction."""
     pipe_us: Mapping[Pipe, float] = field(default_factory=dict)
     work: Work | None = None
-    """That of the row's main kernel."""
+    """That of the row's main kernel. A collective has none."""
 
 
-def predict(rows: Iterable[Row], chip: Chip) -> list[Prediction]:
-    """Each row is simulated by itself, and equal rows once."""
+def predict(
+    rows: Iterable[Row], chip: Chip, system: System | None = None, ranks: int | None = None
+) -> list[Prediction]:
+    """Each row is simulated by itself, and equal rows once. `ranks` is the size of groups that rows do not give."""
+    links = system or load_system(None, chip)
     bench = Bench(chip)
 
     @cache
     def one(row: Row) -> Prediction:
         try:
+            if kind := kind_of(row):
+                collective, assumed = collective_of(row, kind, links, chip, ranks)
+                return Prediction(estimate_us(collective, links, chip), assumed)
             rebuilt = rebuild(row, chip)
             result = measure(bench, rebuilt, row)
         except Error as error:

@@ -7,6 +7,7 @@ dtype that torch expects, so converters cast only their inputs.
 from compiler.frontends.torch.converters import (  # noqa: F401
     backward,
     backward_layers,
+    collectives,
     complex,
     creation,
     detection,
