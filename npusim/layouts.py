@@ -76,9 +76,11 @@ def other_layouts(model: Any, settings: Settings) -> list[tuple[Parallelism, Map
     now, params = settings.options.parallelism, settings.params
     if not (name := language_model(model)):
         return [(Parallelism(dp=now.chips), params)] if now.pp > 1 else []
+    if not (decoder := _decoder(name, params)):
+        return []
     from workloads.llm import layouts_of
 
-    decoder, own = _decoder(name, params), {spelt(key): value for key, value in params.items()}
+    own = {spelt(key): value for key, value in params.items()}
     batch = str(own.get("batch", 1))
     sequences = int(batch) * now.dp if batch.isdecimal() and not own.keys() & {"query_lens", "kv_lens"} else None
     alike = [
@@ -95,10 +97,15 @@ def other_layouts(model: Any, settings: Settings) -> list[tuple[Parallelism, Map
     ]
 
 
-def _decoder(name: str, params: Mapping[str, Any]) -> Decoder:
+def _decoder(name: str, params: Mapping[str, Any]) -> Decoder | None:
+    """None for a family that only the transformers library knows, which cannot be sharded."""
     from workloads.llm import load_decoder
+    from workloads.llm.reading import UnknownFamily
 
-    return load_decoder(name, {key: value for key, value in params.items() if spelt(key) not in STEP_PARAMETERS})
+    try:
+        return load_decoder(name, {key: value for key, value in params.items() if spelt(key) not in STEP_PARAMETERS})
+    except UnknownFamily:
+        return None
 
 
 def layouts_that_fit(
@@ -106,7 +113,7 @@ def layouts_that_fit(
 ) -> str:
     """For a plan that is too large, a sentence that names layouts with room for it. Empty if none is known."""
     if name := language_model(model):
-        return _shardings_that_fit(name, params, plan, system)
+        return _shardings_that_fit(decoder, plan, system) if (decoder := _decoder(name, params)) else ""
     if not isinstance(graphs, Graph) or (plan.spread and not plan.spread.one_model):
         return ""
     weights = sum(own.region_bytes[Region.WEIGHTS] for own in plan.rank_plans)
@@ -123,11 +130,10 @@ def layouts_that_fit(
     return ""
 
 
-def _shardings_that_fit(name: str, params: Mapping[str, Any], plan: Plan, system: System) -> str:
+def _shardings_that_fit(decoder: Decoder, plan: Plan, system: System) -> str:
     """Weights and caches are counted for each layout. Activations are taken to stay as they are."""
     from workloads.llm.layouts import nearest
 
-    decoder = _decoder(name, params)
     sizes, now = plan.fullest.region_bytes, Shard(plan.parallelism, plan.fullest.rank)
     batch = int(plan.graph.metadata["batch"])
     tokens = max(1, sizes[Region.STATE] // max(1, batch * decoder.cache_bytes(1, now)))

@@ -35,7 +35,7 @@ def place_groups(graph: Graph, shard: Shard) -> Graph:
         if not offers:
             size = f"a group of {len(like)} ranks" if like else "a group whose size the program does not give"
             raise OptionError(
-                f"'{node.name}' runs on {size}, and {layout} has no such group. Give --tp and --dp as the model had them."
+                f"'{node.name}' runs on {size}, and {layout} has no such group. Give --tp and --dp as they were."
             )
         group = min(offers, key=lambda offer: _stride(offer) != _stride(like))
         places = {key: node.attributes[key] for key in ("root", "peer") if key in node.attributes}
