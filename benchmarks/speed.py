@@ -7,6 +7,8 @@ from benchmarks.bench import Bench, Command, Cost, module, npusim_run, table, ve
 
 RESNET, GEMM = "ResNet-50 from ONNX, batch 1", "1024³ GEMM"
 _LARGE_BATCH, _BERT = "The same at batch 256", "BERT-base"
+_FEW_DIES, _MANY_DIES = "`deepseek_v3` decode on 16 dies", "The same on 256 dies"
+_EXPERTS = "deepseek_v3 --soc 910_9382 --ep --param phase=decode --param batch=16 --param quant=w8a8"
 _VALUES_GOAL = 15
 """Times onnxruntime."""
 
@@ -40,6 +42,8 @@ def measure(bench: Bench, resnet: str, input_name: str) -> Measured:
             npusim_run("deepseek_v3 --param phase=decode --allow-oversize"),
             Goal(2, 500),
         ),
+        _FEW_DIES: (npusim_run(f"{_EXPERTS} --dp 16"), Goal(4, 600)),
+        _MANY_DIES: (npusim_run(f"{_EXPERTS} --dp 256"), Goal(4, 600)),
         "`npusim --help`": (module("npusim", "--help"), Goal(0.2)),
     }
     commands = {label: command for label, (command, _) in timed.items()} | {
@@ -69,6 +73,8 @@ def measure(bench: Bench, resnet: str, input_name: str) -> Measured:
         else:
             ratio = cpu_s / costs[RESNET].cpu_s
             rows.append(row(label, cpu_s, peak_mb, f"1.5× batch 1; it is {ratio:.2f}×", ratio <= 1.5))
+    ratio = costs[_MANY_DIES].cpu_s / costs[_FEW_DIES].cpu_s
+    rows.append(row("256 dies against 16", costs[_MANY_DIES].cpu_s, None, f"2×; it is {ratio:.2f}×", ratio <= 2))
     point_s = bench.probe("sweep_point", resnet, shape)
     rows.append(against("One more sweep point of ResNet-50", point_s, None, Goal(0.2)))
     for name, label, path in (("ResNet-50", RESNET, resnet), (_BERT, _BERT, bert)):

@@ -18,6 +18,7 @@ from compiler.ops import Array, add_node
 from compiler.ops.sharing import memory_of, mutates
 
 Stage = tuple[Graph, list[Subgraph]]
+_FAIR_SHARE = 1.08
 _MOST_PLACES = 2000
 """Among many more places for a cut than this, only some are tried."""
 
@@ -122,16 +123,19 @@ def _layers(tensor: Tensor) -> tuple[str, ...]:
 def _least_longest(work_us: Array, link_us: Array, stages: int) -> list[int]:
     """Among places with this much work before them, those that make the longest stage shortest, then the rest even.
 
-    A high power of the stages' times, summed, does both at once.
+    A high power of the stages' times, summed, does both at once. Links may be hidden on a real system, so a stage
+    whose kernels alone take well over their share costs more than any but a very long transfer.
     """
-    scale_us = work_us[-1] / stages
+    share_us = work_us[-1] / stages
+    scale_us = share_us + 2 * np.median(link_us)
     costs = np.where(np.arange(len(work_us)) > 0, np.inf, 0.0)
     starts = np.zeros((stages, len(work_us)), int)
     for stage in range(stages):
         before, costs = costs, np.full(len(work_us), np.inf)
         for end in range(stage + 1, len(work_us)):
-            times_us = work_us[end] - work_us[:end] + link_us[:end] + link_us[end]
-            offers = before[:end] + (times_us / scale_us) ** 16
+            own_us = work_us[end] - work_us[:end]
+            offers = before[:end] + ((own_us + link_us[:end] + link_us[end]) / scale_us) ** 16
+            offers += 1000 * np.maximum(0, own_us / share_us - _FAIR_SHARE)
             starts[stage, end] = offers.argmin()
             costs[end] = offers[starts[stage, end]]
     chosen = [len(work_us) - 1]

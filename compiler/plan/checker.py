@@ -106,8 +106,8 @@ class _Checker:
                 yield f"'{task.name}' is a collective, but the plan has no system."
             elif not is_collective(node) or task.collective != collective_of(node, self.plan.rank):
                 yield f"'{task.name}' does not move what its node asks for."
-            elif not {x.name for x in node.operands} <= set(task.inputs):
-                yield f"'{task.name}' does not read all that it sends."
+            elif {x.name for x in (*node.operands, *node.outputs)} != {*task.inputs, *task.outputs}:
+                yield f"'{task.name}' does not read all that it sends, or write all that it receives."
 
     def _alias_problems(self) -> Iterator[str]:
         elided = {entry.node for entry in self.plan.elided}

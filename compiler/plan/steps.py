@@ -47,9 +47,10 @@ def make_steps(graph: Graph, subgraphs: Sequence[Subgraph], aliases: Aliases, lo
         earlier = (other for node in subgraph.nodes for other in node.predecessors if other not in members)
         needs = {step: None for other in earlier for step in done[other]}
         if subgraph.nodes[0] not in aliases.elided:
-            name = subgraph.nodes[0].name
-            kernel = None if is_collective(subgraph.nodes[0]) else lowering.lower(subgraph)
-            steps.append(Step(name, subgraph.inputs, subgraph.outputs, subgraph, kernel, needs or dict(arrival)))
+            first = subgraph.nodes[0]
+            kernel = None if is_collective(first) else lowering.lower(subgraph)
+            writes = subgraph.outputs if kernel else tuple(first.outputs)
+            steps.append(Step(first.name, subgraph.inputs, writes, subgraph, kernel, needs or dict(arrival)))
             needs = {steps[-1]: None}
         done |= dict.fromkeys(members, needs)
     for name, y in graph.outputs.items():

@@ -81,8 +81,10 @@ def test_collectives_are_neither_folded_merged_dropped_nor_reordered(options):
 
 
 def test_a_send_and_its_receive_agree_under_mixed_precision():
-    sender = graph_of(lambda x: ge.Send(ge.MatMul(x, np.eye(6, dtype=np.float32)), peer=1) and None)
-    (y,) = results([sender, graph_of(lambda x: receive(0))], {"x": X[0]}, precision="mixed")
+    def send(x):
+        ge.Send(ge.MatMul(x, np.eye(6, dtype=np.float32)), peer=1)
+
+    (y,) = results([graph_of(send), graph_of(lambda x: receive(0))], {"x": X[0]}, precision="mixed")
     np.testing.assert_allclose(y, X[0], atol=2e-3)
 
 
@@ -147,7 +149,7 @@ def test_a_collective_on_its_own_stream_hides_behind_a_product():
             return x @ x @ x + total
 
     apart, together = (
-        npusim.simulate(npusim.compile(graph_of(lambda x, label=label: layer(x, label), (2048, 2048))))
+        npusim.simulate(npusim.compile(graph_of(lambda x, label=label: layer(x, label), (2048, 2048)), opt_level=1))
         for label in ("links", "compute")
     )
     assert apart.summary["cause_link_us"] == 0

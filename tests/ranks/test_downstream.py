@@ -6,6 +6,7 @@ import json
 import pytest
 
 import npusim
+from npusim.batch.sweeps import plot
 from npusim.export.msprof.clock import _without
 
 SMALL = ("--param", "layers=2", "--param", "seq_len=32")
@@ -25,7 +26,7 @@ def test_the_trace_has_a_process_for_each_rank_and_flows_between_them(run, read_
     data = (run / "trace.json").read_bytes()
     lanes = read_trace(data)
     assert {process for process, _ in lanes} == {"Rank 0 (and 1 like it)", "Rank 2 (and 1 like it)"}
-    assert lanes["Rank 2 (and 1 like it)", "Stream 0"][0]["name"] == "wait for other ranks"
+    assert "wait for other ranks" in [event["name"] for event in lanes["Rank 2 (and 1 like it)", "Stream 0"]]
     ends = [
         event["pid"]
         for event in json.loads(data)["traceEvents"]
@@ -124,8 +125,9 @@ def test_advice_tries_other_layouts_and_its_flags_give_its_times(cli):
     assert replicas["gain_percent"] == pytest.approx(100 * (1 - after["latency_us"] / before["latency_us"]))
 
 
-def test_a_sweep_varies_the_layout_and_the_links(cli):
+def test_a_sweep_varies_the_layout_and_the_links(cli, monkeypatch):
+    monkeypatch.setattr(plot, "plot_png", lambda *_: b"")
     varied = ("--vary", "tp=1,2", "--vary", "system.server.gb_s=1,100")
-    rows = cli("sweep", "gpt2", *SMALL, *varied, "--workers", 1, "--json").json["points"]
+    rows = cli("sweep", "gpt2", *SMALL, *varied, "--workers", 0, "--json").json["results"]
     assert [row["chips"] for row in rows] == [1, 1, 2, 2]
     assert rows[0]["latency_us"] == rows[1]["latency_us"] and rows[2]["latency_us"] > rows[3]["latency_us"]

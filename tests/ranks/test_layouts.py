@@ -140,7 +140,7 @@ def test_too_little_memory_names_layouts_that_fit():
         "params": SMALL | {"layers": 4},
         "overrides": {"dram.usable_bytes": 60e6, "system.hccl.buffer_bytes": 1e6},
     }
-    with pytest.raises(npusim.LimitError, match="With --tp 2, rank 0 needs.*HCCL buffers") as raised:
+    with pytest.raises(npusim.LimitError, match=r"With --tp 2, rank 0 needs.*HCCL buffers") as raised:
         npusim.compile("gpt2", tp=2, **options)
     layouts = str(raised.value).partition("layouts that work: ")[2].split(";")
     assert len(layouts) == 3
