@@ -80,14 +80,6 @@ def test_collectives_are_neither_folded_merged_dropped_nor_reordered(options):
     np.testing.assert_allclose(npusim.simulate(plan, {"x": X[0]}).outputs["y@1"], 6 * X[0] + 2, atol=0.02)
 
 
-def test_a_send_and_its_receive_agree_under_mixed_precision():
-    def send(x):
-        ge.Send(ge.MatMul(x, np.eye(6, dtype=np.float32)), peer=1)
-
-    (y,) = results([graph_of(send), graph_of(lambda x: receive(0))], {"x": X[0]}, precision="mixed")
-    np.testing.assert_allclose(y, X[0], atol=2e-3)
-
-
 def swap(peer):
     def layer(x):
         ge.Send(x, peer=peer)

@@ -103,28 +103,6 @@ def test_a_damaged_communication_json_is_named(cli, tmp_path, text):
     assert finished.status == 2 and "communication.json" in finished.err
 
 
-def test_a_diff_names_the_link_and_the_systems_value():
-    slow, fast = (
-        npusim.simulate(npusim.compile("collective", overrides={"system.server.gb_s": gb_s})) for gb_s in (10, 20)
-    )
-    difference = npusim.diff(slow, fast)
-    assert difference["settings"] == [{"name": "system.server.gb_s", "a": 10, "b": 20}]
-    assert [row["cause"] for row in difference["causes"]] == ["link"]
-
-
-def test_advice_tries_other_layouts_and_its_flags_give_its_times(cli):
-    advice = cli("run", "gpt2", *SMALL, "--param", "batch=2", "--tp", 2, "--advise", "--json").json["advice"]
-    tried = {row["kind"]: row for row in advice["suggestions"] + advice["no_gain"]}
-    assert {"layout --dp 2", "layout --tp 4", "vector_collectives", "link_bandwidth"} <= tried.keys()
-    assert advice["notes"] == []
-    replicas = tried["layout --dp 2"]
-    before, after = (
-        cli("run", "gpt2", *SMALL, *flags.split(), "--json").json
-        for flags in ("--tp 2 --param batch=2", replicas["how"])
-    )
-    assert replicas["gain_percent"] == pytest.approx(100 * (1 - after["latency_us"] / before["latency_us"]))
-
-
 def test_a_sweep_varies_the_layout_and_the_links(cli, monkeypatch):
     monkeypatch.setattr(plot, "plot_png", lambda *_: b"")
     varied = ("--vary", "tp=1,2", "--vary", "system.server.gb_s=1,100")

@@ -49,7 +49,7 @@ def collective_of(row: Row, kind: Kind, system: System, chip: Chip, ranks: int |
         nbytes = _buffer_bytes(Collective(kind, group, transit), system, chip)
         assumed = "; ".join(filter(None, (assumed, f"{nbytes:,} bytes, from {FILE}")))
     else:
-        raise UnsupportedError(f"the size of this communication is neither in the profile nor in a {FILE} beside it")
+        raise UnsupportedError(f"what it moves between chips is neither in the profile nor in a {FILE} beside it")
     if nbytes > MAX_ELEMENTS:
         raise UnsupportedError("a tensor of it is too large for any chip")
     return Collective(kind, group, nbytes), assumed
