@@ -1,20 +1,27 @@
 """Refits the built-in systems: `python -m npusim.calibration.links.presets MEASUREMENTS`."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
+import msgspec
 import numpy as np
+import tomli_w
 
 from compiler.files import write_atomically
-from compiler.target import load_chip
+from compiler.target import Chip, load_chip
+from compiler.target.system import System
 from compiler.target.systems import FITTED, load_system, system_presets
 from compiler.target.values import values_of
-from npusim.calibration.links.fit import LinkFit, fit_links, loop_floor_us, predict_us
+from compiler.timing.collectives import lower
+from npusim.calibration.links.fit import LinkFit, cross_validate, fit_links, loop_floor_us, predict_us
+from npusim.results.link_evidence import RECORD, MeasuredLinks, way_of
+from npusim.results.validated import Errors
 from npusim.silicon.profiles.collectives import MeasuredCollective, read_collectives
 
 TABLE = "collectives.csv"
+FOLDS = 5
 _SHARED_WITH = {"CloudMatrix384": "Atlas800A3"}
 """A supernode's fit goes to the server that it is made of."""
 
@@ -37,13 +44,29 @@ def scored(folder: Path, set_aside: bool) -> Iterator[tuple[MeasuredCollective, 
 def refit(folder: Path) -> None:
     rows = [row for row in read_collectives(folder / TABLE) if not is_set_aside(row)]
     lines = ["# Link and start-up parameters, fitted to measured collectives. Generated: see docs/systems.md."]
+    record = {}
     for soc in sorted({row.soc for row in rows}):
-        chip = load_chip(soc)
-        name = load_system(None, chip).name
-        found = fit_links([row for row in rows if row.soc == soc], system_presets(fitted=False)[name].system, chip)
-        lines += ["", f"[{_SHARED_WITH.get(name, name)}]", *_lines(found)]
+        chip, own = load_chip(soc), [row for row in rows if row.soc == soc]
+        start = system_presets(fitted=False)[load_system(None, chip).name].system
+        server = _SHARED_WITH.get(start.name, start.name)
+        lines += ["", f"[{server}]", *_lines(fit_links(own, start, chip))]
+        record[start.name] = record[server] = msgspec.to_builtins(_measured(own, start, chip))
     write_atomically(FITTED, "\n".join(lines) + "\n")
+    write_atomically(RECORD, f"# Generated with the fitted systems.\n{tomli_w.dumps(record)}")
     system_presets.cache_clear()
+
+
+def _measured(rows: Sequence[MeasuredCollective], system: System, chip: Chip) -> MeasuredLinks:
+    """Rows near the floor of a host's loop show nothing of the device, so they are left out."""
+    floor_us, ways, pairs = loop_floor_us(rows), set(), []
+    for row, predicted_us in zip(rows, cross_validate(rows, system, chip, FOLDS) or ()):
+        if not row.host_loop or predicted_us > 1.5 * floor_us:
+            collective = row.on(system)
+            ways.add(
+                way_of(collective.kind, lower(collective, system, chip).vector_cores > 0, system, collective.group)
+            )
+            pairs.append((predicted_us, row.time_us))
+    return MeasuredLinks(max(row.ranks for row in rows), tuple(sorted(ways)), Errors.of(pairs))
 
 
 def _lines(found: LinkFit) -> list[str]:
