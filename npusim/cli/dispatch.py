@@ -26,11 +26,12 @@ COMMANDS = {
     "diff": "Show what changed between two runs.",
     "export": "Turn a run into a trace, a report or profiler files.",
     "replay": "Predict the kernels of a real profile.",
-    "calibrate": "Fit a chip or the partition cost model.",
+    "calibrate": "Fit a chip, an engine or the partition cost model.",
     "list": "List chips, workloads, suites, ops or passes.",
 }
 CALIBRATIONS = {
     "device": "Fit a chip's parameters to measured profiles.",
+    "engine": "Fit an engine's host times to results of `vllm bench serve`.",
     "partition": "Fit the partition cost model to the simulator.",
 }
 BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 2, 70, 130

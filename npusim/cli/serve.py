@@ -76,7 +76,11 @@ def _print_summary(result: "ServingResult", folder: Path) -> None:
     rows = [(label, *(f"{summary[f'{name}_{key}_ms']:,.1f}" for name in statistics)) for key, label in _METRICS.items()]
     terminal.print()
     terminal.print(table(("Latency", ">Mean ms", ">Median ms", ">P99 ms"), rows))
-    terminal.print(f"\nWrote {folder}. Open its trace.json in Perfetto, or look into the slowest step:", soft_wrap=True)
+    terminal.print(
+        f"\nWrote {folder}. Open its trace.json in Perfetto, make a report, or look into the slowest step:",
+        soft_wrap=True,
+    )
+    terminal.print(f"  npusim export {folder} --format html -o report.html", style="dim", soft_wrap=True)
     terminal.print(f"  npusim serve {folder} --step {summary['slowest_step']}", style="dim", soft_wrap=True)
 
 

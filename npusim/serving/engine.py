@@ -1,21 +1,24 @@
 """An inference engine as data: its scheduler's defaults, its graphs, and the host's time. It knows no chip or model."""
 
 import os
+import re
 from bisect import bisect_left
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, to_builtins
 from msgspec.structs import replace
 
 from compiler.errors import ChipError, FileError, OptionError, suggestion
+from compiler.files import FileKind, PathLike, write_atomically
 from compiler.target.chip import Cost, Section
-from compiler.target.file import read_versioned
+from compiler.target.file import FORMAT_VERSION, read_versioned
 from compiler.target.values import given_values, struct_of, values_of
 from npusim.serving.options import MAX_SEQUENCES, MAX_STEP_TOKENS, Serving
 
 FOLDER = Path(__file__).with_name("engines")
+ENGINE_FILE = FileKind("an engine file that npusim wrote", r"(?m)^vector_collectives = ")
 
 Mode = Literal["graph", "piecewise", "eager"]
 
@@ -93,6 +96,15 @@ class Engine(Section, frozen=True):
 
 def engine_names() -> list[str]:
     return sorted(path.stem for path in FOLDER.glob("*.toml"))
+
+
+def save_engine(engine: Engine, path: PathLike, heading: str = "") -> None:
+    import tomli_w
+
+    table = {key: value for key, value in to_builtins(engine).items() if key != "name"}
+    text = tomli_w.dumps({"format_version": FORMAT_VERSION, **table})
+    text = re.sub(r"\[\n([\d,\s]+?),\n\]", lambda sizes: f"[{' '.join(sizes[1].split())}]", text)
+    write_atomically(path, "".join(f"# {line}\n" for line in heading.splitlines()) + text, ENGINE_FILE)
 
 
 def load_engine(name: str, overrides: Mapping[str, Any] | None = None) -> Engine:

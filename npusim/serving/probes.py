@@ -33,8 +33,9 @@ class Sample(NamedTuple):
 
     time_us: float
     link_us: float
-    """This and the next two are parts of `time_us`."""
+    """This and the next three are parts of `time_us`."""
     experts_us: float
+    expert_link_us: float
     embedding_us: float
     kernels: float
     collectives: float
@@ -96,6 +97,7 @@ class Prober:
             max(record.end_us or 0.0 for record in records) - total(_CORE),
             sum(links_us),
             total(_EXPERTS),
+            sum(time_us for record, time_us in timed if record.kind == "collective" and _is_in(_EXPERTS, record.tag)),
             total(_EMBEDDING),
             len(timed) - len(links_us),
             len(links_us),

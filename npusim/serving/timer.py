@@ -31,7 +31,7 @@ class DeviceTimer:
     def __init__(self, prober: Prober) -> None:
         self.prober = prober
         self.layer, self.ends = lru_cache(_CACHED)(self._layer), lru_cache(_CACHED)(self._ends)
-        self.decode_us, self.chunk_us = lru_cache(_CACHED)(self._decode_us), lru_cache(_CACHED)(self._chunk_us)
+        self._decodes_us, self.chunk_us = lru_cache(_CACHED)(self._equal_decodes_us), lru_cache(_CACHED)(self._chunk_us)
 
     def prefill_us(self, layer: int, chunks: Sequence[tuple[int, int]]) -> float:
         """The largest chunk takes what it would alone. The others fill the cores that it leaves idle."""
@@ -50,11 +50,12 @@ class DeviceTimer:
         longer = _mixed(tokens - rows + 1, spaced(tokens - rows + 1, factor=16), lambda size: self.prober.ends(1, size))
         return Sample(*(a + b - c for a, b, c in zip(scored, longer, self.prober.ends(1, 1))))
 
-    def _decode_us(self, layer: int, sequences: int, new: int, cached: int) -> float:
-        def at(count: int) -> float:
-            return _by_length(cached, lambda length: self.prober.core_us(layer, count, new, max(1, length)))
+    def decode_us(self, layer: int, sequences: int, new: int, cached: int) -> float:
+        return _by_length(cached, lambda length: self._decodes_us(layer, sequences, new, length))
 
-        return between(sequences, spaced(sequences, cells=4, least_width=4), at)
+    def _equal_decodes_us(self, layer: int, sequences: int, new: int, cached: int) -> float:
+        ends = spaced(sequences, cells=4, least_width=4)
+        return between(sequences, ends, lambda count: self.prober.core_us(layer, count, new, max(1, cached)))
 
     def _chunk_us(self, layer: int, new: int, cached: int, among_others: bool) -> float:
         """A power law in the new tokens, since a prompt's attention grows from linear to quadratic."""
@@ -78,14 +79,15 @@ class StepTimer:
         self._stages = [list(Counter(firsts[stage.start : stage.stop]).items()) for stage in stages]
         self._counts, self._draft_layer = Counter(firsts), firsts[-1]
         self._experts = max(getattr(layer.feed_forward, "count", 0) for layer in decoder.layers)
-        self._hop_us = lru_cache(_CACHED)(self._hop)
+        self._hop_us, self._frame = lru_cache(_CACHED)(self._hop), lru_cache(_CACHED)(self._without_cores)
 
     def price(self, batches: Sequence[Batch]) -> StepCost:
         """Ranks that step together wait for the slowest, and are padded to the most tokens that any has."""
+        if self.device.prober.layout.dp == 1:
+            mode, padded = self.engine.launch(self._tokens(batches[0]), bool(batches[0].chunks), self.drafts)
+            return self._cost(batches[0], mode, padded, padded)
         tokens = [self._tokens(batch) for batch in batches]
         mode, padded = self.engine.launch(max(tokens), any(batch.chunks for batch in batches), self.drafts)
-        if len(batches) == 1 and self.device.prober.layout.dp == 1:
-            return self._cost(batches[0], mode, padded, padded)
         longest = max(batches, key=lambda batch: batch.cached_tokens)
         batch = max((longest, *(batch for batch in batches if batch.chunks)), key=self._core_us)
         return self._cost(batch, mode, padded, self._routed(tokens, padded) if mode == "eager" else padded)
@@ -105,7 +107,7 @@ class StepTimer:
         return sum(layers, prober.evidence(None, step))
 
     def _tokens(self, batch: Batch) -> int:
-        return len(batch.offsets) * (1 + self.drafts) + sum(new for new, _ in batch.chunks)
+        return len(batch.offsets) * (1 + self.drafts) + sum([new for new, _ in batch.chunks])
 
     def _routed(self, tokens: Sequence[int], padded: int) -> int:
         """Tokens that are sent to their experts need no padding, so the experts of each rank get the mean."""
@@ -128,49 +130,61 @@ class StepTimer:
         return device.prefill_us(layer, batch.chunks) if batch.chunks else 0.0, decode_us
 
     def _cost(self, batch: Batch, mode: Mode, padded: int, routed: int) -> StepCost:
-        host, device, sequences = self.engine.host, self.device, len(batch.offsets) + len(batch.chunks)
-        decode_tokens = len(batch.offsets) * (1 + self.drafts)
-        decode_share = decode_tokens / self._tokens(batch)
+        host, decoding, prefilling = self.engine.host, len(batch.offsets), len(batch.chunks)
+        cores_us = {layer: self._cores_us(layer, batch) for layer in self._counts}
+        frame = self._frame(mode, padded, routed, decoding, prefilling, self._tokens(batch))
+        stages_us, prefill_us, decode_us, link_us = [], 0.0, 0.0, 0.0
+        prepare_us = host.step_us + host.sequence_us * (decoding + prefilling)
+        for layers, (prefills, decodes, links, launch_us) in zip(self._stages, frame):
+            for layer, count in layers:
+                prefills, decodes = prefills + count * cores_us[layer][0], decodes + count * cores_us[layer][1]
+            if self.drafts and layers is self._stages[-1]:
+                drafting = cores_us[self._draft_layer]
+                prefills, decodes = prefills + drafting[0], decodes + self.drafts * drafting[1]
+            device_us = prefills + decodes + links + host.gap_us
+            if self.engine.scheduler.async_scheduling:
+                stages_us.append(max(device_us, prepare_us + launch_us))
+            else:
+                stages_us.append(prepare_us + max(device_us, launch_us))
+            prefill_us, decode_us, link_us, prepare_us = prefill_us + prefills, decode_us + decodes, link_us + links, 0
+        host_us = max(0.0, sum(stages_us) - prefill_us - decode_us - link_us)
+        return StepCost(tuple(stages_us), (prefill_us, decode_us, link_us, host_us), mode, padded, batch)
 
-        def part(sample: Sample, cores_us: tuple[float, float], launched: Mode) -> tuple[float, float, float, float]:
-            """The device's time for prefills, decodes and links; and the host's time to launch it."""
+    def _without_cores(
+        self, mode: Mode, padded: int, routed: int, decoding: int, prefilling: int, tokens: int
+    ) -> list[tuple[float, float, float, float]]:
+        """For each stage, the device's time for prefills, decodes and links, and the host's time to launch them."""
+        host, device, decode_tokens = self.engine.host, self.device, decoding * (1 + self.drafts)
+
+        def part(sample: Sample) -> tuple[float, float, float]:
             eager_us = sample.kernels * host.kernel_us + sample.collectives * host.collective_us
-            launch_us = {"graph": host.update_us, "piecewise": host.piece_us, "eager": eager_us}[launched]
-            own_us = sample.time_us - sample.link_us
-            decode_us = own_us * decode_share
-            return own_us - decode_us + cores_us[0], decode_us + cores_us[1], sample.link_us, launch_us
+            launch_us = host.update_us if mode == "graph" else host.piece_us if mode == "piecewise" else eager_us
+            return sample.time_us - sample.link_us, sample.link_us, launch_us
 
-        parts, cores_us = {}, {}
+        parts = {}
         for layer in self._counts:
-            sample, cores_us[layer] = device.layer(layer, padded), self._cores_us(layer, batch)
+            sample = device.layer(layer, padded)
             if routed != padded and sample.experts_us:
-                less_us = sample.experts_us - device.layer(layer, routed).experts_us
-                sample = sample._replace(time_us=sample.time_us - less_us, link_us=sample.link_us * routed / padded)
-            parts[layer] = part(sample, cores_us[layer], mode)
-        rows = decode_tokens + len(batch.chunks)
-        ends = device.ends(rows, max(rows, padded))
-        tail = [(part(ends._replace(time_us=ends.time_us - ends.embedding_us, link_us=0), (0, 0), mode), 1)]
-        if self.drafts:
-            layer, head = self._draft_layer, device.ends(sequences, sequences)
-            later = part(device.layer(layer, sequences), (0.0, cores_us[layer][1]), mode)
-            tail += [(parts[layer], 1), (later, self.drafts - 1), (part(head, (0, 0), mode), self.drafts)]
-
-        stages_us, totals_us = [], [0.0, 0.0, 0.0]
+                time_us = sample.time_us - sample.experts_us + (fewer := device.layer(layer, routed)).experts_us
+                link_us = sample.link_us - sample.expert_link_us + fewer.expert_link_us
+                sample = sample._replace(time_us=time_us, link_us=link_us)
+            parts[layer] = part(sample)
+        ends = device.ends(decode_tokens + prefilling, padded)
+        tail = [(part(ends._replace(time_us=ends.time_us - ends.embedding_us, link_us=0)), 1)]
+        if self.drafts:  # one layer like the last, over all tokens and then over one of each sequence; and the head
+            layer, sequences = self._draft_layer, decoding + prefilling
+            tail += [(parts[layer], 1), (part(device.layer(layer, sequences)), self.drafts - 1)]
+            tail.append((part(device.ends(sequences, sequences)), self.drafts))
+        frame = []
         for stage, layers in enumerate(self._stages):
             work = [(parts[layer], count) for layer, count in layers]
-            is_last, prepare_us = stage == len(self._stages) - 1, 0.0
-            if not stage:
-                work.append(((ends.embedding_us * (1 - decode_share), ends.embedding_us * decode_share, 0, 0), 1))
-                prepare_us = host.step_us + host.sequence_us * sequences
-            work += tail if is_last else [((0, 0, self._hop_us(stage, padded), 0), 1)]
-            *times_us, launch_us = (sum([each[at] * count for each, count in work]) for at in range(4))
-            totals_us = [total + time_us for total, time_us in zip(totals_us, times_us)]
-            if self.engine.scheduler.async_scheduling:
-                stages_us.append(max(sum(times_us) + host.gap_us, prepare_us + launch_us))
-            else:
-                stages_us.append(prepare_us + max(sum(times_us) + host.gap_us, launch_us))
-        host_us = max(0.0, sum(stages_us) - sum(totals_us))
-        return StepCost(tuple(stages_us), (totals_us[0], totals_us[1], totals_us[2], host_us), mode, padded, batch)
+            work += tail if layers is self._stages[-1] else [((0, self._hop_us(stage, padded), 0), 1)]
+            own_us, link_us, launch_us = 0.0 if stage else ends.embedding_us, 0.0, 0.0
+            for (own, link, launch), count in work:
+                own_us, link_us, launch_us = own_us + count * own, link_us + count * link, launch_us + count * launch
+            decode_us = own_us * decode_tokens / tokens
+            frame.append((own_us - decode_us, decode_us, link_us, launch_us))
+        return frame
 
     def _hop(self, stage: int, tokens: int) -> float:
         """The hidden states and the residual go on to the next stage."""

@@ -20,7 +20,8 @@ from npusim.serving.load import requests_of
 from npusim.serving.options import split_keywords
 from npusim.serving.points import serving_point
 from npusim.serving.search.limits import Limits
-from npusim.serving.search.search import NOT_TRIED, Findings, layout_of, search
+from npusim.serving.search.search import Findings, layout_of, search
+from npusim.serving.search.trials import NOT_TRIED
 from npusim.serving.summary import FIGURES
 from npusim.settings import checked
 

@@ -16,11 +16,10 @@ from npusim.serving.pages import Footprint
 from npusim.serving.request_files import Request
 from npusim.serving.search.bounds import Roofline
 from npusim.serving.search.limits import Limits
-from npusim.serving.search.trials import strain, try_layouts
+from npusim.serving.search.trials import NO_ROOM, NOT_TRIED, TOO_SLOW, strain, try_layouts
 from workloads.llm import layouts_of
 
 MAX_STAGES = 8
-NO_ROOM, TOO_SLOW, NOT_TRIED = "memory", "cost model", "ranking"
 _WAVE = 4
 """Kinds of layout that run side by side. It is fixed, so that the answer does not depend on the workers."""
 
@@ -50,9 +49,9 @@ def search(deployment: Deployment, requests: Sequence[Request], limits: Limits, 
                 raise Error(outcome.error)
             candidates += outcome.value["candidates"]
             tried = {layout_of(row) for row in candidates}
-            for sizes, reason in outcome.value["no_room"]:
+            for sizes, by, reason in outcome.value["pruned"]:
                 if (layout := Parallelism(**sizes)) not in tried:
-                    pruned.append(_pruned(layout, NO_ROOM, reason))
+                    pruned.append(_pruned(layout, by, reason))
         fewest, left = min([fewest, *(row["chips"] for row in candidates if row["meets"])]), left - len(wave)
         kinds = [{own: at for own, at in kind.items() if own.chips <= fewest} for kind in kinds if kind not in wave]
         kinds = [kind for kind in kinds if kind]

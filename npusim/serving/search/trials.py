@@ -1,7 +1,9 @@
 """Simulating layouts that share their kernels: the fewest replicas that hold, and the best batch limits."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from compiler.ir.ranks import Parallelism
@@ -18,29 +20,31 @@ from npusim.serving.search.limits import Limits
 from npusim.serving.summary import ranges, summarise, warnings_of
 
 _LEAST_BUDGET, _MOST_BUDGET = 512, 32_768
-_MOST_MOVES = 3
+NO_ROOM, TOO_SLOW, NOT_TRIED = "memory", "cost model", "ranking"
+_SHALLOWER = "fewer stages with more replicas have room enough, and are no slower"
+_FULL_CACHE = 0.9
+_MOST_MOVES = 4
 _HOPELESS = 1.5
 """Batch limits trade one latency for the other. They cannot save a layout that misses both by this factor."""
 
 
 def try_layouts(point: Point, parcel: Parcel) -> dict[str, Any]:
-    """A point also has `limits` and `layouts`. Returns its `candidates`, and what it found to have no room."""
+    """A point also has `limits` and `layouts`. Returns its `candidates`, and the layouts that it `pruned`."""
     model, settings, serving = unpack_serving(point, parcel)
     requests = requests_of(serving)
     trials = _Trials(Deployment.of(model, settings, serving).for_load(requests), requests, Limits(**point["limits"]))
     by_depth = defaultdict(list)
     for sizes in point["layouts"]:
         by_depth[sizes["pp"]].append(Parallelism(**sizes))
-    fewest = trials.limits.max_chips
+    fewest, deeper_may_help = trials.limits.max_chips, True
     for _, layouts in sorted(by_depth.items()):
-        layouts = [layout for layout in layouts if layout.chips <= fewest]
-        low, high = 0, len(layouts) - 1  # more replicas never hurt, so the most are tried first, and then halves
-        if layouts and trials.holds(layouts[high]):
-            while low < high:
-                middle = (low + high) // 2
-                low, high = (low, middle) if trials.holds(layouts[middle]) else (middle + 1, high)
-            fewest = layouts[high].chips
-    return {"candidates": trials.candidates, "no_room": trials.no_room}
+        layouts, first = [layout for layout in layouts if layout.chips <= fewest], len(trials.candidates)
+        if not deeper_may_help:
+            trials.pruned += [(layout, TOO_SLOW, _SHALLOWER) for layout in layouts]
+        elif layouts:
+            fewest = trials.fewest_chips(layouts) or fewest
+            deeper_may_help = trials.stages_may_help(trials.candidates[first:])
+    return {"candidates": trials.candidates, "pruned": trials.pruned}
 
 
 def strain(candidate: Row, limits: Limits) -> float:
@@ -52,31 +56,45 @@ class _Trials:
     def __init__(self, deployment: Deployment, requests: Sequence[Request], limits: Limits) -> None:
         self.deployment, self.requests, self.limits = deployment, requests, limits
         self.candidates: list[Row] = []
-        self.no_room: list[tuple[Parallelism, str]] = []
+        self.pruned: list[tuple[Parallelism, str, str]] = []
+        self._simulated = cache(self._simulate)
 
-    def holds(self, layout: Parallelism) -> bool:
+    def fewest_chips(self, layouts: Sequence[Parallelism]) -> int | None:
+        """More replicas never hurt, so the fewest are found by halving, and then lowered by other batch limits."""
+        if not self._holds(layouts[-1]):
+            return None
+        fewest = bisect_left(layouts, True, hi=len(layouts) - 1, key=lambda layout: self._holds(layout, 0))
+        while fewest and self._holds(layouts[fewest - 1]):
+            fewest -= 1
+        return layouts[fewest].chips
+
+    def stages_may_help(self, shallower: Sequence[Row]) -> bool:
+        """Against as many replicas, a pipeline only leaves more room for the cache, and overlaps a prompt's chunks."""
+        longest = max(request.input_tokens for request in self.requests)
+        return not shallower or any(
+            row["peak_kv_share"] > _FULL_CACHE or ("ttft" in row["misses"] and longest > row["max_num_batched_tokens"])
+            for row in shallower
+            if row["misses"] and not (row["misses"] == ["tpot"] and not row["preemptions"])
+        )
+
+    def _holds(self, layout: Parallelism, moves: int = _MOST_MOVES) -> bool:
         """Starts at the engine's batch limits, and moves them for as long as that brings the latencies nearer."""
         defaults = self.deployment.engine.scheduler
-        tried = {(defaults.max_num_seqs, defaults.max_num_batched_tokens)}
-        if not (first := self._simulated(layout, *next(iter(tried)))):
-            return False
-        best, busiest = first
-        for _ in range(_MOST_MOVES):
-            before = best
-            for move in (move for move in self._moves(before, busiest) if move not in tried):
-                tried.add(move)
-                if (found := self._simulated(layout, *move)) and strain(found[0], self.limits) < 0.99 * strain(
-                    best, self.limits
-                ):
-                    best, busiest = found
-                if found and found[0]["meets"]:
-                    return True
-            if best is before:
-                break
-        return bool(best["meets"])
+        tried = [(defaults.max_num_seqs, defaults.max_num_batched_tokens)]
+        best = self._simulated(layout, *tried[0])
+        while (
+            best
+            and len(tried) <= moves
+            and (move := next((own for own in self._moves(*best) if own not in tried), None))
+        ):
+            tried.append(move)
+            found = self._simulated(layout, *move)
+            if found and strain(found[0], self.limits) < strain(best[0], self.limits):
+                best = found
+        return bool(best and best[0]["meets"])
 
-    def _moves(self, candidate: Row, busiest: int) -> Iterator[tuple[int, int]]:
-        """`busiest` is the most sequences that a rank had running."""
+    def _moves(self, candidate: Row, busiest: int, full_share: float) -> Iterator[tuple[int, int]]:
+        """`busiest` is the most sequences that a rank ran, and `full_share` that of full steps among prefills."""
         serving, missed = self.deployment.serving, candidate["misses"]
         sequences, budget = candidate["max_num_seqs"], candidate["max_num_batched_tokens"]
         ratios = [candidate[f"{metric}_ms"] / limit for metric, limit in self.limits.given.items()]
@@ -84,20 +102,21 @@ class _Trials:
             return
         if not serving.max_num_seqs and "ttft" in missed and busiest >= sequences:
             yield min(MAX_SEQUENCES, 2 * sequences), budget
-        if not serving.max_num_seqs and missed == ["tpot"] and busiest > 1:
-            yield max(1, int(busiest / max(1.3, max(ratios) ** 2))), budget
-        if not serving.max_num_batched_tokens and budget < _MOST_BUDGET and max(ratios) < 2 * _HOPELESS:
-            yield sequences, min(_MOST_BUDGET, 4 * budget)
-        chunks = self.deployment.engine.scheduler.enable_chunked_prefill
-        if not serving.max_num_batched_tokens and budget > _LEAST_BUDGET and missed == ["tpot"] and chunks:
+        chunks, free = self.deployment.engine.scheduler.enable_chunked_prefill, not serving.max_num_batched_tokens
+        has_slack = missed == ["tpot"] and (len(ratios) == 1 or min(ratios) * max(ratios) < 1)
+        if free and has_slack and chunks and budget > _LEAST_BUDGET:
             yield sequences, max(_LEAST_BUDGET, budget // 4)
+        if free and budget < _MOST_BUDGET and max(ratios) < 2 * _HOPELESS and full_share > 0.1:
+            yield sequences, min(_MOST_BUDGET, 4 * budget)
+        if not serving.max_num_seqs and has_slack and busiest > 1:
+            yield max(1, int(busiest / max(1.3, max(ratios) ** 2))), budget
 
-    def _simulated(self, layout: Parallelism, sequences: int, budget: int) -> tuple[Row, int] | None:
+    def _simulate(self, layout: Parallelism, sequences: int, budget: int) -> tuple[Row, int, float] | None:
         deployment = self.deployment.changed(layout, max_num_seqs=sequences, max_num_batched_tokens=budget)
         try:
             benchmark = deployment.run(self.requests)
         except NoRoom as error:
-            self.no_room.append((layout, str(error)))
+            self.pruned.append((layout, NO_ROOM, str(error)))
             return None
         row, times = summarise(deployment, benchmark), request_times_ms(benchmark)
         row |= ranges(deployment, benchmark, row)
@@ -105,5 +124,7 @@ class _Trials:
         misses = [metric for metric, limit in self.limits.given.items() if row[f"{metric}_ms"] > limit]
         row |= {"meets": not misses, "misses": misses, "warnings": warnings_of(deployment, benchmark, row)}
         self.candidates.append(row)
-        batches = (steps.cost.batch for steps in benchmark.history.steps)
-        return row, layout.pp * max(len(batch.offsets) + len(batch.chunks) for batch in batches)
+        costs = [steps.cost for steps in benchmark.history.steps]
+        busiest = layout.pp * max(len(cost.batch.offsets) + len(cost.batch.chunks) for cost in costs)
+        full = [cost.padded_tokens > 0.75 * budget for cost in costs if cost.batch.chunks]
+        return row, busiest, sum(full) / max(1, len(full))

@@ -1,0 +1,1 @@
+"""Fitting the host times of an engine to measured benchmarks."""

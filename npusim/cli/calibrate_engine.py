@@ -1,0 +1,84 @@
+"""`npusim calibrate engine`: fit an engine's host times to measured benchmarks."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec.structs import asdict, replace
+
+from compiler.errors import LimitError
+from compiler.files import check_output
+from npusim.batch.progress import progress
+from npusim.calibration.engine.fit import MAX_ROUNDS, fit
+from npusim.calibration.engine.results import read_results
+from npusim.cli import options
+from npusim.cli.output import console, print_json, printable, shortened, table, warn
+from npusim.cli.serving_options import engine_options, pool_options
+from npusim.serving.deployment import Deployment
+from npusim.serving.engine import ENGINE_FILE, load_engine, save_engine
+from npusim.serving.options import split_keywords
+
+MAX_RESULTS = 200
+_POOR_FIT = 0.15
+
+
+@click.command("engine")
+@click.argument("model")
+@click.argument("paths", metavar="RESULT.json...", nargs=-1, required=True)
+@click.option("--out", "--output", "-o", metavar="FILE.toml", required=True, help="The engine file to write.")
+@options.chip_options
+@options.parallel_options
+@options.param_option
+@engine_options
+@pool_options
+@options.json_option
+def command(model: str, paths: tuple[str, ...], out: str, as_json: bool, **rest: Any) -> None:
+    """Fit the host times of --engine to results of `vllm bench serve --save-result`, and write an engine file.
+
+    The files tell the loads. MODEL and the options must describe the server that they were measured on.
+    """
+    deployment = Deployment.of(model, *split_keywords(options.given(rest)))
+    benchmarks = [own for path in paths for own in read_results(path, deployment)]
+    if len(benchmarks) > MAX_RESULTS:
+        raise LimitError(f"The files hold {len(benchmarks):,} results; the limit is {MAX_RESULTS}. Give fewer.")
+    check_output(out, ENGINE_FILE)
+    start = load_engine(deployment.serving.engine, deployment.serving.engine_overrides)
+    with progress("Fitting", 0, MAX_ROUNDS) as advance:
+        found = fit(benchmarks, replace(start, name=Path(out).stem), advance)
+    save_engine(found.engine, out, f"Fitted to {len(benchmarks)} benchmarks on {deployment.chip.name}.")
+    figures: list[dict[str, Any]] = [
+        {"result": own.name, "figure": key, "measured": value, "before": before[key], "after": after[key]}
+        for own, before, after in zip(benchmarks, found.before, found.after)
+        for key, value in own.figures.items()
+    ]
+    times = {
+        name: {"before": getattr(start.host, name), "after": now} for name, now in asdict(found.engine.host).items()
+    }
+    if poor := sum(abs(row["after"] / row["measured"] - 1) > _POOR_FIT for row in figures):
+        warn(f"{poor} of {len(figures)} figures are still more than {_POOR_FIT:.0%} off. Check the server's options.")
+    if as_json:
+        print_json({"out": out, "figures": figures, "parameters": times, "undetermined": found.undetermined})
+        return
+    rows = (
+        (
+            shortened(row["result"], 40),
+            row["figure"],
+            f"{row['measured']:,.1f}",
+            *(f"{row[stage] / row['measured'] - 1:+.1%}" for stage in ("before", "after")),
+        )
+        for row in figures
+    )
+    parameters = (
+        (
+            name,
+            f"{own['before']:,.4g}",
+            f"{own['after']:,.4g}",
+            "not determined by the data" * (name in found.undetermined),
+        )
+        for name, own in times.items()
+    )
+    screen = console()
+    screen.print(table(("Result", "Figure", ">Measured", ">Error before", ">After"), rows))
+    screen.print()
+    screen.print(table(("Host time", ">Before", ">After", ""), parameters))
+    screen.print(printable(f"Wrote {out}. Use it with --engine {out}"), soft_wrap=True)
