@@ -115,6 +115,8 @@ class L2Cache:
         first, last = bisect_right(starts, start), bisect_left(starts, end)
         if first and self._ranges[starts[first - 1]].end > start:
             first -= 1
+        if first == last:
+            return 0, 0.0
         overlapping = starts[first:last]
         del starts[first:last]
         for old_start in overlapping:
@@ -133,7 +135,12 @@ class L2Cache:
         while self._used > self.capacity:
             stamp, start = heapq.heappop(self._by_age)
             if (entry := self._ranges.get(start)) and entry.stamp == stamp:
-                written_back += self._remove(start, min(entry.end, start + self._used - self.capacity))[1]
+                del self._ranges[start], self._starts[bisect_left(self._starts, start)]
+                cut = min(entry.end, start + self._used - self.capacity)
+                self._used -= entry.end - start
+                written_back += (cut - start) * entry.dirty_share
+                if cut < entry.end:
+                    self._add(cut, entry)
         return written_back
 
 

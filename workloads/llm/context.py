@@ -130,8 +130,8 @@ class Context:
 
     def rotate(self, x: Handle, rope: Rope) -> Handle:
         """`x` is [tokens, heads, features]."""
-        cos, sin = self.rotation(rope)
-        return apply("Rotary", x, cos[:, None], sin[:, None], interleaved=rope.interleaved)
+        waves = self.once((rope, self.step, "heads"), lambda: [wave[:, None] for wave in self.rotation(rope)])
+        return apply("Rotary", x, *waves, interleaved=rope.interleaved)
 
     def state(self, name: str, shape: Shape, dtype: DType, axis: int = 0, runs: Runs = ()) -> Handle:
         """An input that stays on the device. This rank has the `runs` of what one chip would hold along `axis`."""
@@ -142,13 +142,14 @@ class Context:
         return state if state.shape == shape else self.state(f"{name}.later", shape, dtype, axis, runs)
 
     def cache(self, name: str, fresh: Handle, step: Step, held: Runs, dtype: DType, heads: Runs = ()) -> Handle:
-        """Write [tokens, heads, features] into a cache, where each sequence has its first slot and its length."""
+        """Write tokens, of one head or more, into a cache. `held` has each sequence's first slot and its length."""
         starts = [0, *accumulate(length for _, length in held)]
         slots = self.counting(
             tuple((start + slot, new) for start, (slot, _), new in zip(starts, held, step.query_lens))
         )
-        cache = self.state(name, (step.repeats, starts[-1], *fresh.shape[1:]), dtype, 2, heads)
-        return apply("ScatterUpdate", cache, slots, cached(fresh, dtype).reshape(*step.grid, *fresh.shape[1:]), axis=1)
+        token = (1, *fresh.shape[1:])[-2:]
+        cache = self.state(name, (step.repeats, starts[-1], *token), dtype, 2, heads)
+        return apply("ScatterUpdate", cache, slots, cached(fresh, dtype).reshape(*step.grid, *token), axis=1)
 
     def lengths(self, step: Step, held: Sequence[int]) -> dict[str, Any]:
         """The attributes of an op that reads caches. A whole prompt has only just made its keys, so it skips pages."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -191,7 +191,7 @@ def _load(
         **{key: values[key] for key in ("page_size", "top_k", "expert_skew")},
     )
     layers = tuple(_with_schemes(chosen, index) for index in range(values["layers"]))
-    decoder = Decoder(**{field.name: getattr(chosen, field.name) for field in fields(Model)} | {"layers": layers})
+    decoder = Decoder(**vars(replace(chosen, layers=layers)))
     checkpoint = Checkpoint.beside(file) if file and with_checkpoint else None
     if checkpoint:
         checkpoint.expect_no_layer(stated.stored_name(f"layers.{len(stated.layers)}"))

@@ -39,7 +39,7 @@ def latent_attention(context: Context, x: Handle, block: LatentAttention, layer:
     q = q.reshape(step.tokens, block.heads // tp.parts, -1)
     q, q_rope = apply("Split", q, axis=2, sizes=[block.plain_dim, rope.width])
     latent = context.norm(latent, "kv_a_layernorm", _LATENT_NORM)
-    parts = [q, context.rotate(q_rope, rope), latent[:, None], context.rotate(k_rope[:, None], rope)]
+    parts = [q, context.rotate(q_rope, rope), latent, context.rotate(k_rope[:, None], rope)]
 
     absorbs = [
         bool(block.indexer) or new == 1 or (new != total and new <= 1 + MAX_DRAFT_TOKENS)
