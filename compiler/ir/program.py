@@ -158,7 +158,7 @@ class Phase(Data, frozen=True):
     buffers: tuple[Buffer, ...]
     blocks: tuple[Blocks, ...]
     setup: int = 0
-    """How much more code and tiling data than a plain loop each core must fetch and decode first: 0 to 8."""
+    """How much more code and tiling data than a plain loop each core must fetch and decode first, in steps."""
 
     @property
     def cores(self) -> int:

@@ -4,12 +4,15 @@ from compiler.ir import DType, Node
 from compiler.ir.program import Blocks, Body, Buffer, Compute, Engine, Memory, Part, Phase, Pipe, Transfer, Unit
 from compiler.kernels.cube.shapes import CUBE_FAMILIES, cube_dtype, useful_macs
 from compiler.kernels.emit import Operands
+from compiler.kernels.indexed import gathers_on_aicpu
 from compiler.ops import OPS, Family
 from compiler.target import Chip
 
 _ARITHMETIC_FAMILIES = (Family.ELEMENTWISE, Family.POOL, Family.REDUCE, Family.NORM, Family.SORT)
 MACS_PER_OPERATION = 4
 """Lanes of the AICPU's SIMD unit."""
+OPERATIONS_PER_AXIS = 4
+"""A quotient, a remainder, a product and a sum."""
 
 
 def aicpu_reason(node: Node, chip: Chip) -> str | None:
@@ -21,6 +24,8 @@ def aicpu_reason(node: Node, chip: Chip) -> str | None:
         return f"the Cube of {chip.name} has no {cube_dtype(node)}"
     if family in _ARITHMETIC_FAMILIES and any(x.dtype is DType.FP64 for x in (*node.operands, *node.outputs)):
         return "the Vector unit has no fp64"
+    if node.op == "GatherElements" and gathers_on_aicpu(node, chip):
+        return "its rows of indices do not suit the AI Core's kernels"
     return None
 
 
@@ -29,6 +34,8 @@ def emit(node: Node, operands: Operands) -> Phase:
     mix = op.mix_for(node.attributes)
     per_element = mix.scalar or max(1, mix.unary + mix.binary + mix.reduce + mix.gather + 8 * (mix.exp + mix.div))
     operations = per_element * max(x.elements for x in (*node.operands, *node.outputs))
+    if op.family is Family.GATHER:  # each element's address is worked out axis by axis
+        operations = OPERATIONS_PER_AXIS * len(node.input(0).shape) * node.outputs[0].elements
     if op.family in CUBE_FAMILIES:
         operations += useful_macs(node) / MACS_PER_OPERATION
     loads, stores = (

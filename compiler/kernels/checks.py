@@ -42,7 +42,7 @@ def problems(kernel: Kernel, subgraph: Subgraph, chip: Chip) -> list[str]:
     mutates = any(Trait.MUTATES in op.traits or op.family is Family.CUSTOM for op in ops)
     empty = any(not x.elements for node in subgraph.nodes for x in (*node.operands, *node.outputs))
     routed = any(op.name == "GroupedMatMul" or op.family is Family.ROUTING for op in ops)
-    partial = empty or routed or mutates or any(op.family in _READS_PART for op in ops)
+    partial = empty or routed or mutates or any(op.family in _READS_PART or op.name == "Resize" for op in ops)
     for index, (tensor, access) in enumerate(zip(operands, program.accesses)):
         if index < len(subgraph.inputs):
             if loaded[index] < (needed := access.read_bytes + access.uncached_bytes if partial else tensor.nbytes):

@@ -1,4 +1,4 @@
-"""Kernels that move data: copies, transposes, format conversions, gathers and scatters."""
+"""Kernels that move data: copies, transposes and format conversions."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,8 @@ from compiler.ir import Format, Node, Shape, Tensor, round_up
 from compiler.ir.layout import FRACTAL
 from compiler.ir.program import Access, Unit
 from compiler.kernels.emit import BLOCK_BYTES, Operands
-from compiler.kernels.streaming import Pipeline, Stream, runs
+from compiler.kernels.indexed import gather, scatter
+from compiler.kernels.streaming import Pipeline, Setup, Stream, runs
 from compiler.kernels.vector_work import ROUND_TRIP_OPERATIONS, SHORT_RUN_BYTES, VectorWork, stored_elements
 from compiler.ops import OPS, Family
 from compiler.ops.sharing import mutates
@@ -42,7 +43,7 @@ def transpose(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     x, y = node.input(0), node.outputs[0]
     work = VectorWork(chip.core.vector_bytes_per_cycle)
     shape, perm = _coalesced(x.shape, node.attributes["perm"])
-    width = x.dtype.bits / 8
+    width, slow_path = x.dtype.bits / 8, ""
     side = 1 << max(0, math.isqrt(int(chip.core.ub_bytes / 4 / width)).bit_length() - 1)
     read, written = (0, 0) if len(shape) < 2 else (shape[-1], shape[perm[-1]])
     if read and perm[-1] == len(shape) - 1:  # the last axis stays: whole runs are gathered
@@ -67,11 +68,14 @@ def transpose(node: Node, operands: Operands, chip: Chip) -> Pipeline:
             width >= 4 and not chip.cores.split and any(x.dtype.nbytes(n) % BLOCK_BYTES for n in (read, written))
         )
         work.scalar_operations += x.elements * (1 if one_by_one else 1 / 256)
+        slow_path = "it moves wide elements one at a time; use fp16, or rows of whole 32-byte blocks" * one_by_one
     else:
         load, store = Stream(operands[x], x.nbytes), Stream(operands[y], y.nbytes)
     if x.layout != y.layout:
         work.add(Unit.SHUFFLE_REPEAT, 1, max(x.nbytes, y.nbytes))
-    return Pipeline(x.elements, [load], [store], work, setup=2, least_bytes_per_core=BLOCK_BYTES)
+    return Pipeline(
+        x.elements, [load], [store], work, setup=Setup.GENERAL, least_bytes_per_core=BLOCK_BYTES, slow_path=slow_path
+    )
 
 
 def transdata(node: Node, operands: Operands, chip: Chip) -> Pipeline:
@@ -84,7 +88,7 @@ def transdata(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     if blocked.layout.format is Format.FRACTAL_NZ:
         row = x.dtype.nbytes(blocked.shape[-1])
         plain_run = min(row, max(BLOCK_BYTES, tile // 16))
-        blocked_run = min(max(1, tile // plain_run), blocked.shape[-2]) * BLOCK_BYTES
+        blocked_run = min(max(1, tile // plain_run), round_up(blocked.shape[-2], FRACTAL)) * BLOCK_BYTES
         work.add(Unit.UNARY_REPEAT, 1, nbytes)
         work.add(Unit.SHUFFLE_REPEAT, 2 * bool(row % BLOCK_BYTES), nbytes)
     else:
@@ -105,63 +109,16 @@ def transdata(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     items = stored_elements(blocked)
     if blocked.layout.groups > 1 and not chip.features.register_vector:  # zeroed first, then filled by one core
         work.scalar_operations = 4 * blocked.shape[0] * math.prod(blocked.shape[2:])
-        return Pipeline(items, [stream(x)], [stream(y)], work, together=items, setup=8)
+        slow = "one core packs a grouped filter; a constant one is packed when the model is compiled"
+        return Pipeline(items, [stream(x)], [stream(y)], work, together=items, setup=Setup.GROUPED, slow_path=slow)
     least = 4096 if work.scalar_operations else 16384
     least = least if chip.cores.split else 512  # coupled chips start every core for the smallest conversion
-    return Pipeline(items, [stream(x)], [stream(y)], work, setup=1, least_bytes_per_core=least)
-
-
-def gather(node: Node, operands: Operands, chip: Chip) -> Pipeline:
-    data, result = node.input(0), node.outputs[0]
-    work = VectorWork.of([node] if _has_mix(node) else [], chip)
-    others = [Stream(operands[x], x.nbytes) for x in operands.subgraph.inputs if x is not data and x.nbytes]
-    operands.touch(data, Access(min(data.nbytes, result.nbytes)))
-    fetched = _indexed(operands[data], result, _run_elements(node, result), work)
-    if not fetched.aligned and data.nbytes <= 4 * result.nbytes:  # cheaper to bring it all in and pick in UB
-        work.scalar_operations = 0
-        work.add(Unit.GATHER_REPEAT, 1, 4 * result.elements)
-        fetched = Stream(operands[data], data.nbytes)
-        operands.touch(data, Access(data.nbytes))
-    stores = [Stream(operands[y], y.nbytes) for y in operands.subgraph.outputs]
-    return Pipeline(result.elements, [fetched, *others], stores, work)
-
-
-def scatter(node: Node, operands: Operands, chip: Chip) -> Pipeline:
-    """A reference op writes the updates alone; any other copies its input first."""
-    data, updates, result = node.input(0), node.operands[-1], node.outputs[0]
-    work = VectorWork(chip.core.vector_bytes_per_cycle)
-    loads = [Stream(operands[x], x.nbytes) for x in dict.fromkeys(node.operands[1:]) if x.nbytes]
-    stores = [_indexed(operands[result], updates, _run_elements(node, updates), work)]
-    if mutates(node):
-        operands.touch(result, Access(written_bytes=min(updates.nbytes, result.nbytes)))
-        if data not in node.operands[1:]:
-            operands.touch(data, Access())
-    else:
-        loads.append(Stream(operands[data], data.nbytes))
-        stores.append(Stream(operands[result], result.nbytes))
-    return Pipeline(max(1, sum(stream.nbytes for stream in stores) // BLOCK_BYTES), loads, stores, work)
+    return Pipeline(items, [stream(x)], [stream(y)], work, setup=Setup.TILED, least_bytes_per_core=least)
 
 
 def _has_mix(node: Node) -> bool:
     mix = OPS[node.op].mix_for(node.attributes)
     return mix != type(mix)()
-
-
-def _run_elements(node: Node, moved: Tensor) -> int:
-    """The elements that one index moves: the trailing axes that the data and the moved tensor share."""
-    data, indices = node.input(0), node.optional_input(1)
-    if node.attributes.get("consecutive"):
-        return max(1, math.prod(moved.shape[node.attributes["axis"] :]))
-    if indices is None or indices.shape == moved.shape:
-        return 1
-    if "axis" in node.attributes:
-        return max(1, math.prod(data.shape[node.attributes["axis"] + 1 :]))
-    return max(1, moved.elements // max(1, math.prod(indices.shape[:-1])))
-
-
-def _indexed(operand: int, moved: Tensor, run_elements: int, work: VectorWork) -> Stream:
-    work.scalar_operations += 2 * moved.elements / run_elements
-    return runs(operand, moved.nbytes, moved.dtype.nbytes(run_elements))
 
 
 def _run(part: Tensor, whole: Tensor, node: Node) -> tuple[int, int]:

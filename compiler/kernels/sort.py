@@ -6,7 +6,7 @@ from dataclasses import replace
 from compiler.ir import Node, round_up
 from compiler.ir.program import Unit
 from compiler.kernels.emit import Operands
-from compiler.kernels.streaming import Pipeline, Stream
+from compiler.kernels.streaming import Pipeline, Setup, Stream
 from compiler.kernels.vector_work import ROUND_TRIP_OPERATIONS, VectorWork, rows_of
 from compiler.target import Chip
 
@@ -33,7 +33,9 @@ def pipeline(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     work.add_per_row(rows.count, work.instructions, work.instructions * ROUND_TRIP_OPERATIONS)
     loads = [Stream(operands[x], x.nbytes, 0 if rows.inner == 1 else x.dtype.nbytes(min(rows.inner, 16)))]
     loads += [Stream(operands[other], other.nbytes) for other in subgraph.inputs if other is not x]
-    whole = Pipeline(rows.count, loads, [Stream(operands[y], y.nbytes) for y in subgraph.outputs], work, setup=2)
+    whole = Pipeline(
+        rows.count, loads, [Stream(operands[y], y.nbytes) for y in subgraph.outputs], work, setup=Setup.GENERAL
+    )
     if whole.capacity(chip):
         return whole
     # A long row is sorted in pieces, which cores may share when only a few of its values are wanted.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 from compiler.ir import ceil_div, round_up
@@ -13,6 +14,21 @@ from compiler.target import Chip
 
 LEAST_BYTES_PER_CORE = 4096
 """Less work than this is not worth starting another core for."""
+SLOW_PATH = "; slow path: "
+"""In a kernel's tiling, what follows this says why."""
+
+
+class Setup(IntEnum):
+    """How much code and tiling data a core fetches before it starts, in the steps that the chip prices.
+
+    CANN publishes no such figures. These steps are declared: their order follows the generality of each template.
+    """
+
+    PLAIN = 0  # one loop
+    TILED = 1  # rows, or one change of layout
+    GENERAL = 2  # a choice among many schemes: transposes, reductions and sorts
+    CONVERTING = 4  # attention, or a convolution that gathers its blocks from plain tensors
+    GROUPED = 8  # the clearing and packing of a grouped filter
 
 
 class Stream(NamedTuple):
@@ -49,10 +65,12 @@ class Pipeline:
     together: int = 1
     """Consecutive items that must go to the same core."""
     slots: int = 2
-    setup: int = 0
+    setup: int = Setup.PLAIN
     most_items: int = 0
     """A limit on the items in a tile, where the kernel's loop has one."""
     least_bytes_per_core: int = LEAST_BYTES_PER_CORE
+    slow_path: str = ""
+    """Why it is far slower than the hardware allows, where CANN's kernel is known to be."""
 
     def item_bytes(self) -> float:
         """UB that one item takes. A plain copy leaves from the buffer that it came into."""
@@ -77,8 +95,9 @@ class Pipeline:
         tile = even_size(per_core, min(capacity, self.most_items or capacity))
         blocks = tuple(Blocks(count, self._core(items, tile)) for count, items in pieces(self.items, per_core))
         engine = Engine.AI_VECTOR_CORE if chip.cores.split else Engine.AI_CORE
-        phase = Phase(engine, self._buffers(tile), blocks, self.setup)
-        return phase, f"{ceil_div(per_core, tile)} x {ceil_div(largest * tile, self.items)} B a core"
+        phase = Phase(engine, self._buffers(tile), blocks, int(self.setup))
+        tiling = f"{ceil_div(per_core, tile)} x {ceil_div(largest * tile, self.items)} B a core"
+        return phase, f"{tiling}{SLOW_PATH}{self.slow_path}" if self.slow_path else tiling
 
     def _slack_bytes(self) -> int:
         return BLOCK_BYTES + self.slots * (len(self.loads) + len(self.stores))

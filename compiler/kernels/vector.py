@@ -6,9 +6,10 @@ from dataclasses import replace
 from compiler.ir import Format, Node, Tensor, ceil_div
 from compiler.ir.program import Access
 from compiler.kernels.emit import BLOCK_BYTES, Operands, even_size
-from compiler.kernels.streaming import Pipeline, Stream, runs
+from compiler.kernels.streaming import Pipeline, Setup, Stream, runs
 from compiler.kernels.vector_work import SHORT_RUN_BYTES, VectorWork, rows_of, stored_elements
 from compiler.ops import OPS, Family
+from compiler.ops.resampling import RESIZE_TAPS
 from compiler.target import Chip
 
 ROW_FAMILIES = (Family.NORM, Family.REDUCE)
@@ -25,15 +26,15 @@ def pipeline(operands: Operands, chip: Chip) -> Pipeline:
     plain = Pipeline(elements, loads, stores, VectorWork.of(subgraph.nodes, chip), resident)
     for node in subgraph.nodes:
         if OPS[node.op].family in ROW_FAMILIES:
-            return _by_rows(
-                replace(plain, setup=1 if node.op in ("GroupNorm", "ArgMax", "ArgMin") else 2), node, operands, chip
-            )
+            return _by_rows(plain, node, operands, chip)
         if OPS[node.op].family is Family.POOL:
             return _by_windows(plain, node, chip)
     for node in subgraph.nodes:
+        if node.op == "Resize" and node.input(0) in subgraph.inputs:
+            return _rows_sampled(plain, node, operands)
         if "axis" in node.attributes and node.input(0).elements > node.outputs[0].elements:  # it splits its input
             run = node.outputs[0].dtype.nbytes(math.prod(node.outputs[0].shape[node.attributes["axis"] :]))
-            return replace(_in_runs(plain, run, run), setup=1)
+            return replace(_in_runs(plain, run, run), setup=Setup.TILED)
     return plain
 
 
@@ -61,8 +62,12 @@ def _by_rows(plain: Pipeline, node: Node, operands: Operands, chip: Chip) -> Pip
     rows, x, modern = rows_of(node), node.input(0), chip.features.register_vector
     folds = OPS[node.op].family is Family.REDUCE and len(operands.subgraph.outputs) == 1
     positions = folds and node.op in ("ArgMax", "ArgMin") and not modern
+    plain = replace(plain, setup=Setup.GENERAL if folds and not positions and not modern else Setup.TILED)
     if rows.inner > 1 and x.layout.format is Format.ND and not modern and (positions or not folds):
-        plain = replace(plain, slots=1)  # the kernels for inner axes are not double-buffered
+        slow_path = "it works down an inner axis without double buffering; make that axis the last"
+        plain = replace(plain, slots=1, slow_path=slow_path)
+    if rows.inner == 1 and chip.cores.split and not folds:  # a row is worth a core, however short
+        plain = replace(plain, least_bytes_per_core=1)
     fitting = replace(plain, items=rows.count).capacity(chip)
     lanes = min(rows.inner, max(1, LEAST_STRIP_BYTES * 8 // x.dtype.bits))
     whole = fitting >= lanes and not (folds and rows.inner > 1)
@@ -88,6 +93,16 @@ def _by_rows(plain: Pipeline, node: Node, operands: Operands, chip: Chip) -> Pip
             operands.touch(tensor, Access(tensor.nbytes, rereads=((tensor.nbytes, in_flight),)))
     loads = [stream._replace(nbytes=2 * stream.nbytes) for stream in plain.loads]
     return replace(plain, loads=loads, together=strip * rows.length)
+
+
+def _rows_sampled(plain: Pipeline, node: Node, operands: Operands) -> Pipeline:
+    """A resize that shrinks an image leaves the rows between its taps unread."""
+    x, y = node.input(0), node.outputs[0]
+    taps = x.elements if node.attributes["antialias"] else RESIZE_TAPS[node.attributes["mode"]]
+    share = math.prod(min(1, taps * after / before) for before, after in zip(x.shape[:-1], y.shape))
+    operands.touch(x, Access(read := math.ceil(x.nbytes * share)))
+    loads = [stream._replace(nbytes=read) if stream.operand == operands[x] else stream for stream in plain.loads]
+    return replace(plain, loads=loads, setup=Setup.TILED)
 
 
 def _by_windows(plain: Pipeline, node: Node, chip: Chip) -> Pipeline:

@@ -18,6 +18,10 @@ REFINEMENT_INSTRUCTIONS = 10
 """A Taylor or Newton step that takes an exponential or quotient to fp32. A sigmoid needs one even in fp16."""
 ROUND_TRIP_OPERATIONS = 8
 """The scalar unit waits for the Vector unit, reads a value from UB, and issues an instruction with it."""
+ROUND_TRIP_ISSUES = 2
+"""Meanwhile the Vector unit is idle for as long as this many of its instructions take to start."""
+MOST_MERGED_ROW = 2000
+"""CANN's norms take longer rows one at a time (ops-nn, the tiling of RmsNorm)."""
 SHORT_RUN_BYTES = 256
 """Unaligned runs shorter than this are moved together and rearranged in UB; longer ones are moved one by one."""
 SCALAR_OPERATIONS_PER_TILE = 8
@@ -60,6 +64,7 @@ class VectorWork:
     repeat_bytes: float
     amounts: defaultdict[Unit, float] = field(default_factory=lambda: defaultdict(float))
     instructions: float = 0
+    issued_by_row: float = 0
     scalar_operations: float = 0
     temporary_bytes: float = 0
     """UB that intermediate values take, were the whole tensor one tile."""
@@ -105,9 +110,11 @@ class VectorWork:
         times = INT64_INSTRUCTIONS if width == 8 and not chip.features.register_vector else 1
         if op.family is Family.POOL:
             times = math.prod(node.attributes["kernel"])
-            self.add(Unit.WINDOW_REPEAT, times, nbytes)
-            if result.layout.format is Format.ND:  # channels go last, and back
-                self.add(Unit.SHUFFLE_REPEAT, 2, nbytes + node.input(0).nbytes)
+            self._add_windows(node, times, nbytes, chip.features.register_vector)
+        if node.op == "Resize" and result.layout.format is Format.ND:  # with channels apart, each pixel is gathered
+            self.add(Unit.GATHER_REPEAT, 1, elements * 4)
+        elif node.op == "Resize" and mix.binary:  # each pixel has weights of its own
+            self.add_per_row(elements / result.layout.c0, 1, 0)
         with_scalar = len(node.operands) == 2 and any(x.elements == 1 for x in node.operands)
         self.add(Unit.UNARY_REPEAT, mix.unary * times, nbytes)
         self.add(Unit.UNARY_REPEAT if with_scalar else Unit.BINARY_REPEAT, mix.binary * times, nbytes)
@@ -126,6 +133,20 @@ class VectorWork:
             self.add(Unit.SHUFFLE_REPEAT, 1, nbytes)
         steps = mix.unary + mix.binary + mix.exp + mix.div + mix.reduce
         self.temporary_bytes = max(self.temporary_bytes, nbytes * min(steps - 1, 2))
+
+    def _add_windows(self, node: Node, taps: int, nbytes: int, in_registers: bool) -> None:
+        x, y = node.input(0), node.outputs[0]
+        if in_registers and y.layout.format is Format.ND:
+            self.add(Unit.WINDOW_REPEAT, 1, 4 * max(x.elements, y.elements))  # threads walk the image once
+        elif node.attributes.get("adaptive"):
+            # Windows differ in size, so the scalar unit issues each tap of each pixel, and a cast of narrow floats
+            # (ops-nn: adaptive_avg_pool3d_multi_w.h).
+            pixels = y.elements / y.shape[1]
+            self.add_per_row(pixels, taps * (2 + (x.dtype.bits < 32)) + ROUND_TRIP_ISSUES * 4, 0)
+        else:
+            self.add(Unit.WINDOW_REPEAT, taps, nbytes)
+            if y.layout.format is Format.ND:  # channels go last, and back
+                self.add(Unit.SHUFFLE_REPEAT, 2, nbytes + x.nbytes)
 
     def _add_rows(self, node: Node, mix: Mix, width: int, in_registers: bool) -> None:
         """A row is folded with elementwise instructions down to one repeat, which one slow instruction finishes."""
@@ -146,8 +167,13 @@ class VectorWork:
             self.scalar_operations += 3 * rows.count * lanes * mix.reduce
         if rows.inner > 1 and OPS[node.op].family is Family.NORM and x.layout.format is Format.ND:
             self.add_per_row(nbytes / self.repeat_bytes, mix.reduce, 0)  # each line of a strip is an instruction
-        if rows.inner == 1 and rows.length * width > 2 * self.repeat_bytes and x.layout.format is Format.ND:
-            self.add_per_row(rows.count, mix.reduce, mix.reduce * ROUND_TRIP_OPERATIONS)
+        plain_rows = rows.inner == 1 and x.layout.format is Format.ND
+        long_norm = plain_rows and rows.length > MOST_MERGED_ROW and OPS[node.op].family is Family.NORM
+        if long_norm or node.op == "DynamicQuantize":  # every instruction is issued for each row
+            self.add_per_row(rows.count, self.instructions - self.issued_by_row, 0)
+            self.issued_by_row = self.instructions
+        if (plain_rows and rows.length * width > 2 * self.repeat_bytes) or node.op == "DynamicQuantize":
+            self.add_per_row(rows.count, mix.reduce * ROUND_TRIP_ISSUES, mix.reduce * ROUND_TRIP_OPERATIONS)
         if "groups" in node.attributes and x.elements > x.shape[0] * x.shape[1]:  # a scale and a shift per channel
             self.add_per_row(x.shape[0] * x.shape[1], 2, 2 * ROUND_TRIP_OPERATIONS)
         run = x.dtype.nbytes(rows.length if rows.inner == 1 else rows.inner)

@@ -101,10 +101,10 @@ _scatter("ScatterND", _infer_nd, lambda _, indices: tuple(np.moveaxis(indices, -
 register(
     Op(
         "NonZero",
-        Family.AICPU,
+        Family.ELEMENTWISE,
         lambda attributes, x: TensorType(DType.INT64, (len(x.shape), attributes["count"])),
         lambda _, x: np.argwhere(x).T,
-        mix=Mix(scalar=3),
+        mix=Mix(unary=2, binary=1, scalar=2),
         traits=Trait.DATA_SIZED,
     )
 )

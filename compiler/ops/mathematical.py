@@ -106,7 +106,7 @@ register(
         Family.ELEMENTWISE,
         _infer_range,
         lambda attributes, start, step: start.reshape(()) + np.arange(attributes["count"]) * step.reshape(()),
-        mix=Mix(unary=3),
+        mix=Mix(unary=1, scalar=2),  # the scalar unit adds the step, and stores each value
     )
 )
 # The optional second input moves the diagonal.

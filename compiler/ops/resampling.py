@@ -11,7 +11,7 @@ from compiler.ops.registry import Array, Family, Mix, Op, register
 from compiler.ops.rules import require
 from compiler.ops.windows import WINDOW_DEFAULTS, Window
 
-_TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
+RESIZE_TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 _ROUNDING: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
@@ -50,7 +50,7 @@ def _sources(kind: str, size: int, count: int, scale: float, start: float, end: 
 
 def _infer_resize(attributes: Attributes, x: TensorType) -> TensorType:
     require(len(attributes["sizes"]) == len(x.shape), "it needs a size for every axis.")
-    for name, choices in (("mode", _TAPS), ("coordinates", _COORDINATES), ("rounding", _ROUNDING)):
+    for name, choices in (("mode", RESIZE_TAPS), ("coordinates", _COORDINATES), ("rounding", _ROUNDING)):
         require(attributes[name] in choices, f"its {name} must be one of {', '.join(choices)}.")
     return TensorType(x.dtype, attributes["sizes"])
 
@@ -72,7 +72,7 @@ def _resize(attributes: Attributes, x: Array) -> Array:
             x = np.take(x, _ROUNDING[rounding](at.round(9)).astype(int), axis, mode="clip")
             continue
         squeeze = min(scale, 1) if attributes["antialias"] else 1
-        reach = math.ceil(_TAPS[mode] / 2 / squeeze)
+        reach = math.ceil(RESIZE_TAPS[mode] / 2 / squeeze)
         taps = np.floor(at).astype(int) + np.arange(1 - reach, reach + 1)[:, None]
         weights = _weight((taps - at) * squeeze, mode, attributes["cubic_a"])
         if attributes["exclude_outside"]:
@@ -85,7 +85,7 @@ def _resize(attributes: Attributes, x: Array) -> Array:
 
 def _resize_mix(attributes: Attributes) -> Mix:
     """Rows are blended, then columns. Channels lie side by side, so each tap is a plain vector instruction."""
-    taps = _TAPS[attributes["mode"]]
+    taps = RESIZE_TAPS[attributes["mode"]]
     return Mix(unary=1) if taps == 1 else Mix(unary=2 * taps, binary=2 * taps - 2, fp32=True)
 
 
@@ -101,7 +101,7 @@ def _grid_sample(attributes: Attributes, x: Array, grid: Array) -> Array:
         at = (unit + 1) / 2 * (size - 1 + 2 * margin) - margin
         if mode != "cubic" and padding != "zeros":
             at = np.clip(_reflect(at, -margin, size - 1 + margin) if padding == "reflection" else at, 0, size - 1)
-        reach = _TAPS[mode] // 2
+        reach = RESIZE_TAPS[mode] // 2
         taps = [np.floor(at) + offset for offset in range(1 - reach, reach + 1)] or [np.rint(at)]
         entries = []
         for tap in taps:
@@ -120,7 +120,7 @@ def _grid_sample(attributes: Attributes, x: Array, grid: Array) -> Array:
 
 def _infer_grid(attributes: Attributes, x: TensorType, grid: TensorType) -> TensorType:
     require(len(grid.shape) == len(x.shape) == grid.shape[-1] + 2, "its grid needs one coordinate per spatial axis.")
-    require(attributes["mode"] in _TAPS, f"its mode must be one of {', '.join(_TAPS)}.")
+    require(attributes["mode"] in RESIZE_TAPS, f"its mode must be one of {', '.join(RESIZE_TAPS)}.")
     require(attributes["padding"] in _PADDINGS, f"its padding must be one of {', '.join(_PADDINGS)}.")
     return TensorType(x.dtype, (*x.shape[:2], *grid.shape[1:-1]))
 
@@ -157,7 +157,7 @@ register(
         Family.ELEMENTWISE,
         _infer_grid,
         _grid_sample,
-        mix=lambda attributes: Mix(binary=2 * (taps := _TAPS[attributes["mode"]] ** 2), gather=taps, fp32=True),
+        mix=lambda attributes: Mix(binary=2 * (taps := RESIZE_TAPS[attributes["mode"]] ** 2), gather=taps, fp32=True),
         defaults={"mode": "linear", "padding": "zeros", "align_corners": False},
     )
 )

@@ -1,7 +1,7 @@
 """The chip as frozen, validated data. Names carry units; GB/s are decimal.
 
-The compiler reads sizes, features and nominal rates. Every fitted parameter lives in `Chip.timing`, which kernel
-lowering does not read, so fitting never changes a tiling.
+Sizes, features and nominal rates come from documents. Every fitted parameter lives in `Chip.timing`, or, if it only
+describes how kernels are measured, in `Chip.measurement`.
 """
 
 from typing import Annotated
@@ -120,7 +120,9 @@ class Timing(Section, frozen=True):
     core_start_us: Cost = 0.04
     setup_us: Cost = 0.5
     setup_core_us: Cost = 0.02
+    mixed_setup_us: Cost = 0.0
     kernel_gap_us: Cost = 0.5
+    graph_start_us: Cost = 0.0
     event_wait_us: Cost = 1.0
     barrier_us: Cost = 1.5
     dram_efficiency: Share = 0.85
@@ -158,11 +160,17 @@ class Timing(Section, frozen=True):
     scheduler_cycles: Rate = 1.0
     aicpu_start_us: Cost = 70.0
     aicpu_operation_ns: Rate = 1.0
-    # How replay sets the scene for a kernel measured inside a model, or in a loop timed by events.
+
+
+class Measurement(Section, frozen=True):
+    """How measuring a kernel changes its time. Only replay and calibration read these, never a run."""
+
+    timer_gap_us: Cost = 1.0
+    profiler_us: Cost = 0.1
+    profiler_cube_us: Cost = 0.5
+    repeated_start_share: Share = 1.0
     in_model_hit_share: Share = 0.7
     in_model_partial_share: Share = 0.3
-    profiler_us: Cost = 0.1
-    timer_gap_us: Cost = 1.0
 
 
 class Chip(Section, frozen=True):
@@ -180,6 +188,7 @@ class Chip(Section, frozen=True):
     host: Host = Host()
     dma: Dma = Dma()
     timing: Timing = Timing()
+    measurement: Measurement = Measurement()
     overridden: tuple[str, ...] = ()
     """Keys whose values differ from the preset of this name."""
 

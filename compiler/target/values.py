@@ -32,6 +32,10 @@ _SIZE, _USABLE = "dram.size_bytes", "dram.usable_bytes"
 _CORES_TO_FILL, _CORE_PULL, _BANDWIDTH = "timing.cores_to_fill_dram", "timing.core_dram_gb_s", "dram.bandwidth_gb_s"
 _RETIRED: dict[type[Section], dict[str, inspect.Type]] = {Chip: {_CORES_TO_FILL: inspect.FloatType(ge=0, le=1e6)}}
 """Keys of earlier releases, which files, plans and `--set` may still hold. `changed` puts them in today's terms."""
+_MOVED = {
+    f"timing.{name}": f"measurement.{name}"
+    for name in ("profiler_us", "timer_gap_us", "in_model_hit_share", "in_model_partial_share")
+}
 
 
 @cache
@@ -103,7 +107,7 @@ def changed(values: Values, changes: Mapping[str, Any]) -> Values:
 
 def saved_chip(table: Mapping[str, Any]) -> Chip:
     """A chip as a plan of any release holds it."""
-    values = flattened(table)
+    values = {_MOVED.get(key, key): value for key, value in flattened(table).items()}
     retired = {key: values.pop(key) for key in _RETIRED[Chip] if key in values}
     return chip_of(changed(values, retired))
 
@@ -111,6 +115,8 @@ def saved_chip(table: Mapping[str, Any]) -> Chip:
 def full_key(spelling: str, kind: type[Section] = Chip) -> str:
     """The key as the chip or the system has it. Letter case and hyphens do not matter."""
     key, keys = spelling.strip().lower().replace("-", "_"), keys_of(kind)
+    if _MOVED.get(key) in keys:
+        return _MOVED[key]
     if key in keys or key in _RETIRED.get(kind, ()):
         return key
     near = [own for own in keys if own.startswith((f"{key}.", f"{key}_")) or own.endswith(f".{key}")]

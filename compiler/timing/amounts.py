@@ -26,7 +26,7 @@ from compiler.timing.prices import MISS_CHARGES, PIPES, Charge, Number, charges,
 Amounts = dict[str, Number]
 
 TRIPS = ("load_trips", "feed_trips", "store_trips", "results")
-SHAPE = (*TRIPS, "cores", "phase_cores", "setup", "round_trip", "chain", "flagged", "crossing_share")
+SHAPE = (*TRIPS, "cores", "phase_cores", "setup", "mixed", "round_trip", "chain", "flagged", "crossing_share")
 SHARED = ("l2_loaded_bytes", "l2_stored_bytes", "missed_bytes", "written_back_bytes")
 """Of all the phase's cores together."""
 OF_DRAM = ("miss_share", "bursts_per_byte", "turning_share")
@@ -57,7 +57,7 @@ class Summed(NamedTuple):
 def side_by_side(lanes: Sequence[list[Amounts]]) -> list[Amounts]:
     """The classes of phases that run at once, and so share L2, DRAM and one setup."""
     shared = {name: sum(classes[0][name] for classes in lanes) for name in (*SHARED, "phase_cores")}
-    shared["setup"] = max(classes[0]["setup"] for classes in lanes)
+    shared |= {name: max(classes[0][name] for classes in lanes) for name in ("setup", "mixed")}
     return [amounts | shared for classes in lanes for amounts in classes]
 
 
@@ -66,6 +66,7 @@ def summed(phase: Phase, vectors_per_cube: int) -> Summed:
     lanes = vectors_per_cube if phase.engine is Engine.MIX else 1
     whole = Summed([], defaultdict(float), defaultdict(float), defaultdict(float))
     shared = {"l2_loaded_bytes": 0.0, "l2_stored_bytes": 0.0, "setup": phase.setup, "phase_cores": phase.cores}
+    shared["mixed"] = phase.engine is Engine.MIX
     for blocks in phase.blocks:
         each = _class_of(blocks, phase, lanes, whole)
         whole.classes.append(each)
@@ -79,16 +80,18 @@ def summed(phase: Phase, vectors_per_cube: int) -> Summed:
 def _class_of(blocks: Blocks, phase: Phase, lanes: int, whole: Summed) -> _Class:
     """One core's amounts. What all of these cores move is added to `whole`."""
     buffers = {buffer.name: buffer for buffer in phase.buffers}
+    only_accumulator = next((b.name for b in phase.buffers if b.memory is Memory.L0C and b.slots == 1), None)
     loaded: dict[tuple[Pipe, Charge, int], float]
     amounts, loaded = defaultdict(float, _NOTHING), defaultdict(float)
     amounts["cores"] = blocks.count
     for instruction, times in instructions(blocks.body):
         pipe, moves = instruction.pipe, isinstance(instruction, Transfer)
         names = NAMES[pipe]
+        holds_cube = only_accumulator in instruction.uses  # it waits for the drain, and for what works on the tile
         for unit, amount in instruction.work:
             amounts[NAMES_BESIDE[pipe][unit] if moves else names[unit]] += times * amount
-            if unit == "l0c_element" and any(buffers[name].slots == 1 for name in instruction.uses):
-                amounts[NAMES[Pipe.CUBE][unit]] += times * amount  # with one accumulator, the Cube waits for the drain
+            if holds_cube:
+                amounts[NAMES[Pipe.CUBE][unit]] += times * amount
             elif unit == "cross_core_flag":
                 amounts["flagged"] = 1
         if isinstance(instruction, Transfer):

@@ -108,7 +108,7 @@ def core_us(amounts: Amounts, busy: Busy, chip: Chip, c: Coefficients) -> Number
     waiting = c.round_trip * amounts["round_trip"] + c.chain * amounts["chain"]
     alone = _pipeline(c, amounts["results"], 0, front, back) + waiting * front * back / (front + back + 1e-9)
     latencies = load_latency + store_latency + amounts["flagged"] * (store_latency + load_latency_us(0, chip))
-    fixed = setup_us(amounts["setup"], amounts["phase_cores"], chip) + latencies
+    fixed = setup_us(amounts["setup"], amounts["phase_cores"], amounts["mixed"], chip) + latencies
     return fixed + _longest(c.sharing, alone, busy.l2, busy.dram)
 
 
@@ -122,7 +122,7 @@ def phase_terms(classes: Sequence[Amounts], chip: Chip, c: Coefficients) -> dict
     The time by which the mean core finishes before the slowest is imbalance.
     """
     pipes = [busy_us(amounts, chip, c) for amounts in classes]
-    setup = setup_us(classes[0]["setup"], classes[0]["phase_cores"], chip)
+    setup = setup_us(classes[0]["setup"], classes[0]["phase_cores"], classes[0]["mixed"], chip)
     times = [core_us(amounts, busy, chip, c) - setup for amounts, busy in zip(classes, pipes)]
     slowest = max(times)
     amounts, busy = classes[times.index(slowest)], pipes[times.index(slowest)]

@@ -14,6 +14,8 @@ from compiler.ir.program import STORE_PIPES, Engine, Memory, Phase, Pipe, TilePr
 from compiler.target import Chip
 
 PIPES = tuple(Pipe)
+STARTING_KERNELS = 15
+"""Every measured network is longer than this, so measurements tell what a graph's start costs, but not when."""
 
 Number = Any
 """A float, or an array of them."""
@@ -109,6 +111,17 @@ def dram_cost(bursts_per_byte: Number, turning_share: Number, chip: Chip) -> Num
     return 1 + chip.timing.dram_burst_bytes * bursts_per_byte + chip.timing.dram_turnaround_share * turning_share
 
 
+def gap_us(earlier: int, chip: Chip) -> float:
+    """Before a kernel that follows this many since the device was idle. The first ones share the cost of starting."""
+    return chip.timing.kernel_gap_us + chip.timing.graph_start_us / STARTING_KERNELS * (0 < earlier <= STARTING_KERNELS)
+
+
+def gaps_us(kernels: int, chip: Chip) -> float:
+    """Between this many kernels that run in turn."""
+    starting = min(kernels - 1, STARTING_KERNELS)
+    return starting * gap_us(1, chip) + (kernels - 1 - starting) * chip.timing.kernel_gap_us
+
+
 class Start(NamedTuple):
     """What a kernel's start depends on."""
 
@@ -132,13 +145,17 @@ def start_us(start: Start, chip: Chip) -> float:
     return timing.kernel_start_us + timing.cube_start_us * start.uses_cube + timing.core_start_us * start.cores
 
 
-def setup_us(setup: Number, cores: Number, chip: Chip) -> Number:
-    """Of a phase. Its cores fetch the same lines of code and tiling data, so they queue for them."""
-    return setup * (chip.timing.setup_us + chip.timing.setup_core_us * cores)
+def setup_us(setup: Number, cores: Number, mixed: Number, chip: Chip) -> Number:
+    """Of a phase. Its cores queue for the same lines of code and tiling data, and mixed ones set each other up.
+
+    The first step's lines are fetched while the kernel starts.
+    """
+    timing, later = chip.timing, setup - (setup > 0)
+    return later * timing.setup_us + setup * (timing.setup_core_us * cores + timing.mixed_setup_us * mixed)
 
 
 def lead_us(program: TileProgram, index: int, chip: Chip) -> float:
     """From a kernel's start, or the end of the phase before, until the cores run this phase's first instruction."""
     phase = program.phases[index]
     before_us = chip.timing.barrier_us if index else start_us(Start.of(program), chip)
-    return before_us + float(setup_us(phase.setup, phase.cores, chip))
+    return before_us + float(setup_us(phase.setup, phase.cores, phase.engine is Engine.MIX, chip))

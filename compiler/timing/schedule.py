@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from compiler.ir.program import Engine, TileProgram
 from compiler.target import Chip
+from compiler.timing.prices import gap_us
 
 
 class Demand(NamedTuple):
@@ -36,7 +37,7 @@ def cores_held(programs: Iterable[TileProgram], chip: Chip) -> tuple[int, int, i
 class Schedule:
     def __init__(self, chip: Chip) -> None:
         self._gap_us, self._event_us = chip.timing.kernel_gap_us, chip.timing.event_wait_us
-        self.end_us = 0.0
+        self._chip, self._placed, self.end_us = chip, 0, 0.0
         self._sizes = chip.cores.cube, chip.vector_cores, chip.cores.aicpu
         self._latest: dict[int, tuple[float, Demand]] = {}
         self._dram_free_us = 0.0
@@ -64,7 +65,8 @@ class Schedule:
         return min(range(streams), key=lambda s: self.start_us(s, demand, after) + self._event_us * (s != home))
 
     def place(self, stream: int, demand: Demand, after: Sequence[Placed]) -> Placed:
-        start_us = self.start_us(stream, demand, after) + self._gap_us
+        start_us = self.start_us(stream, demand, after) + gap_us(self._placed, self._chip)
+        self._placed += 1
         self._dram_free_us = max(self._dram_free_us, start_us) + demand.dram_us
         end_us = max(start_us + demand.time_us, self._dram_free_us)
         self._latest[stream], self.end_us = (end_us, demand), max(self.end_us, end_us)

@@ -7,6 +7,7 @@ from typing import Any
 
 from compiler.errors import Error, OptionError
 from compiler.ir import Graph
+from compiler.kernels.streaming import SLOW_PATH
 from npusim.analysis.trials import Trial, listed, trials_for
 from npusim.models import load_graph, model_file, workload_name
 from npusim.pipeline import run_model, settings_of
@@ -91,6 +92,7 @@ class _Bench:
                 cause = error if isinstance(error, Error) else f"This is a fault in npusim: {error!r}."
                 self.notes.append(f"Not simulated: {trial.title[0].lower()}{trial.title[1:]}. {cause}")
         self._note_the_aicpu(list(outcomes.values()))
+        self._note_slow_paths()
         return list(outcomes.values())
 
     def _run(self, changed: Mapping[str, Any], trial: Trial | None = None) -> Result:
@@ -137,3 +139,13 @@ class _Bench:
                 f"No dtype or k takes {names} off the AICPU, where {duration(self.baseline.summary['aicpu_us'])} "
                 "are spent. Replace such an op, or move it out of the model."
             )
+
+    def _note_slow_paths(self) -> None:
+        by_reason: dict[str, list[Row]] = {}
+        for row in self.baseline.rows("kernels"):
+            by_reason.setdefault((row["tiling"] or "").partition(SLOW_PATH)[2], []).append(row)
+        for reason, rows in by_reason.items():
+            spent_us = sum(row["duration_us"] for row in rows)
+            if reason and 100 * spent_us >= LEAST_GAIN_PERCENT * self.baseline.latency_us:
+                names = listed([f"{row['name']} ({row['type']})" for row in rows])
+                self.notes.append(f"{duration(spent_us)} are spent on a slow path of CANN, in {names}: {reason}.")

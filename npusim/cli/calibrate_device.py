@@ -3,7 +3,6 @@
 from typing import Any
 
 import click
-from msgspec.structs import replace
 
 from compiler.errors import FileError, OptionError
 from compiler.files import check_output
@@ -12,7 +11,8 @@ from compiler.target.file import CHIP_FILE
 from compiler.target.systems import load_system, split_overrides
 from npusim.batch.progress import progress
 from npusim.calibration.device.cases import Case, of_latency, of_profile
-from npusim.calibration.device.fit import BOUNDS, FOLDS, ROUNDS, Fit, fit
+from npusim.calibration.device.fit import FOLDS, ROUNDS, Fit, fit
+from npusim.calibration.device.parameters import BOUNDS, Parameters, section_of
 from npusim.calibration.device.report import errors_by_group
 from npusim.cli.calibrate_links import calibrate_links
 from npusim.cli.options import chip_options, json_option
@@ -64,10 +64,10 @@ def _calibrate_chip(paths: tuple[str, ...], out: str, chip: Chip, folds: int) ->
         raise FileError(f"The files hold {len(cases):,} distinct kernels; the limit is {MAX_CASES:,}. Give fewer.")
     check_output(out, CHIP_FILE)
     with progress("Fitting", 0, ROUNDS + 2) as advance:
-        found = fit(cases, chip.timing, folds, advance)
-    comments = {f"timing.{name}": "the data does not determine it" for name in found.undetermined}
+        found = fit(cases, Parameters.of(chip), folds, advance)
+    comments = {f"{section_of(name)}.{name}": found.remark(name) for name in BOUNDS if found.remark(name)}
     comments[""] = f"{chip.name}, fitted to {len(cases)} measurements."
-    save_chip(replace(chip, timing=found.timing), out, comments)
+    save_chip(found.parameters.on(chip), out, comments)
     return _report(cases, found, chip)
 
 
@@ -90,7 +90,9 @@ def _report(cases: list[Case], found: Fit, chip: Chip) -> dict[str, Any]:
         pairs = list(zip(cases, times or ()))
         for group, figures in (errors_by_group(pairs) | errors_by_group(pairs, lambda _: "all")).items():
             errors.setdefault(group, {})[stage] = figures._asdict()
-    parameters = {name: {"before": getattr(chip.timing, name), "after": getattr(found.timing, name)} for name in BOUNDS}
+    parameters = {
+        name: {"before": Parameters.of(chip).value(name), "after": found.parameters.value(name)} for name in BOUNDS
+    }
     return {
         "soc": chip.name,
         "measurements": len(cases),
@@ -106,11 +108,8 @@ def _print(report: dict[str, Any], out: str) -> None:
         return f"{figures['median_percent']:.1f} / {figures['p90_percent']:.1f}" if figures else "-"
 
     def remark(name: str) -> str:
-        return (
-            "not determined by the data"
-            if name in report["undetermined"]
-            else "at its limit" * (name in report["at_bound"])
-        )
+        remarks = (("at its limit", "at_bound"), ("not determined by the data", "undetermined"))
+        return "; ".join(text for text, key in remarks if name in report[key])
 
     errors = (
         (group, stages["before"]["rows"], *(cell(stages.get(stage)) for stage in ("before", "after", "held_out")))

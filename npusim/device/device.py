@@ -14,7 +14,7 @@ from compiler.target import Chip
 from compiler.timing.bandwidth import D2H, DRAM, H2D, L2, Usage
 from compiler.timing.collectives import lower
 from compiler.timing.l2 import L2Cache, Residency, Visit, visit_of_copy
-from compiler.timing.prices import lead_us
+from compiler.timing.prices import gap_us, lead_us
 from npusim.device.collectives import Meeting, Port, run_rounds
 from npusim.device.execution import Fidelity, KernelRun, slowed
 from npusim.device.fabric import Fabric
@@ -69,6 +69,7 @@ class Device:
         self._events: dict[int, _Event] = {}
         self._awaited: dict[TaskRecord, simpy.Event] = {}
         self._rehearsals: dict[tuple[TileProgram, Residency], Rehearsal] = {}
+        self._kernels_since_idle = 0
         self._instructions = {"exact": 0, "detail": 0}
 
     @property
@@ -97,6 +98,8 @@ class Device:
         tasks.append(TaskRecord(len(tasks), name, kind, stream, self.now_us, calls - 1 if calls else None, job.tag))
         if isinstance(event, _Event) and isinstance(job, RecordJob):
             event.record = tasks[-1]
+        if self._kernels_since_idle and not any(self._streams.values()):
+            self._kernels_since_idle = 0
         queue = self._streams.setdefault(stream, deque())
         queue.append((job, tasks[-1], event))
         if len(queue) == 1:
@@ -167,7 +170,8 @@ class Device:
     def _kernel(self, job: KernelJob, record: TaskRecord) -> Process:
         grant = yield from self._acquire(cores_needed(job.program, self.chip), record)
         record.cube_cores, record.vector_cores, record.aicpu_cores = grant["cube"], grant["vector"], grant["aicpu"]
-        yield self.env.timeout(self.chip.timing.kernel_gap_us)
+        self._kernels_since_idle += 1
+        yield self.env.timeout(gap_us(self._kernels_since_idle - 1, self.chip))
         record.start_us = self.now_us
         if job.on_start:
             job.on_start()

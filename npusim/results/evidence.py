@@ -13,12 +13,13 @@ from typing import NamedTuple
 from compiler.files import PathLike
 from compiler.target import Chip
 from compiler.target.names import exact_preset, preset
+from compiler.timing.prices import gap_us
 from npusim.results.schema import Row
 from npusim.results.validated import RECORD, Errors, Measured, Work, read_record
 
 UNMEASURED = (0.6, 3.0)
 """The range for time like which nothing was measured. New kinds of kernel more often prove slower than faster."""
-_NOT_TIMED = ("dram.size_bytes", "dram.usable_bytes")
+_NOT_TIMED = ("dram.size_bytes", "dram.usable_bytes", "measurement.")
 
 
 class Trust(NamedTuple):
@@ -88,12 +89,13 @@ def of_kernels(
 
 def of_run(chip: Chip, latency_us: float, kernels: Sequence[Row], others: Evidence | None = None) -> Evidence:
     """Of a latency. What neither `others` nor a kernel with the gap before it covers, the host's time, has none."""
-    gap_us, others = chip.timing.kernel_gap_us, others or Evidence()
-    own = of_kernels(chip, ((Work.of_row(row), row["duration_us"] + gap_us) for row in kernels))
-    busy_us, reached_us = 0.0, min((row["start_us"] for row in kernels), default=0.0)
-    for row in sorted(kernels, key=lambda row: row["start_us"]):
+    kernels, others = sorted(kernels, key=lambda row: row["start_us"]), others or Evidence()
+    gaps_us = [gap_us(earlier, chip) for earlier in range(len(kernels))]
+    own = of_kernels(chip, ((Work.of_row(row), row["duration_us"] + gap) for row, gap in zip(kernels, gaps_us)))
+    busy_us, reached_us = 0.0, kernels[0]["start_us"] if kernels else 0.0
+    for row, gap in zip(kernels, gaps_us):
         end_us = max(reached_us, row["start_us"] + row["duration_us"])
-        busy_us, reached_us = busy_us + end_us - max(reached_us, row["start_us"] - gap_us), end_us
+        busy_us, reached_us = busy_us + end_us - max(reached_us, row["start_us"] - gap), end_us
     busy_us = max(0.0, min(busy_us, latency_us - others.total_us))
     idle = Evidence.unmeasured(max(0.0, latency_us - busy_us - others.total_us))
     return own * (busy_us / (own.total_us or 1)) + others + idle
@@ -108,7 +110,7 @@ def _of_kernel(work: Work, time_us: float, known: Measured, as_network: Errors |
 
 
 def _unlike_silicon(chip: Chip) -> str | None:
-    if keys := [key for key in dict.fromkeys(chip.overridden) if key not in _NOT_TIMED]:
+    if keys := [key for key in dict.fromkeys(chip.overridden) if not key.startswith(_NOT_TIMED)]:
         return f"no chip with this {', '.join(keys[:3])}{', ...' * (len(keys) > 3)} was measured"
     if (name := exact_preset(chip.name)) and preset(name).timing != chip.timing:
         return "its timing parameters are not those that were checked; compile it again"

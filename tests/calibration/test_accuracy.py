@@ -3,52 +3,57 @@
 import pytest
 
 import npusim
-from npusim.calibration.device.cases import simulate
-from npusim.calibration.device.presets import PROFILES, measured_cases
+from compiler.target import load_chip
+from npusim.calibration.device.cases import of_latency, simulate
+from npusim.calibration.device.measurements import kernel_cases, latencies, profiles
 from npusim.calibration.device.report import errors_by_group
-from npusim.silicon.profiles import read_profile
 
 # Median and p90 error in percent: about a tenth above what the presets reach on the rows that they were fitted to.
 LIMITS = {
-    "attention": (9.8, 18),
-    "conv": (13.7, 43),
-    "elementwise": (12.3, 52),
-    "layout": (18.1, 55),
-    "matmul": (9.1, 36),
-    "reduction": (22.2, 64),
-    "topk": (16.4, 43),
-    "whole models": (7.5, 18),
+    "attention": (9.8, 27),
+    "conv": (13, 38),
+    "elementwise": (12.5, 53),
+    "gather": (15, 80),
+    "layout": (18.5, 58),
+    "matmul": (8.5, 37),
+    "moe": (11, 33),
+    "pool": (20, 39),
+    "quant_matmul": (8.5, 23),
+    "reduction": (15.5, 54),
+    "topk": (16, 44),
 }
 PINNED_US = [
-    ("gemm", "910B1", {}, 444.1),
-    ("gemm", "910B1", {"m": 16}, 16.72),
-    ("attention", "910B1", {}, 404.4),
-    ("attention", "950PR", {}, 139.4),
-    ("conv2d", "910B-gen1", {}, 36.23),
-    ("elementwise", "910B2", {}, 54.3),
-    ("softmax", "950PR", {}, 29.41),
-    ("layer_norm", "910A", {}, 153.6),
-    ("transpose", "910B4", {}, 82.08),
-    ("topk", "910B2", {}, 30.28),
-    ("resnet50", "310P3", {"batch": 8}, 2338.0),
-    ("bert_base", "310P3", {}, 2352.0),
-    ("mobilenet_v2", "310B1", {}, 845.6),
+    ("gemm", "910B1", {}, 467.3),
+    ("gemm", "910B1", {"m": 16}, 18.2),
+    ("attention", "910B1", {}, 386.1),
+    ("attention", "950PR", {}, 146.5),
+    ("conv2d", "910B-gen1", {}, 34.28),
+    ("elementwise", "910B2", {}, 51.22),
+    ("softmax", "950PR", {}, 29.53),
+    ("layer_norm", "910A", {}, 311.4),
+    ("transpose", "910B4", {}, 86.08),
+    ("topk", "910B2", {}, 33.06),
+    ("resnet50", "310P3", {"batch": 8}, 2357.0),
+    ("bert_base", "310P3", {}, 2063.0),
+    ("mobilenet_v2", "310B1", {}, 872.6),
 ]
 
 
-def test_accuracy_against_silicon_has_not_regressed(shared):
-    cases = list(measured_cases(shared / "silicon"))
-    pairs = []
-    for timing in {case.chip.timing for case in cases}:
-        own = [case for case in cases if case.chip.timing == timing]
-        pairs += zip(own, simulate(own, timing))
-    errors = errors_by_group(pairs)
+def test_every_fitted_kernel_is_predicted_as_well_as_before(shared):
+    cases = kernel_cases(shared / "silicon")
+    assert len(cases) == sum(len(set(profile.rows)) for _, _, profile in profiles(shared / "silicon"))
+    errors = errors_by_group(zip(cases, simulate(cases)))
     assert errors.keys() == LIMITS.keys()
     worse = {name: found for name, found in errors.items() if found[1] > LIMITS[name][0] or found[2] > LIMITS[name][1]}
     assert worse == {}
-    for name in PROFILES:
-        rows = read_profile(shared / "silicon" / "kernels" / f"{name}.csv").rows
-        assert sum(case.source == name for case in cases) == len(set(rows))
+
+
+def test_fitted_networks_are_predicted_as_well_as_before(shared):
+    """At batch 4, which is cheap to compile and which nearly every network has."""
+    listed = [row for row in latencies(shared / "silicon") if row.input_shape.split(":")[1].startswith("4,")]
+    cases = [of_latency(row, "", load_chip(row.soc)) for row in listed]
+    (errors,) = errors_by_group(zip(cases, simulate(cases))).values()
+    assert errors.rows > 35 and errors.median_percent < 9.5 and errors.mean_percent < 13
 
 
 @pytest.mark.parametrize(("model", "soc", "params", "latency_us"), PINNED_US)

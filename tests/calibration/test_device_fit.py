@@ -10,7 +10,7 @@ from compiler.target import load_chip
 from npusim.silicon.profiles import read_profile
 from npusim.silicon.replay.prediction import predict
 
-HIDDEN = {"dram_efficiency": 0.55, "mte1_efficiency": 0.4, "core_start_us": 0.2, "cube_start_us": 7.0}
+HIDDEN = {"dram_efficiency": 0.55, "core_start_us": 0.2, "cube_start_us": 7.0}
 COLUMNS = ("Type", "Input Shapes", "Input Data Types", "Output Shapes", "Output Data Types", "Cache", "Duration(us)")
 
 
@@ -25,7 +25,7 @@ def profile(tmp_path):
     generator, rows = random.Random(0), []
     for _ in range(60):
         m, n, k = (2 ** generator.randint(4, 13) for _ in range(3))
-        size, cache = 2 ** generator.randint(8, 28), generator.choice(("cold", "warm"))
+        size, cache = 2 ** generator.randint(8, 28), generator.choice(("cold", "warm", ""))
         rows.append(["MatMulV2", f"{m},{k};{k},{n}", "FLOAT16;FLOAT16", f"{m},{n}", "FLOAT16", cache, ""])
         rows.append(["Add", f"{size};{size}", "FLOAT16;FLOAT16", size, "FLOAT16", cache, ""])
     chip = load_chip("910B2", {f"timing.{name}": value for name, value in HIDDEN.items()})

@@ -93,7 +93,7 @@ def test_a_data_dependent_size_is_timed_at_its_stated_bound():
     assert any("NonZero" in warning and "upper bound of 12" in warning for warning in plan.warnings)
     results = [npusim.simulate(plan, inputs={"x": random(12) + shift}) for shift in (-9, 9)]
     assert results[0].latency_us == results[1].latency_us
-    assert set(results[0].kernels.query("type == 'NonZero'")["engine"]) == {"AI_CPU"}
+    assert set(results[0].kernels.query("type == 'NonZero'")["engine"]) == {"AI_VECTOR_CORE"}
 
 
 def test_a_detection_head():

@@ -191,7 +191,7 @@ def test_a_refusal_gives_its_reason(type_, inputs, outputs, reason):
 
 def test_every_type_that_the_compiler_emits_has_a_rebuilder():
     for op in OPS.values():
-        if op.family not in (Family.VIEW, Family.CUSTOM):  # a user's kernel is code, which no profile holds
+        if op.family not in (Family.VIEW, Family.CUSTOM, Family.COLLECTIVE):  # none is a library's kernel
             assert callable(rebuilder_for(Row(op.cann_type or op.name, operands("8"), operands("8"))))
 
 

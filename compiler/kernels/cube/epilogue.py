@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from compiler.ir import DType, Format, Node, Tensor, ceil_div, round_up
+from compiler.ir.layout import FRACTAL
 from compiler.ir.program import Access, Body, Buffer, Compute, Engine, Memory, Part, Pipe, Transfer, Unit
 from compiler.kernels.cube.product import Product
 from compiler.kernels.cube.tiling import ACCUMULATOR_BYTES, Tiling
@@ -73,8 +74,8 @@ class Epilogue:
         self.kept_pixels = sum(node.attributes["kernel"][0] * node.input(0).shape[-1] for node in pools)
         self.mixed = chip.cores.split and (not self.direct or product.dequantises)
         self.lanes = chip.vectors_per_cube
-        # On a coupled core with FixPipe, the Cube waits until the Vector unit has finished with the tile.
-        self.holds_cube = chip.features.fixpipe and not chip.cores.split and not self.direct
+        # On a coupled core, the Cube waits until the Vector unit has finished with the tile.
+        self.holds_cube = not chip.cores.split and bool(self.work.instructions)
 
     @property
     def engine(self) -> Engine:
@@ -174,7 +175,8 @@ class Epilogue:
         parts = []
         for x in tensors:
             if x.layout.format is not Format.ND:
-                run, aligned = x.dtype.nbytes(m * x.layout.c0), True
+                padded = x.layout.format is Format.FRACTAL_NZ and self.product.m < FRACTAL
+                run, aligned = x.dtype.nbytes((FRACTAL if padded else m) * x.layout.c0), True
             else:
                 inner, size = (m, self.product.m) if self.is_conv else (n, self.product.n)
                 run, aligned = x.dtype.nbytes(inner), x.dtype.nbytes(size) % BLOCK_BYTES == 0

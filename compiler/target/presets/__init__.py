@@ -25,7 +25,7 @@ def preset_tables() -> dict[str, dict[str, Any]]:
     for path in sorted(FOLDER.glob("[0-9]*.toml")):
         shared = tomllib.loads(path.read_text(encoding="utf-8"))
         bins = shared.pop("bins")
-        shared = merged(shared, {"timing": fitted.get(path.stem, {})})
+        shared = merged(shared, fitted.get(path.stem, {}))
         for name, changes in bins.items():
             base = tables[changes.pop("like")] if "like" in changes else shared
             tables[name] = merged(base, {"name": name, **changes})

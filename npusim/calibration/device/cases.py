@@ -4,20 +4,19 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-from msgspec.structs import replace
-
 from compiler.errors import Error
 from compiler.ir.program import Pipe
 from compiler.kernels import Lowering
 from compiler.plan.estimates import plan_residencies
 from compiler.plan.plan import Plan
 from compiler.target import Chip
-from compiler.target.chip import Timing
+from compiler.timing.prices import gaps_us
 from npusim.api import compile
+from npusim.calibration.device.parameters import Parameters
 from npusim.device.timer import rehearse
 from npusim.results.validated import Work
 from npusim.silicon.profiles import Latency, Measurement, Profile, Row
-from npusim.silicon.replay.bench import Launch, launches, main_work
+from npusim.silicon.replay.bench import Launch, Measuring, launches, main_work
 from npusim.silicon.replay.rebuild import rebuild
 
 WHOLE_MODELS = "whole models"
@@ -40,9 +39,7 @@ class Case:
     measured_us: float
     works: tuple[Work, ...]
     """A row's main kernel, or all of a model's."""
-    timer_gaps: int = 0
-    kernel_gaps: int = 0
-    profiled_kernels: int = 0
+    measuring: Measuring
     pipe_us: tuple[float, ...] = (0.0,) * len(CHECKED_PIPES)
     """The measured busy time of each of `CHECKED_PIPES`, summed over the cores; 0 where unknown."""
 
@@ -72,17 +69,16 @@ def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], i
             partial(launches, subgraphs, kernels, row.cache),
             typical.duration_us or 0,
             (main,),
-            timer_gaps=row.timer == "events",
-            profiled_kernels=0 if row.timer == "events" else len(kernels),
-            pipe_us=tuple(typical.pipe_us.get(pipe, 0.0) * blocks for pipe in CHECKED_PIPES),
+            Measuring.of(kernels, row.cache, row.timer),
+            tuple(typical.pipe_us.get(pipe, 0.0) * blocks for pipe in CHECKED_PIPES),
         )
         cases.append(case)
         used += len(runs)
     return cases, len(profile.rows) - used
 
 
-def of_latency(latency: Latency, source: str, chip: Chip) -> Case:
-    plan = compile(
+def compiled(latency: Latency, chip: Chip | str) -> Plan:
+    return compile(
         latency.model,
         chip,
         input_shapes=latency.input_shape or None,
@@ -90,37 +86,31 @@ def of_latency(latency: Latency, source: str, chip: Chip) -> Case:
         aipp=latency.aipp,
         small_channel=latency.small_channel,
     )
+
+
+def of_latency(latency: Latency, source: str, chip: Chip) -> Case:
+    plan = compiled(latency, chip)
     warm = _warm_launches(plan)
     label = f"{latency.name} {latency.input_shape.partition(';')[0]}"
     dtypes = {x.name: x.dtype for x in plan.graph.tensors()}
     works = tuple(Work.of(task.kernel, [dtypes[name] for name in task.inputs]) for task in plan.kernel_tasks)
-    return Case(
-        source,
-        label,
-        WHOLE_MODELS,
-        latency.name,
-        chip,
-        lambda _: warm,
-        latency.latency_us,
-        works,
-        kernel_gaps=len(warm) - 1,
-    )
+    return Case(source, label, WHOLE_MODELS, latency.name, chip, lambda _: warm, latency.latency_us, works, Measuring())
 
 
-def simulate(cases: Iterable[Case], timing: Timing) -> list[float]:
-    """Each case's time on its chip with these parameters."""
-    chip_with = cache(lambda chip: replace(chip, timing=timing))
+def simulate(cases: Iterable[Case], parameters: Parameters | None = None) -> list[float]:
+    """Each case's time on its chip, with these parameters or its own."""
+    chip_with = cache(lambda chip: parameters.on(chip) if parameters else chip)
     duration_us = cache(lambda program, residency, chip: rehearse(program, residency, chip).duration_us)
     return [
-        sum(duration_us(*launch, chip_with(case.chip)) for launch in case.launches(chip_with(case.chip)))
-        + _gaps_us(case, timing)
+        sum(duration_us(*launch, chip) for launch in case.launches(chip)) + beside_kernels_us(case, chip)
         for case in cases
+        for chip in [chip_with(case.chip)]
     ]
 
 
-def _gaps_us(case: Case, timing: Timing) -> float:
-    measuring_us = case.timer_gaps * timing.timer_gap_us + case.profiled_kernels * timing.profiler_us
-    return measuring_us + case.kernel_gaps * timing.kernel_gap_us
+def beside_kernels_us(case: Case, chip: Chip) -> float:
+    """What measuring adds, and the gaps between a model's kernels."""
+    return case.measuring.time_us(chip) + gaps_us(len(case.works), chip)
 
 
 def _fold_key(row: Row, family: str) -> str:
@@ -128,7 +118,7 @@ def _fold_key(row: Row, family: str) -> str:
     shapes = [x.shape for x in row.inputs if x]
     if family == "attention":
         return str([shape[2:] for shape in shapes[:2]])
-    return str(shapes[1:2] if family in ("matmul", "conv") else shapes)
+    return str(shapes[1:2] if family in ("matmul", "conv", "moe") else shapes)
 
 
 def _warm_launches(plan: Plan) -> list[Launch]:

@@ -1,4 +1,4 @@
-"""Fitting a chip's timing parameters to measured cases, with a robust loss, bounds and cross-validation."""
+"""Fitting a chip's parameters to measured cases, with a robust loss, bounds and cross-validation."""
 
 import zlib
 from collections import Counter
@@ -6,179 +6,155 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from msgspec.structs import replace
 from scipy.optimize import least_squares
 
 from compiler.ops import Array
-from compiler.target.chip import Timing
 from npusim.calibration.device.cases import WHOLE_MODELS, Case, simulate
+from npusim.calibration.device.parameters import ASCENDING, BOUNDS, Parameters
 from npusim.calibration.device.surrogate import Surrogate
-
-BOUNDS = {
-    "kernel_start_us": (0.1, 20),
-    "cube_start_us": (0.05, 30),
-    "setup_us": (0.02, 20),
-    "setup_core_us": (0.001, 0.5),
-    "core_start_us": (0.002, 0.5),
-    "kernel_gap_us": (0.05, 5),
-    "dram_efficiency": (0.3, 1.05),
-    "dram_turnaround_share": (0.01, 2),
-    "dram_burst_bytes": (1, 512),
-    "l2_efficiency": (0.2, 1.5),
-    "load_latency_cycles": (40, 2000),
-    "cube_port_efficiency": (0.1, 1),
-    "vector_port_efficiency": (0.1, 1),
-    "store_port_efficiency": (0.1, 1),
-    "core_dram_gb_s": (4, 400),
-    "burst_cycles": (0.1, 40),
-    "unaligned_burst_cycles": (0.2, 60),
-    "cube_cycles_per_step": (1, 1.12),
-    "mte1_efficiency": (0.25, 1),
-    "im2col_efficiency": (0.1, 1),
-    "pixel_cycles": (0.1, 8),
-    "vector_issue_cycles": (5, 200),
-    "unary_cycles": (0.5, 2),
-    "binary_cycles": (0.5, 2.5),
-    "exp_cycles": (1, 8),
-    "reduce_cycles": (1, 28),
-    "shuffle_cycles": (0.5, 30),
-    "window_cycles": (0.5, 16),
-    "sort_cycles": (4, 300),
-    "scalar_cycles": (2, 40),
-    "aicpu_operation_ns": (0.05, 20),
-    "profiler_us": (0.02, 5),
-    "in_model_hit_share": (0.02, 1),
-    "in_model_partial_share": (0.02, 1),
-}
-"""The parameters that are fitted, each within its physical limits."""
 
 NOISE = 0.1
 """Log errors beyond this count less than in proportion, so that slow fallback paths do not drag the fit."""
 PRIOR_WEIGHT = 0.15
 """The pull towards the starting value, per e-fold; it decides only what the data leaves open."""
+ORDER_WEIGHT = 30
+"""What keeps `ASCENDING` in order."""
 PIPE_WEIGHT = 0.4
 """What a measured pipe time counts for, beside its kernel's duration. It tells a unit's rate from other costs."""
 LEAST_PIPE_US = 1.0
+MODEL_WEIGHT = 4
+"""A whole model stands for many kernels."""
 LEAST_WEIGHT = 100
 """However few the cases, together they weigh as much against that pull as this many."""
 UNDETERMINED_SPREAD = 0.35
 """A parameter is undetermined if the data alone leaves its logarithm this uncertain."""
-ROUNDS = 4
+REWEIGHTINGS = 8
+ROUNDS = 2
 FOLDS = 5
 
 
 @dataclass(frozen=True, slots=True)
 class Fit:
-    timing: Timing
+    parameters: Parameters
     undetermined: tuple[str, ...]
     at_bound: tuple[str, ...]
     before_us: list[float]
     after_us: list[float]
     held_out_us: list[float] | None
-    """Each case as simulated with parameters that were fitted without its fold. None if there are too few folds."""
+    """Each case under parameters that were fitted without its fold. None if there are too few folds."""
+
+    def remark(self, name: str) -> str:
+        remarks = ["at its limit"] * (name in self.at_bound)
+        return "; ".join(remarks + ["the data does not determine it"] * (name in self.undetermined))
 
 
-def fit(cases: Sequence[Case], start: Timing, folds: int = FOLDS, advance: Callable[[], None] = lambda: None) -> Fit:
-    """`advance` is called after each pass of the simulator over the cases: `ROUNDS` + 2 times."""
-    problem = _Problem(cases, start)
-    tried = [(problem.start, np.array(simulate(cases, start)))]
+def fit(
+    cases: Sequence[Case], start: Parameters, folds: int = FOLDS, advance: Callable[[], None] = lambda: None
+) -> Fit:
+    """The estimate gives the slopes, and the simulator corrects it. `advance` is called `ROUNDS` + 2 times."""
+    problem = Problem(cases, start)
+    before_us = after_us = simulate(cases, start)
     advance()
-    for _ in range(ROUNDS):
-        point = problem.solve(*min(tried, key=problem.loss) if len(tried) < 3 else tried[-1], problem.weights)
-        tried.append((point, np.array(simulate(cases, problem.timing(point)))))
+    point = problem.start
+    for done in range(ROUNDS):
+        problem.agree(problem.parameters(point) if done else start, after_us)
+        point = problem.solve(problem.weights, point)
+        after_us = simulate(cases, problem.parameters(point))
         advance()
-    point, simulated = min(tried, key=problem.loss)
-    held_out = _cross_validate(problem, cases, point, simulated, folds)
+    problem.agree(problem.parameters(point), after_us)
+    held_out_us = problem.cross_validate(cases, folds)
     advance()
-    spreads = problem.spreads(point)
+    determined = {name for name, spread in zip(problem.names, problem.spreads(point)) if spread <= UNDETERMINED_SPREAD}
     limits = np.isclose(point, problem.lower, atol=0.01) | np.isclose(point, problem.upper, atol=0.01)
     return Fit(
-        problem.timing(point),
-        tuple(name for name, spread in zip(BOUNDS, spreads) if spread > UNDETERMINED_SPREAD),
-        tuple(name for name, limit in zip(BOUNDS, limits) if limit),
-        tried[0][1].tolist(),
-        simulated.tolist(),
-        held_out,
+        problem.parameters(point),
+        tuple(name for name in BOUNDS if name not in determined),
+        tuple(name for name, limit in zip(problem.names, limits) if limit),
+        before_us,
+        after_us,
+        held_out_us,
     )
 
 
-class _Problem:
-    """Works on the logarithms of the parameters and of the times."""
+class Problem:
+    """Works on the logarithms of the times, and of the parameters that any of them depends on."""
 
-    def __init__(self, cases: Sequence[Case], start: Timing) -> None:
+    def __init__(self, cases: Sequence[Case], start: Parameters) -> None:
         self.base, self.surrogate = start, Surrogate(cases)
-        self.measured = np.log([case.measured_us for case in cases])
+        self.measured, self.correction = np.log([case.measured_us for case in cases]), np.zeros(len(cases))
+        at_start = self.surrogate(start)
         self.pipe_us = np.array([case.pipe_us for case in cases])
-        self.pipe_cells = np.nonzero((self.pipe_us > LEAST_PIPE_US) & (self.surrogate(start)[:, 1:] > 0))
-        self.start = np.log([max(getattr(start, name), 1e-6) for name in BOUNDS])
-        lower, upper = np.log(list(BOUNDS.values())).T
+        self.pipe_cells = np.nonzero((self.pipe_us > LEAST_PIPE_US) & (at_start[:, 1:] > 0))
+        self.names = [
+            name
+            for name, limits in BOUNDS.items()
+            if name in ASCENDING or any((self.surrogate(start.changed({name: x})) != at_start).any() for x in limits)
+        ]
+        lower, upper = np.log([BOUNDS[name] for name in self.names]).T
+        values = np.array([start.value(name) for name in self.names])
+        self.start = np.where(values > 0, np.log(np.maximum(values, 1e-6)), (lower + upper) / 2)
         self.lower, self.upper = np.minimum(lower, self.start), np.maximum(upper, self.start)
-        # A large family counts for more than a small one, but not in proportion. A model stands for many kernels.
+        # A large family counts for more than a small one, but not in proportion.
         sizes = Counter((case.source, case.group) for case in cases)
-        weights = np.array(
-            [sizes[case.source, case.group] ** -0.5 * (1 + 3 * (case.group == WHOLE_MODELS)) for case in cases]
-        )
+        weights = np.array([sizes[case.source, case.group] ** -0.5 for case in cases])
+        weights *= [MODEL_WEIGHT if case.group == WHOLE_MODELS else 1 for case in cases]
         self.weights = weights / weights.sum() * max(len(cases), LEAST_WEIGHT)
 
-    def timing(self, point: Array) -> Timing:
-        return replace(self.base, **dict(zip(BOUNDS, np.exp(point).tolist())))
+    def parameters(self, point: Array) -> Parameters:
+        values = dict(zip(self.names, np.exp(point).tolist()))
+        return self.base.changed(values)
 
-    def loss(self, attempt: tuple[Array, Array]) -> float:
-        point, simulated = attempt
-        return float(np.sum(self._residuals(point, np.log(simulated) - self._estimate(point), self.weights) ** 2))
+    def agree(self, parameters: Parameters, simulated_us: Sequence[float]) -> None:
+        """Scale each case's estimate so that it gives the simulator's time under these parameters."""
+        self.correction = np.log(simulated_us) - np.log(self.surrogate(parameters)[:, 0])
 
-    def solve(self, around: Array, simulated: Array, weights: Array, first: Array | None = None) -> Array:
-        """Minimise the loss of the surrogate, scaled to agree with the simulator at `around`."""
-        return least_squares(
-            self._residuals,
-            np.clip(around if first is None else first, self.lower + 1e-6, self.upper - 1e-6),
-            bounds=(self.lower, self.upper),
-            ftol=1e-4,
-            max_nfev=40,
-            args=(np.log(simulated) - self._estimate(around), weights),
-        ).x
+    def estimate(self, point: Array) -> Array:
+        return np.log(self.surrogate(self.parameters(point))[:, 0]) + self.correction
+
+    def solve(self, weights: Array, first: Array) -> Array:
+        """Least squares, again and again, with each error weighted as the robust loss would have it."""
+        point, bounds = np.clip(first, self.lower + 1e-6, self.upper - 1e-6), (self.lower, self.upper)
+        weights = np.concatenate([weights, PIPE_WEIGHT * weights[self.pipe_cells[0]]])
+        for _ in range(REWEIGHTINGS):
+            scales = np.sqrt(weights * _robust_weights(self._errors(point)))
+            point = least_squares(self._residuals, point, bounds=bounds, ftol=1e-4, max_nfev=6, args=(scales,)).x
+        return point
 
     def spreads(self, point: Array) -> Array:
         """Standard errors from the slopes alone, so a parameter that another can stand in for has a large one."""
-        here = self._estimate(point)
-        slopes = np.column_stack([(self._estimate(point + step) - here) / 0.01 for step in 0.01 * np.eye(len(point))])
+        here = self.estimate(point)
+        slopes = np.column_stack([(self.estimate(point + step) - here) / 0.01 for step in 0.01 * np.eye(len(point))])
         return np.sqrt(np.diag(np.linalg.inv(slopes.T @ slopes / NOISE**2 + 1e-2 * np.eye(len(point)))))
 
-    def _estimate(self, point: Array) -> Array:
-        return np.log(self.surrogate(self.timing(point))[:, 0])
+    def cross_validate(self, cases: Sequence[Case], folds: int) -> list[float] | None:
+        keys = sorted(
+            {(case.group, case.fold_key) for case in cases}, key=lambda key: (key[0], zlib.crc32(key[1].encode()))
+        )
+        if min(folds, len(keys)) < 2:
+            return None
+        fold_of = {key: index % folds for index, key in enumerate(keys)}
+        assigned = np.array([fold_of[case.group, case.fold_key] for case in cases])
+        held_out = np.zeros(len(cases))
+        for fold in np.unique(assigned):
+            # Each fold starts afresh, so that the full fit's answer cannot leak into it through where the search stops.
+            point = self.solve(self.weights * (assigned != fold), self.start)
+            held_out[assigned == fold] = np.exp(self.estimate(point))[assigned == fold]
+        return held_out.tolist()
 
-    def _residuals(self, point: Array, correction: Array, weights: Array) -> Array:
-        times = self.surrogate(self.timing(point))
-        rows, pipes = self.pipe_cells
+    def _errors(self, point: Array) -> Array:
+        """Of the cases, then of their pipes."""
+        times, (rows, pipes) = self.surrogate(self.parameters(point)), self.pipe_cells
+        of_pipes = np.log(times[rows, pipes + 1] / self.pipe_us[rows, pipes])
+        return np.concatenate([np.log(times[:, 0]) + self.correction - self.measured, of_pipes])
+
+    def _residuals(self, point: Array, scales: Array) -> Array:
+        disorder = np.minimum(0, np.diff(point[[self.names.index(name) for name in ASCENDING]]))
         return np.concatenate(
-            [
-                _robust(np.log(times[:, 0]) + correction - self.measured, weights),
-                _robust(np.log(times[rows, pipes + 1] / self.pipe_us[rows, pipes]), PIPE_WEIGHT * weights[rows]),
-                PRIOR_WEIGHT * (point - self.start),
-            ]
+            [scales * self._errors(point), PRIOR_WEIGHT * (point - self.start), ORDER_WEIGHT * disorder]
         )
 
 
-def _robust(errors: Array, weights: Array) -> Array:
-    """Residuals whose squares lie halfway between Cauchy's loss and a soft L1."""
-    cauchy, soft = np.log1p((errors / NOISE) ** 2), 2 * (np.hypot(1, errors / NOISE) - 1)
-    return np.sign(errors) * NOISE * np.sqrt(weights * (cauchy + soft) / 2)
-
-
-def _cross_validate(
-    problem: _Problem, cases: Sequence[Case], point: Array, simulated: Array, folds: int
-) -> list[float] | None:
-    keys = sorted(
-        {(case.group, case.fold_key) for case in cases}, key=lambda key: (key[0], zlib.crc32(key[1].encode()))
-    )
-    if min(folds, len(keys)) < 2:
-        return None
-    fold_of = {key: index % folds for index, key in enumerate(keys)}
-    assigned = np.array([fold_of[case.group, case.fold_key] for case in cases])
-    held_out = np.zeros(len(cases))
-    for fold in np.unique(assigned):
-        # Each fold starts afresh, so that the full fit's answer cannot leak into it through where the search stops.
-        timing = problem.timing(problem.solve(point, simulated, problem.weights * (assigned != fold), problem.start))
-        indices = np.flatnonzero(assigned == fold).tolist()
-        held_out[indices] = simulate([cases[index] for index in indices], timing)
-    return held_out.tolist()
+def _robust_weights(errors: Array) -> Array:
+    """Of a loss halfway between Cauchy's and a soft L1."""
+    squares = 1 + (errors / NOISE) ** 2
+    return (1 / squares + 1 / np.sqrt(squares)) / 2

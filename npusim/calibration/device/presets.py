@@ -1,79 +1,90 @@
-"""Regenerates the fitted presets, the validation record and the accuracy figures from a folder of measurements.
+"""Refits the built-in chips and systems to a folder of measurements, or scores them on its set-aside part.
 
-python -m npusim.calibration.device.presets MEASUREMENTS [--plot docs/accuracy.png]
+python -m npusim.calibration.device.presets MEASUREMENTS [--score] [--docs docs/accuracy.md] [--plot FILE]
 """
 
-from collections.abc import Iterator
+import re
 from pathlib import Path
 
 import click
 
 from compiler.files import write_atomically
-from compiler.target import load_chip
-from compiler.target.chip import Timing
 from compiler.target.presets import FITTED
-from npusim.calibration.device.cases import Case, of_latency, of_profile
-from npusim.calibration.device.fit import BOUNDS, Fit, fit
-from npusim.calibration.device.report import errors_by_group
+from npusim.calibration.device.cases import WHOLE_MODELS, Case
+from npusim.calibration.device.fit import Fit, fit
+from npusim.calibration.device.measurements import kernel_cases, network_cases
+from npusim.calibration.device.parameters import BOUNDS, Parameters, section_of
+from npusim.calibration.device.scoring import Scored, score_set_aside, table
+from npusim.calibration.links import presets as links
 from npusim.results.validated import Checked, write_record
-from npusim.silicon.profiles import read_latencies, read_profile
 from npusim.silicon.replay.output import draw_points
 
-PROFILES = {
-    "gemm-910b": ("Ascend910B1", {}),
-    "attention-910b": ("Ascend910B1", {}),
-    "gpt-910b1": ("Ascend910B1", {}),
-    "operators-910b2": ("Ascend910B2", {}),
-    "alexnet-910b2": ("Ascend910B2", {}),
-    "qwen3-910b4": ("Ascend910B4", {"clock_mhz": 1650}),
-    "operators-950pr": ("Ascend950PR", {}),
-    "networks-910-gen1": ("Ascend910B-gen1", {}),
-    "alexnet-910a": ("Ascend910A", {}),
-    "resnet50-310p": ("Ascend310P3", {}),
-    "qwen-310p3": ("Ascend310P3", {}),
-    "yolov8n-310b4": ("Ascend310B4", {"clock_mhz": 520}),
-}
-"""Each file of `kernels/`, with the chip that it ran on."""
 
-
-def measured_cases(folder: Path, architecture: int | None = None) -> Iterator[Case]:
-    for name, (soc, overrides) in PROFILES.items():
-        if architecture in (None, (chip := load_chip(soc, overrides)).architecture):
-            yield from of_profile(read_profile(folder / "kernels" / f"{name}.csv"), name, chip)[0]
-    for latency in read_latencies(folder / "models" / "latencies.csv"):
-        if architecture in (None, (chip := load_chip(latency.soc)).architecture):
-            yield of_latency(latency, "latencies", chip)
+def refit(folder: Path) -> list[tuple[Case, float]]:
+    """Writes the fitted presets and the record of evidence. Returns each case with its time when held out."""
+    cases = kernel_cases(folder) + network_cases(folder)
+    fits: dict[int, Fit] = {}
+    pairs: list[tuple[Case, float]] = []
+    for architecture in sorted({case.chip.architecture for case in cases}):
+        own = [case for case in cases if case.chip.architecture == architecture]
+        fits[architecture] = fit(own, Parameters())
+        pairs += zip(own, fits[architecture].held_out_us or ())
+        click.echo(f"Fitted {architecture} to {len(own)} measurements", err=True)
+    write_atomically(FITTED, _toml(fits))
+    write_record(Checked(case.chip.architecture, case.works, us, case.measured_us) for case, us in pairs)
+    links.refit(folder)
+    return pairs
 
 
 def _toml(fits: dict[int, Fit]) -> str:
-    lines = ["# Fitted timing parameters, one table per architecture. Generated: see docs/accuracy.md."]
+    lines = ["# Fitted parameters of each architecture. Generated: see docs/accuracy.md."]
     for architecture, found in fits.items():
-        lines += ["", f"[{architecture}]"]
-        for name in BOUNDS:
-            remark = " # the data does not determine it" * (name in found.undetermined)
-            lines.append(f"{name} = {float(f'{getattr(found.timing, name):.4g}')}{remark}")
+        for section in Parameters._fields:
+            lines += ["", f"[{architecture}.{section}]"]
+            for name in (name for name in BOUNDS if section_of(name) == section):
+                remark = found.remark(name) and f" # {found.remark(name)}"
+                lines.append(f"{name} = {float(f'{found.parameters.value(name):.4g}')}{remark}")
     return "\n".join(lines) + "\n"
+
+
+def _fold_tables(pairs: list[tuple[Case, float]]) -> dict[str, str]:
+    def on_chip(case: Case) -> str:
+        return f"{case.source} ({case.chip.name.removeprefix('Ascend')})"
+
+    by_group = [Scored(case.group, case.measured_us, us) for case, us in pairs if case.group != WHOLE_MODELS]
+    by_source = [Scored(on_chip(case), case.measured_us, us) for case, us in pairs]
+    return {"folds by family": table("Family", by_group), "folds by set": table("Set (chip)", by_source)}
+
+
+def _quote(page: Path, tables: dict[str, str]) -> None:
+    """A page holds each table between `<!-- NAME -->` and `<!-- end -->`."""
+    text = page.read_text(encoding="utf-8")
+    for name, lines in tables.items():
+        text, found = re.subn(f"(<!-- {name} -->\n).*?(<!-- end -->)", f"\\1\n{lines}\n\n\\2", text, flags=re.DOTALL)
+        if not found:
+            raise click.ClickException(f"'{page}' has no place for the table '<!-- {name} -->'.")
+    write_atomically(page, text)
 
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--plot", type=click.Path(path_type=Path), help="Draw held-out predictions against measurements.")
-def main(folder: Path, plot: Path | None) -> None:
-    fits: dict[int, Fit] = {}
-    pairs: list[tuple[Case, float]] = []
-    for architecture in sorted({load_chip(soc).architecture for soc, _ in PROFILES.values()}):
-        cases = list(measured_cases(folder, architecture))
-        fits[architecture] = fit(cases, Timing())
-        pairs += zip(cases, fits[architecture].held_out_us or ())
-        click.echo(f"Fitted {architecture} to {len(cases)} measurements", err=True)
-    write_atomically(FITTED, _toml(fits))
-    write_record(Checked(case.chip.architecture, case.works, us, case.measured_us) for case, us in pairs)
+@click.option("--score", is_flag=True, help="Fit nothing, and print the error on what is set aside.")
+@click.option("--docs", type=click.Path(exists=True, path_type=Path), help="Write the tables into this page.")
+@click.option("--plot", type=click.Path(path_type=Path), help="Draw the predictions against the measurements.")
+def main(folder: Path, score: bool, docs: Path | None, plot: Path | None) -> None:
+    if score:
+        if not (scores := list(score_set_aside(folder))):
+            raise click.ClickException(f"'{folder}' holds none of the rows and networks that are set aside.")
+        tables, title = {"set aside": table("Family", scores)}, "Set-aside measurements"
+    else:
+        pairs = refit(folder)
+        scores = [Scored(case.group, case.measured_us, us) for case, us in pairs]
+        tables, title = _fold_tables(pairs), "Cross-validated predictions, all chips"
+    click.echo("\n\n".join(tables.values()))
+    if docs:
+        _quote(docs, tables)
     if plot:
-        draw_points(plot, [(case.group, case.measured_us, us) for case, us in pairs], "Held-out predictions, all chips")
-    for title, key in (("Group", lambda case: case.group), ("Data set", lambda case: case.source)):
-        click.echo(f"\n| {title} | Rows | Median % | p90 % | Mean % |\n|---|--:|--:|--:|--:|")
-        for name, (rows, median, p90, mean) in errors_by_group(pairs, key).items():
-            click.echo(f"| {name} | {rows} | {median:.1f} | {p90:.1f} | {mean:.1f} |")
+        draw_points(plot, [(own.group, own.measured_us, own.predicted_us) for own in scores if own.predicted_us], title)
 
 
 if __name__ == "__main__":

@@ -11,23 +11,27 @@ from scipy import sparse
 
 from compiler.ops import Array
 from compiler.target import Chip
-from compiler.target.chip import Timing
+from compiler.target.chip import Measurement
 from compiler.timing.estimate import CostModel
 from compiler.timing.stack import Stack, outlines
 from compiler.timing.traffic import Traffic
-from npusim.calibration.device.cases import CHECKED_PIPES, Case
+from npusim.calibration.device.cases import CHECKED_PIPES, Case, beside_kernels_us
+from npusim.calibration.device.parameters import Parameters
 from npusim.silicon.replay.bench import Launch
 
 
 class Surrogate:
     def __init__(self, cases: Sequence[Case]) -> None:
-        self._gaps = np.array([(case.timer_gaps, case.kernel_gaps, case.profiled_kernels) for case in cases])
         self._chips = [_OnChip(cases, chip) for chip in dict.fromkeys(case.chip for case in cases)]
+        alike = {(case.measuring, len(case.works)): case for case in cases}
+        self._beside, numbers = list(alike.values()), {key: number for number, key in enumerate(alike)}
+        self._numbers = np.array([numbers[case.measuring, len(case.works)] for case in cases])
 
-    def __call__(self, timing: Timing) -> Array:
+    def __call__(self, parameters: Parameters) -> Array:
         """A row for each case: its time, then the time of each of `CHECKED_PIPES` summed over its cores."""
-        times = np.sum([on_chip(timing) for on_chip in self._chips], axis=0)
-        times[:, 0] += self._gaps @ (timing.timer_gap_us, timing.kernel_gap_us, timing.profiler_us)
+        times = np.sum([on_chip(parameters) for on_chip in self._chips], axis=0)
+        chip = parameters.on(self._chips[0].chip)
+        times[:, 0] += np.array([beside_kernels_us(case, chip) for case in self._beside])[self._numbers]
         return times
 
 
@@ -37,7 +41,7 @@ class _OnChip:
     def __init__(self, cases: Sequence[Case], chip: Chip) -> None:
         self.chip = chip
         extremes = [
-            replace(chip, timing=replace(chip.timing, in_model_hit_share=hit, in_model_partial_share=partial))
+            replace(chip, measurement=Measurement(in_model_hit_share=hit, in_model_partial_share=partial))
             for hit, partial in ((0.0, 0.0), (1.0, 0.0), (0.0, 1.0))
         ]
         columns: dict[tuple[Launch, ...], int] = {}
@@ -53,7 +57,7 @@ class _OnChip:
         ]
         self.stacks = [Stack.of(state) for state in zip(*kernels)]
 
-    def __call__(self, timing: Timing) -> Array:
-        hit, partial = timing.in_model_hit_share, timing.in_model_partial_share
+    def __call__(self, parameters: Parameters) -> Array:
+        hit, partial = parameters.measurement.in_model_hit_share, parameters.measurement.in_model_partial_share
         stack = Stack.blend(self.stacks, (1 - hit - partial, hit, partial))
-        return self.counts @ stack.times_us(CostModel(replace(self.chip, timing=timing)), CHECKED_PIPES)
+        return self.counts @ stack.times_us(CostModel(parameters.on(self.chip)), CHECKED_PIPES)

@@ -39,6 +39,11 @@ def read_profile(path: PathLike) -> Profile:
     table = read_table(_file_in(path), _TYPE, _is_numeric, _EXPECTED)
     if not table.records:
         raise FileError(f"'{table.path}' has a header but no rows. {_EXPECTED}")
+    if table.column("inputshapes") is None and table.column("count") is not None:
+        raise FileError(
+            f"'{table.path}' is the profiler's table of totals by type, which lists no kernels. "
+            "Give the kernel_details.csv or op_summary_*.csv beside it."
+        )
     if table.column("inputshapes") is None:
         raise FileError(f"'{table.path}' has no 'Input Shapes', so nothing to replay. {HOW_TO_RECORD_SHAPES}")
     for key, title in (("inputdatatypes", "Input Data Types"), ("outputshapes", "Output Shapes")):

@@ -20,15 +20,37 @@ class Measured(NamedTuple):
     kernels: list[Kernel]
 
 
+class Measuring(NamedTuple):
+    """How a measured time differs from that of the same kernels inside a graph."""
+
+    timer_gaps: int = 0
+    profiled: int = 0
+    profiled_on_cube: int = 0
+    """In a graph, much of the Cube's start hides behind the kernel before. A profiler keeps kernels apart."""
+    repeating_cores: int = 0
+    """A benchmark runs one kernel again and again, so its cores start with their code at hand."""
+
+    @staticmethod
+    def of(kernels: Sequence[Kernel], cache: str, timer: str) -> "Measuring":
+        cores = sum(kernel.program.cores for kernel in kernels) if cache else 0
+        if timer == "events":
+            return Measuring(len(kernels), repeating_cores=cores)
+        return Measuring(0, len(kernels), sum(bool(kernel.macs) for kernel in kernels), cores)
+
+    def time_us(self, chip: Chip) -> float:
+        own = chip.measurement
+        profiling_us = self.profiled * own.profiler_us + self.profiled_on_cube * own.profiler_cube_us
+        saved_us = self.repeating_cores * chip.timing.core_start_us * (1 - own.repeated_start_share)
+        return self.timer_gaps * own.timer_gap_us + profiling_us - saved_us
+
+
 class Bench:
     def __init__(self, chip: Chip) -> None:
         self.chip, self.lowering = chip, Lowering(chip)
 
     def measure(self, subgraphs: Sequence[Subgraph], cache: str = "", timer: str = "profiler") -> Measured:
         kernels = [self.lowering.lower(subgraph) for subgraph in subgraphs]
-        duration_us = (
-            self.chip.timing.timer_gap_us if timer == "events" else self.chip.timing.profiler_us * len(kernels)
-        )
+        duration_us = Measuring.of(kernels, cache, timer).time_us(self.chip)
         pipe_us: dict[Pipe, float] = {}
         for program, residency in launches(subgraphs, kernels, cache, self.chip):
             rehearsal = rehearse(program, residency, self.chip)
@@ -59,10 +81,10 @@ def launches(subgraphs: Sequence[Subgraph], kernels: Sequence[Kernel], cache: st
         inputs_kept = outputs_kept = kept
     else:  # a producer may have left the inputs in L2, or a part of them, and the outputs reuse dirty lines
         weights_kept = 0.0
-        partly = chip.timing.in_model_partial_share * max(
+        partly = chip.measurement.in_model_partial_share * max(
             0.0, min(1.0, chip.l2_capacity_bytes / (footprint or 1)) - kept
         )
-        inputs_kept, outputs_kept = kept * chip.timing.in_model_hit_share + partly, kept + partly
+        inputs_kept, outputs_kept = kept * chip.measurement.in_model_hit_share + partly, kept + partly
     result = []
     for subgraph, program in pairs:
         hits = [weights_kept if x.constant else kept if x.producer else inputs_kept for x in subgraph.inputs]

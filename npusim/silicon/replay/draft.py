@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from compiler.errors import ShapeError
-from compiler.ir import Constant, DType, Graph, Node, Tensor, TensorType
+from compiler.ir import Constant, DType, Format, Graph, Layout, Node, Tensor, TensorType
 from compiler.ir.constant import Absent
 from compiler.kernels.kernel import Subgraph
 from compiler.ops import add_node, lookup
 from compiler.target import Chip
 from npusim.silicon.profiles import Operand, Row
 from npusim.silicon.profiles.table import column_key
-from npusim.silicon.replay.operands import View, dtype_of, native_layout, padded_view
+from npusim.silicon.replay.operands import View, dtype_of, format_of, native_layout, padded_view
 
 HIT_SHARES, DRAM_BYTES = "l2_hit_shares", "dram_bytes"
 """Attributes with which an export says what L2 did for a kernel."""
@@ -38,6 +38,12 @@ class Draft:
     def is_exported(self) -> bool:
         """The row is one kernel of a simulated run, not a framework's call, and its dtypes are those that ran."""
         return HIT_SHARES in self.row.attributes
+
+    @property
+    def is_call(self) -> bool:
+        """The row is a framework's call on plain tensors: it has attributes, which no profiler records."""
+        plain = all(format_of(operand) is Format.ND for operand in (*self.inputs, *self.outputs))
+        return plain and bool(self._attributes.keys() - {"hf32"}) and not self.is_exported
 
     def note(self, text: str) -> None:
         self.notes[text] = None
@@ -101,6 +107,26 @@ class Draft:
         node = self._graph.append(Node(op, op, list(inputs), outputs, {**lookup(op).defaults, **attributes}))
         self._kernels[-1].append(node)
         return node
+
+    def alone(self, op: str, *inputs: Tensor, **attributes: Any) -> Tensor:
+        """Apply an op in a kernel of its own."""
+        self.next_kernel()
+        result = self.apply(op, *inputs, **attributes)
+        self.next_kernel()
+        return result
+
+    def converted(self, x: Tensor, layout: Layout) -> Tensor:
+        result = self.alone("TransData", x)
+        result.layout = layout
+        return result
+
+    def swapped_last(self, x: Tensor, axis: int) -> Tensor:
+        """With this axis and the last changing places, as a call does around a kernel that works on rows."""
+        last = len(x.shape) - 1
+        if axis == last:
+            return x
+        self.note("a call on another axis than the last: its transposes are included")
+        return self.alone("Transpose", x, perm=(*range(axis), last, *range(axis + 1, last), axis))
 
     def cast(self, x: Tensor, dtype: DType) -> Tensor:
         return x if x.dtype is dtype else self.apply("Cast", x, to=dtype)

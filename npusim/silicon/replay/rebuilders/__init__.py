@@ -12,6 +12,7 @@ from npusim.silicon.replay.rebuilders import (
     decoder,
     elementwise,
     experts,
+    images,
     indexing,
     listed,
     matmul,
@@ -21,7 +22,7 @@ from npusim.silicon.replay.rebuilders import (
     windows,
 )
 
-_MODULES = (attention, decoder, elementwise, experts, indexing, listed, matmul, movement, rows, topk, windows)
+_MODULES = (attention, decoder, elementwise, experts, images, indexing, listed, matmul, movement, rows, topk, windows)
 _BY_FAMILY = {family: rebuilder for module in _MODULES for family, rebuilder in module.BY_FAMILY.items()}
 _VERSION = re.compile(r"(v\d+)?d?$")
 _SUFFIX = re.compile(r"(_?aicore|withimplmode)+$")

@@ -13,12 +13,6 @@ from npusim.silicon.replay.rebuilders.listed import as_listed
 _USUAL_HEAD_SIZE = 128
 
 
-def _alone(draft: Draft, op: str, *inputs: Tensor, **attributes: object) -> Tensor:
-    result = draft.apply(op, *inputs, **attributes)
-    draft.next_kernel()
-    return result
-
-
 def _rotary_pair(draft: Draft) -> None:
     """Queries and keys in one kernel, as one tensor with the heads of both."""
     query, key, *tables = draft.inputs[:4]
@@ -39,13 +33,13 @@ def _rotary_call(draft: Draft, query: Operand, key: Operand, tables: list[Operan
     for table in tables:
         half = draft.take(table, View((tokens, size // 2, 1) if interleaved else (tokens, size // 2)))
         if interleaved:
-            wide = _alone(draft, "Expand", half, shape=(tokens, size // 2, 2))
+            wide = draft.alone("Expand", half, shape=(tokens, size // 2, 2))
         else:
-            wide = _alone(draft, "Concat", half, half, axis=1)
+            wide = draft.alone("Concat", half, half, axis=1)
         wide.shape = (1, tokens, 1, size)
-        angles.append(_alone(draft, "Expand", wide, shape=(batch, tokens, 1, size)) if batch > 1 else wide)
+        angles.append(draft.alone("Expand", wide, shape=(batch, tokens, 1, size)) if batch > 1 else wide)
     for x in (query, key) * 2 if heads_first else ():
-        _alone(draft, "Transpose", draft.take(x), perm=(0, 2, 1, 3))
+        draft.alone("Transpose", draft.take(x), perm=(0, 2, 1, 3))
     both = query._replace(shape=(batch, tokens, (query.elements + key.elements) // (batch * tokens * size), size))
     draft.give(draft.apply("Rotary", draft.take(both), *angles, interleaved=interleaved), both)
 
@@ -96,10 +90,21 @@ def _quantised(draft: Draft, x: Tensor) -> None:
     draft.give(draft.apply("DynamicQuantize", x, axes=(len(x.shape) - 1,), to=draft.dtype(result)), result)
 
 
+def _is_taken_apart(draft: Draft) -> bool:
+    if apart := draft.is_call and draft.chip.features.register_vector:
+        draft.note("the 950 runs this call as a kernel for each op")
+    return apart
+
+
 def _norm_and_quantise(draft: Draft, op: str) -> None:
     images = 1 + op.startswith("Add")
-    inputs = [*map(draft.take, draft.inputs[:images]), draft.take(draft.inputs[images], weight=True)]
-    normed, *total = draft.node(op, inputs, axes=(len(inputs[0].shape) - 1,)).outputs
+    *addends, gain = *map(draft.take, draft.inputs[:images]), draft.take(draft.inputs[images], weight=True)
+    axes = (len(addends[0].shape) - 1,)
+    if _is_taken_apart(draft):
+        total = [draft.alone("Add", *addends)] if images > 1 else []
+        normed = draft.alone("RmsNorm", (total or addends)[0], gain, axes=axes)
+    else:
+        normed, *total = draft.node(op, [*addends, gain], axes=axes).outputs
     _quantised(draft, normed)
     for result in total:
         draft.give(result, draft.inputs[0])
@@ -107,9 +112,10 @@ def _norm_and_quantise(draft: Draft, op: str) -> None:
 
 def _gate_and_quantise(draft: Draft) -> None:
     both = draft.take(draft.inputs[0])
+    gate = draft.alone if both.dtype.is_float and _is_taken_apart(draft) else draft.apply
     if not both.dtype.is_float:
         both = draft.apply("Dequantize", both, draft.take(draft.inputs[1], weight=True), to=DType.FP32)
-    _quantised(draft, draft.apply("SwiGlu", both, axis=len(both.shape) - 1))
+    _quantised(draft, gate("SwiGlu", both, axis=len(both.shape) - 1))
 
 
 def _recurrent(draft: Draft, op: str) -> None:

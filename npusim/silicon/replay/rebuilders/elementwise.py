@@ -25,6 +25,27 @@ _CHAINS = {
     "AssignSub": "Sub",
     "Muls": "Mul",
     "DivNoNan": "Div Mul",
+    "Subs": "Sub",
+    "Divs": "Mul",
+    "Pows": "Pow",
+    "Trunc": "Floor",
+    "Rint": "Round",
+    "TruncateDiv": "Div Abs",
+    "IsFinite": "IsInf",
+    "NanToNum": "IsNaN Clip Mul",
+    "Erfc": "Erf Neg",
+    "Hardtanh": "Clip",
+    "HardShrink": "Shrink",
+    "SoftShrink": "Shrink",
+    "LogSigmoid": "Softplus Neg",
+    "GeluMul": "Gelu Mul",
+    "GeluQuant": "Gelu Mul Add",
+    "MseLoss": "Sub Square",
+    "SmoothL1Loss": "Sub Abs Square Min",
+    "KLDiv": "Log Sub Mul",
+    "BinaryCrossEntropy": "Log Mul Log Mul Add",
+    "SigmoidCrossEntropyWithLogits": "Softplus Mul Sub",
+    "BNInference": "Mul Add",
     "FloorDiv": "Div Abs",
     "FloorMod": "Div Abs Mul Sub",
     "Power": "Mul",
@@ -66,6 +87,9 @@ _CHAINS = {
 def chain(draft: Draft, op: str) -> None:
     """`op` names one op, or several with spaces between."""
     output = draft.outputs[0]
+    if output.elements == 1 < draft.inputs[0].elements:
+        _mean_of_chain(draft, op)
+        return
     view = padded_view(output)
     try:
         pending = [draft.take(operand, _beside(operand, output, view)) for operand in draft.inputs]
@@ -86,6 +110,15 @@ def chain(draft: Draft, op: str) -> None:
     while op == "Add" and pending:
         value = _step(draft, op, value, pending, output)
     _store(draft, value, pending, view)
+
+
+def _mean_of_chain(draft: Draft, ops: str) -> None:
+    """A loss that is reduced to one number."""
+    value, *pending = (draft.take(x) for x in draft.inputs if x.shape == draft.inputs[0].shape)
+    for name in ops.split():
+        value = _step(draft, name, value, pending, draft.outputs[0])
+    draft.note(f"modelled as {ops.replace(' ', ', ')}, ReduceMean")
+    draft.give(draft.apply("ReduceMean", value, axes=tuple(range(len(value.shape)))), draft.outputs[0])
 
 
 def finish(draft: Draft, value: Tensor, fused: Sequence[Operand], view: View | None = None) -> None:
@@ -193,6 +226,13 @@ def _fill(draft: Draft) -> None:
     draft.give(draft.apply("Fill", value, shape=padded_view(output).shape), output)
 
 
+def _range(draft: Draft) -> None:
+    """Its scalars may be doubles, which the kernel reads once."""
+    output = draft.outputs[0]
+    start, step = (draft.take(Operand((), output.dtype, "ND"), weight=True) for _ in range(2))
+    draft.give(draft.apply("Range", start, step, count=output.elements), output)
+
+
 def _where(draft: Draft) -> None:
     output = draft.outputs[0]
     view = padded_view(output)
@@ -213,9 +253,10 @@ def _swiglu(draft: Draft) -> None:
 BY_FAMILY = {Family.ELEMENTWISE: _by_op}
 BY_TYPE: dict[str, Rebuilder] = {
     **{name: partial(chain, op=ops) for name, ops in _CHAINS.items()},
-    **dict.fromkeys(("Fill", "FillV2", "Fills", "ZerosLike", "OnesLike", "NLLLossGrad"), _fill),
+    **dict.fromkeys(("Fill", "FillV2", "Fills", "ZerosLike", "OnesLike", "NLLLossGrad", "OneHot", "Eye"), _fill),
+    **dict.fromkeys(("Range", "LinSpace"), _range),
     **dict.fromkeys(("Where", "Select", "SelectV2"), _where),
     "AutomaticBufferFusionOp": _unnamed_fusion,
     "AscendQuant": _quantize,
-    "SwiGlu": _swiglu,
+    **dict.fromkeys(("SwiGlu", "ClippedSwiglu", "GeGlu", "Glu"), _swiglu),
 }

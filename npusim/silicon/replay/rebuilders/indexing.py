@@ -1,7 +1,8 @@
 """Gathers and scatters. Each index moves one run, whose length follows from the sizes."""
 
 from compiler.errors import ShapeError
-from compiler.ir import ceil_div
+from compiler.ir import DType, Tensor, ceil_div
+from compiler.kernels.indexed import gathers_in_vectors, transposes_itself
 from compiler.ops import Family
 from npusim.silicon.profiles import Operand
 from npusim.silicon.replay.draft import Draft, Rebuilder
@@ -37,6 +38,24 @@ def _gather_runs(draft: Draft) -> None:
     draft.give(value, output, View(output.shape))
 
 
+def _gather_elements(draft: Draft) -> None:
+    """Before the 950, a call brings the axis to the end, and narrows the indices for the Vector kernel."""
+    data, indices = map(draft.take, draft.inputs[:2])
+    (axis,) = draft.axes(len(data.shape)) or (next(iter(_unequal_axes(data, indices)), len(data.shape) - 1),)
+    if not draft.is_call or draft.chip.features.register_vector or transposes_itself(data, indices, axis, draft.chip):
+        draft.give(draft.apply("GatherElements", data, indices, axis=axis), draft.outputs[0])
+        return
+    last = len(data.shape) - 1
+    data, indices = draft.swapped_last(data, axis), draft.swapped_last(indices, axis)
+    if indices.dtype is not DType.INT32 and gathers_in_vectors(data, indices, last, draft.chip):
+        indices = draft.alone("Cast", indices, to=DType.INT32)
+    draft.give(draft.swapped_last(draft.apply("GatherElements", data, indices, axis=last), axis), draft.outputs[0])
+
+
+def _unequal_axes(data: Tensor, indices: Tensor) -> list[int]:
+    return [axis for axis, (a, b) in enumerate(zip(data.shape, indices.shape)) if a != b]
+
+
 def _picked_losses(draft: Draft) -> None:
     scores, labels = draft.inputs[:2]
     draft.note("modelled as a gather of each label's score")
@@ -45,7 +64,7 @@ def _picked_losses(draft: Draft) -> None:
 
 def _scatter(draft: Draft, op: str = "ScatterUpdate") -> None:
     data, *others = draft.inputs
-    indices = _indices(others)
+    indices = _indices(sorted(others, key=lambda operand: (operand.dtype == data.dtype, -operand.elements)))
     others.remove(indices)
     updates = next(x for x in [*others, indices] if x.dtype == data.dtype or x is indices)
     count = indices.elements // (indices.shape[-1] if "scatternd" in draft.row.type.lower() else 1)
@@ -59,10 +78,18 @@ def _scatter(draft: Draft, op: str = "ScatterUpdate") -> None:
     draft.apply("ScatterUpdate", *map(draft.take, (data, indices, updates), views), axis=axis)
 
 
+def _segment_sum(draft: Draft) -> None:
+    draft.inputs = [draft.outputs[0], draft.inputs[1], draft.inputs[0]]
+    _scatter(draft)
+
+
 BY_FAMILY = {Family.SCATTER: _scatter}
 BY_TYPE: dict[str, Rebuilder] = {
     **dict.fromkeys(("Gather", "GatherV2", "Embedding"), _gather),
+    "GatherElements": _gather_elements,
     "NLLLoss": _picked_losses,
-    **dict.fromkeys(("GatherD", "Index", "IndexSelect"), _gather_runs),
+    **dict.fromkeys(("GatherD", "Index", "IndexSelect", "EmbeddingBag", "RepeatInterleave"), _gather_runs),
     **dict.fromkeys(("Scatter", "ScatterNdUpdate", "ScatterElements", "ScatterAdd", "ScatterList"), _scatter),
+    **dict.fromkeys(("ScatterNdAdd", "TensorScatterUpdate", "IndexPut", "IndexAdd", "InplaceIndexAdd"), _scatter),
+    "UnsortedSegmentSum": _segment_sum,
 }

@@ -32,12 +32,6 @@ def as_listed(draft: Draft, op: str, **attributes: Any) -> None:
         draft.give(result, operand)
 
 
-def _resize(draft: Draft, **attributes: Any) -> None:
-    before, after = padded_view(draft.inputs[0]).shape, padded_view(draft.outputs[0]).shape
-    scales = tuple(new / old for old, new in zip(before, after, strict=True))
-    as_listed(draft, "Resize", sizes=after, scales=scales, **attributes)
-
-
 def _pool_gradient(draft: Draft) -> None:
     draft.note("modelled as adding up overlapping windows")
     as_listed(draft, "Col2Im", kernel=(3, 3), strides=(2, 2))
@@ -51,17 +45,12 @@ def _determinant(draft: Draft) -> None:
     as_listed(draft, "Det", order=draft.inputs[0].shape[-1])
 
 
-_NEAREST = ("ResizeNearestNeighbor", "UpsampleNearest", "UpsampleNearest2d", "UpsampleNearest3d")
-_LINEAR = ("ResizeBilinear", "UpsampleBilinear2d", "UpsampleTrilinear3d")
-
 BY_FAMILY = dict.fromkeys((Family.COPY, Family.GATHER, Family.AICPU), as_listed)
 BY_TYPE: dict[str, Rebuilder] = {
-    **dict.fromkeys(("Resize", "ResizeD"), _resize),
-    **dict.fromkeys(_NEAREST, partial(_resize, mode="nearest")),
-    **dict.fromkeys(_LINEAR, partial(_resize, mode="linear")),
     **dict.fromkeys(("MaxPoolGrad", "MaxPoolGradWithArgmax", "AvgPoolGrad", "AvgPoolV2Grad"), _pool_gradient),
     "RotaryPositionEmbedding": partial(as_listed, op="Rotary"),
-    "GridSampler2D": partial(as_listed, op="GridSample"),
+    **dict.fromkeys(("GridSampler2D", "GridSampler3D"), partial(as_listed, op="GridSample")),
+    "MaskedSelect": partial(as_listed, op="NonZero"),
     "DFT": _fourier,
     "MatrixDeterminant": _determinant,
     "Det": _determinant,

@@ -95,6 +95,23 @@ def _strided(draft: Draft) -> None:
     draft.give(draft.apply("Slice", x, starts=(0, 0), sizes=(rows, run)), target, View(target.shape))
 
 
+def _into_view(draft: Draft) -> None:
+    """It writes only the part of its first input that the source covers."""
+    target, *others = draft.inputs
+    source = max((x for x in others if x.dtype == target.dtype), key=lambda operand: operand.elements)
+    draft.note("modelled as a copy of its source")
+    draft.apply("TensorMove", draft.take(source))
+
+
+def _between_channels_and_pixels(draft: Draft) -> None:
+    source, target = draft.inputs[0], draft.outputs[0]
+    coarse, fine = sorted((channel_first(source).shape[-1], channel_first(target).shape[-1]))
+    block = fine // coarse
+    x = draft.take(source, View((source.elements // (block * coarse), block, coarse)))
+    draft.note("modelled as a transpose")
+    draft.give(draft.apply("Transpose", x, perm=(0, 2, 1)), target, View(target.shape))
+
+
 def _parts(whole: Operand, operands: list[Operand]) -> tuple[int, list[tuple[Operand, View]]]:
     """The axis along which operands make up `whole`, and their views. An operand that gives the axis is dropped."""
     full = padded_view(whole).shape
@@ -155,10 +172,12 @@ BY_TYPE: dict[str, Rebuilder] = {
     **dict.fromkeys(("TensorMove", "Assign", "Identity", "MemcpyAsync"), _copy),
     **dict.fromkeys(("Slice", "StridedSlice", "StridedSliceD"), _slice),
     **dict.fromkeys(("ConfusionTranspose", "ConfusionTransposeD"), _confusion),
-    "AsStrided": _strided,
+    **dict.fromkeys(("AsStrided", "Contiguous", "Reverse", "Flip", "Roll"), _strided),
+    **dict.fromkeys(("ViewCopy", "StridedSliceAssign"), _into_view),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth", "PixelShuffle"), _between_channels_and_pixels),
     **dict.fromkeys(("Concat", "ConcatD", "Pack"), _concat),
     **dict.fromkeys(("Split", "SplitV", "SplitVD", "Unpack"), _split),
     **dict.fromkeys(("Pad", "PadV3", "MirrorPad"), _pad),
-    **dict.fromkeys(("Expand", "BroadcastTo", "Tile", "TileD"), _repeat),
+    **dict.fromkeys(("Expand", "BroadcastTo", "Tile", "TileD", "Repeat"), _repeat),
     "TransDataRNN": partial(_transdata, op="TransData"),
 }

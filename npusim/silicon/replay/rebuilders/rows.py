@@ -14,6 +14,12 @@ from npusim.silicon.replay.rebuilders.elementwise import finish
 from npusim.silicon.replay.rebuilders.topk import give_indices
 
 _USUAL_GROUPS = 32
+_FRAMEWORK_NAMES = {
+    **{name: f"Reduce{name}" for name in ("Sum", "Mean", "Prod", "LogSumExp")},
+    "Amax": "ReduceMax",
+    "Amin": "ReduceMin",
+    "ReduceNansum": "ReduceSum",
+}
 
 
 def _unpadded(source: View, result: View) -> tuple[View, View]:
@@ -53,6 +59,17 @@ def _position_call(draft: Draft, op: str) -> None:
     value, _ = _fold(draft, op)
     value.layout = ND
     give_indices(draft, value, draft.outputs[0])
+
+
+def _variance(draft: Draft) -> None:
+    draft.note("modelled as a reduction of two passes")
+    _reduce(draft, "ReduceLogSumExp")
+
+
+def _cross_entropy(draft: Draft) -> None:
+    scores = draft.take(draft.inputs[0])
+    draft.note("modelled as LogSoftmax")
+    draft.apply("LogSoftmax", scores, axes=(len(scores.shape) - 1,))
 
 
 def _batch_statistics(draft: Draft) -> None:
@@ -138,11 +155,19 @@ BY_TYPE: dict[str, Rebuilder] = {
     "ReduceAll": partial(_reduce, op="ReduceMin"),
     "ReduceMeanWithCount": partial(_reduce, op="ReduceMean"),
     **dict.fromkeys(("LpNormReduce", "LpNorm", "SquareSumV1"), partial(_reduce, op="ReduceMean")),
+    **{name: partial(_reduce, op=op) for name, op in _FRAMEWORK_NAMES.items()},
+    **dict.fromkeys(("ReduceStd", "ReduceStdWithMean", "ReduceVar", "Std", "Var"), _variance),
+    **dict.fromkeys(("CrossEntropyLoss", "SoftmaxCrossEntropyWithLogits"), _cross_entropy),
+    **dict.fromkeys(("L2Normalize", "Renorm", "RmsNormQuant"), partial(_norm, op="RmsNorm")),
+    **dict.fromkeys(("DeepNorm", "AddLayerNormQuant"), partial(_norm, op="AddLayerNorm")),
+    **dict.fromkeys(("Cummin", "Cummax"), partial(_norm, op="CumSum")),
     "BiasAddGrad": partial(_reduce, op="ReduceSum"),
     "BNTrainingReduce": _batch_statistics,
     "ScaledMaskedSoftmax": partial(_norm, op="Softmax"),
     "GemmaRmsNorm": partial(_norm, op="RmsNorm"),
-    **dict.fromkeys(("InplaceAddRmsNorm", "AddRmsNormQuant", "AddRmsNormBias"), partial(_norm, op="AddRmsNorm")),
+    **dict.fromkeys(
+        ("InplaceAddRmsNorm", "AddRmsNormQuant", "AddRmsNormBias", "AddRmsNormCast"), partial(_norm, op="AddRmsNorm")
+    ),
     **dict.fromkeys(("GroupNorm", "GroupNormSilu", "GroupNormSwish"), _group_norm),
     "InstanceNorm": partial(_group_norm, instance=True),
     **dict.fromkeys(("SoftmaxGrad", "LogSoftmaxGrad", "ScaledMaskedSoftmaxGrad"), _softmax_gradient),

@@ -52,21 +52,12 @@ def _call(draft: Draft) -> None:
         draft.note(f"this chip sorts {x.dtype} on the AICPU")
         _kernel(draft, "TopK")
         return
-    order = tuple(last if own == axis else axis if own == last else own for own in range(last + 1))
-
-    def swapped(tensor: Tensor) -> Tensor:
-        if axis == last:
-            return tensor
-        draft.note("a call on another axis than the last: its transposes are included")
-        draft.next_kernel()
-        result = draft.apply("Transpose", tensor, perm=order)
-        draft.next_kernel()
-        return result
-
     dtype = _index_dtype(draft, draft.outputs[1])
-    values, indices = draft.node("TopKV2", [swapped(x)], axis=last, indices_dtype=dtype, **attributes).outputs
-    draft.give(swapped(values), draft.outputs[0])
-    give_indices(draft, swapped(indices), draft.outputs[1])
+    values, indices = draft.node(
+        "TopKV2", [draft.swapped_last(x, axis)], axis=last, indices_dtype=dtype, **attributes
+    ).outputs
+    draft.give(draft.swapped_last(values, axis), draft.outputs[0])
+    give_indices(draft, draft.swapped_last(indices, axis), draft.outputs[1])
 
 
 def _on_ai_core(draft: Draft, dtype: DType) -> bool:
@@ -76,4 +67,4 @@ def _on_ai_core(draft: Draft, dtype: DType) -> bool:
 
 
 BY_FAMILY = {Family.SORT: _kernel}
-BY_TYPE: dict[str, Rebuilder] = {"TopK": _call, "Sort": partial(_kernel, op="TopKV2")}
+BY_TYPE: dict[str, Rebuilder] = {"TopK": _call, **dict.fromkeys(("Sort", "ArgSort"), partial(_kernel, op="TopKV2"))}

@@ -1,11 +1,11 @@
-"""Convolutions and pools."""
+"""Convolutions."""
 
 import math
 from functools import partial
 from typing import Any
 
 from compiler.errors import ShapeError
-from compiler.ir import ND, DType, Format, Layout, Shape, Tensor, TensorType, ceil_div
+from compiler.ir import ND, DType, Format, Layout, Shape, Tensor, TensorType
 from compiler.ir.layout import storage_shape
 from compiler.ops import Family
 from npusim.silicon.profiles import Operand
@@ -14,7 +14,7 @@ from npusim.silicon.replay.geometry import divisors, padding, plain_kernel, plai
 from npusim.silicon.replay.operands import View, channel_first, format_of, native_layout
 from npusim.silicon.replay.rebuilders.elementwise import finish
 
-_KERNEL = ("kernel", "kernel_size", "kernel_shape", "ksize")
+KERNEL = ("kernel", "kernel_size", "kernel_shape", "ksize")
 
 
 def _conv(draft: Draft, op: str = "Conv", converts: bool = False) -> None:
@@ -29,18 +29,24 @@ def _conv(draft: Draft, op: str = "Conv", converts: bool = False) -> None:
     bias = draft.take(rest.pop(0), View(y_view.shape[1:2]), weight=True) if has_bias else None
     x_view, w_view, y_view, groups = _filter(draft, filter_, x_view, y_view)
     x, w = draft.take(image, x_view), draft.take(filter_, w_view, weight=True)
-    converts = converts and x.layout == w.layout == ND and not draft.chip.features.register_vector
-    if converts:
-        draft.note("a call on plain tensors: its three layout conversions are included")
-        x = _converted(draft, x, native_layout(Format.NC1HWC0, x.dtype))
-        w = _converted(draft, w, native_layout(Format.FRACTAL_Z, w.dtype, groups))
-    attributes = _window(draft, x.shape[2:], y_view.shape[2:], w.shape[2:]) | _cube(draft, x, output)
+    if converts := converts and _needs_blocks(draft, x, w):
+        x, w = _in_blocks(draft, x, w, groups)
+    attributes = window(draft, x.shape[2:], y_view.shape[2:], w.shape[2:]) | _cube(draft, x, output)
     y = draft.apply(op, x, w, *([bias] if bias else []), groups=groups, **attributes)
     if converts:
         y.layout = x.layout
-        draft.next_kernel()
-        y = draft.apply("TransData", y)
+        y = draft.converted(y, ND)
     finish(draft, y, rest, y_view)
+
+
+def _needs_blocks(draft: Draft, x: Tensor, w: Tensor) -> bool:
+    return x.layout == w.layout == ND and not draft.chip.features.register_vector
+
+
+def _in_blocks(draft: Draft, x: Tensor, w: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    draft.note("a call on plain tensors: its three layout conversions are included")
+    image, filter_ = native_layout(Format.NC1HWC0, x.dtype), native_layout(Format.FRACTAL_Z, w.dtype, groups)
+    return draft.converted(x, image), draft.converted(w, filter_)
 
 
 def _conv_transpose(draft: Draft) -> None:
@@ -52,10 +58,15 @@ def _conv_transpose(draft: Draft) -> None:
     draft.on_cube(image)
     y_view, w_view, x_view, groups = _filter(draft, filter_, channel_first(output), channel_first(image))
     x, w = draft.take(image, x_view), draft.take(filter_, w_view, weight=True)
-    attributes = _window(draft, y_view.shape[2:], x.shape[2:], w.shape[2:]) | _cube(draft, x, output)
+    attributes = window(draft, y_view.shape[2:], x.shape[2:], w.shape[2:]) | _cube(draft, x, output)
+    if converts := draft.is_call and _needs_blocks(draft, x, w):
+        x, w = _in_blocks(draft, x, w, groups)
     result = TensorType(draft.dtype(output), y_view.shape)
-    node = draft.declare("ConvTranspose", [x, w], [result], groups=groups, **attributes)
-    finish(draft, node.outputs[0], operands[2:], y_view)
+    (y,) = draft.declare("ConvTranspose", [x, w], [result], groups=groups, **attributes).outputs
+    if converts:
+        y.layout = x.layout
+        y = draft.converted(y, ND)
+    finish(draft, y, operands[2:], y_view)
 
 
 def _filter_gradient(draft: Draft) -> None:
@@ -70,13 +81,6 @@ def _cube(draft: Draft, x: Tensor, output: Operand) -> dict[str, Any]:
     dtype = draft.dtype(output)
     hf32 = bool(draft.flag("hf32")) and x.dtype is DType.FP32
     return {"hf32": hf32, "out_dtype": None if dtype is x.dtype and dtype.is_float else dtype}
-
-
-def _converted(draft: Draft, tensor: Tensor, layout: Layout) -> Tensor:
-    result = draft.apply("TransData", tensor)
-    result.layout = layout
-    draft.next_kernel()
-    return result
 
 
 def _with_channels(view: View, channels: int) -> View:
@@ -103,7 +107,7 @@ def _filter(draft: Draft, operand: Operand, x: View, y: View) -> tuple[View, Vie
         layout = Layout(Format.FRACTAL_Z, c0, groups)
         blocks, own_columns, *_ = storage_shape((outputs, inputs // groups, 1), layout)
         if own_columns == columns and depth % blocks == 0 and inputs % groups < max(x.layout.c0, 1):
-            kernel = _spatial(draft, len(x.shape) - 2, *_KERNEL) or plain_kernel(
+            kernel = spatial(draft, len(x.shape) - 2, *KERNEL) or plain_kernel(
                 depth // blocks, x.shape[2:], y.shape[2:]
             )
             if groups > 1 and groups not in given:
@@ -117,7 +121,7 @@ def _filter(draft: Draft, operand: Operand, x: View, y: View) -> tuple[View, Vie
     raise ShapeError(f"the filter {list(operand.shape)} does not take {inputs} channels to {outputs}")
 
 
-def _spatial(draft: Draft, rank: int, *names: str) -> Shape:
+def spatial(draft: Draft, rank: int, *names: str) -> Shape:
     """An attribute with a value for each spatial axis, given once for all, for each, or for batch and channels too."""
     values = draft.integers(*names)
     if len(values) == rank + 2:
@@ -125,49 +129,26 @@ def _spatial(draft: Draft, rank: int, *names: str) -> Shape:
     return values * rank if len(values) == 1 else values
 
 
-def _window(draft: Draft, sizes: Shape, results: Shape, kernel: Shape) -> dict[str, Any]:
+def window(draft: Draft, sizes: Shape, results: Shape, kernel: Shape) -> dict[str, Any]:
     """Strides, dilations and pads. The pads follow from the others, whichever way the row spells them."""
     rank = len(kernel)
-    dilations = _spatial(draft, rank, "dilations", "dilation") or (1,) * rank
+    dilations = spatial(draft, rank, "dilations", "dilation") or (1,) * rank
     extents = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
-    if not (strides := _spatial(draft, rank, "strides", "stride")):
+    if not (strides := spatial(draft, rank, "strides", "stride")):
         strides = tuple(map(plain_stride, sizes, results, extents))
         draft.note(f"a window of {'x'.join(map(str, kernel))} with stride {'x'.join(map(str, strides))} inferred")
     leading, trailing = zip(*map(padding, sizes, results, extents, strides))
     return {"strides": strides, "dilations": dilations, "pads": leading + trailing}
 
 
-def _pool(draft: Draft, op: str) -> None:
-    x, result = draft.take(draft.inputs[0], channel_first(draft.inputs[0])), channel_first(draft.outputs[0])
-    sizes, results = x.shape[2:], result.shape[2:]
-    given = _spatial(draft, len(sizes), *_KERNEL)
-    if set(results) == {1} and not given:
-        value = draft.apply(
-            "ReduceMax" if "Max" in op else "ReduceMean", x, axes=tuple(range(2, len(x.shape))), keepdims=True
-        )
-    else:
-        kernel = given or tuple(map(_plain_pool, sizes, results))
-        value = draft.apply(op, x, kernel=kernel, **_window(draft, sizes, results, kernel))
-    finish(draft, value, (), result)
-
-
-def _plain_pool(size: int, result: int) -> int:
-    """The window that covers the input without padding, or 3 if that would be no pool at all."""
-    kernel = size - (result - 1) * max(1, min(ceil_div(size, result), round(size / result)))
-    return kernel if kernel > 1 else 3 if size > 1 else 1
-
-
-BY_FAMILY = {Family.CONV: _conv, Family.POOL: _pool}
+BY_FAMILY = {Family.CONV: _conv}
 BY_TYPE: dict[str, Rebuilder] = {
-    **dict.fromkeys(("Conv2D", "DepthwiseConv2D"), partial(_conv, converts=True)),
-    **dict.fromkeys(("Conv2DV2", "Conv3D", "Conv3DV2", "QuantConv2D", "ExtendConv2D"), _conv),
+    **dict.fromkeys(("Conv1D", "Conv2D", "Conv3D", "DepthwiseConv2D"), partial(_conv, converts=True)),
+    **dict.fromkeys(("Conv2DV2", "Conv3DV2", "QuantConv2D", "ExtendConv2D"), _conv),
     **dict.fromkeys(
         ("ConvTranspose", "Conv2DTranspose", "Conv2DTransposeD", "Conv3DTranspose", "Deconvolution"), _conv_transpose
     ),
-    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInput"), _conv_transpose),
+    **dict.fromkeys((f"ConvTranspose{rank}D" for rank in (1, 2, 3)), _conv_transpose),
+    **dict.fromkeys((f"{conv}BackpropInput" for conv in ("Conv2D", "Conv3D", "DepthwiseConv2D")), _conv_transpose),
     **dict.fromkeys(("Conv2DBackpropFilter", "Conv3DBackpropFilter"), _filter_gradient),
-    **dict.fromkeys(("MaxPool3D", "MaxPoolWithArgmax", "Pooling"), partial(_pool, op="MaxPool")),
-    **dict.fromkeys(
-        ("AvgPool", "AvgPool3D", "AdaptiveAvgPool2d", "GlobalAveragePool"), partial(_pool, op="AveragePool")
-    ),
 }
