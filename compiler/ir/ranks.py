@@ -21,7 +21,7 @@ class Parallelism:
     pp: int = 1
     dp: int = 1
     ep: bool = False
-    """Experts are spread whole over the tp x dp ranks of a stage, not each cut over tp."""
+    """Experts are spread whole over the tp x dp ranks of a stage, not each cut over them."""
 
     def __post_init__(self) -> None:
         for name in ("tp", "pp", "dp"):

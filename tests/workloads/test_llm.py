@@ -39,7 +39,9 @@ IDS = np.random.default_rng(0).integers(0, 100, (2, 6))
 @pytest.fixture
 def config(tmp_path):
     def write(changes=(), base=TINY):
-        (tmp_path / "config.json").write_text(json.dumps(base | dict(changes)))
+        (tmp_path / "config.json").write_text(
+            json.dumps({key: value for key, value in (base | dict(changes)).items() if value is not ...})
+        )
         return tmp_path / "config.json"
 
     return write
@@ -119,6 +121,16 @@ def test_a_config_as_people_save_it_reads_the_same(config):
         ({"vocab_size": [1]}, "must be a number"),
         ({"num_hidden_layers": 10**6}, "limit"),
         ({"hidden_act": "sillu"}, "Did you mean 'silu'"),
+        ({"n_embd": 64}, "contradicts itself: 'n_embd' is 64, but 'hidden_size' is 128"),
+        (
+            {"model_type": "qwen2", "num_key_value_heads": ...},
+            "not 32, which this model_type takes when the key is absent",
+        ),
+        ({"model_type": "gemma2", "layer_types": ["full_attention"]}, "'layer_types' must be 2 entries"),
+        ({"rope_scaling": {"type": "linear"}}, "lacks 'factor'"),
+        ({"model_type": "deepseek_v2"}, "lacks 'num_experts_per_tok'"),
+        ({"model_type": "glm4_moe", "n_group": 3}, "'n_group' must be a divisor of the 128 experts"),
+        ({"model_type": "qwen3_next", "linear_num_key_heads": 5}, "'linear_num_value_heads' must be a multiple"),
         (EXPERTS | {"num_experts_per_tok": 9}, "at most the 4 experts"),
     ],
 )

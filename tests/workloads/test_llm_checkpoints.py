@@ -1,4 +1,5 @@
 import json
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -55,6 +56,34 @@ def test_the_decoder_is_found_inside_a_multimodal_checkpoint(prefixes, tmp_path)
     inner = json.loads((tmp_path / "config.json").read_text()) | {"tie_word_embeddings": True, "dtype": "float16"}
     outer = {"model_type": "qwen3_5", "text_config": inner, "tie_word_embeddings": False, "torch_dtype": "float32"}
     (tmp_path / "config.json").write_text(json.dumps(outer))
+    np.testing.assert_allclose(outputs_of(tmp_path)["logits"], logits_of(model, IDS)[:, -1], atol=1e-4)
+
+
+def test_the_first_qwen_is_read_by_its_own_names(tmp_path):
+    torch, model = (
+        pytest.importorskip("torch"),
+        save_model(tmp_path, "llama", {"num_key_value_heads": 4, "mlp_bias": False, "rope_parameters": None}),
+    )
+    names = {"model.": "transformer.", "layers": "h", "embed_tokens": "wte", "input_layernorm": "ln_1"}
+    names |= {
+        "post_attention_layernorm": "ln_2",
+        ".norm": ".ln_f",
+        "self_attn.q_proj": "attn.c_attn",
+        "self_attn.o": "attn.c",
+    }
+    names |= {"gate_proj": "w2", "up_proj": "w1", "down_proj": "c_proj"}
+
+    def rename(tensors):
+        for name in [name for name in tensors if "o_proj.bias" in name]:
+            model.state_dict()[name].zero_()
+            del tensors[name]
+        for name in [name for name in tensors if "q_proj" in name]:
+            tensors[name] = torch.cat([tensors.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv"])
+        for name in list(tensors):
+            tensors[reduce(lambda text, pair: text.replace(*pair), names.items(), name)] = tensors.pop(name)
+
+    edit_tensors(tmp_path, rename)
+    edit_config(tmp_path, model_type="qwen", intermediate_size=80, attention_bias=None)
     np.testing.assert_allclose(outputs_of(tmp_path)["logits"], logits_of(model, IDS)[:, -1], atol=1e-4)
 
 

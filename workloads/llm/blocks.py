@@ -136,7 +136,6 @@ class Experts:
     """An expert's share multiplies what goes in, not what comes out."""
     clamp: tuple[float, float] | None = None
     """The slope and the limit of gpt-oss's gate. Its checkpoints alternate the gate's rows and the up projection's."""
-    stored_transposed: bool = False
     shared: Mlp | None = None
     shared_gate: bool = False
 

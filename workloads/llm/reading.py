@@ -30,7 +30,7 @@ def read_model(raw: Any, name: str, source: str) -> Model:
     config, family, warnings = _decoder_settings(outer, raw)
     count = config.count("num_hidden_layers")
     if count > MAX_LAYERS:
-        raise LimitError(f"{source} has {count} layers, past the limit of {MAX_LAYERS}.")
+        raise LimitError(f"{source}: 'num_hidden_layers' is {count}, past the limit of {MAX_LAYERS}.")
 
     def deciding(key: str) -> Settings:
         return outer if key in outer.values else config

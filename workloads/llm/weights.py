@@ -95,8 +95,8 @@ class Weights:
             def read(stored: Checkpoint) -> Constant:
                 if stored.find(f"{tensor}_blocks"):
                     return stored.read_mxfp4(tensor, shape)
-                found = stored.shape(fused)[1:]
-                if found != (hidden, 2 * width) or (hidden == 2 * width and not block.stored_transposed):
+                found = stored.shape(fused)[1:], stored.shape(self._stored(f"{name}.down_proj"))[1:]
+                if found != ((hidden, 2 * width), (width, hidden)):  # some families store them transposed
                     return stored.read([tensor], shape)
                 return recipes.swap_last_axes(stored.read([tensor], (block.count, depth, features)))
 
@@ -115,9 +115,10 @@ class Weights:
 
     def _stored(self, name: str) -> str:
         """The published name. A model that transformers saves in its own arrangement lacks the last replacements."""
-        names = (self.model.stored_name(name, count) for count in range(len(self.model.spellings), -1, -1))
-        found = next(filter(self.checkpoint.find, names), None) if self.checkpoint else None
-        return found or self.model.stored_name(name)
+        names = [self.model.stored_name(name, count) for count in range(len(self.model.spellings), -1, -1)]
+        if name == "embed_tokens.weight" and self.model.head.tied:  # either may be the one that was kept
+            names.append("lm_head.weight")
+        return next(filter(self.checkpoint.find, names), names[0]) if self.checkpoint else name
 
     def _make(
         self,

@@ -37,10 +37,10 @@ def attention(config: Settings, interleaved: bool = False, **changes: Any) -> At
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     if heads % kv_heads:
-        raise config.wrong("num_key_value_heads", f"a divisor of the {heads} attention heads")
+        raise config.wrong("num_key_value_heads", f"a divisor of num_attention_heads, {heads}")
     head_dim = config.count("head_dim", 0 if hidden % heads else hidden // heads, least=0)
     if not head_dim:
-        raise config.wrong("num_attention_heads", f"a divisor of the hidden size, {hidden}, unless head_dim is given")
+        raise config.wrong("num_attention_heads", f"a divisor of hidden_size, {hidden}, unless head_dim is given")
     bias = config.flag("attention_bias")
     usual: dict[str, Any] = {"qkv_bias": bias, "output_bias": bias}
     if "rope" not in changes:

@@ -65,7 +65,7 @@ def _qwen3_moe(config: Settings, index: int) -> Layer:
 
 
 def _qwen3_vl_moe(config: Settings, index: int) -> Layer:
-    feed_forward = qwen_feed_forward(config, index, renormalise=True, stored_transposed=True)
+    feed_forward = qwen_feed_forward(config, index, renormalise=True)
     return Layer(attention(config, qk_norm="head"), feed_forward)
 
 
@@ -82,7 +82,6 @@ def _gpt_oss(config: Settings, index: int) -> Layer:
         renormalise=True,
         router_bias=True,
         clamp=(config.positive("swiglu_alpha", 1.702), config.number("swiglu_limit", 7)),
-        stored_transposed=True,
     )
     return Layer(attention(config, window=window(config, index, index % 2 == 0), sinks=True), feed_forward)
 
@@ -100,7 +99,7 @@ def _llama4(config: Settings, index: int) -> Layer:
     sparse = (index + 1) % config.count("interleave_moe_layer_step", 1) == 0
     if not (str(index) in config.items("moe_layers") if "moe_layers" in config.values else sparse):
         return Layer(mixer, mlp(config, "intermediate_size_mlp"))
-    changes = {"score": "sigmoid", "renormalise": False, "scales_input": True, "stored_transposed": True}
+    changes = {"score": "sigmoid", "renormalise": False, "scales_input": True}
     return Layer(mixer, experts(config, "intermediate_size", shared=mlp(config), **changes))
 
 
