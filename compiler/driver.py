@@ -134,7 +134,7 @@ class Compiler:
         graph = graph.copy()
         subgraphs, log = self._partitioned(graph)
         plans = [self._plan(graph, subgraphs, Log() if whole.pp > 1 else log)]
-        pipeline, cuts = Pipeline(graph, subgraphs), []
+        pipeline, cuts = Pipeline(graph, subgraphs), list[int]()
         gap_us = self.chip.timing.kernel_gap_us
         link_us = cache(lambda nbytes: gap_us + estimate_us(Collective("send", (0, 1), nbytes), self.system, self.chip))
         for _ in range(2):  # a stage finds more of its weights in L2 than the whole did, so it is priced again

@@ -97,8 +97,9 @@ class Pipeline:
                 nodes[old] = graph.append(replace(old, inputs=inputs, outputs=outputs, after={}, before={}))
                 for other in filter(nodes.__contains__, old.after):
                     graph.order(nodes[other], nodes[old])
-            sides = {side: tuple(map(twin, getattr(subgraph, side))) for side in ("inputs", "outputs")}
-            subgraphs.append(replace(subgraph, nodes=tuple(nodes[node] for node in subgraph.nodes), **sides))
+            reads, writes = tuple(map(twin, subgraph.inputs)), tuple(map(twin, subgraph.outputs))
+            members = tuple(nodes[node] for node in subgraph.nodes)
+            subgraphs.append(replace(subgraph, nodes=members, inputs=reads, outputs=writes))
         for x in self._alive_at(end):
             name = f"{x.name}/Send"
             transfers.append(add_node(graph, "Send", [twin(x)], {"peer": rank + 1}, name=name, layers=_layers(x)))

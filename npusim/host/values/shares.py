@@ -111,8 +111,10 @@ def _interface(plans: Sequence[Plan]) -> Graph:
     for plan in plans:
         for key, value in plan.graph.metadata.items():
             before = graph.metadata.get(key)
-            if isinstance(value, dict | tuple) and isinstance(before, type(value)):
-                value = before | value if isinstance(value, dict) else tuple(dict.fromkeys(before + value))
+            if isinstance(value, dict) and isinstance(before, dict):
+                value = before | value
+            elif isinstance(value, tuple) and isinstance(before, tuple):
+                value = tuple(dict.fromkeys(before + value))
             graph.metadata[key] = value
         for name, x in plan.graph.inputs.items():
             whole: Tensor = graph.inputs.setdefault(name, x)
