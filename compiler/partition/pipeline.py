@@ -41,15 +41,18 @@ class Pipeline:
                 changes[[made + 1, last + 1]] += (time_us := link_us(tensor.nbytes)), -time_us
         work_us = np.array([0.0, *accumulate(times_us)])
         places = [0]
-        for place in self._open_places():
+        open_places = self._open_places()
+        for place in open_places:
             if work_us[places[-1]] < work_us[place] < work_us[-1]:
                 places.append(place)
             elif places[-1] and work_us[place] < work_us[-1] and changes[places[-1] + 1 : place + 1].sum() < 0:
                 places[-1] = place  # between the same two kernels, but with less to send
         if len(places) < stages:
+            tied = " No cut may part the users of a tensor that is written in place, or whose size the data decides."
             raise OptionError(
-                f"--pp {stages} needs {stages} stages, but the model's kernels can be cut into at most {len(places)}. "
-                + (f"Use --pp {len(places)}, or --dp {stages}." if places[1:] else f"Use --dp {stages}.")
+                f"--pp {stages} needs {stages} stages, but the model's kernels can be cut into at most {len(places)}."
+                + tied * (len(open_places) < count - 1)
+                + (f" Use --pp {len(places)}, or --dp {stages}." if places[1:] else f" Use --dp {stages}.")
             )
         places = [*places[:: max(1, len(places) // max(_MOST_PLACES, stages))], count]
         chosen = _least_longest(work_us[places], np.cumsum(changes)[places], stages)
@@ -110,7 +113,7 @@ class Pipeline:
             name: twin(y) for name, y in whole.outputs.items() if y.producer in nodes or not (y.producer or start)
         }
         graph.inputs = {name: twin(x) for name, x in whole.inputs.items() if x in twins or not (x.uses or start)}
-        graph.metadata = dict(whole.metadata)
+        graph.metadata = whole.metadata | {"output_order": tuple(whole.outputs)}
         return graph, subgraphs
 
     def _alive_at(self, place: int) -> list[Tensor]:

@@ -18,6 +18,7 @@ from npusim import ge
 from npusim.host import run_plan
 from npusim.runtime import Session
 from tests.analysis.test_attribution import assert_accounted_for
+from tests.passes.random_graphs import RandomGraph
 
 SMALL = {"layers": 2, "seq_len": 32}
 
@@ -28,7 +29,7 @@ def chain(blocks=8, rows=2048, width=1024):
         x = first = ge.Relu(graph.input("x", (rows, width)))
         for _ in range(blocks):
             x = ge.Tanh(x @ graph.weight((width, width)))
-        graph.output(early=first, y=x + first + graph.input("late", (1, width)))
+        graph.output(y=x + first + graph.input("late", (1, width)), early=first)
     return graph
 
 
@@ -60,6 +61,14 @@ def test_a_cut_graph_gives_the_same_values(options):
     for name, array in whole.outputs.items():
         np.testing.assert_allclose(cut.outputs[name], array, atol=4e-3)
     assert cut.latency_us == npusim.simulate(plan).latency_us
+
+
+@pytest.mark.parametrize("seed", [0, 3, 5, 9, 10, 13, 15, 23])
+def test_random_graphs_keep_their_values_in_stages(seed):
+    graph, options = RandomGraph(seed).graph, {"streams": 1 + seed % 3}
+    whole, cut = (npusim.simulate(npusim.compile(graph, pp=pp, **options), values=True) for pp in (1, 2))
+    np.testing.assert_equal(dict(cut.outputs), dict(whole.outputs))
+    assert_accounted_for(cut)
 
 
 def test_replicas_share_out_a_batch_and_multiply_the_throughput():

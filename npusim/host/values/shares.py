@@ -29,6 +29,7 @@ _OF_RANK = re.compile(r"(.+)@(\d+)")
 class Shares:
     def __init__(self, spread: Spread, inputs: Mapping[str, Any] | str | PathLike[str] | None) -> None:
         self._whole, self._one_model = spread.parallelism, spread.one_model
+        self._order: Sequence[str] = spread.plans[0].graph.metadata.get("output_order", ())
         self._given: list[Arrays] = [{} for _ in range(self._whole.chips)]
         self._split = False
         """Each replica has a batch of its own."""
@@ -83,7 +84,7 @@ class Shares:
         return shares
 
     def outputs(self, of_ranks: Sequence[Arrays]) -> Arrays:
-        found: dict[str, dict[int, Array]] = {}
+        found: dict[str, dict[int, Array]] = {name: {} for name in self._order}
         for rank, arrays in enumerate(of_ranks):
             for name, array in arrays.items():
                 place = Shard(self._whole, rank).dp_rank if self._one_model else rank
