@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import npusim
 from benchmarks.bench import table, verdict
 from compiler.target import load_chip
-from npusim.device.timeline import Timeline
+from npusim import ge
 from npusim.host import run_plan
 from npusim.process import tune_process
 
@@ -23,7 +23,7 @@ BUFFERS = ("l1_bytes", "l0a_bytes", "l0b_bytes", "l0c_bytes", "ub_bytes")
 
 @dataclass(frozen=True)
 class Run:
-    model: str
+    model: Any
     params: dict[str, Any]
     soc: str
     overrides: dict[str, Any] = field(default_factory=dict)
@@ -32,7 +32,8 @@ class Run:
     def __str__(self) -> str:
         flags = [f"--param {key}={value}" for key, value in self.params.items()]
         flags += [f"--set {key}={value}" for key, value in self.overrides.items()]
-        return " ".join([self.model, "--soc", self.soc, *flags, *(f"--{k} {v}" for k, v in self.options.items())])
+        name = self.model if isinstance(self.model, str) else self.model.graph.name
+        return " ".join([name, "--soc", self.soc, *flags, *(f"--{k} {v}" for k, v in self.options.items())])
 
     def result(self, fidelity: str = "fast") -> npusim.Result:
         settings = {"params": self.params, "overrides": self.overrides, "allow_oversize": True, **self.options}
@@ -82,7 +83,27 @@ def _network(draw: random.Random) -> tuple[str, dict[str, Any]]:
     )
 
 
-def _run(draw: random.Random, *kinds: Callable[[random.Random], tuple[str, dict[str, Any]]]) -> Run:
+def _branches(draw: random.Random) -> tuple[Any, dict[str, Any]]:
+    """Independent chains, which lean on different units."""
+    chains = [(draw.choice("CMST"), _size(draw, 16, 512), draw.randint(1, 3)) for _ in range(draw.randint(2, 3))]
+    return branches(chains), {}
+
+
+def branches(chains: list[tuple[str, int, int]]) -> Any:
+    """Each chain is (Conv, MatMul, Softmax or TopK by its initial, a size, its length)."""
+    with ge.Graph("+".join(f"{length}{kind}{size}" for kind, size, length in chains)) as graph:
+        for number, (kind, size, length) in enumerate(chains):
+            y = graph.input(f"x{number}", (8, size, 28, 28) if kind == "C" else (size, 32000 if kind == "T" else 2048))
+            for _ in range(length):
+                if kind == "C":
+                    y = ge.Relu(ge.Conv(y, graph.weight((size, size, 3, 3)), pads=1))
+                else:
+                    y = y @ graph.weight((2048, 2048)) if kind == "M" else ge.Softmax(ge.Tanh(y))
+            graph.output(**{f"y{number}": ge.TopK(y, k=50)[0] if kind == "T" else y})
+    return graph
+
+
+def _run(draw: random.Random, *kinds: Callable[[random.Random], tuple[Any, dict[str, Any]]]) -> Run:
     return Run(*draw.choice(kinds or (_gemm, _operator, _network))(draw), draw.choice(CHIPS))
 
 
@@ -127,7 +148,7 @@ def bandwidth(draw: random.Random) -> Trial:
     """The highest rate at any moment, over the chip's stated one."""
     run = _run(draw)
     plan = npusim.compile(run.model, run.soc, params=run.params, allow_oversize=True, streams=draw.choice((1, 4)))
-    timeline: Timeline = run_plan(plan, cache=draw.choice(("warm", "cold"))).timeline
+    timeline = run_plan(plan, cache=draw.choice(("warm", "cold"))).timeline
     chip = load_chip(run.soc)
     stated = {"dram": chip.dram.bandwidth_gb_s, "l2": chip.l2.bandwidth_gb_s, "h2d": chip.dma.pcie_gb_s}
     shares = {name: max(getattr(each, f"{name}_gb_s") for each in timeline.bandwidth) / stated[name] for name in stated}
@@ -139,8 +160,8 @@ def fast_kernels(draw: random.Random) -> Trial:
 
 
 def fast_streams(draw: random.Random) -> Trial:
-    run = _run(draw, _network)
-    few = {"batch": min(run.params["batch"], 4)}
+    run = _run(draw, _network, _branches)
+    few = {"batch": min(run.params["batch"], 4)} if run.params else {}
     return fidelities(replace(run, params=run.params | few, options={"streams": draw.choice((2, 4))}))
 
 
@@ -155,7 +176,7 @@ def fidelities(run: Run) -> Trial:
 
 
 def partition(draw: random.Random) -> Trial:
-    run, streams = _run(draw, _network, _network, _operator), draw.choice((1, 2, 4))
+    run, streams = _run(draw, _network, _branches, _branches, _operator), draw.choice((1, 2, 4))
     return slower(*(replace(run, options={"partition": way, "streams": streams}) for way in ("cost", "rules")))
 
 

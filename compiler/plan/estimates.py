@@ -1,5 +1,6 @@
 """The cost model's figures for a finished plan, whoever partitioned it."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from compiler.timing.collectives.estimate import program_us
 from compiler.timing.cost_file import coefficients_for
 from compiler.timing.estimate import CostModel
 from compiler.timing.l2 import L2Cache, Residency, Span, Visit, visit_of_copy
-from compiler.timing.schedule import Demand, Placed, Schedule, cores_held
+from compiler.timing.schedule import Demand, Queued, Schedule, cores_held
 from compiler.timing.traffic import Traffic
 
 _BASES = {region: number << 60 for number, region in enumerate(Region)}
@@ -53,15 +54,14 @@ def estimate_again(plan: Plan) -> None:
 def add_estimates(plan: Plan, model: CostModel) -> None:
     """Fill in each kernel task's `estimate_us`, and the plan's `estimated_us`."""
     known: dict[tuple[TileProgram, Residency], tuple[dict[str, float], Demand]] = {}
-    schedule, states = Schedule(plan.chip), iter(plan_residencies(plan))
-    latest: dict[int, Placed] = {}
-    events: dict[int, list[Placed]] = {}
-    waits: dict[int, list[Placed]] = {}
+    states, queued = iter(plan_residencies(plan)), dict[int, Queued]()
+    events: dict[int, list[int]] = {}
+    before: dict[int, list[int]] = defaultdict(list)  # for each stream, the tasks that its next one follows
     for index, task in enumerate(plan.tasks):
         if isinstance(task, RecordTask):
-            events[task.event] = [latest[task.stream]] if task.stream in latest else []
+            events[task.event] = list(before[task.stream])
         elif isinstance(task, WaitTask):
-            waits.setdefault(task.stream, []).extend(events.get(task.event, ()))
+            before[task.stream] += events.get(task.event, ())
         elif isinstance(task, KernelTask):
             program, residency = key = task.kernel.program, next(states)
             if key not in known:
@@ -70,11 +70,14 @@ def add_estimates(plan: Plan, model: CostModel) -> None:
                 known[key] = terms, Demand(sum(terms.values()), traffic.dram_us(plan.chip), cores)
             terms, demand = known[key]
             plan.tasks[index] = replace(task, estimate_us=dict(terms))
-            latest[task.stream] = schedule.place(task.stream, demand, waits.pop(task.stream, ()))
+            queued[index], before[task.stream] = Queued(task.stream, demand, before[task.stream]), [index]
         elif isinstance(task, CollectiveTask) and plan.system:
             rounds = lower(task.collective, plan.system, plan.chip, plan.rank)
             demand = Demand(program_us(rounds, plan.system, plan.chip), 0.0, (0, rounds.vector_cores, 0))
-            latest[task.stream] = schedule.place(task.stream, demand, waits.pop(task.stream, ()))
-            start_us = latest[task.stream].end_us - demand.time_us
-            plan.tasks[index] = replace(task, estimated_us=demand.time_us, estimated_start_us=start_us)
+            queued[index], before[task.stream] = Queued(task.stream, demand, before[task.stream]), [index]
+    schedule = Schedule(plan.chip)
+    for index, (_, end_us) in schedule.place_all(queued).items():
+        if isinstance(task := plan.tasks[index], CollectiveTask):
+            time_us = queued[index].demand.time_us
+            plan.tasks[index] = replace(task, estimated_us=time_us, estimated_start_us=end_us - time_us)
     plan.estimated_us = round(schedule.latency_us, 4)

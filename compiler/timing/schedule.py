@@ -1,6 +1,7 @@
 """When kernels of predicted lengths would start and end, given their streams, their events, the cores and DRAM."""
 
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from compiler.ir.program import Engine, TileProgram
@@ -18,6 +19,13 @@ class Demand(NamedTuple):
 class Placed(NamedTuple):
     stream: int
     end_us: float
+
+
+class Queued(NamedTuple):
+    stream: int
+    demand: Demand
+    after: Sequence[int]
+    """The numbers of the tasks that must end first."""
 
 
 def cores_held(programs: Iterable[TileProgram], chip: Chip) -> tuple[int, int, int]:
@@ -64,10 +72,31 @@ class Schedule:
         home = max(after, key=lambda placed: (placed.end_us, placed.stream)).stream if after else 0
         return min(range(streams), key=lambda s: self.start_us(s, demand, after) + self._event_us * (s != home))
 
+    def place_all(self, tasks: Mapping[int, Queued]) -> dict[int, Placed]:
+        """Tasks that have their streams take the cores and DRAM in the order in which they come to need them."""
+        queues: dict[int, deque[int]] = {}
+        for number, task in tasks.items():
+            queues.setdefault(task.stream, deque()).append(number)
+        placed: dict[int, Placed] = {}
+
+        def turn(number: int) -> tuple[float, float]:
+            stream, demand, after = tasks[number]
+            ends = [placed[other] for other in after]
+            return self.start_us(stream, demand, ends), max([end_us for _, end_us in ends], default=0.0)
+
+        while heads := [queue[0] for queue in queues.values() if queue]:
+            ready = [number for number in heads if all(map(placed.__contains__, tasks[number].after))]
+            number = min(ready, key=turn) if ready[1:] else ready[0]
+            stream, demand, after = tasks[number]
+            placed[queues[stream].popleft()] = self.place(stream, demand, [placed[other] for other in after])
+        return placed
+
     def place(self, stream: int, demand: Demand, after: Sequence[Placed]) -> Placed:
         start_us = self.start_us(stream, demand, after) + gap_us(self._placed, self._chip)
         self._placed += 1
-        self._dram_free_us = max(self._dram_free_us, start_us) + demand.dram_us
-        end_us = max(start_us + demand.time_us, self._dram_free_us)
+        end_us = start_us + demand.time_us
+        if demand.dram_us:
+            self._dram_free_us = max(self._dram_free_us, start_us) + demand.dram_us
+            end_us = max(end_us, self._dram_free_us)
         self._latest[stream], self.end_us = (end_us, demand), max(self.end_us, end_us)
         return Placed(stream, end_us)
