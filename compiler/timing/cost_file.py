@@ -17,7 +17,7 @@ FORMAT_VERSION = 2
 COST_FILE = FileKind("a cost file", r"(?i)\[\s*coefficients\s*\]")
 PRESETS = Path(__file__).with_name("presets")
 _REMEDY = "Make one with `npusim calibrate partition -o COST.toml`."
-_NOT_COMPARED = ("name", "family", "overridden", "timing.", "host.", "dma.", "dram.size_bytes", "dram.usable_bytes")
+_NOT_COMPARED = ("name", "family", "timing.", "measurement.", "host.", "dma.", "dram.size_bytes", "dram.usable_bytes")
 _SHOWN = 3
 _PRICES_OF_VERSION_1 = """
     launch_us cube_launch_us core_launch_us setup_us core_setup_us aicpu_launch_us gap_us event_us barrier_us
@@ -64,6 +64,8 @@ def read_cost_file(path: PathLike) -> CostFile:
         coefficients = _from_version_1(table, chip) if version == 1 else msgspec.convert(table, Coefficients)
     except msgspec.ValidationError as error:
         raise FileError(f"'{path}' has a bad coefficient: {error}. Correct it, or calibrate again.") from None
+    if version == 1:
+        chip.pop("l2.bandwidth_gb_s", None)  # it counted reads alone
     return CostFile(coefficients, chip)
 
 

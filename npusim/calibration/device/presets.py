@@ -1,9 +1,13 @@
-"""Refits the built-in chips and systems to a folder of measurements, or scores them on its set-aside part.
+"""Refits all that is built in to a folder of measurements, or scores the chips on its set-aside part.
 
-python -m npusim.calibration.device.presets MEASUREMENTS [--score] [--docs docs/accuracy.md] [--plot FILE]
+python -m npusim.calibration.device.presets MEASUREMENTS [--score] [--chips-only] [--docs FILE] [--plot FILE]
+
+The chips come first, then what is fitted on top of them: links, engines and partition cost models.
 """
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import click
@@ -15,7 +19,6 @@ from npusim.calibration.device.fit import Fit, fit
 from npusim.calibration.device.measurements import kernel_cases, network_cases
 from npusim.calibration.device.parameters import BOUNDS, Parameters, section_of
 from npusim.calibration.device.scoring import Scored, score_set_aside, table
-from npusim.calibration.links import presets as links
 from npusim.results.validated import Checked, write_record
 from npusim.silicon.replay.output import draw_points
 
@@ -32,8 +35,14 @@ def refit(folder: Path) -> list[tuple[Case, float]]:
         click.echo(f"Fitted {architecture} to {len(own)} measurements", err=True)
     write_atomically(FITTED, _toml(fits))
     write_record(Checked(case.chip.architecture, case.works, us, case.measured_us) for case, us in pairs)
-    links.refit(folder)
     return pairs
+
+
+def refit_the_rest(folder: Path) -> None:
+    """Each in a process of its own, so that it reads the presets that those before it have just written."""
+    for name, *arguments in (("links", folder), ("engine", folder), ("partition",)):
+        if subprocess.run([sys.executable, "-m", f"npusim.calibration.{name}.presets", *arguments]).returncode:
+            raise click.ClickException(f"The chips are refitted, but npusim.calibration.{name}.presets failed.")
 
 
 def _toml(fits: dict[int, Fit]) -> str:
@@ -69,9 +78,10 @@ def _quote(page: Path, tables: dict[str, str]) -> None:
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--score", is_flag=True, help="Fit nothing, and print the error on what is set aside.")
+@click.option("--chips-only", is_flag=True, help="Leave the links, engines and cost models as they are.")
 @click.option("--docs", type=click.Path(exists=True, path_type=Path), help="Write the tables into this page.")
 @click.option("--plot", type=click.Path(path_type=Path), help="Draw the predictions against the measurements.")
-def main(folder: Path, score: bool, docs: Path | None, plot: Path | None) -> None:
+def main(folder: Path, score: bool, chips_only: bool, docs: Path | None, plot: Path | None) -> None:
     if score:
         if not (scores := list(score_set_aside(folder))):
             raise click.ClickException(f"'{folder}' holds none of the rows and networks that are set aside.")
@@ -85,6 +95,8 @@ def main(folder: Path, score: bool, docs: Path | None, plot: Path | None) -> Non
         _quote(docs, tables)
     if plot:
         draw_points(plot, [(own.group, own.measured_us, own.predicted_us) for own in scores if own.predicted_us], title)
+    if not (score or chips_only):
+        refit_the_rest(folder)
 
 
 if __name__ == "__main__":
