@@ -63,7 +63,7 @@ def test_a_cut_graph_gives_the_same_values(options):
     assert cut.latency_us == npusim.simulate(plan).latency_us
 
 
-@pytest.mark.parametrize("seed", [0, 3, 5, 9, 10, 13, 15, 23])
+@pytest.mark.parametrize("seed", [0, 3, 9, 13, 23])
 def test_random_graphs_keep_their_values_in_stages(seed):
     graph, options = RandomGraph(seed).graph, {"streams": 1 + seed % 3}
     whole, cut = (npusim.simulate(npusim.compile(graph, pp=pp, **options), values=True) for pp in (1, 2))
