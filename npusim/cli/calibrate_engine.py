@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import click
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from compiler.errors import LimitError
 from compiler.files import check_output
+from compiler.target.values import values_of
 from npusim.batch.progress import progress
-from npusim.calibration.engine.fit import MAX_ROUNDS, fit
+from npusim.calibration.engine.fit import MAX_ROUNDS, USUAL, fit
 from npusim.calibration.engine.results import read_results
 from npusim.cli import options
 from npusim.cli.output import console, print_json, printable, shortened, table, warn
@@ -51,9 +52,7 @@ def command(model: str, paths: tuple[str, ...], out: str, as_json: bool, **rest:
         for own, before, after in zip(benchmarks, found.before, found.after)
         for key, value in own.figures.items()
     ]
-    times = {
-        name: {"before": getattr(start.host, name), "after": now} for name, now in asdict(found.engine.host).items()
-    }
+    times = {name: {"before": values_of(start)[name], "after": values_of(found.engine)[name]} for name in USUAL}
     if poor := sum(abs(row["after"] / row["measured"] - 1) > _POOR_FIT for row in figures):
         warn(f"{poor} of {len(figures)} figures are still more than {_POOR_FIT:.0%} off. Check the server's options.")
     if as_json:
@@ -80,5 +79,5 @@ def command(model: str, paths: tuple[str, ...], out: str, as_json: bool, **rest:
     screen = console()
     screen.print(table(("Result", "Figure", ">Measured", ">Error before", ">After"), rows))
     screen.print()
-    screen.print(table(("Host time", ">Before", ">After", ""), parameters))
+    screen.print(table(("Parameter", ">Before", ">After", ""), parameters))
     screen.print(printable(f"Wrote {out}. Use it with --engine {out}"), soft_wrap=True)

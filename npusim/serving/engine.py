@@ -57,6 +57,8 @@ class HostCosts(Section, frozen=True):
     """For each layer of a piecewise graph: its launch, and the attention that runs outside it."""
     update_us: Cost = 0.0
     """For each layer of a whole graph, whose attention is told the new lengths."""
+    draft_us: Cost = 0.0
+    """What the device waits before each pass that drafts a token."""
 
 
 class Checked(Section, frozen=True):
@@ -70,6 +72,8 @@ class Engine(Section, frozen=True):
     name: str
     vector_collectives: bool = False
     """It sets HCCL_OP_EXPANSION_MODE=AIV, which is the system's `hccl.vector`."""
+    expert_imbalance: Annotated[float, Meta(ge=1, le=8)] = 1.0
+    """With --ep, the tokens of the busiest rank's experts as a multiple of the mean. The others wait for it."""
     scheduler: Scheduling = Scheduling()
     graphs: Graphs = Graphs()
     host: HostCosts = HostCosts()
@@ -116,10 +120,10 @@ def load_engine(name: str, overrides: Mapping[str, Any] | None = None) -> Engine
         table = {"name": Path(path).stem} | read_versioned(path)
         if (base := table.pop("base", None)) is not None and not _built_in(str(base)):
             raise FileError(f"In the engine file '{path}': base must be one of {', '.join(engine_names())}.")
-        engine = _changed(load_engine(base) if base else Engine(""), table)
+        engine = changed(load_engine(base) if base else Engine(""), table)
     except ChipError as error:
         raise FileError(f"In the engine file '{path}': {error}") from None
-    return _changed(engine, overrides or {})
+    return changed(engine, overrides or {})
 
 
 def engine_file(name: str) -> str | None:
@@ -131,6 +135,6 @@ def _built_in(name: str) -> Path | None:
     return FOLDER / f"{name}.toml" if name in engine_names() else None
 
 
-def _changed(engine: Engine, changes: Mapping[str, Any]) -> Engine:
+def changed(engine: Engine, changes: Mapping[str, Any]) -> Engine:
     values = values_of(engine)
     return struct_of(values | given_values(values, changes, Engine), Engine)

@@ -79,6 +79,7 @@ class StepTimer:
         self._stages = [list(Counter(firsts[stage.start : stage.stop]).items()) for stage in stages]
         self._counts, self._draft_layer = Counter(firsts), firsts[-1]
         self._experts = max(getattr(layer.feed_forward, "count", 0) for layer in decoder.layers)
+        self._spreads_experts = layout.ep and layout.tp * layout.dp > 1
         self._hop_us, self._frame = lru_cache(_CACHED)(self._hop), lru_cache(_CACHED)(self._without_cores)
 
     def price(self, batches: Sequence[Batch]) -> StepCost:
@@ -138,10 +139,10 @@ class StepTimer:
         for layers, (prefills, decodes, links, launch_us) in zip(self._stages, frame):
             for layer, count in layers:
                 prefills, decodes = prefills + count * cores_us[layer][0], decodes + count * cores_us[layer][1]
-            if self.drafts and layers is self._stages[-1]:
+            if drafts := self.drafts * (layers is self._stages[-1]):
                 drafting = cores_us[self._draft_layer]
                 prefills, decodes = prefills + drafting[0], decodes + self.drafts * drafting[1]
-            device_us = prefills + decodes + links + host.gap_us
+            device_us = prefills + decodes + links + host.gap_us + host.draft_us * drafts
             if self.engine.scheduler.async_scheduling:
                 stages_us.append(max(device_us, prepare_us + launch_us))
             else:
@@ -161,7 +162,7 @@ class StepTimer:
             launch_us = host.update_us if mode == "graph" else host.piece_us if mode == "piecewise" else eager_us
             return sample.time_us - sample.link_us, sample.link_us, launch_us
 
-        parts = {}
+        parts, routed = {}, round(routed * self.engine.expert_imbalance) if self._spreads_experts else routed
         for layer in self._counts:
             sample = device.layer(layer, padded)
             if routed != padded and sample.experts_us:

@@ -8,26 +8,28 @@ import numpy as np
 from msgspec import structs
 from scipy.optimize import least_squares
 
+from compiler.target.values import values_of
 from npusim.results.validated import LEAST_ERRORS, Errors
 from npusim.serving.deployment import Deployment
-from npusim.serving.engine import Checked, Engine, HostCosts
+from npusim.serving.engine import Checked, Engine, changed
 from npusim.serving.figures import Floats, figures_of
 from npusim.serving.request_files import Request
 
-MAX_ROUNDS = 8
-USUAL = HostCosts(
-    request_us=1000,
-    prompt_token_us=1,
-    step_us=3000,
-    sequence_us=20,
-    gap_us=700,
-    kernel_us=50,
-    collective_us=100,
-    piece_us=600,
-    update_us=150,
-)
-"""Where a time starts that the engine lacks, since it moves by factors."""
-_NAMES = HostCosts.__struct_fields__
+MAX_ROUNDS = 6
+USUAL = {
+    "host.request_us": 1000,
+    "host.prompt_token_us": 1,
+    "host.step_us": 3000,
+    "host.sequence_us": 20,
+    "host.gap_us": 700,
+    "host.kernel_us": 55,
+    "host.collective_us": 200,
+    "host.piece_us": 600,
+    "host.update_us": 150,
+    "host.draft_us": 700,
+    "expert_imbalance": 1.5,
+}
+"""The values that are fitted. One that the engine lacks starts here, since they move by factors."""
 _USUAL_ERROR = 0.05
 _PULL = 0.04
 """A time that moves by a factor of e costs as much as an error of this share. So a free one stays."""
@@ -43,8 +45,12 @@ class Measured(NamedTuple):
     figures: Mapping[str, float]
     weight: float = 1.0
 
-    def predicted(self, host: HostCosts) -> dict[str, float]:
-        deployment = replace(self.deployment, engine=structs.replace(self.deployment.engine, host=host))
+    def predicted(self, engine: Engine) -> dict[str, float]:
+        """With the fitted values of this engine."""
+        own = structs.replace(
+            self.deployment.engine, host=(host := engine.host), expert_imbalance=engine.expert_imbalance
+        )
+        deployment = replace(self.deployment, engine=own)
         lanes = {name: layout.pp for name, layout in deployment.layouts.items()}
         figures = figures_of(deployment.run(self.requests), host, lanes)
         figures["duration_ms"] = 1000 * figures["duration"]
@@ -61,20 +67,22 @@ class Fit(NamedTuple):
 
 def fit(benchmarks: Sequence[Measured], start: Engine, advance: Callable[[], None] = lambda: None) -> Fit:
     """`advance` is called after each of at most `MAX_ROUNDS` rounds."""
-    first = np.array([getattr(start.host, name) or getattr(USUAL, name) for name in _NAMES], dtype=float)
+    first = np.array([values_of(start)[name] or usual for name, usual in USUAL.items()], dtype=float)
+    least = np.array([1 if name == "expert_imbalance" else value / _MOST_FACTOR for name, value in zip(USUAL, first)])
+    most = np.array([4 if name == "expert_imbalance" else value * _MOST_FACTOR for name, value in zip(USUAL, first)])
 
-    def host_of(factors: Floats) -> HostCosts:
-        return HostCosts(*(float(f"{time_us:.4g}") for time_us in first * np.exp(factors)))
+    def engine_of(factors: Floats) -> Engine:
+        return changed(start, {name: f"{value:.4g}" for name, value in zip(USUAL, first * np.exp(factors))})
 
-    known: dict[HostCosts, Floats] = {}
+    known: dict[Engine, Floats] = {}
 
     def errors(factors: Floats) -> Floats:
-        if (host := host_of(factors)) not in known:
-            rows = [(own.weight, own.figures, own.predicted(host)) for own in benchmarks]
-            known[host] = np.array(
+        if (engine := engine_of(factors)) not in known:
+            rows = [(own.weight, own.figures, own.predicted(engine)) for own in benchmarks]
+            known[engine] = np.array(
                 [weight * np.log(max(1e-9, ours[key]) / theirs[key]) for weight, theirs, ours in rows for key in theirs]
             )
-        return known[host]
+        return known[engine]
 
     def slopes(factors: Floats) -> Floats:
         """Over wide steps, since a host that the device hides has no slope nearby."""
@@ -85,19 +93,19 @@ def fit(benchmarks: Sequence[Measured], start: Engine, advance: Callable[[], Non
 
     found = least_squares(
         lambda factors: np.concatenate([errors(factors), _PULL * factors]),
-        np.zeros(len(_NAMES)),
+        np.zeros(len(USUAL)),
         slopes,
-        bounds=(-np.log(_MOST_FACTOR), np.log(_MOST_FACTOR)),
+        bounds=(np.log(least / first) - 1e-6, np.log(np.maximum(most, first) / first)),
         loss="soft_l1",
         f_scale=_USUAL_ERROR,
         max_nfev=MAX_ROUNDS,
         ftol=1e-2,
     )
-    free = np.abs(found.jac[: -len(_NAMES)]).max(axis=0) < 1e-3
-    host = host_of(found.x)
-    before, after = ([own.predicted(costs) for own in benchmarks] for costs in (start.host, host))
-    engine = structs.replace(start, host=host, checked=_checked(benchmarks, after) or start.checked)
-    return Fit(engine, before, after, [name for name, is_free in zip(_NAMES, free) if is_free])
+    free = np.abs(found.jac[: -len(USUAL)]).max(axis=0) < 1e-3
+    engine = engine_of(found.x)
+    before, after = ([own.predicted(each) for own in benchmarks] for each in (start, engine))
+    engine = structs.replace(engine, checked=_checked(benchmarks, after) or start.checked)
+    return Fit(engine, before, after, [name for name, is_free in zip(USUAL, free) if is_free])
 
 
 def _checked(benchmarks: Sequence[Measured], predicted: Sequence[Mapping[str, float]]) -> Checked | None:

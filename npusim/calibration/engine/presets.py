@@ -16,12 +16,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from compiler.files import read_text
 from npusim.calibration.engine.fit import USUAL, Measured, fit
 from npusim.serving.deployment import Deployment
-from npusim.serving.engine import FOLDER, HostCosts, load_engine, save_engine
+from npusim.serving.engine import FOLDER, Engine, changed, load_engine, save_engine
 from npusim.serving.load import requests_of
 from npusim.serving.options import split_keywords
 
@@ -35,8 +34,10 @@ _NOTED = {
     "gpu_memory_utilization": r"memory share ([\d.]+\d)",
     "acceptance_length": r"([\d.]+) accepted",
 }
-_WEIGHTS = {"A": 1.0, "B, several chips": 0.6}
-"""Other rows are of old releases, or have only mean lengths."""
+_WEIGHTS = {"A": 1.0, "B, several chips": 0.6, "C, piecewise graphs": 0.3}
+"""Other rows are of old releases, or of other engines with only mean lengths."""
+_PIECEWISE = r"vllm-ascend \(page of"
+"""Those rows ran when piecewise graphs were the default, so they alone show what a piece costs the host."""
 
 
 class Case(NamedTuple):
@@ -53,6 +54,7 @@ def read_cases(folder: Path) -> list[Case]:
     cases = []
     for row, *others in benchmarks.values():
         group = row["grade"] + ", several chips" * (row["grade"] == "B" and row["chips"] != "1")
+        group += ", piecewise graphs" * bool(group == "C" and re.match(_PIECEWISE, row["engine"]))
         set_up = ",".join(row[key] for key in (_LOAD if group == "A" else _SERVER))
         if group in _WEIGHTS:
             measured = _measured([row, *others], folder)._replace(weight=_WEIGHTS[group])
@@ -60,11 +62,11 @@ def read_cases(folder: Path) -> list[Case]:
     return cases
 
 
-def errors_by_group(cases: Sequence[Case], host: HostCosts) -> dict[str, list[float]]:
+def errors_by_group(cases: Sequence[Case], engine: Engine) -> dict[str, list[float]]:
     """In percent."""
     errors = defaultdict(list)
     for group, _, measured in cases:
-        errors[group] += [100 * abs(own / measured.figures[key] - 1) for key, own in measured.predicted(host).items()]
+        errors[group] += [100 * abs(own / measured.figures[key] - 1) for key, own in measured.predicted(engine).items()]
     return errors
 
 
@@ -77,6 +79,9 @@ def _measured(rows: Sequence[Mapping[str, str]], folder: Path) -> Measured:
     keywords |= {"max_concurrency": row["concurrency"] or None, "request_rate": row["request_rate"] or None}
     keywords |= {"enforce_eager": row["graph_mode"] == "eager", "enable_chunked_prefill": "prefill off" not in note}
     keywords["params"] = {} if row["quant"] == "bf16" else {"quant": row["quant"]}
+    if row["grade"] == "C":
+        waves = 2 * int(float(row["concurrency"]))
+        keywords |= {"overrides": {"engine.graphs.decode": "piecewise"}, "num_prompts": waves}
     if verified := re.search(r"(\d+) tokens verified", note):
         keywords["num_speculative_tokens"] = int(verified[1]) - 1
     if 0 < (drafts_accepted := float(keywords.get("acceptance_length", 0))) < 1:
@@ -100,10 +105,14 @@ def main(folder: str, *flags: str) -> None:
     engine, scoring = load_engine(NAME), "--score" in flags
     cases = [case for case in read_cases(Path(folder)) if case.set_aside == scoring]
     if not scoring:
-        engine = fit([case.measured for case in cases], replace(engine, host=USUAL)).engine
+        engine = fit([case.measured for case in cases], changed(engine, USUAL)).engine
         heading = "vLLM with its Ascend plug-in, as recent releases start by default.\n"
-        save_engine(engine, FOLDER / f"{NAME}.toml", f"{heading}[host] and [checked] are fitted by {__spec__.name}.")
-    for group, errors in errors_by_group(cases, engine.host).items():
+        save_engine(
+            engine,
+            FOLDER / f"{NAME}.toml",
+            f"{heading}Fitted: expert_imbalance, [host] and [checked], by {__spec__.name}.",
+        )
+    for group, errors in errors_by_group(cases, engine).items():
         median, p90 = np.percentile(errors, (50, 90))
         print(
             f"{'Aside' if scoring else 'Fit'}, grade {group}: {len(errors)} rows, median {median:.1f}%, p90 {p90:.1f}%"

@@ -70,9 +70,14 @@ class _Trials:
 
     def stages_may_help(self, shallower: Sequence[Row]) -> bool:
         """Against as many replicas, a pipeline only leaves more room for the cache, and overlaps a prompt's chunks."""
+
+        def is_cramped(row: Row) -> bool:
+            weights = self.deployment.decoder.weight_bytes() / (row["tp"] * row["pp"])
+            return bool(row["peak_kv_share"] > _FULL_CACHE and weights > self.deployment.chip.dram.usable_bytes / 3)
+
         longest = max(request.input_tokens for request in self.requests)
         return not shallower or any(
-            row["peak_kv_share"] > _FULL_CACHE or ("ttft" in row["misses"] and longest > row["max_num_batched_tokens"])
+            is_cramped(row) or ("ttft" in row["misses"] and longest > 2 * row["max_num_batched_tokens"])
             for row in shallower
             if row["misses"] and not (row["misses"] == ["tpot"] and not row["preemptions"])
         )
