@@ -10,18 +10,26 @@ from compiler.files import PathLike
 from compiler.target.values import flattened
 from npusim.result import Result, load_run
 from npusim.results.attribution import NO_LAYER, summed_causes
+from npusim.results.folders import kind_of
 from npusim.results.schema import PATH_COLUMNS, Row
 
 FIGURES = ("latency_us", "end_to_end_us", "kernel_count", "aicpu_kernel_count", "dram_bytes", "peak_memory_bytes")
+SERVING_FIGURES = (
+    "latency_us",
+    *(f"{statistic}_{metric}_ms" for metric in ("ttft", "tpot", "itl") for statistic in ("mean", "p99")),
+    *("output_throughput", "output_throughput_per_chip", "preemptions", "overloaded"),
+)
 NOISE_US = 1e-6
 """Times are sums of floats, so equal work later in a run may differ by less than this."""
 
 
 def diff(a: Result | PathLike, b: Result | PathLike) -> dict[str, Any]:
-    """How run `b` differs from run `a`. Each is a Result or a run folder.
+    """How run `b` differs from run `a`. Each is a Result or a run folder, or both are serving runs.
 
     The changes of `causes`, and those of `layers`, sum to the change of the latency.
     """
+    if any(map(_is_serving, (a, b))):
+        return _diff_serving(a, b)
     runs = _result(a), _result(b)
     before, after = (run.latency_us for run in runs)
     return {
@@ -31,6 +39,32 @@ def diff(a: Result | PathLike, b: Result | PathLike) -> dict[str, Any]:
         "settings": _changed(*map(_settings, runs)),
         "causes": _by_cause(*(run.attribution for run in runs)),
         "layers": _by_layer(*runs),
+    }
+
+
+def _is_serving(run: Any) -> bool:
+    return kind_of(os.path.expanduser(run)) == "serve" if isinstance(run, str | os.PathLike) else hasattr(run, "engine")
+
+
+def _diff_serving(*given: Any) -> dict[str, Any]:
+    """The latency is a request's mean, and its causes are what that was spent on."""
+    from npusim.serving.result import ServingResult
+
+    if not all(map(_is_serving, given)):
+        raise OptionError("A serving run can only be compared with another serving run.")
+    a, b = (run if isinstance(run, ServingResult) else ServingResult.load(run) for run in given)
+    settings = (
+        {key: run[key] for key in ("model", "soc")}
+        | flattened({key: value for key, value in run.settings.items() if key not in ("layouts", "engine_overrides")})
+        | flattened(run.engine, "engine.")
+        for run in (a, b)
+    )
+    return {
+        **_times(a["latency_us"], b["latency_us"]),
+        "change_percent": 100 * (b["latency_us"] / a["latency_us"] - 1),
+        "figures": [{"name": key, "a": a[key], "b": b[key]} for key in SERVING_FIGURES],
+        "settings": _changed(*settings),
+        "causes": _largest_first({"cause": key, **_times(us, b.attribution[key])} for key, us in a.attribution.items()),
     }
 
 

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 from compiler.files import PathLike
 from npusim.batch.points import Point, run_points
-from npusim.batch.schedule import Outcome, Pool
+from npusim.batch.schedule import Function, Outcome, Pool
 from npusim.results.folders import marker, read_marker, write_folder
 from npusim.results.parquet import parquet_bytes, read_rows
 from npusim.results.schema import Columns, Row
 from npusim.results.summary import FIGURES
 
 RESULTS_FILE = "results.parquet"
-OUTCOME_COLUMNS: Columns = {**FIGURES, "warnings": [str], "error": str}
+_REMARKS: Columns = {"warnings": [str], "error": str}
+OUTCOME_COLUMNS = FIGURES | _REMARKS
 
 
 class Batch(NamedTuple):
@@ -40,6 +41,8 @@ def run_batch(
     later: Sequence[str] = (),
     finish: Callable[[list[Row]], None] = lambda rows: None,
     runs: Sequence[str] = (),
+    work: Function | None = None,
+    figures: Columns = FIGURES,
 ) -> Batch:
     """A point is runnable, or the reason why it is not. Its row is its label, then its figures.
 
@@ -49,9 +52,9 @@ def run_batch(
     path = write_folder(folder, kind, marked, [RESULTS_FILE, *later])
     outcomes = {position: Outcome(error=point) for position, point in enumerate(points) if isinstance(point, str)}
     runnable = {position: point for position, point in enumerate(points) if not isinstance(point, str)}
-    columns = columns | {name: held for name, held in OUTCOME_COLUMNS.items() if name not in columns}
+    columns = columns | {name: held for name, held in (figures | _REMARKS).items() if name not in columns}
     try:
-        run_points(runnable, pool, outcomes, folder=path, description=kind.capitalize(), runs=runs)
+        run_points(runnable, pool, outcomes, folder=path, description=kind.capitalize(), runs=runs, work=work)
     finally:
         rows = [
             dict.fromkeys(columns) | (outcome.value or {}) | labels[position] | {"error": outcome.error}

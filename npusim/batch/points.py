@@ -13,7 +13,7 @@ from compiler.errors import Error
 from compiler.files import guarded
 from compiler.ir import Graph
 from compiler.target import Chip
-from npusim.batch.schedule import Outcome, Pool, run_each
+from npusim.batch.schedule import Function, Outcome, Pool, run_each
 from npusim.batch.shipping import Parcel, file_digest
 from npusim.encoding import plain
 from npusim.models import load_graph, model_file
@@ -50,10 +50,11 @@ def run_points(
     folder: Path,
     description: str,
     runs: Sequence[str] = (),
+    work: Function | None = None,
 ) -> None:
     """Adds to `outcomes` as points end, so the caller has them even if interrupted. A value is a run's summary.
 
-    With `runs`, each point also writes the run folder of that name, inside `folder`.
+    With `runs`, each point also writes the run folder of that name, inside `folder`. `work` takes the place of a run.
     """
     parcel = Parcel(path for point in points.values() for path in point["files"].values() if pool.scheduler)
     positions = list(points)
@@ -65,7 +66,7 @@ def run_points(
 
     with closing(
         run_each(
-            _whole_run if runs else _figures,
+            work or (_whole_run if runs else _figures),
             list(points.values()),
             pool,
             shared=parcel,

@@ -37,7 +37,7 @@ def _percent(_context: click.Context, _option: click.Parameter, text: str | None
 def command(run_a: Path, run_b: Path, fail_above: float | None, top: int, as_json: bool) -> int:
     """Show how the run folder RUN_B differs from RUN_A, by cause and by layer.
 
-    Two suite folders are compared workload by workload.
+    Two suite folders are compared workload by workload, and two serving runs by a request's mean latency.
     """
     from npusim.analysis.comparison import diff, is_slower
     from npusim.analysis.suites import diff_suites
@@ -82,6 +82,8 @@ def _print_runs(difference: Mapping[str, Any], top: int) -> None:
     _print(("Figure", ">A", ">B"), [(row["name"], _setting(row, "a"), _setting(row, "b")) for row in figures])
     causes = [(row["cause"], *_times(row)) for row in difference["causes"] if abs(row["change_us"]) >= 0.05]
     _print(("Cause", ">A us", ">B us", ">Change us"), causes)
+    if "layers" not in difference:
+        return
     layers = [row for row in difference["layers"] if row["changes_us"] or _kernels(row) != str(row["a_kernel_count"])]
     rows = [(_names(row["layers"]), *_times(row), _kernels(row), _mostly(row["changes_us"])) for row in layers[:top]]
     if rest := layers[top:]:

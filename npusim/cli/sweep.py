@@ -7,6 +7,7 @@ import click
 
 from npusim.cli import options
 from npusim.cli.output import RUNS_FOLDER, console, print_json, report_batch, table
+from npusim.cli.serving_options import engine_options, load_options, pool_options
 from npusim.units import labelled
 
 _MOST_ROWS = 40
@@ -38,6 +39,10 @@ _MOST_ROWS = 40
 @options.model_options
 @options.compiler_options
 @options.simulation_options
+@click.option("--serve", is_flag=True, help="Each point is a serving run. Any load or engine option implies it.")
+@load_options
+@engine_options
+@pool_options
 @options.runner_options
 @options.json_option
 def command(
@@ -50,6 +55,7 @@ def command(
     workers: int | None,
     scheduler: str | None,
     fresh: bool,
+    serve: bool,
     as_json: bool,
     **rest: Any,
 ) -> int:
@@ -58,16 +64,25 @@ def command(
     Finished points are kept, so the same command resumes. Exits 1 if any point fails.
     """
     from npusim.batch import Pool
-    from npusim.batch.sweeps.axes import parse_axes
+    from npusim.batch.sweeps.axes import key_of, parse_axes
     from npusim.batch.sweeps.pareto import choose_objectives
-    from npusim.batch.sweeps.running import PLOT_FILE, run_sweep
+    from npusim.batch.sweeps.running import PLOT_FILE, Study, run_sweep
     from npusim.results.folders import folder_name
+    from npusim.serving.options import is_serving_key
 
-    model, settings = options.one_model(model, atc_model), options.settings_of(rest)
-    axes = parse_axes(vary, model, settings)
-    objectives = choose_objectives(axes, minimise, maximise)
+    model, study, given = options.one_model(model, atc_model), Study(), options.given(rest)
+    serving_keys = [key for key in (*given, *map(key_of, vary)) if is_serving_key(key)]
+    if serve or serving_keys:
+        from npusim.serving.points import TRADED, serving_study
+
+        settings, study = serving_study(given)
+        maximise = maximise or (() if minimise else TRADED)
+    else:
+        settings = options.settings_of(rest)
+    axes = parse_axes(vary, model, settings, serving_keys)
+    objectives = choose_objectives(axes, minimise, maximise, study.figures)
     folder = out or Path(RUNS_FOLDER, folder_name("sweep", Path(model).stem))
-    batch = run_sweep(model, axes, objectives, settings, Pool(workers, scheduler, fresh), folder)
+    batch = run_sweep(model, axes, objectives, settings, Pool(workers, scheduler, fresh), folder, study)
     keys = [axis.key for axis in axes]
     plot = batch.folder / PLOT_FILE if len(batch.failures) < len(batch.rows) else None
     if as_json:
@@ -75,17 +90,21 @@ def command(
         goals = [objective._asdict() for objective in objectives]
         print_json({"out": folder, "plot": plot, **counts, "objectives": goals, "results": batch.rows})
         return report_batch(batch, keys, as_json)
-    front = sorted((row for row in batch.rows if row["pareto"]), key=lambda row: row["latency_us"])
+    front = sorted((row for row in batch.rows if row["pareto"]), key=lambda row: row[study.headline])
     shown = batch.rows if len(batch.rows) <= _MOST_ROWS else front[:_MOST_ROWS]
-    figures = ["latency_us", "samples_per_s", "dram_bytes", *(objective.column for objective in objectives)]
+    figures = [study.headline, *study.shown[:-1], *(objective.column for objective in objectives)]
     columns = list(dict.fromkeys([*keys, *figures]))
     cells = [
-        [*(labelled(column, row[column]) for column in columns), row["bound"] or "failed", "*" * row["pareto"]]
+        [
+            *(labelled(column, row[column]) for column in columns),
+            "failed" if row["error"] else row[study.shown[-1]],
+            "*" * row["pareto"],
+        ]
         for row in shown
     ]
     title = None if shown is batch.rows else f"The fastest {len(shown)} of {len(front)} points on the Pareto front"
     terminal = console()
-    terminal.print(table([*(f">{column}" for column in columns), "bound", "pareto"], cells, title))
+    terminal.print(table([*(f">{column}" for column in columns), study.shown[-1], "pareto"], cells, title))
     goals_text = ", ".join(f"{'high' if maximise else 'low'} {column}" for column, maximise in objectives)
     terminal.print(f"\n* No other point is as good in all of these and better in one: {goals_text}.", style="dim")
     status = report_batch(batch, keys, as_json)

@@ -114,6 +114,10 @@ def split_keywords(keywords: dict[str, Any]) -> tuple[Settings, Serving]:
     return settings, checked(Serving, own)
 
 
+def is_serving_key(key: str) -> bool:
+    return key in names_of(Serving) or key.startswith(ENGINE_PREFIX)
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 

@@ -6,11 +6,16 @@ from typing import Any
 
 from npusim.batch.points import Point, make_point, unpack_point
 from npusim.batch.shipping import Parcel, file_digest
+from npusim.batch.sweeps.running import Study
 from npusim.encoding import plain
+from npusim.results.schema import Row
 from npusim.serving.api import serve_with
 from npusim.serving.engine import engine_file
-from npusim.serving.options import Serving
-from npusim.settings import Settings
+from npusim.serving.options import ENGINE_PREFIX, Serving, is_serving_key, split_keywords
+from npusim.serving.summary import FIGURES
+from npusim.settings import Settings, names_of
+
+TRADED = ("output_throughput_per_chip", "output_throughput_per_user")
 
 
 def serving_point(model: str, settings: Settings, serving: Serving) -> Point:
@@ -30,6 +35,24 @@ def unpack_serving(point: Point, parcel: Parcel) -> tuple[str, Settings, Serving
     return *unpack_point(point | {"files": files}, parcel), replace(Serving(**values | rate), **own)
 
 
-def serving_figures(point: Point, parcel: Parcel) -> tuple[dict[str, Any], dict[str, bytes]]:
+def serving_study(keywords: dict[str, Any]) -> tuple[Settings, Study]:
+    """A sweep over serving runs, from the keywords of `serve`."""
+    settings, serving = split_keywords(keywords)
+    own = {name: value for name, value in keywords.items() if is_serving_key(name)}
+
+    def point(model: str, settings: Settings, varied: Row) -> Point:
+        overrides = {ENGINE_PREFIX + key: value for key, value in serving.engine_overrides.items()}
+        overrides |= {key: value for key, value in varied.items() if key.startswith(ENGINE_PREFIX)}
+        flags = {key: None if value == "none" else value for key, value in varied.items() if key in names_of(Serving)}
+        return serving_point(
+            model, *split_keywords(settings.keywords | own | flags | {"overrides": {**settings.overrides, **overrides}})
+        )
+
+    return settings, Study(
+        point, _figures, FIGURES, own, "mean_tpot_ms", ("mean_ttft_ms", "output_throughput", "overloaded")
+    )
+
+
+def _figures(point: Point, parcel: Parcel) -> tuple[dict[str, Any], dict[str, bytes]]:
     result = serve_with(*unpack_serving(point, parcel))
     return result.summary | {"warnings": result.warnings}, {}

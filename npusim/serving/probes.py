@@ -21,6 +21,7 @@ from npusim.device.jobs import CopyJob, Job
 from npusim.device.timeline import TaskRecord
 from npusim.host.jobs import make_job, region_bases, tensor_spans
 from npusim.results.evidence import Evidence, of_kernels
+from npusim.results.link_evidence import of_links
 from npusim.results.validated import Work
 from workloads.llm import Decoder, Step, build_step
 
@@ -57,13 +58,13 @@ class Prober:
         """For a layer, or with None for the ends."""
         plan = self._plan(layer, step)
         tensors = {tensor.name: tensor for tensor in plan.graph.tensors()}
-        kernels, links_us = [], 0.0
-        for record, time_us in self._timed(self._run(plan)):
+        kernels, links_us, records = [], 0.0, self._run(plan)
+        for record, time_us in self._timed(records):
             if isinstance(task := record.tag, KernelTask):
                 kernels.append((Work.of(task.kernel, [str(tensors[name].dtype) for name in task.inputs]), time_us))
             else:
                 links_us += time_us
-        return of_kernels(self.chip, kernels, in_network=False) + Evidence.unmeasured(links_us)
+        return of_kernels(self.chip, kernels, in_network=False) + of_links(self.system, links_us, records)
 
     def _layer(self, layer: int, tokens: int) -> Sample:
         return self._sample(self._plan(layer, Step((tokens,), (tokens,))))

@@ -13,6 +13,7 @@ from compiler.errors import FileError, OptionError
 from compiler.files import PathLike, read_bytes
 from npusim.results.folders import locked, marker, read_marker, write_folder
 from npusim.serving.commands import step_arguments
+from npusim.serving.steps import PARTS
 from npusim.serving.summary import FIGURES
 
 if TYPE_CHECKING:
@@ -35,6 +36,11 @@ class ServingResult:
         """The arguments that all its steps' `npusim run` lines start with."""
         self.warnings: list[str] = record["warnings"]
         self._file = cache(make_file)
+
+    @property
+    def attribution(self) -> dict[str, float]:
+        """A request's mean latency in microseconds, by what it was spent on."""
+        return {part: 1000 * self.summary[f"{part}_ms"] for part in ("queueing", *PARTS)}
 
     def __getitem__(self, figure: str) -> Any:
         return self.summary[figure]

@@ -1,7 +1,7 @@
 """What `--vary KEY=V1,V2,...` means."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -25,7 +25,7 @@ _OPTIONS = tuple(
 class Axis(NamedTuple):
     key: str
     """Its column in the results."""
-    kind: Literal["chip", "param", "option"]
+    kind: Literal["chip", "param", "option", "serving"]
     values: tuple[Any, ...]
     """All numbers, all truth values or all text, as the column holds them."""
 
@@ -35,9 +35,11 @@ class Axis(NamedTuple):
 
     @property
     def changes_the_work(self) -> bool:
-        return self.kind == "param" or setting_name(self.key) in _SHAPES
+        return self.kind == "param" or self.key.startswith(("random_", "requests")) or setting_name(self.key) in _SHAPES
 
     def applied(self, settings: Settings, value: Any) -> Settings:
+        if self.kind == "serving":
+            return settings
         if self.kind != "option":
             group = "overrides" if self.kind == "chip" else "params"
             return settings.changed(**{group: {**getattr(settings, group), self.key: value}})
@@ -46,19 +48,25 @@ class Axis(NamedTuple):
         return settings.changed(**{name: None if value == "none" else value})
 
 
-def parse_axes(texts: Sequence[str], model: str, settings: Settings) -> list[Axis]:
+def key_of(text: str) -> str:
+    return text.partition("=")[0].strip().lower().lstrip("-").replace("-", "_")
+
+
+def parse_axes(texts: Sequence[str], model: str, settings: Settings, serving: Collection[str] = ()) -> list[Axis]:
     """A misspelt key, chip or option is refused here. A value that only some points cannot take fails those points."""
     axes: dict[str, Axis] = {}
     chips_vary = any(setting_name(text.partition("=")[0]) == "soc" for text in texts)
     for text in texts:
-        spelling, _, listed = text.partition("=")
-        key = spelling.strip().lower().lstrip("-").replace("-", "_")
+        key, listed = key_of(text), text.partition("=")[2]
         values = [
             value.strip() for value in listed.split("|" if setting_name(key) in _SHAPES else ",") if value.strip()
         ]
         if not key or not values:
             raise OptionError(f"--vary {text} is not KEY=V1,V2,... For example: --vary batch=1,8,64")
-        axis = _axis(key, values, model, settings, chips_vary)
+        if key in serving:
+            axis = Axis(key, "serving", _column([scalar(text) for text in values]))
+        else:
+            axis = _axis(key, values, model, settings, chips_vary)
         if setting_name(axis.key) in axes:
             raise OptionError(f"'{key}' is varied twice. List all its values in one --vary.")
         axes[setting_name(axis.key)] = axis

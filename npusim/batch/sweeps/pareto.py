@@ -8,7 +8,7 @@ import numpy as np
 
 from compiler.errors import OptionError, suggestion
 from npusim.batch.sweeps.axes import Axis
-from npusim.results.schema import Row
+from npusim.results.schema import Columns, Row
 from npusim.results.summary import FIGURES
 
 _DELAYS = ("_us", "_ns", "_cycles", "cycles_per_byte", "cycles_per_step")
@@ -19,10 +19,12 @@ class Objective(NamedTuple):
     maximise: bool = False
 
 
-def choose_objectives(axes: Sequence[Axis], minimise: Sequence[str], maximise: Sequence[str]) -> list[Objective]:
+def choose_objectives(
+    axes: Sequence[Axis], minimise: Sequence[str], maximise: Sequence[str], figures: Columns = FIGURES
+) -> list[Objective]:
     """By default: low latency, a modest chip in each varied value, and high throughput if the batch is varied."""
     numeric = [axis.key for axis in axes if axis.is_numeric] + [
-        name for name, kind in FIGURES.items() if kind in (int, float)
+        name for name, kind in figures.items() if kind in (int, float)
     ]
     for column in (*minimise, *maximise):
         if column not in numeric:

@@ -33,7 +33,9 @@ _STYLE: Any = {
 }
 
 
-def plot_png(rows: Sequence[Row], axes: Sequence[Axis], objectives: Sequence[Objective]) -> bytes:
+def plot_png(
+    rows: Sequence[Row], axes: Sequence[Axis], objectives: Sequence[Objective], y: str = "latency_us"
+) -> bytes:
     varied = [axis for axis in axes if len(axis.values) > 1] or list(axes[:1])
     count = len(varied) + (len(objectives) > 1)
     columns = min(count, 2)
@@ -41,7 +43,7 @@ def plot_png(rows: Sequence[Row], axes: Sequence[Axis], objectives: Sequence[Obj
         figure = Figure(figsize=(6.2 * columns, 3.8 * math.ceil(count / columns)), layout="constrained")
         panels = [figure.add_subplot(math.ceil(count / columns), columns, number + 1) for number in range(count)]
         for panel, axis in zip(panels, varied):
-            _along(panel, rows, axis, [other for other in varied if other is not axis])
+            _along(panel, rows, axis, [other for other in varied if other is not axis], y)
         if len(objectives) > 1:
             _front(panels[-1], rows, objectives)
         chips = {row["soc"] for row in rows}
@@ -59,13 +61,13 @@ def png_of(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
-def _along(panel: Axes, rows: Sequence[Row], axis: Axis, others: Sequence[Axis]) -> None:
+def _along(panel: Axes, rows: Sequence[Row], axis: Axis, others: Sequence[Axis], y: str) -> None:
     """A line for each combination of the other keys; with too many to name, they are grey and the lowest stands out."""
     places = {value: value if axis.is_numeric else position for position, value in enumerate(axis.values)}
     lines = defaultdict(list)
     for row in sorted(rows, key=lambda row: places[row[axis.key]]):
         name = ", ".join(labelled(other.key, row[other.key]) for other in others)
-        lines[name].append((places[row[axis.key]], row["latency_us"]))
+        lines[name].append((places[row[axis.key]], row[y]))
     if len(lines) > _MOST_LABELLED_LINES:
         panel.add_collection(LineCollection(list(lines.values()), colors="0.7", linewidths=0.6))
         lowest = dict(
@@ -76,7 +78,7 @@ def _along(panel: Axes, rows: Sequence[Row], axis: Axis, others: Sequence[Axis])
         panel.plot(*zip(*points), marker="o", markersize=4, linestyle="-" if axis.is_numeric else ":", label=name)
     if others:
         panel.legend(title=",\n".join(other.key for other in others), **BESIDE)
-    _scale(panel, "y", "latency_us", [row["latency_us"] for row in rows])
+    _scale(panel, "y", y, [row[y] for row in rows])
     _scale(panel, "x", axis.key, list(places.values()))
     if len(places) <= _MOST_TICKS or not axis.is_numeric:
         names = [labelled(axis.key, value) for value in places]

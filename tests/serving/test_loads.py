@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+
+import npusim
+from npusim.serving.load import requests_of
+from npusim.serving.options import Serving
+from npusim.serving.request_files import read_requests
+
+MOONCAKE = '{"timestamp": 500, "input_length": 1200, "output_length": 7, "hash_ids": [0, 1, 2]}\n'
+MOONCAKE += '{"timestamp": 2000, "input_length": 30, "output_length": 9, "hash_ids": [0]}\n'
+AZURE = (
+    "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 23:59:59.2500000,1200,7\n2023-11-17 00:00:00.7500000,30,9\n"
+)
+VIDUR = "arrived_at,num_prefill_tokens,num_decode_tokens\n0.5,1200,7\n2.0,30,9\n"
+SAVED = {
+    "mooncake": MOONCAKE,
+    "azure": AZURE,
+    "vidur": VIDUR,
+    "bom, crlf and blank lines": "\ufeff" + MOONCAKE.replace("\n", "\r\n\r\n"),
+    "one list": f"[{MOONCAKE.strip().replace(chr(10), ',')}]",
+    "a title, semicolons, decimal commas": "My trace\nARRIVED_AT;Num_Prefill_Tokens;num_decode_tokens\n0,5;1200;7\n2;30;9\n",
+    "out of order": "num_decode_tokens,arrived_at,num_prefill_tokens\n9,2,30\n7,0.5,1200.0\n",
+    "a spreadsheet's dates": "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+    '11/16/2023 11:59:59.25 PM,"1,200",7\n11/17/2023 12:00:00.75 AM,30,9\n',
+}
+
+
+def read(tmp_path, text):
+    (tmp_path / "requests").write_bytes(text.encode())
+    return read_requests(tmp_path / "requests")
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_form_reads_the_same(tmp_path, name):
+    assert [each[:3] for each in read(tmp_path, SAVED[name])] == [(0, 1200, 7), (1.5e6, 30, 9)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MOONCAKE + '{"timestamp": 3', "line 3"),
+        (MOONCAKE + '{"timestamp": 3, "input_length": 4}', "line 3: output_length .* missing"),
+        (VIDUR + "3,-5,2\n", "line 4: num_prefill_tokens .* '-5'"),
+        (VIDUR + "3,many,2\n", "line 4: num_prefill_tokens .* 'many'"),
+        (VIDUR + "3\n4,5,6\n", "line 4"),
+        (VIDUR + "a,b,c\n4,5,6\n", "line 4"),
+        (VIDUR + "3,99999999,2\n", "line 4: .* past the limit"),
+        (AZURE + "yesterday 9,5,2\n", "line 4: TIMESTAMP"),
+        ("TIMESTAMP,ContextTokens,GeneratedTokens\n1/2/2024 1:00,5,2\n2/2/2024 1:00,5,2\n", "the day or the month"),
+        ("a,b\n1,2\n", "no header"),
+        (VIDUR.split("\n")[0], "no requests"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, text, message):
+    with pytest.raises(npusim.Error, match=message):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize("burstiness", [0.25, 1, 4])
+def test_gaps_have_the_rate_and_the_spread_of_their_gamma_distribution(burstiness):
+    requests = requests_of(Serving(num_prompts=5000, request_rate=20, burstiness=burstiness))
+    gaps = np.diff([each.arrival_us for each in requests])
+    assert (gaps.mean(), gaps.std() / gaps.mean()) == pytest.approx((50_000, burstiness**-0.5), rel=0.06)
+
+
+def test_lengths_lie_on_both_sides_of_the_mean_after_the_prefix():
+    lengths = [each.input_tokens for each in requests_of(Serving(20, 5, random_range_ratio=0.5, random_prefix_len=100))]
+    assert (min(lengths), max(lengths)) == (110, 130)
