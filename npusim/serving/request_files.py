@@ -10,7 +10,7 @@ import msgspec
 from compiler.errors import FileError, LimitError
 from compiler.files import PathLike, read_text
 from npusim.serving.options import MAX_REQUESTS
-from npusim.silicon.profiles.table import column_key, number, read_table
+from npusim.silicon.profiles.table import Table, column_key, number, read_table
 
 MAX_LENGTH = 2**22
 MOONCAKE_BLOCK_TOKENS = 512
@@ -54,7 +54,9 @@ def read_requests(path: PathLike) -> list[Request]:
     if text.count("\n") > 2 * MAX_REQUESTS:
         raise _too_many(path)
     is_json = re.match(r"(\s*(#|//).*\n)*\s*(\[\s*)?\{", text)
-    requests = sorted(_json_requests(path, text) if is_json else _csv_requests(path), key=lambda each: each.arrival_us)
+    requests = sorted(
+        _json_requests(path, text) if is_json else _csv_requests(path, text), key=lambda each: each.arrival_us
+    )
     if not requests:
         raise FileError(f"'{path}' holds no requests. {_EXPECTED}")
     if len(requests) > MAX_REQUESTS:
@@ -91,14 +93,14 @@ def _json_records(path: PathLike, text: str) -> Iterator[tuple[int, Any]]:
             yield from enumerate(decoded, 1) if whole else [(line, decoded)]
 
 
-def _csv_requests(path: PathLike) -> Iterator[Request]:
+def _csv_requests(path: PathLike, text: str) -> Iterator[Request]:
     anchors = {column_key(form.input): form for form in _FORMS}
-    numeric = {column_key(name) for form in _FORMS for name in form[:3]} - {"timestamp"}
-    table = read_table(path, anchors, numeric.__contains__, _EXPECTED)
+    table = read_table(path, anchors, lambda key: key == "arrivedat", _EXPECTED)
     form = next(form for key, form in anchors.items() if table.column(key) is not None)
     for name in form[:3]:
         if table.column(column_key(name)) is None:
             raise FileError(f"'{path}' has no column {name}. {_EXPECTED}")
+    _refuse_stray_lines(table, text.split("\n"), column_key(form.input))
     times, inputs, outputs = (table.cells(column_key(name)) for name in form[:3])
     if form.unit_us is None:
         times = _iso_dates(path, times)
@@ -106,10 +108,18 @@ def _csv_requests(path: PathLike) -> Iterator[Request]:
         yield _request(f"'{path}', line {line}", form, *map(str, cells))._replace(line=line)
 
 
+def _refuse_stray_lines(table: Table, lines: list[str], anchor: str) -> None:
+    """A table leaves out what looks like a remark. Among requests, only a comment or a repeated header is one."""
+    for line in sorted(set(range(table.lines[0], len(lines) + 1)) - set(table.lines)) if table.lines else ():
+        text = lines[line - 1].strip(' \t,;|"')
+        if text and text[0] != "#" and anchor not in column_key(text) and (line < table.lines[-1] or text[0].isdigit()):
+            raise FileError(f"'{table.path}', line {line}: '{text[:40]}' is no request, with a time and two lengths.")
+
+
 def _request(where: str, form: _Form, time: str, *lengths: str) -> Request:
     counts = []
     for name, cell in zip(form[1:], lengths):
-        if (value := number(cell)) is None or value < 1 or value != int(value):
+        if (value := _count(cell)) is None or value < 1 or value != int(value):
             found = f"not '{cell[:40]}'" if cell else "and is missing"
             raise FileError(f"{where}: {name} must be a whole number of 1 or more, {found}.")
         counts.append(int(value))
@@ -119,6 +129,13 @@ def _request(where: str, form: _Form, time: str, *lengths: str) -> Request:
         wanted = "a number from 0 up" if form.unit_us else "a date and time such as 2023-11-16 18:15:46.68"
         raise FileError(f"{where}: {form.time} must be {wanted}, not '{time[:40]}'.")
     return Request(time_us, counts[0], counts[1])
+
+
+def _count(cell: str) -> float | None:
+    """A count is whole, so a comma before three digits groups them. 1.000 could be either, and is refused."""
+    if re.fullmatch(r"\d{1,3}([,'’\s]\d{3})+(\.0+)?", cell):
+        return number(re.sub(r"[,'’\s]", "", cell))
+    return None if re.fullmatch(r"\d{1,3}\.\d{3}", cell) else number(cell.replace(",", "."))
 
 
 def _time_us(cell: str, unit_us: float | None) -> float | None:

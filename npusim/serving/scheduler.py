@@ -51,6 +51,7 @@ class Scheduler:
         self._width = 1 + rules.drafts
         self._prefilling: deque[Sequence] = deque()
         self._reserved_bytes = 0
+        self._reserved: dict[Sequence, int] = {}
         """For those that run outside a cohort. A prefill takes the pages of its whole prompt when it starts."""
         self._prefixes = PrefixCache(rules.footprint)
 
@@ -107,23 +108,22 @@ class Scheduler:
         """Hands out the tokens of these steps. Returns those that are done here, which must then be released."""
         cohort = self.cohorts[lane]
         done = cohort.advance(steps, now_us)
-        self._reserved_bytes += sum(self.rules.footprint.of(sequence.known) for sequence in done)
+        for sequence in done:
+            self._reserve(sequence, sequence.computed)
         for sequence in batch.completed:
-            self._reserved_bytes -= self.rules.footprint.of(sequence.known)
             if not sequence.produced:
                 sequence.first_token_us = now_us
             sequence.produced, sequence.last_token_us = sequence.produced + 1, now_us
             if sequence.is_finished or self.rules.only_prefills:
-                self._reserved_bytes += self.rules.footprint.of(sequence.known)
                 done.append(sequence)
             else:
-                cohort.join(sequence)
+                self._start_decoding(sequence, cohort)
         return done
 
-    def release(self, sequence: Sequence, reserved: bool = True) -> None:
+    def release(self, sequence: Sequence) -> None:
         if self._prefixes.idle:
             self._prefixes.trim(self.rules.cache_bytes - self.used_bytes())
-        self._reserved_bytes -= reserved * self.rules.footprint.of(sequence.known)
+        self._reserved_bytes -= self._reserved.pop(sequence, 0)
         if self.rules.scheduling.enable_prefix_caching and sequence.request.prefix:
             self._prefixes.release(sequence.request, sequence.computed)
         self.running -= 1
@@ -162,10 +162,14 @@ class Scheduler:
         if sequence.scheduled_us is None:
             sequence.scheduled_us, sequence.cached_tokens = now_us, found
         self.running += 1
-        self._reserved_bytes += self.rules.footprint.of(sequence.known)
+        self._reserve(sequence, sequence.known)
         sequence.computed = 0
         self._compute(sequence, computed)
         return self.waiting.popleft()
+
+    def _reserve(self, sequence: Sequence, tokens: int) -> None:
+        self._reserved[sequence] = nbytes = self.rules.footprint.of(tokens)
+        self._reserved_bytes += nbytes
 
     def _compute(self, sequence: Sequence, tokens: int) -> None:
         if self.rules.scheduling.enable_prefix_caching and sequence.request.prefix:
@@ -173,14 +177,13 @@ class Scheduler:
         sequence.computed += tokens
 
     def _start_decoding(self, sequence: Sequence, cohort: Cohort) -> None:
-        self._reserved_bytes -= self.rules.footprint.of(sequence.known)
+        self._reserved_bytes -= self._reserved.pop(sequence)
         cohort.join(sequence)
 
     def _preempt(self, cohort: Cohort) -> None:
         """The newest loses its pages, and will compute its prompt and its output so far again."""
-        in_prefill = bool(self._prefilling)
-        sequence = self._prefilling.pop() if in_prefill else cohort.drop_newest()
-        self.release(sequence, reserved=in_prefill)
+        sequence = self._prefilling.pop() if self._prefilling else cohort.drop_newest()
+        self.release(sequence)
         sequence.computed, sequence.preemptions = 0, sequence.preemptions + 1
         self.waiting.appendleft(sequence)
         self.is_settled = False

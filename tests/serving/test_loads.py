@@ -18,7 +18,7 @@ SAVED = {
     "vidur": VIDUR,
     "bom, crlf and blank lines": "\ufeff" + MOONCAKE.replace("\n", "\r\n\r\n"),
     "one list": f"[{MOONCAKE.strip().replace(chr(10), ',')}]",
-    "a title, semicolons, decimal commas": "My trace\nARRIVED_AT;Num_Prefill_Tokens;num_decode_tokens\n0,5;1200;7\n2;30;9\n",
+    "a title and semicolons": "Mine\nARRIVED_AT;Num_Prefill_Tokens;num_decode_tokens\n0,5;1200;7\n2;30;9\n",
     "out of order": "num_decode_tokens,arrived_at,num_prefill_tokens\n9,2,30\n7,0.5,1200.0\n",
     "a spreadsheet's dates": "TIMESTAMP,ContextTokens,GeneratedTokens\n"
     '11/16/2023 11:59:59.25 PM,"1,200",7\n11/17/2023 12:00:00.75 AM,30,9\n',

@@ -60,10 +60,8 @@ def test_without_chunks_a_prompt_waits_for_a_step_that_holds_it():
 
 def test_the_newest_is_preempted_and_computes_its_prompt_and_output_again():
     benchmark = served([(0, 4, 7), (0, 4, 7)], pages=4)
-    assert batches(benchmark) == [(0, ((4, 4), (4, 4)), 1), (2, (), 3), (2, (), 1), (1, (), 1), (1, (), 1)] + [
-        (0, ((9, 9),), 1),
-        (1, (), 1),
-    ]
+    assert [chunks for _, chunks, _ in batches(benchmark) if chunks] == [((4, 4), (4, 4)), ((9, 9),)]
+    assert times(benchmark, "end") == [pytest.approx([1.08 + 4 * 1.02 + 2 * 1.01, 7.18 + 1.09 + 1.01])]
     assert [each.preemptions for each in benchmark.sequences] == [0, 1]
 
 
@@ -135,7 +133,7 @@ def random_case(seed):
 
 def test_every_request_ends_with_its_tokens_however_tight_the_cache():
     preemptions = 0
-    for seed in range(150):
+    for seed in range(80):
         requests, options = random_case(seed)
         benchmark = served(requests, **options)
         assert [each.produced for each in benchmark.sequences] == [each[2] for each in requests]

@@ -22,7 +22,7 @@ from npusim.serving.summary import ranges, summarise, warnings_of
 _LEAST_BUDGET, _MOST_BUDGET = 512, 32_768
 NO_ROOM, TOO_SLOW, NOT_TRIED = "memory", "cost model", "ranking"
 _SHALLOWER = "fewer stages with more replicas have room enough, and are no slower"
-_FULL_CACHE = 0.9
+_FULL_CACHE, _NEAR = 0.9, 1.03
 _MOST_MOVES = 4
 _HOPELESS = 1.5
 """Batch limits trade one latency for the other. They cannot save a layout that misses both by this factor."""
@@ -69,18 +69,20 @@ class _Trials:
         return layouts[fewest].chips
 
     def stages_may_help(self, shallower: Sequence[Row]) -> bool:
-        """Against as many replicas, a pipeline only leaves more room for the cache, and overlaps a prompt's chunks."""
+        """Against as many replicas, a pipeline leaves more room for the cache, overlaps a prompt's chunks, and splits
+        a limit on sequences. Otherwise it differs little, which can decide a near miss.
+        """
+        deployment, longest = self.deployment, max(request.input_tokens for request in self.requests)
 
-        def is_cramped(row: Row) -> bool:
-            weights = self.deployment.decoder.weight_bytes() / (row["tp"] * row["pp"])
-            return bool(row["peak_kv_share"] > _FULL_CACHE and weights > self.deployment.chip.dram.usable_bytes / 3)
+        def may_gain(row: Row) -> bool:
+            is_heavy = (
+                deployment.decoder.weight_bytes() / (row["tp"] * row["pp"]) > deployment.chip.dram.usable_bytes / 3
+            )
+            is_cramped = is_heavy and row["peak_kv_share"] > _FULL_CACHE
+            is_chunked = "ttft" in row["misses"] and longest > 2 * row["max_num_batched_tokens"]
+            return bool(is_cramped or is_chunked or deployment.serving.max_num_seqs or strain(row, self.limits) < _NEAR)
 
-        longest = max(request.input_tokens for request in self.requests)
-        return not shallower or any(
-            is_cramped(row) or ("ttft" in row["misses"] and longest > 2 * row["max_num_batched_tokens"])
-            for row in shallower
-            if row["misses"] and not (row["misses"] == ["tpot"] and not row["preemptions"])
-        )
+        return not shallower or any(may_gain(row) for row in shallower if row["misses"])
 
     def _holds(self, layout: Parallelism, moves: int = _MOST_MOVES) -> bool:
         """Starts at the engine's batch limits, and moves them for as long as that brings the latencies nearer."""
