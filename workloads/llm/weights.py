@@ -95,8 +95,9 @@ class Weights:
             def read(stored: Checkpoint) -> Constant:
                 if stored.find(f"{tensor}_blocks"):
                     return stored.read_mxfp4(tensor, shape)
-                found = stored.shape(fused)[1:], stored.shape(self._stored(f"{name}.down_proj"))[1:]
-                if found != ((hidden, 2 * width), (width, hidden)):  # some families store them transposed
+                # Some families store them transposed. Of the two matrices, one at most is square.
+                telling, rows = (fused, hidden) if hidden != 2 * width else (self._stored(f"{name}.down_proj"), width)
+                if stored.shape(telling)[1:2] != (rows,):
                     return stored.read([tensor], shape)
                 return recipes.swap_last_axes(stored.read([tensor], (block.count, depth, features)))
 
