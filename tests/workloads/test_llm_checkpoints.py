@@ -100,7 +100,7 @@ def test_a_classifier_or_an_embedder_has_no_language_model_head(kind, tmp_path):
 
 @pytest.mark.parametrize("stored", ["fp8", "int8", "mxfp4"])
 def test_quantised_tensors_are_read_with_their_scales(stored, tmp_path):
-    torch, sizes = pytest.importorskip("torch"), {"hidden_size": 64, "intermediate_size": 32}
+    torch, sizes = pytest.importorskip("torch"), {"intermediate_size": 32}
     model = save_model(tmp_path, *(("gpt_oss", sizes) if stored == "mxfp4" else ("llama",)))
     name = "model.layers.1.mlp." + ("experts.down_proj" if stored == "mxfp4" else "down_proj.weight")
 
@@ -117,8 +117,8 @@ def test_quantised_tensors_are_read_with_their_scales(stored, tmp_path):
         else:
             from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-            blocks = tensors[f"{name}_blocks"] = torch.randint(256, (4, 64, 1, 16), dtype=torch.uint8)
-            scales = tensors[f"{name}_scales"] = torch.randint(121, 125, (4, 64, 1), dtype=torch.uint8)
+            blocks = tensors[f"{name}_blocks"] = torch.randint(256, (4, 48, 1, 16), dtype=torch.uint8)
+            scales = tensors[f"{name}_scales"] = torch.randint(121, 125, (4, 48, 1), dtype=torch.uint8)
             exact = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
         model.state_dict()[name].copy_(exact)
 
