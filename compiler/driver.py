@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from compiler.errors import OptionError, suggestion
+from compiler.errors import LimitError, OptionError, suggestion
 from compiler.ir import Graph
 from compiler.ir.dims import symbols_in
 from compiler.ir.ranks import Parallelism, RankGraphs
@@ -13,7 +13,7 @@ from compiler.kernels import Lowering, Subgraph
 from compiler.ops.collectives import is_collective, make_room_for_any_routing
 from compiler.options import Log, Options
 from compiler.partition.choice import cost_model, partition
-from compiler.partition.pipeline import Pipeline
+from compiler.partition.pipeline import MAX_STAGES, Pipeline
 from compiler.passes import optimise
 from compiler.plan.binding import input_elements
 from compiler.plan.build import build_plan
@@ -109,7 +109,7 @@ class Compiler:
         whole = self.options.parallelism
         if whole.pp > 1 or whole.ep:
             raise OptionError("A graph with collectives of its own takes only --tp and --dp, which give its groups.")
-        plan = self.rank(graph)
+        plan, graph = self.rank(graph), graph.copy()  # the caller may go on building its own
         if whole.chips == 1:
             whole = Parallelism(tp=1 + max(max(task.collective.group) for task in plan.collective_tasks))
         return joined(Spread(whole, [plan], False, self._value_plans(lambda _: graph, [0])))
@@ -131,9 +131,15 @@ class Compiler:
                 f"{flag} needs a language model, built in or as a config.json, whose layers npusim can shard. "
                 f"For this model, --pp {chips} cuts it into stages and --dp {chips} repeats it."
             )
+        if whole.pp == 1:
+            return joined(Spread(whole, [self.rank(graph)]))
+        if whole.pp > MAX_STAGES:
+            raise LimitError(
+                f"A graph is cut into at most {MAX_STAGES} stages, not {whole.pp:,}. Use --dp for more chips."
+            )
         graph = graph.copy()
         subgraphs, log = self._partitioned(graph)
-        plans = [self._plan(graph, subgraphs, Log() if whole.pp > 1 else log)]
+        plans = [self._plan(graph, subgraphs, Log())]
         pipeline, cuts = Pipeline(graph, subgraphs), list[int]()
         gap_us = self.chip.timing.kernel_gap_us
         link_us = cache(lambda nbytes: gap_us + estimate_us(Collective("send", (0, 1), nbytes), self.system, self.chip))

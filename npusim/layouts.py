@@ -43,13 +43,14 @@ def load_ranks(
     if isinstance(model, list | tuple):
         if not model or layout.chips not in (1, len(model)):
             raise OptionError(f"A list needs a graph for each rank, but has {len(model)} for {layout}.")
-        graphs = [load(each, *given) for each in model]
+        graphs = [load(each, *given).copy() for each in model]
         layout = layout if layout.chips > 1 else Parallelism(len(model))
         return RankGraphs(layout, lambda rank: _placed(graphs[rank], Shard(layout, rank)), one_model=False)
     if workload_name(model) == "collective":
         layout = _layout_of_collective(settings)
     elif layout == Parallelism() or not language_model(model):
         return _placed(load(model, *given), Shard(layout))
+    model = workload_name(model) or os.path.abspath(os.path.expanduser(model))  # values read it again, later
     return RankGraphs(layout, lambda rank: load(model, *given, Shard(layout, rank), system))
 
 

@@ -18,8 +18,9 @@ from compiler.ops import Array, add_node
 from compiler.ops.sharing import memory_of, mutates
 
 Stage = tuple[Graph, list[Subgraph]]
+MAX_STAGES = 256
 _FAIR_SHARE = 1.08
-_MOST_PLACES = 2000
+_MOST_PLACES = 1000
 """Among many more places for a cut than this, only some are tried."""
 
 
@@ -54,7 +55,7 @@ class Pipeline:
                 + tied * (len(open_places) < count - 1)
                 + (f" Use --pp {len(places)}, or --dp {stages}." if places[1:] else f" Use --dp {stages}.")
             )
-        places = [*places[:: max(1, len(places) // max(_MOST_PLACES, stages))], count]
+        places = [*places[:: max(1, len(places) // _MOST_PLACES)], count]
         chosen = _least_longest(work_us[places], np.cumsum(changes)[places], stages)
         return [places[index] for index in chosen]
 
@@ -132,17 +133,15 @@ def _least_longest(work_us: Array, link_us: Array, stages: int) -> list[int]:
     """
     share_us = work_us[-1] / stages
     scale_us = share_us + 2 * np.median(link_us)
-    costs = np.where(np.arange(len(work_us)) > 0, np.inf, 0.0)
-    starts = np.zeros((stages, len(work_us)), int)
-    for stage in range(stages):
-        before, costs = costs, np.full(len(work_us), np.inf)
-        for end in range(stage + 1, len(work_us)):
-            own_us = work_us[end] - work_us[:end]
-            offers = before[:end] + ((own_us + link_us[:end] + link_us[end]) / scale_us) ** 16
-            offers += 1000 * np.maximum(0, own_us / share_us - _FAIR_SHARE)
-            starts[stage, end] = offers.argmin()
-            costs[end] = offers[starts[stage, end]]
+    own_us = work_us[None, :] - work_us[:, None]  # by a stage's start and end
+    prices = ((own_us + link_us[None, :] + link_us[:, None]) / scale_us) ** 16
+    prices += np.where(own_us > 0, 1000 * np.maximum(0, own_us / share_us - _FAIR_SHARE), np.inf)
+    costs, starts = prices[0], []
+    for _ in range(stages - 1):
+        offers = costs[:, None] + prices
+        costs = offers.min(0)
+        starts.append(offers.argmin(0))
     chosen = [len(work_us) - 1]
-    for stage in range(stages - 1, 0, -1):
-        chosen.append(int(starts[stage, chosen[-1]]))
+    for start in reversed(starts):
+        chosen.append(int(start[chosen[-1]]))
     return chosen[:0:-1]

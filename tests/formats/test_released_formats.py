@@ -16,10 +16,18 @@ def test_a_plan_runs_with_its_weights_and_its_range():
     np.testing.assert_array_equal(result.outputs["y"], Y)
 
 
+def test_a_plan_of_two_ranks_runs_on_its_own_system():
+    result = npusim.simulate(VERSION_1.with_name("version_2") / "ranks.plan", inputs={"x": X})
+    np.testing.assert_array_equal(result.outputs["y"], 5 * np.maximum(X, 0))
+    np.testing.assert_array_equal(result.outputs["negated"], -5 * np.maximum(X, 0))
+    assert (result.summary["chips"], result.system["server"]["gb_s"]) == (2, 10)
+
+
 def test_a_run_folder_loads_and_exports(cli, tmp_path, read_trace):
     result = npusim.load_run(VERSION_1 / "run")
     np.testing.assert_array_equal(result.outputs["y"], Y)
     assert "MatMulV2" in set(result.kernels.type)
+    assert (result.summary["chips"], result.summary["cause_link_us"], set(result.kernels["rank"])) == (1, 0, {0})
     assert result.latency_us >= result.kernels.duration_us.sum() > 0
     assert cli("export", VERSION_1 / "run", "--format", "chrome", "-o", "trace.json").status == 0
     assert read_trace((tmp_path / "trace.json").read_bytes())

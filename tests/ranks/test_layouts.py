@@ -166,6 +166,7 @@ def test_too_little_memory_names_layouts_that_fit():
         ("gemm", {"tp": 2}, "needs a language model.*--pp 2"),
         ("gemm", {"ep": True}, "--ep needs a language model"),
         ("gemm", {"pp": 2}, "at most 1. Use --dp 2"),
+        ("gemm", {"pp": 257}, "at most 256 stages"),
         ("gemm", {"dp": 5000}, "at most 4,096"),
         ("collective", {"tp": 2}, "--param ranks"),
         ("collective", {"params": {"ranks": 10**9}}, "at most 4,096"),
