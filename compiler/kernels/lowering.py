@@ -178,5 +178,11 @@ def _at_bound(subgraph: Subgraph) -> Subgraph:
         )
         for node in subgraph.nodes
     )
+    for node in nodes:  # a fused kernel is recognised by how its nodes are joined
+        for position, x in enumerate(node.inputs):
+            if x:
+                x.uses[node, position] = None
+        for y in node.outputs:
+            y.producer = node
     inputs, outputs = (tuple(twins[x] for x in side) for side in (subgraph.inputs, subgraph.outputs))
     return replace(subgraph, nodes=nodes, inputs=inputs, outputs=outputs)

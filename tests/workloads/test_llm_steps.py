@@ -32,6 +32,11 @@ def test_a_latent_layer_with_experts_launches_the_kernels_of_the_engines():
     assert not {"Transpose", "TensorMove", "TopKV2", "Sort"} & set(kernels)
 
 
+def test_a_range_of_batches_launches_the_same_kernels():
+    ranged, fixed = (kernels_of("deepseek_v2_lite", 1, layers=2, top_k=0, batch=batch) for batch in ("1~8", 8))
+    assert ranged == fixed
+
+
 def test_a_step_takes_as_long_as_its_ends_and_its_layers():
     decoder, step = load_decoder("qwen3_0_6b", {"layers": 3}), Step((1, 1), (900, 4000))
 
