@@ -56,7 +56,7 @@ def command(
     chip, profile = load_chip(soc, of_chip), with_communication(read_profile(profile_path))
     if out:
         check_output(out, PREDICTIONS_FILE)
-    predictions = predict(profile.rows, chip, load_system(system, chip, of_system), ranks)
+    predictions = predict(profile.rows, chip, load_system(system, chip, of_system), ranks, profile.is_in_order)
     comparison = compare(profile, predictions, chip)
     if out:
         write_predictions(out, profile, predictions)

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from compiler.errors import Error
 from compiler.ir.program import Pipe
-from compiler.kernels import Lowering
+from compiler.kernels import Kernel, Lowering, Subgraph
 from compiler.plan.estimates import plan_residencies
 from compiler.plan.plan import Plan
 from compiler.target import Chip
@@ -16,7 +16,8 @@ from npusim.calibration.device.parameters import Parameters
 from npusim.device.timer import rehearse
 from npusim.results.validated import Work
 from npusim.silicon.profiles import Latency, Measurement, Profile, Row
-from npusim.silicon.replay.bench import Launch, Measuring, launches, main_work
+from npusim.silicon.replay.bench import Measuring, launches, main_work
+from npusim.silicon.replay.order import MOST_ROWS_IN_ORDER, Launch, Trail
 from npusim.silicon.replay.rebuild import rebuild
 
 WHOLE_MODELS = "whole models"
@@ -46,18 +47,28 @@ class Case:
 
 def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], int]:
     """A case for each distinct row, at its median duration; and how many rows cannot be used."""
-    measured: dict[Row, list[Measurement]] = {}
-    for row, measurement in zip(profile.rows, profile.measurements):
-        if measurement.duration_us:
-            measured.setdefault(row, []).append(measurement)
-    lowering, cases, used = Lowering(chip), [], 0
-    for row, runs in measured.items():
-        typical = sorted(runs, key=lambda run: run.duration_us or 0)[len(runs) // 2]
+    lowering, trail = Lowering(chip), Trail(chip)
+
+    @cache
+    def lowered(row: Row) -> tuple[Sequence[Subgraph], Sequence[Kernel]] | None:
         try:
             subgraphs = rebuild(row, chip).subgraphs
-            kernels = [lowering.lower(subgraph) for subgraph in subgraphs]
+            return subgraphs, [lowering.lower(subgraph) for subgraph in subgraphs]
         except Error:
-            continue
+            return None
+
+    measured: dict[Row, list[tuple[Measurement, list[Launch] | None]]] = {}
+    followed: dict[Row, list[Launch]] = {}
+    most_followed = MOST_ROWS_IN_ORDER * profile.is_in_order
+    for position, (row, measurement) in enumerate(zip(profile.rows, profile.measurements)):
+        if (found := lowered(row)) and position < most_followed and not row.cache:
+            followed[row] = trail.launches(*found)
+        if found and measurement.duration_us:
+            measured.setdefault(row, []).append((measurement, followed.get(row)))
+    cases, used = [], 0
+    for row, runs in measured.items():
+        typical, in_order = sorted(runs, key=lambda run: run[0].duration_us or 0)[len(runs) // 2]
+        subgraphs, kernels = lowered(row) or ((), ())
         main = main_work(subgraphs, kernels)
         blocks = (typical.blocks or 0) * (main.family in PLAIN_FAMILIES)
         case = Case(
@@ -66,7 +77,7 @@ def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], i
             row.group or main.family,
             _fold_key(row, main.family),
             chip,
-            partial(launches, subgraphs, kernels, row.cache),
+            _always(in_order) if in_order else partial(launches, subgraphs, kernels, row.cache),
             typical.duration_us or 0,
             (main,),
             Measuring.of(kernels, row.cache, row.timer),
@@ -94,7 +105,7 @@ def of_latency(latency: Latency, source: str, chip: Chip) -> Case:
     label = f"{latency.name} {latency.input_shape.partition(';')[0]}"
     dtypes = {x.name: x.dtype for x in plan.graph.tensors()}
     works = tuple(Work.of(task.kernel, [dtypes[name] for name in task.inputs]) for task in plan.kernel_tasks)
-    return Case(source, label, WHOLE_MODELS, latency.name, chip, lambda _: warm, latency.latency_us, works, Measuring())
+    return Case(source, label, WHOLE_MODELS, latency.name, chip, _always(warm), latency.latency_us, works, Measuring())
 
 
 def simulate(cases: Iterable[Case], parameters: Parameters | None = None) -> list[float]:
@@ -111,6 +122,10 @@ def simulate(cases: Iterable[Case], parameters: Parameters | None = None) -> lis
 def beside_kernels_us(case: Case, chip: Chip) -> float:
     """What measuring adds, and the gaps between a model's kernels."""
     return case.measuring.time_us(chip) + gaps_us(len(case.works), chip)
+
+
+def _always(known: Sequence[Launch]) -> Callable[[Chip], Sequence[Launch]]:
+    return lambda _: known
 
 
 def _fold_key(row: Row, family: str) -> str:

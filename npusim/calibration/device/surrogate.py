@@ -17,7 +17,7 @@ from compiler.timing.stack import Stack, outlines
 from compiler.timing.traffic import Traffic
 from npusim.calibration.device.cases import CHECKED_PIPES, Case, beside_kernels_us
 from npusim.calibration.device.parameters import Parameters
-from npusim.silicon.replay.bench import Launch
+from npusim.silicon.replay.order import Launch
 
 
 class Surrogate:

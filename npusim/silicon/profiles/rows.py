@@ -70,3 +70,8 @@ class Profile:
     measurements: list[Measurement]
     names: list[str]
     table: Table
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether it lists a run's kernels one after another, as a profiler does, and not a selection of them."""
+        return self.table.column("starttimeus", "taskstarttimeus", "starttime", "taskstarttime") is not None

@@ -1,17 +1,16 @@
-"""Timing kernels on their own, with L2 in the state in which a profile measured them."""
+"""Timing a row's kernels, with L2 in the state in which a profile measured them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler.ir import Tensor
-from compiler.ir.program import Access, Pipe, TileProgram
+from compiler.ir.program import Access, Pipe
 from compiler.kernels import Kernel, Lowering, Subgraph
 from compiler.target import Chip
-from compiler.timing.l2 import L2Cache, Residency, Span
-from npusim.device.timer import rehearse
+from compiler.timing.l2 import Residency
+from npusim.device.timer import SHARED_TIMER
 from npusim.results.validated import Work
-
-Launch = tuple[TileProgram, Residency]
+from npusim.silicon.replay.order import Launch, Trail
 
 
 class Measured(NamedTuple):
@@ -45,15 +44,17 @@ class Measuring(NamedTuple):
 
 
 class Bench:
-    def __init__(self, chip: Chip) -> None:
+    def __init__(self, chip: Chip, in_order: bool = False) -> None:
         self.chip, self.lowering = chip, Lowering(chip)
+        self.trail = Trail(chip) if in_order else None
 
     def measure(self, subgraphs: Sequence[Subgraph], cache: str = "", timer: str = "profiler") -> Measured:
         kernels = [self.lowering.lower(subgraph) for subgraph in subgraphs]
         duration_us = Measuring.of(kernels, cache, timer).time_us(self.chip)
         pipe_us: dict[Pipe, float] = {}
-        for program, residency in launches(subgraphs, kernels, cache, self.chip):
-            rehearsal = rehearse(program, residency, self.chip)
+        followed = self.trail.launches(subgraphs, kernels) if self.trail and not cache else None
+        for program, residency in followed or launches(subgraphs, kernels, cache, self.chip):
+            rehearsal = SHARED_TIMER.rehearse(program, residency, self.chip)
             duration_us += rehearsal.duration_us
             for pipe, time_us in rehearsal.stats.pipe_us.items():
                 pipe_us[pipe] = pipe_us.get(pipe, 0.0) + time_us
@@ -70,7 +71,7 @@ def launches(subgraphs: Sequence[Subgraph], kernels: Sequence[Kernel], cache: st
     """Each kernel's program with what L2 does for it. `cache` is cold, warm, rotate:N, or empty inside a model."""
     pairs = [(subgraph, kernel.program) for subgraph, kernel in zip(subgraphs, kernels)]
     if cache == "cold":
-        return list(_from_empty(pairs, chip))
+        return Trail(chip).launches(subgraphs, kernels)
     touched = {x: access for subgraph, program in pairs for x, access in zip(_tensors(subgraph), program.accesses)}
     footprint = sum(map(_bytes, touched.values()))
     copies = int(cache.partition(":")[2] or 1)
@@ -92,18 +93,6 @@ def launches(subgraphs: Sequence[Subgraph], kernels: Sequence[Kernel], cache: st
         written = sum(access.written_bytes for access in program.accesses[:-1])
         result.append((program, Residency(tuple(hits), written * (1 - outputs_kept))))
     return result
-
-
-def _from_empty(pairs: list[tuple[Subgraph, TileProgram]], chip: Chip) -> Iterable[Launch]:
-    l2, address = L2Cache(chip), 0
-    spans: dict[Tensor, Span] = {}
-    for subgraph, program in pairs:
-        for x in _tensors(subgraph):
-            if x not in spans:
-                spans[x] = Span(address, x.nbytes)
-                address += x.nbytes
-        workspace = Span(-program.accesses[-1].written_bytes, program.accesses[-1].written_bytes)
-        yield program, l2.run(program.accesses, [*(spans[x] for x in _tensors(subgraph)), workspace])
 
 
 def _tensors(subgraph: Subgraph) -> tuple[Tensor, ...]:

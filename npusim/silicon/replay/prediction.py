@@ -14,6 +14,7 @@ from npusim.results.validated import Work
 from npusim.silicon.profiles import Row
 from npusim.silicon.replay.bench import Bench, main_work
 from npusim.silicon.replay.collectives import collective_of, kind_of
+from npusim.silicon.replay.order import MOST_ROWS_IN_ORDER
 from npusim.silicon.replay.rebuild import rebuild
 from npusim.silicon.replay.residency import measure
 
@@ -30,19 +31,21 @@ class Prediction:
 
 
 def predict(
-    rows: Iterable[Row], chip: Chip, system: System | None = None, ranks: int | None = None
+    rows: Iterable[Row], chip: Chip, system: System | None = None, ranks: int | None = None, in_order: bool = False
 ) -> list[Prediction]:
-    """Each row is simulated by itself, and equal rows once. `ranks` is the size of groups that rows do not give."""
-    links = system or load_system(None, chip)
-    bench = Bench(chip)
+    """Equal rows are simulated once, unless they are `in_order`: each then finds L2 as those before it left it.
 
-    @cache
+    `ranks` is the size of groups that rows do not give.
+    """
+    links = system or load_system(None, chip)
+    bench, rebuilt_on_chip = Bench(chip, in_order), cache(lambda row: rebuild(row, chip))
+
     def one(row: Row) -> Prediction:
         try:
             if kind := kind_of(row):
                 collective, assumed = collective_of(row, kind, links, chip, ranks)
                 return Prediction(estimate_us(collective, links, chip), assumed)
-            rebuilt = rebuild(row, chip)
+            rebuilt = rebuilt_on_chip(row)
             result = measure(bench, rebuilt, row)
         except Error as error:
             return Prediction(None, str(error).rstrip("."))
@@ -53,4 +56,10 @@ def predict(
         note = "; ".join(filter(None, (rebuilt.note, on_aicpu)))
         return Prediction(result.duration_us, note, result.pipe_us, main)
 
-    return list(map(one, rows))
+    latest: dict[Row, Prediction] = {}
+    predictions = []
+    for position, row in enumerate(rows):
+        if row not in latest or (in_order and position < MOST_ROWS_IN_ORDER and latest[row].work):
+            latest[row] = one(row)
+        predictions.append(latest[row])
+    return predictions
