@@ -72,6 +72,8 @@ class Unit(StrEnum):
     GATHER_REPEAT = "gather_repeat"
     SORT_REPEAT = "sort_repeat"
     SCALAR_OPERATION = "scalar_operation"
+    MASKED_BLOCK = "masked_block"  # the scalar work of attention for a block on the diagonal
+    PAGE_COPY = "page_copy"  # and for finding a page of keys
     CROSS_CORE_FLAG = "cross_core_flag"
     SCHEDULER_CYCLE = "scheduler_cycle"
     AICPU_OPERATION = "aicpu_operation"

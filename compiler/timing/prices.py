@@ -65,6 +65,8 @@ def price_list(chip: Chip) -> dict[Unit | Charge, float]:
         Unit.GATHER_REPEAT: timing.gather_cycles,
         Unit.SORT_REPEAT: timing.sort_cycles,
         Unit.SCALAR_OPERATION: timing.scalar_cycles,
+        Unit.MASKED_BLOCK: timing.mask_cycles,
+        Unit.PAGE_COPY: timing.page_cycles,
         Unit.CROSS_CORE_FLAG: timing.flag_cycles,
         Unit.SCHEDULER_CYCLE: timing.scheduler_cycles,
         Unit.AICPU_OPERATION: timing.aicpu_operation_ns * chip.clock_mhz / 1000,

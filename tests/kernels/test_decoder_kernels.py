@@ -10,7 +10,6 @@ from compiler.ir import DType, Graph
 from compiler.ir.program import Unit, instructions
 from compiler.kernels import Lowering, Subgraph
 from compiler.kernels.checks import problems
-from compiler.kernels.cube.attention import PAGE_OPERATIONS
 from compiler.kernels.cube.loads import expected_loads
 from compiler.ops import add_node
 from compiler.target import load_chip
@@ -163,8 +162,8 @@ def test_narrow_weights_pass_through_l2_only_for_many_rows_and_with_no_path_to_l
 
 
 def test_a_paged_cache_costs_a_look_up_for_each_page_of_keys_and_of_values():
-    plain, paged = (ragged([1] * 24, [1024] * 24, paged=size).work[Unit.SCALAR_OPERATION] for size in (0, 128))
-    assert paged - plain == 24 * 8 * 8 * 2 * PAGE_OPERATIONS
+    plain, paged = (ragged([1] * 24, [1024] * 24, paged=size).work[Unit.PAGE_COPY] for size in (0, 128))
+    assert paged - plain == 24 * 8 * 8 * 2
 
 
 def test_routing_moves_only_the_rows_of_this_chip():

@@ -17,9 +17,6 @@ from compiler.target import Chip
 QUERY_ROWS = 128
 KEY_ROWS = 512
 COPY_COLUMNS = 128
-MASK_OPERATIONS = 1100
-PAGE_OPERATIONS = 90
-"""Scalar work for each diagonal block, and for each copy from a page. Both are estimates from Ascend 910B timings."""
 L1_HEAD_SLICE = 192
 """Wider heads, such as MLA's latent ones, pass through L1 in slices."""
 
@@ -126,7 +123,7 @@ class AttentionEmitter:
         """The scalar unit places the diagonal; the mask for a whole block of keys is widened, scaled and added."""
         masking, placing = (
             self.stages.vector_work(),
-            ((Unit.SCALAR_OPERATION, MASK_OPERATIONS if self.chip.cores.split else 1),),
+            ((Unit.MASKED_BLOCK if self.chip.cores.split else Unit.SCALAR_OPERATION, 1),),
         )
         masking.add(Unit.UNARY_REPEAT, 3, rows * KEY_ROWS * SCORE_BYTES / self.stages.lanes)
         return (
@@ -163,7 +160,7 @@ class AttentionEmitter:
         """Each slice of each page is a copy of its own, whose address the scalar unit reads from the block table."""
         page = self.node.attributes["paged"]
         copies = ceil_div(keys, page) * ceil_div(columns, COPY_COLUMNS) if page and self.chip.cores.split else 0
-        return work({Unit.SCALAR_OPERATION: PAGE_OPERATIONS * copies})
+        return work({Unit.PAGE_COPY: copies})
 
     def _softmax(self, rows: int, keys: int) -> Body:
         nbytes, mask = rows * keys * SCORE_BYTES, self.node.optional_input(MASK)

@@ -14,9 +14,6 @@ from compiler.kernels.emit import BLOCK_BYTES
 from compiler.ops.windows import Window
 from compiler.target import Chip
 
-BANK_PERIOD_BYTES = 32768
-"""Rows that lie a multiple of this apart fall in the same L2 bank, and each takes two turns at it."""
-
 
 class Side(NamedTuple):
     """One operand of the product. A tile of it is some rows of M, or columns of N, by some of K."""
@@ -138,7 +135,8 @@ def _matrix(x: Tensor, read_bytes: int, copies: int, elements: float, k_last: bo
             return x.dtype.nbytes(round_up(outer, FRACTAL) * (inner if whole else x.layout.c0))
         if not chip.features.nd_to_nz:
             return min(BLOCK_BYTES, x.dtype.nbytes(inner))
-        return ceil_div(x.dtype.nbytes(inner), 1 if x.dtype.nbytes(x.shape[-1]) % BANK_PERIOD_BYTES else 2)
+        in_one_bank = x.dtype.nbytes(x.shape[-1]) % chip.timing.l2_bank_period_bytes == 0  # each row takes two turns
+        return ceil_div(x.dtype.nbytes(inner), 1 + in_one_bank)
 
     aligned = x.layout.format is not Format.ND or x.dtype.nbytes(x.shape[-1]) % BLOCK_BYTES == 0
     return Side(x, read_bytes, copies, lambda _: density, burst, aligned, feed)

@@ -44,6 +44,8 @@ BOUNDS = {
     "gather_cycles": (4, 300),
     "sort_cycles": (4, 300),
     "scalar_cycles": (2, 40),
+    "mask_cycles": (100, 30000),
+    "page_cycles": (20, 3000),
     "aicpu_operation_ns": (0.05, 20),
     "profiler_us": (0.02, 5),
     "profiler_cube_us": (0.02, 10),
