@@ -74,7 +74,8 @@ class Compiler:
     def rank(self, graph: Graph, rank: int = 0, estimates: bool = True) -> Plan:
         """One rank's plan, whether or not it fits. Run alone, it finds its peers ready at each collective."""
         graph = graph.copy()
-        return self._plan(graph, *self._partitioned(graph), rank, estimates)
+        graph.metadata["rank"] = rank
+        return self._plan(graph, *self._partitioned(graph), estimates)
 
     def dumping_to(self, folder: str | None) -> "Compiler":
         """The same compiler, but any dumps go to this folder inside theirs; for None, nowhere."""
@@ -87,11 +88,9 @@ class Compiler:
         log.warnings += self._log.warnings
         return partition(graph, self.lowering, self._model, self.options, log), log
 
-    def _plan(
-        self, graph: Graph, subgraphs: Sequence[Subgraph], log: Log, rank: int = 0, estimates: bool = True
-    ) -> Plan:
+    def _plan(self, graph: Graph, subgraphs: Sequence[Subgraph], log: Log, estimates: bool = True) -> Plan:
         linked = self.options.parallelism.chips > 1 or any(map(is_collective, graph.nodes))
-        plan = build_plan(graph, subgraphs, self.lowering, self.options, log, self.system if linked else None, rank)
+        plan = build_plan(graph, subgraphs, self.lowering, self.options, log, self.system if linked else None)
         check_plan(plan)
         if estimates:
             add_estimates(plan, self._model)
@@ -148,7 +147,7 @@ class Compiler:
             work_us = [times_us.get(subgraph.nodes[0].name, 0.0) for subgraph in subgraphs]
             if cuts != (cuts := pipeline.cuts(whole.pp, work_us, link_us)):
                 logs = [Log(list(log.decisions), log.warnings), *(Log() for _ in cuts)]
-                plans = [self._plan(*stage, logs[rank], rank) for rank, stage in enumerate(pipeline.stages(cuts))]
+                plans = [self._plan(*stage, own) for stage, own in zip(pipeline.stages(cuts), logs)]
         return joined(Spread(whole, plans))
 
 

@@ -114,7 +114,7 @@ class Pipeline:
             name: twin(y) for name, y in whole.outputs.items() if y.producer in nodes or not (y.producer or start)
         }
         graph.inputs = {name: twin(x) for name, x in whole.inputs.items() if x in twins or not (x.uses or start)}
-        graph.metadata = whole.metadata | {"output_order": tuple(whole.outputs)}
+        graph.metadata = whole.metadata | {"rank": rank, "output_order": tuple(whole.outputs)}
         return graph, subgraphs
 
     def _alive_at(self, place: int) -> list[Tensor]:

@@ -1,5 +1,4 @@
-"""Turn program order into control edges wherever an in-place op and another node touch the same memory,
-and between the collectives of a stream or of a group, which every rank must launch in the same order.
+"""Turn program order into control edges wherever an in-place op and another node touch the same memory.
 
 Every later pass can then move nodes freely, as long as it keeps data and control edges.
 """
@@ -7,14 +6,12 @@ Every later pass can then move nodes freely, as long as it keeps data and contro
 from collections import defaultdict
 
 from compiler.ir import Node, Tensor
-from compiler.ops.collectives import is_collective
 from compiler.ops.sharing import is_view, mutates, source_of
 from compiler.passes.context import Context
 
 
 def order_writes(context: Context) -> None:
     graph = context.graph
-    _order_collectives(context)
     if not any(map(mutates, graph.nodes)):
         return
     owners: dict[Tensor, Tensor] = {}
@@ -43,17 +40,6 @@ def order_writes(context: Context) -> None:
                 if not any(x.producer is reader for x in node.operands):
                     order(reader, node)
             last_writer[memory] = node
-
-
-def _order_collectives(context: Context) -> None:
-    if not any(map(is_collective, context.graph.nodes)):
-        return
-    latest: dict[object, Node] = {}
-    for node in filter(is_collective, _program_order(context)):
-        node.keep = True
-        for line in (node.stream_label, node.attributes.get("group", node.attributes.get("peer"))):
-            context.graph.order(latest.get(line, node), node)
-            latest[line] = node
 
 
 def _program_order(context: Context) -> list[Node]:

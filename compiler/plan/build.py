@@ -31,10 +31,10 @@ def build_plan(
     options: Options,
     log: Log,
     system: System | None = None,
-    rank: int = 0,
 ) -> Plan:
     """Lower each subgraph, give it a stream, order the streams with events, and plan the memory."""
     _check_partition(graph, subgraphs)
+    rank = graph.metadata.get("rank", 0)
     aliases = Aliases(graph, subgraphs, "task_free_concat" in enabled_passes(options), log)
     steps = assign_streams(make_steps(graph, subgraphs, aliases, lowering), options.streams, lowering.chip)
     place_events(steps)

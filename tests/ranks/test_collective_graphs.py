@@ -80,6 +80,21 @@ def test_collectives_are_neither_folded_merged_dropped_nor_reordered(options):
     np.testing.assert_allclose(npusim.simulate(plan, {"x": X[0]}).outputs["y@1"], 6 * X[0] + 2, atol=0.02)
 
 
+@pytest.mark.parametrize("partition", ["rules", "cost"])
+def test_receives_keep_their_order_in_a_graph_that_is_sorted_for_a_write(partition):
+    def send(x):
+        ge.Send(x, peer=1)
+        ge.Send(x * 2, peer=1)
+
+    def subtract(x):
+        first, second = receive(0), receive(0)
+        x.builder.write(x, x + 1)
+        return second - first
+
+    (y,) = results([graph_of(send), graph_of(subtract)], {"x": X[0]}, partition=partition)
+    np.testing.assert_array_equal(y, X[0])
+
+
 def swap(peer):
     def layer(x):
         ge.Send(x, peer=peer)

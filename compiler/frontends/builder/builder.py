@@ -44,6 +44,7 @@ class Builder:
         self._context = _Context()
         self._names: dict[str, int] = {}
         self._weights = 0
+        self._last_collectives: dict[object, Node] = {}
         self._input_of: dict[Handle, Tensor] = {}
         self._written: dict[Tensor, tuple[Tensor, _Context]] = {}
 
@@ -122,7 +123,7 @@ class Builder:
         if mutates:
             tensors[0] = self._add("TensorMove", tensors[:1], {}, self._take_name(None, "TensorMove")).outputs[0]
         node = self._add(definition.name, tensors, attributes, name)
-        for other in filter(None, earlier):
+        for other in filter(None, earlier + self._earlier_collectives(node)):
             self._graph.order(other, node)
         if mutates and handles[0] is not None:
             self.write(handles[0], Handle(self, node.outputs[0]))
@@ -177,13 +178,13 @@ class Builder:
         """Remove the nodes that no output and no written input depends on."""
         wanted = {*self._graph.outputs.values(), *(value for value, _ in self._written.values())}
         for node in reversed(self._graph.nodes):
-            if not node.before and not is_collective(node) and not any(y.uses or y in wanted for y in node.outputs):
+            if not node.before and not node.keep and not any(y.uses or y in wanted for y in node.outputs):
                 self._graph.remove(node)
 
     @property
     def graph(self) -> Graph:
         """The IR graph as built so far, with every input that was written in place assigned its last value."""
-        if not self._graph.outputs and not self._written and not any(map(is_collective, self._graph.nodes)):
+        if not self._graph.outputs and not self._written and not self._last_collectives:
             raise ModelError(f"The graph '{self._graph.name}' has no output; declare one with graph.output(tensor).")
         if not self._written:
             return self._graph
@@ -205,6 +206,15 @@ class Builder:
             yield
         finally:
             self._context = outer
+
+    def _earlier_collectives(self, node: Node) -> list[Node | None]:
+        """Ranks pair their collectives by launch order, so those of a stream or a group keep the order as written."""
+        if not is_collective(node):
+            return []
+        node.keep, lines = True, (node.stream_label, node.attributes.get("group", node.attributes.get("peer")))
+        earlier = [self._last_collectives.get(line) for line in lines]
+        self._last_collectives |= dict.fromkeys(lines, node)
+        return earlier
 
     def _add(self, op: str, inputs: Sequence[Tensor | None], attributes: Attributes, name: str) -> Node:
         check_node_count(len(self._graph) + 1)
