@@ -146,6 +146,8 @@ def _with_layers(config: Any, layers: int, source: str) -> Any:
     for key, value in values.items():
         if isinstance(value, list) and len(value) == before and key != "architectures" and "token" not in key:
             values[key] = [value[index % before] for index in range(layers)]
+        elif key == "per_layer_config" and value:
+            values[key] = {index: own for index, own in value.items() if int(index) < layers}
     values[config.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = layers
     changed = _configured(values, source)
     if changed.num_hidden_layers != layers:

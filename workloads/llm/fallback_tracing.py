@@ -128,7 +128,8 @@ def _attend(module: Any, q: Any, k: Any, v: Any, attention_mask: Any = None, **g
     """What transformers calls for attention. With no mask function of this name, it makes no causal mask."""
     scale, page_size = given.get("scaling") or q.shape[3] ** -0.5, getattr(module.config, "page_size", 0)
     numbers = [float(x or 0) for x in (scale, given.get("sliding_window"), given.get("softcap"), page_size)]
-    return torch.ops.npusim.attention(q, k, v, attention_mask, given.get("s_aux"), numbers).transpose(1, 2), None
+    heads_first = torch.ops.npusim.attention(q, k, v, attention_mask, given.get("s_aux"), numbers)
+    return heads_first.transpose(1, 2).contiguous(), None
 
 
 def _attention(q: Handle, k: Handle, v: Handle, mask: Handle | None, sinks: Handle | None, numbers: list[float]) -> Any:

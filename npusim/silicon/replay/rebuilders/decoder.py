@@ -44,14 +44,15 @@ def _rotary_call(draft: Draft, query: Operand, key: Operand, tables: list[Operan
     draft.give(draft.apply("Rotary", draft.take(both), *angles, interleaved=interleaved), both)
 
 
-def _split_heads(draft: Draft, op: str = "SplitNormRotary") -> None:
+def _split_heads(draft: Draft) -> None:
     qkv, (q, k, _) = draft.inputs[0], draft.outputs[:3]
     tokens = math.prod(qkv.shape[:-1])
     gains = [x for x in draft.inputs[1:] if len(x.shape) == 1 and dtype_of(x).is_float][:2]
     size = gains[0].elements if gains else q.shape[-1] if len(q.shape) > 2 else _USUAL_HEAD_SIZE
     cos, sin = (draft.take(Operand((tokens, size), qkv.dtype, "ND")) for _ in range(2))
     inputs = [draft.take(qkv, View((tokens, qkv.shape[-1]))), cos, sin, *(draft.take(x, weight=True) for x in gains)]
-    node = draft.node(op, inputs, heads=q.elements // (tokens * size), kv_heads=k.elements // (tokens * size))
+    heads, kv_heads = (x.elements // (tokens * size) for x in (q, k))
+    node = draft.node("SplitNormRotary", inputs, heads=heads, kv_heads=kv_heads)
     for result, operand in zip(node.outputs, draft.outputs):
         draft.give(result, operand)
 
