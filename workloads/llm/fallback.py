@@ -101,7 +101,9 @@ def _decoder_config(config: Mapping[str, Any], source: str) -> Any:
             f"{source} describes {classes[0][:60] if classes else kind}, which is not a causal language model. "
             "Export it with torch.export or to ONNX."
         )
-    return read
+    text = read.get_text_config(decoder=True)
+    text.dtype = read.dtype or text.dtype
+    return text if text.model_type in CAUSAL else read
 
 
 @contextmanager
@@ -142,14 +144,14 @@ def _configured(values: Mapping[str, Any], source: str) -> Any:
 
 def _with_layers(config: Any, layers: int, source: str) -> Any:
     """Lists with an entry for each layer are cut short, or repeated."""
-    before, values = config.num_hidden_layers, _without_code(config.to_dict())
+    before, values = getattr(config, "num_hidden_layers", 0), _without_code(config.to_dict())
     for key, value in values.items():
-        if isinstance(value, list) and len(value) == before and key != "architectures" and "token" not in key:
+        if isinstance(value, list) and len(value) == before > 0 and key != "architectures" and "token" not in key:
             values[key] = [value[index % before] for index in range(layers)]
         elif key == "per_layer_config" and value:
             values[key] = {index: own for index, own in value.items() if int(index) < layers}
     values[config.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = layers
     changed = _configured(values, source)
-    if changed.num_hidden_layers != layers:
+    if not before or changed.num_hidden_layers != layers:
         raise OptionError(f"The layers of {source} follow from other keys, so layers= cannot change them.")
     return changed

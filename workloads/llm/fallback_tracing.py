@@ -31,20 +31,24 @@ _LIBRARY.impl("project", lambda x, weight, *_: x.new_empty(*x.shape[:-1], len(we
 
 def trace(config: Any, quantisation: Quantisation, dtype: DType, sizes: tuple[int, int, int], page_size: int) -> Graph:
     """`sizes` are the sequences, their new tokens, and their tokens so far with the new ones."""
-    batch, new, total = sizes
-    try:
-        # torch's own grouped product checks for bf16, even on the meta device. transformers has a stand-in for it.
-        with torch.no_grad(), patch.object(moe, "_can_use_grouped_mm", lambda *_: False):
-            with torch.device("meta"):
-                model = _model(config, getattr(torch, dtype.numpy_name))
-            parameters, notes = sum(x.numel() for x in model.parameters()), _quantise(model, quantisation)
-            step = _Step(model, batch, new, total, page_size if total > new else 0)
-            graph = load(step, {"input_ids": _ids(batch, new), "state": step.state})
-    except Error:
-        raise
-    except Exception as error:  # the model's own code can raise anything
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.300}"
-        raise UnsupportedError(f"transformers cannot run '{config.model_type}' without weights. {reason}") from error
+    kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    # Attention that is written out serves where a model cannot do without its mask; the compiler may still fuse it.
+    for attention in ("npusim", "eager") if kind._can_set_attn_implementation() else ("eager",):
+        try:
+            # torch's own grouped product checks for bf16, even on the meta device. transformers has a stand-in for it.
+            with torch.no_grad(), patch.object(moe, "_can_use_grouped_mm", lambda *_: False):
+                model = _model(config, getattr(torch, dtype.numpy_name), attention)
+                parameters, notes = sum(x.numel() for x in model.parameters()), _quantise(model, quantisation)
+                step = _Step(model, *sizes, page_size if sizes[2] > sizes[1] else 0)
+                graph = load(step, {"input_ids": _ids(*sizes[:2]), "state": step.state})
+            break
+        except Error:
+            raise
+        except Exception as error:  # the model's own code can raise anything
+            if attention == "eager":
+                reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.300}"
+                message = f"transformers cannot run this '{config.model_type}' without weights. {reason}"
+                raise UnsupportedError(message) from error
     label = quantisation.label.removesuffix("int8 KV cache").removesuffix(", ")
     graph.metadata.update(parameters=parameters, quant=label, warnings=(*graph.metadata.get("warnings", ()), *notes))
     return graph
@@ -54,11 +58,10 @@ def _ids(batch: int, tokens: int) -> torch.Tensor:
     return torch.empty(batch, tokens, dtype=torch.int32, device="meta")
 
 
-def _model(config: Any, dtype: torch.dtype) -> Any:
-    kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    attention = "npusim" if kind._can_set_attn_implementation() else "eager"  # the compiler recognises the plain form
+def _model(config: Any, dtype: torch.dtype, attention: str) -> Any:
     options = {"dtype": dtype, "attn_implementation": attention, "trust_remote_code": False}
-    return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
 
 
 class _Step(torch.nn.Module):
@@ -96,7 +99,13 @@ def _warmed_cache(model: Any, key: str, batch: int) -> Any:
         cache = transformers.DynamicCache(config=model.config)
         model(_ids(batch, _WARMING_TOKENS), use_cache=True, **{key: cache})
     cache = getattr(cache, "self_attention_cache", cache)
-    return cache if any(_places(cache)) else None
+
+    def other_states() -> dict[str, Any]:
+        return {name: holder[at].shape for name, holder, at in _places(cache) if at not in ("keys", "values")}
+
+    if before := other_states():  # one that grows with the tokens would be timed at the wrong length
+        model(_ids(batch, 1), use_cache=True, **{key: cache})
+    return cache if any(_places(cache)) and other_states() == before else None
 
 
 def _places(cache: Any) -> Iterator[tuple[str, Any, Any]]:

@@ -95,7 +95,7 @@ def subtract_from(x: Any, other: Any, alpha: Any = 1, *, meta_outputs: TensorTyp
     return subtract(other, x, alpha, meta_outputs=meta_outputs)
 
 
-@aten("mul")
+@aten("mul multiply")
 def multiply(x: Any, other: Any, *, meta_outputs: TensorType) -> Handle:
     a, b = (tensor(operand, meta_outputs.dtype) for operand in (x, other))
     return a & b if a.dtype is DType.BOOL else a * b
