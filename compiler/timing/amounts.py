@@ -1,7 +1,7 @@
 """What a phase asks of each pipe of a core, added up. Amounts hold no price, so they outlast a change of `Timing`.
 
 They are a flat table. `mte1.l0a_byte` is a pipe's amount of a `Unit` or a `Charge`, `fixpipe.beside.l0c_element` is
-work that it does while bytes move, and `SHAPE`, `SHARED` and `OF_DRAM` list the rest.
+work that it does while bytes move, and the tuples below list the rest.
 """
 
 from collections import defaultdict
@@ -27,15 +27,17 @@ Amounts = dict[str, Number]
 
 TRIPS = ("load_trips", "feed_trips", "store_trips", "results")
 SHAPE = (*TRIPS, "cores", "phase_cores", "setup", "mixed", "round_trip", "chain", "flagged", "crossing_share")
-SHARED = ("l2_loaded_bytes", "l2_stored_bytes", "missed_bytes", "written_back_bytes")
-"""Of all the phase's cores together."""
-OF_DRAM = ("miss_share", "bursts_per_byte", "turning_share")
+SHARED = ("l2_loaded_bytes", "l2_stored_bytes", "dram_load_bytes", "dram_store_bytes")
+"""Of all the phase's cores together. DRAM's bytes include what the loads, or the stores, push out of L2."""
+FULLEST = ("fullest_byte_share", "fullest_step_share")
+"""While an operand stays in L1, only some loads bring them all: their share of the bytes and of the Cube steps."""
+OF_DRAM = ("miss_share", "fullest_miss_share", "bursts_per_byte", "turning_share")
 
 NAMES = {pipe: {what: f"{pipe}.{what}" for what in (*Unit, *Charge)} for pipe in PIPES}
 NAMES_BESIDE = {pipe: {unit: f"{pipe}.beside.{unit}" for unit in Unit} for pipe in PIPES}
 OF_TRAFFIC = {*SHARED[2:], *OF_DRAM, *(names[charge] for names in NAMES.values() for charge in MISS_CHARGES.values())}
 """Those that depend on what L2 holds."""
-_NOTHING = dict.fromkeys((*SHAPE, *SHARED, *OF_DRAM), 0.0)
+_NOTHING = dict.fromkeys((*SHAPE, *SHARED, *FULLEST, *OF_DRAM), 0.0)
 
 
 class _Class(NamedTuple):
@@ -43,6 +45,8 @@ class _Class(NamedTuple):
     """If every load hits."""
     loaded: dict[tuple[Pipe, Charge, int], float]
     """Bytes by pipe, route and operand."""
+    fullest: dict[int, float]
+    """Of those, the bytes that the fullest loads bring into L1."""
 
 
 class Summed(NamedTuple):
@@ -84,6 +88,8 @@ def _class_of(blocks: Blocks, phase: Phase, lanes: int, whole: Summed) -> _Class
     loaded: dict[tuple[Pipe, Charge, int], float]
     amounts, loaded = defaultdict(float, _NOTHING), defaultdict(float)
     amounts["cores"] = blocks.count
+    by_parts: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    steps, parts = defaultdict[int, float](float), 0  # by the number of parts of the latest load into L1
     for instruction, times in instructions(blocks.body):
         pipe, moves = instruction.pipe, isinstance(instruction, Transfer)
         names = NAMES[pipe]
@@ -99,6 +105,10 @@ def _class_of(blocks: Blocks, phase: Phase, lanes: int, whole: Summed) -> _Class
             for charge, amount in charges(instruction, route):
                 amounts[names[charge]] += times * amount
                 moved += copies * amount if charge is route else 0
+            if route is Charge.L1_BYTE:
+                parts = len(instruction.parts)
+                for part in instruction.parts:
+                    by_parts[parts][part.operand] += times * part.nbytes
             for part in instruction.parts:
                 whole.bursts[part.operand] += blocks.count * copies * part.dram_bursts
                 if pipe in STORE_PIPES:
@@ -117,10 +127,15 @@ def _class_of(blocks: Blocks, phase: Phase, lanes: int, whole: Summed) -> _Class
             amounts["feed_trips"] += times
         elif pipe == "cube":
             amounts["results"] += times * bool(instruction.fills)
+            steps[parts] += times * sum([amount for unit, amount in instruction.work if unit == "cube_step"])
         elif pipe in STORE_PIPES and any(buffers[name].memory is Memory.L1 for name in instruction.updates):
             amounts["chain"] = 1
     amounts["results"] = amounts["results"] or min(amounts["load_trips"], amounts["store_trips"])
     amounts["crossing_share"] /= amounts["l2_loaded_bytes"] + amounts["l2_stored_bytes"] or 1
     for name in TRIPS:
         amounts[name] = amounts[name] or 1
-    return _Class(dict(amounts), loaded)
+    fullest = by_parts[max(by_parts)] if len(by_parts) > 1 else {}
+    if fullest:
+        amounts["fullest_byte_share"] = sum(fullest.values()) / (sum(loaded.values()) or 1)
+        amounts["fullest_step_share"] = steps[max(by_parts)] / (sum(steps.values()) or 1)
+    return _Class(dict(amounts), loaded, fullest)

@@ -87,22 +87,28 @@ def busy_us(amounts: Amounts, chip: Chip, c: Coefficients) -> Busy:
             rows[entry[0]] = rows[entry[0]] + amount * (prices[entry[1]] / chip.clock_mhz)
     l2, dram, *_ = capacities(chip)
     dram = dram / dram_cost(amounts["bursts_per_byte"], amounts["turning_share"], chip)
-    loads, stores, misses = amounts["l2_loaded_bytes"] / l2, amounts["l2_stored_bytes"] / l2, amounts["missed_bytes"]
+    loads, stores = amounts["l2_loaded_bytes"] / l2, amounts["l2_stored_bytes"] / l2
+    misses, write_backs = amounts["dram_load_bytes"] / dram, amounts["dram_store_bytes"] / dram
     for pipes, shared in (
-        ((_LOAD, _SIDE_LOAD), (c.l2_loads * loads, misses / dram)),
-        ((_FIXPIPE, _STORE), (c.l2_stores * stores,)),
+        ((_LOAD, _SIDE_LOAD), (c.l2_loads * loads, misses)),
+        ((_FIXPIPE, _STORE), (c.l2_stores * stores, write_backs)),
     ):
         own = rows[_PORT + pipes[0]] + rows[_PORT + pipes[1]]
         slowdown = _longest(c.sharing, own, *shared) / (own + 1e-9)
         for pipe in pipes:
             rows[pipe] = rows[pipe] + _longest(c.sharing, rows[_PORT + pipe] * slowdown, rows[_BESIDE + pipe])
-    return Busy._make([*rows[:_PORT], loads + stores, (misses + amounts["written_back_bytes"]) / dram])
+    return Busy._make([*rows[:_PORT], loads + stores, misses + write_backs])
 
 
 def core_us(amounts: Amounts, busy: Busy, chip: Chip, c: Coefficients) -> Number:
     load_latency, store_latency = load_latency_us(amounts["miss_share"], chip), store_latency_us(chip)
+    missing = busy.dram / _longest(c.sharing, busy.dram, busy.load + 1e-9) * (amounts["miss_share"] > 0)
+    fullest = missing * amounts["fullest_miss_share"] + (1 - missing) * amounts["fullest_byte_share"]
     product = _pipeline(c, amounts["feed_trips"], 0, busy.feed, busy.cube)
-    front = _pipeline(c, amounts["load_trips"], load_latency, busy.scalar, busy.load, product)
+    with_fullest, with_others = product * amounts["fullest_step_share"], product * (1 - amounts["fullest_step_share"])
+    pace = _longest(c.overlap, busy.load * fullest, with_fullest)
+    pace = pace + _longest(c.overlap, busy.load * abs(1 - fullest), with_others)
+    front = _pipeline(c, amounts["load_trips"], load_latency, busy.scalar, pace, hidden=busy.load + product - pace)
     vector = _pipeline(c, amounts["store_trips"], store_latency, busy.side_load, busy.vector, busy.store)
     back = _pipeline(c, amounts["results"], 0, busy.fixpipe, busy.side_scalar, vector)
     waiting = c.round_trip * amounts["round_trip"] + c.chain * amounts["chain"]
@@ -144,9 +150,12 @@ def phase_terms(classes: Sequence[Amounts], chip: Chip, c: Coefficients) -> dict
     return terms | {"imbalance": slowest - mean, "launch": setup}
 
 
-def _pipeline(c: Coefficients, trips: Number, latency: Number, *stations: Number) -> Number:
-    """With two buffers, a trip cannot start until the one before the last has come out at the far end."""
-    serial = sum(stations)
+def _pipeline(c: Coefficients, trips: Number, latency: Number, *stations: Number, hidden: Number = 0) -> Number:
+    """With two buffers, a trip cannot start until the one before the last has come out at the far end.
+
+    `hidden` is time that overlaps inside a station, but that one trip still takes in turn.
+    """
+    serial = sum(stations) + hidden
     steady = _longest(c.overlap, *stations, (serial + trips * latency) / 2)
     return steady + (serial - steady) / trips
 

@@ -67,8 +67,8 @@ def amounts_of(phase: Phase, traffic: Traffic, vectors_per_cube: int) -> list[Am
         return [each.amounts for each in classes]
     missed_bytes = sum([nbytes * traffic.miss_shares[operand] for operand, nbytes in loaded.items()])
     of_dram = {
-        "missed_bytes": missed_bytes,
-        "written_back_bytes": traffic.write_back_share * (missed_bytes + sum(stored.values())),
+        "dram_load_bytes": missed_bytes * (1 + traffic.write_back_share),
+        "dram_store_bytes": sum(stored.values()) * traffic.write_back_share,
         "bursts_per_byte": traffic.bursts_per_byte,
         "turning_share": traffic.turning_share,
     }
@@ -80,5 +80,8 @@ def amounts_of(phase: Phase, traffic: Traffic, vectors_per_cube: int) -> list[Am
                 name = NAMES[pipe][MISS_CHARGES[route]]
                 amounts[name] = amounts.get(name, 0.0) + missed
                 amounts["miss_share"] += missed / all_bytes
+        if each.fullest and amounts["miss_share"]:
+            missed = sum([nbytes * traffic.miss_shares[operand] for operand, nbytes in each.fullest.items()])
+            amounts["fullest_miss_share"] = missed / (amounts["miss_share"] * all_bytes)
         tables.append(amounts)
     return tables
