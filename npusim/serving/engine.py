@@ -1,10 +1,12 @@
 """An inference engine as data: its scheduler's defaults, its graphs, and the host's time. It knows no chip or model."""
 
+import math
 import os
 import re
 from bisect import bisect_left
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import NormalDist
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, to_builtins
@@ -72,8 +74,8 @@ class Engine(Section, frozen=True):
     name: str
     vector_collectives: bool = False
     """It sets HCCL_OP_EXPANSION_MODE=AIV, which is the system's `hccl.vector`."""
-    expert_imbalance: Annotated[float, Meta(ge=1, le=8)] = 1.0
-    """With --ep, the tokens of the busiest rank's experts as a multiple of the mean. The others wait for it."""
+    expert_spread: Annotated[float, Meta(ge=0, le=8)] = 0.0
+    """How unevenly it leaves the experts loaded: the standard deviation of their tokens, over the mean."""
     scheduler: Scheduling = Scheduling()
     graphs: Graphs = Graphs()
     host: HostCosts = HostCosts()
@@ -90,6 +92,11 @@ class Engine(Section, frozen=True):
             return mode, tokens
         largest = min(sizes[-1], self.scheduler.max_num_seqs * (1 + drafts))
         return ("eager", tokens) if tokens > largest else (mode, min(largest, sizes[bisect_left(sizes, tokens)]))
+
+    def imbalance(self, experts: int, ranks: int) -> float:
+        """The tokens that the busiest of the ranks which hold whole experts can expect, as a multiple of the mean."""
+        deviations = NormalDist().inv_cdf((ranks - 0.375) / (ranks + 0.25))
+        return min(ranks, 1 + self.expert_spread * deviations * math.sqrt(ranks / experts))
 
     def asked(self, serving: Serving) -> "Engine":
         """With the user's flags in place of its defaults."""

@@ -74,9 +74,12 @@ class Prober:
         return self._sample(self._plan(None, Step((tokens,), (tokens,), 0, sequences)))
 
     def _core_us(self, layer: int, sequences: int, new: int, cached: int) -> float:
-        """The work that depends on the sequences' lengths."""
-        graph = self._graph(layer, Step((new,), (new + cached,), 0, sequences))
-        _keep_only_the_core(graph, caches_are_old=bool(cached))
+        return self.core_of(layer, Step((new,), (new + cached,), 0, sequences))
+
+    def core_of(self, layer: int, step: Step) -> float:
+        """The time of the work that depends on the sequences' lengths."""
+        graph = self._graph(layer, step)
+        _keep_only_the_core(graph, caches_are_old=step.reads_history)
         return sum(time_us for _, time_us in self._timed(self._run(self._compiler.rank(graph, estimates=False))))
 
     def _graph(self, layer: int | None, step: Step) -> Graph:

@@ -7,7 +7,7 @@ depends on the sequences' lengths. Both are simulated at a few sizes, as they ar
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from compiler.ir.ranks import Parallelism, Shard
 from compiler.timing.collectives import Collective, estimate_us
@@ -29,7 +29,7 @@ class DeviceTimer:
     """The device's time for the parts of a step. It serves any engine, and any depth of pipeline."""
 
     def __init__(self, prober: Prober) -> None:
-        self.prober = prober
+        self.prober, self.overlap = prober, cache(self._overlap)
         self.layer, self.ends = lru_cache(_CACHED)(self._layer), lru_cache(_CACHED)(self._ends)
         self._decodes_us, self.chunk_us = lru_cache(_CACHED)(self._equal_decodes_us), lru_cache(_CACHED)(self._chunk_us)
 
@@ -39,8 +39,16 @@ class DeviceTimer:
         alone_us = self.chunk_us(layer, new, length - new, False)
         return alone_us + sum(self.chunk_us(layer, new, length - new, True) for new, length in others)
 
+    def _overlap(self, layer: int) -> float:
+        """In one kernel, prompts compute while decodes read. This share of the shorter of the two then takes no time."""
+        count, length, core_us = 32, 1024, self.prober.core_us
+        apart_us = core_us(layer, 1, length, 0), core_us(layer, count, 1, length)
+        mixed = Step((*[1] * count, length), (*[length + 1] * count, length))
+        return min(1.0, (sum(apart_us) - self.prober.core_of(layer, mixed)) / min(apart_us))
+
     def _layer(self, layer: int, tokens: int) -> Sample:
-        return _mixed(tokens, tiled(tokens, cells=8), lambda size: self.prober.layer(layer, size))
+        ends = tiled(tokens, cells=8) if tokens > 256 else spaced(tokens, cells=4, least_width=16)
+        return _mixed(tokens, ends, lambda size: self.prober.layer(layer, size))
 
     def _ends(self, rows: int, tokens: int) -> Sample:
         """The head scores `rows` of the tokens."""
@@ -64,7 +72,7 @@ class DeviceTimer:
             count = max(1, _FULL_STEP_TOKENS // max(size, 16)) if among_others else 1
             return _by_length(cached, lambda length: self.prober.core_us(layer, count, size, length)) / count
 
-        low, high = spaced(new, factor=4) if among_others else tiled(new)
+        low, high = spaced(new, factor=4) if among_others else tiled(new, cells=2)
         return at(new) if new in (low, high) else at(low) * (at(high) / at(low)) ** math.log(new / low, high / low)
 
 
@@ -79,7 +87,7 @@ class StepTimer:
         self._stages = [list(Counter(firsts[stage.start : stage.stop]).items()) for stage in stages]
         self._counts, self._draft_layer = Counter(firsts), firsts[-1]
         self._experts = max(getattr(layer.feed_forward, "count", 0) for layer in decoder.layers)
-        self._spreads_experts = layout.ep and layout.tp * layout.dp > 1
+        self._imbalance = engine.imbalance(self._experts, layout.tp * layout.dp) if layout.ep else 1.0
         self._hop_us, self._frame = lru_cache(_CACHED)(self._hop), lru_cache(_CACHED)(self._without_cores)
 
     def price(self, batches: Sequence[Batch]) -> StepCost:
@@ -128,7 +136,9 @@ class StepTimer:
             decode_us = device.decode_us(layer, count, new, mean)
             if longest > 4 * mean:
                 decode_us = max(decode_us, device.decode_us(layer, 1, new, longest))
-        return device.prefill_us(layer, batch.chunks) if batch.chunks else 0.0, decode_us
+        prefill_us = device.prefill_us(layer, batch.chunks) if batch.chunks else 0.0
+        hidden_us = device.overlap(layer) * min(prefill_us, decode_us) if prefill_us and count else 0.0
+        return prefill_us, decode_us - hidden_us
 
     def _cost(self, batch: Batch, mode: Mode, padded: int, routed: int) -> StepCost:
         host, decoding, prefilling = self.engine.host, len(batch.offsets), len(batch.chunks)
@@ -162,7 +172,7 @@ class StepTimer:
             launch_us = host.update_us if mode == "graph" else host.piece_us if mode == "piecewise" else eager_us
             return sample.time_us - sample.link_us, sample.link_us, launch_us
 
-        parts, routed = {}, round(routed * self.engine.expert_imbalance) if self._spreads_experts else routed
+        parts, routed = {}, round(routed * self._imbalance)
         for layer in self._counts:
             sample = device.layer(layer, padded)
             if routed != padded and sample.experts_us:

@@ -27,13 +27,15 @@ USUAL = {
     "host.piece_us": 600,
     "host.update_us": 150,
     "host.draft_us": 700,
-    "expert_imbalance": 1.5,
+    "expert_spread": 0.7,
 }
 """The values that are fitted. One that the engine lacks starts here, since they move by factors."""
 _USUAL_ERROR = 0.05
 _PULL = 0.04
 """A time that moves by a factor of e costs as much as an error of this share. So a free one stays."""
 _MOST_FACTOR = 30
+_LIMITS = {"host.collective_us": 300, "expert_spread": 1.0}
+"""Past these a value would stand in for an error elsewhere, as it could for the few benchmarks that show it."""
 
 
 class Measured(NamedTuple):
@@ -44,12 +46,13 @@ class Measured(NamedTuple):
     requests: Sequence[Request]
     figures: Mapping[str, float]
     weight: float = 1.0
+    balanced: bool = False
+    """Its tokens were forced to spread evenly over the experts."""
 
     def predicted(self, engine: Engine) -> dict[str, float]:
         """With the fitted values of this engine."""
-        own = structs.replace(
-            self.deployment.engine, host=(host := engine.host), expert_imbalance=engine.expert_imbalance
-        )
+        spread = 0.0 if self.balanced else engine.expert_spread
+        own = structs.replace(self.deployment.engine, host=(host := engine.host), expert_spread=spread)
         deployment = replace(self.deployment, engine=own)
         lanes = {name: layout.pp for name, layout in deployment.layouts.items()}
         figures = figures_of(deployment.run(self.requests), host, lanes)
@@ -68,8 +71,7 @@ class Fit(NamedTuple):
 def fit(benchmarks: Sequence[Measured], start: Engine, advance: Callable[[], None] = lambda: None) -> Fit:
     """`advance` is called after each of at most `MAX_ROUNDS` rounds."""
     first = np.array([values_of(start)[name] or usual for name, usual in USUAL.items()], dtype=float)
-    least = np.array([1 if name == "expert_imbalance" else value / _MOST_FACTOR for name, value in zip(USUAL, first)])
-    most = np.array([4 if name == "expert_imbalance" else value * _MOST_FACTOR for name, value in zip(USUAL, first)])
+    most = np.array([_LIMITS.get(name, value * _MOST_FACTOR) for name, value in zip(USUAL, first)])
 
     def engine_of(factors: Floats) -> Engine:
         return changed(start, {name: f"{value:.4g}" for name, value in zip(USUAL, first * np.exp(factors))})
@@ -95,7 +97,7 @@ def fit(benchmarks: Sequence[Measured], start: Engine, advance: Callable[[], Non
         lambda factors: np.concatenate([errors(factors), _PULL * factors]),
         np.zeros(len(USUAL)),
         slopes,
-        bounds=(np.log(least / first) - 1e-6, np.log(np.maximum(most, first) / first)),
+        bounds=(-np.log(_MOST_FACTOR), np.log(np.maximum(most, first) / first) + 1e-6),
         loss="soft_l1",
         f_scale=_USUAL_ERROR,
         max_nfev=MAX_ROUNDS,

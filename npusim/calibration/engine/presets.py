@@ -36,8 +36,8 @@ _NOTED = {
 }
 _WEIGHTS = {"A": 1.0, "B, several chips": 0.6, "C, piecewise graphs": 0.3}
 """Other rows are of old releases, or of other engines with only mean lengths."""
-_PIECEWISE = r"vllm-ascend \(page of"
-"""Those rows ran when piecewise graphs were the default, so they alone show what a piece costs the host."""
+_PIECEWISE = r"vllm-ascend (\(page of|0\.(1\d|2[012])\.)"
+"""Before release 0.23, piecewise graphs were the default for decoding too."""
 
 
 class Case(NamedTuple):
@@ -57,7 +57,9 @@ def read_cases(folder: Path) -> list[Case]:
         group += ", piecewise graphs" * bool(group == "C" and re.match(_PIECEWISE, row["engine"]))
         set_up = ",".join(row[key] for key in (_LOAD if group == "A" else _SERVER))
         if group in _WEIGHTS:
-            measured = _measured([row, *others], folder)._replace(weight=_WEIGHTS[group])
+            measured = _measured([row, *others], folder)._replace(
+                weight=_WEIGHTS[group], balanced="forced expert balance" in row["note"]
+            )
             cases.append(Case(group, zlib.crc32(set_up.encode()) % 3 == 0, measured))
     return cases
 
@@ -80,8 +82,9 @@ def _measured(rows: Sequence[Mapping[str, str]], folder: Path) -> Measured:
     keywords |= {"enforce_eager": row["graph_mode"] == "eager", "enable_chunked_prefill": "prefill off" not in note}
     keywords["params"] = {} if row["quant"] == "bf16" else {"quant": row["quant"]}
     if row["grade"] == "C":
-        waves = 2 * int(float(row["concurrency"]))
-        keywords |= {"overrides": {"engine.graphs.decode": "piecewise"}, "num_prompts": waves}
+        keywords["num_prompts"] = 2 * int(float(row["concurrency"]))  # further waves repeat these two
+    if row["graph_mode"] == "unknown" and re.match(_PIECEWISE, row["engine"]):
+        keywords["overrides"] = {"engine.graphs.decode": "piecewise"}
     if verified := re.search(r"(\d+) tokens verified", note):
         keywords["num_speculative_tokens"] = int(verified[1]) - 1
     if 0 < (drafts_accepted := float(keywords.get("acceptance_length", 0))) < 1:
@@ -110,7 +113,7 @@ def main(folder: str, *flags: str) -> None:
         save_engine(
             engine,
             FOLDER / f"{NAME}.toml",
-            f"{heading}Fitted: expert_imbalance, [host] and [checked], by {__spec__.name}.",
+            f"{heading}Fitted: expert_spread, [host] and [checked], by {__spec__.name}.",
         )
     for group, errors in errors_by_group(cases, engine).items():
         median, p90 = np.percentile(errors, (50, 90))
