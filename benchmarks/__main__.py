@@ -13,7 +13,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import peers, scaling, speed
+from benchmarks import peers, scaling, serving, speed
 from benchmarks.bench import MISSED, REPOSITORY, Bench, module
 
 PAGE = REPOSITORY / "docs" / "performance.md"
@@ -53,6 +53,8 @@ def _parts(bench: Bench, resnet: str, input_name: str, quick: bool, peers_on_res
         files = {speed.GEMM: bench.model("gemm", 1024)} | ({speed.RESNET: resnet} if peers_on_resnet else {})
         work = {label: (path, measured.costs[label]) for label, path in files.items()}
         yield f"## Other simulators\n\n{peers.report(bench, work)}"
+    steps = "" if quick else bench.run(module("benchmarks.serving")).output.strip()
+    yield f"## Serving\n\n{serving.costs(bench)}\n\n{steps}".strip()
     yield f"## Large graphs\n\n{scaling.growth(bench)}"
     yield f"## Refusals\n\n{scaling.refusals(bench)}"
     agreement = bench.run(module("benchmarks.agreement", *["--quick"] * quick)).output.strip()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ from npusim.results.evidence import Evidence, of_kernels
 from npusim.results.link_evidence import of_links
 from npusim.results.validated import Work
 from workloads.llm import Decoder, Step, build_step
+from workloads.llm.step import MAX_TOKENS
 
 _CORE, _EXPERTS, _EMBEDDING = (re.compile(rf"(^|\.){scope}([./]|$)") for scope in ("core", "experts", "embed_tokens"))
 _MOST_EARLIER_LAYERS = 4
@@ -50,6 +52,8 @@ class Prober:
     def __init__(self, decoder: Decoder, chip: Chip, system: System, options: Options, layout: Parallelism) -> None:
         self.decoder, self.chip, self.system, self.layout = decoder, chip, system, layout
         self._compiler = Compiler(chip, options, system, _lowering(chip))
+        self._unbounded = replace(decoder, max_positions=MAX_TOKENS) if decoder.learned_positions else decoder
+        """The simulated sizes lie on both sides of the real ones."""
         self._fits_in_l2 = decoder.weight_bytes(Shard(layout)) <= chip.l2_capacity_bytes
         self.layer, self.ends, self.core_us = cache(self._layer), cache(self._ends), cache(self._core_us)
         self.evidence = cache(self._evidence)
@@ -84,7 +88,7 @@ class Prober:
 
     def _graph(self, layer: int | None, step: Step) -> Graph:
         ends, layers = layer is None, [] if layer is None else [layer]
-        return build_step(self.decoder, step, Shard(self.layout), self.system, layers, embedding=ends, head=ends)
+        return build_step(self._unbounded, step, Shard(self.layout), self.system, layers, embedding=ends, head=ends)
 
     def _plan(self, layer: int | None, step: Step) -> Plan:
         return self._compiler.rank(self._graph(layer, step), estimates=False)

@@ -12,7 +12,7 @@ from compiler.files import PathLike, read_text
 from npusim.serving.options import MAX_REQUESTS
 from npusim.silicon.profiles.table import Table, column_key, number, read_table
 
-MAX_LENGTH = 2**22
+MAX_LENGTH = 2**21
 MOONCAKE_BLOCK_TOKENS = 512
 _EXPECTED = (
     "A request file is JSON lines with timestamp, input_length and output_length, or CSV with the columns TIMESTAMP, "

@@ -15,6 +15,7 @@ from npusim.results.evidence import Evidence
 from npusim.serving.curves import between, spaced, tiled
 from npusim.serving.engine import Engine, Mode
 from npusim.serving.probes import Prober, Sample
+from npusim.serving.request_files import MAX_LENGTH
 from npusim.serving.scheduler import Batch
 from npusim.serving.steps import StepCost
 from workloads.llm import Step
@@ -40,7 +41,7 @@ class DeviceTimer:
         return alone_us + sum(self.chunk_us(layer, new, length - new, True) for new, length in others)
 
     def _overlap(self, layer: int) -> float:
-        """In one kernel, prompts compute while decodes read. This share of the shorter of the two then takes no time."""
+        """In one kernel, prompts compute while decodes read. This share of the shorter then takes no time."""
         count, length, core_us = 32, 1024, self.prober.core_us
         apart_us = core_us(layer, 1, length, 0), core_us(layer, count, 1, length)
         mixed = Step((*[1] * count, length), (*[length + 1] * count, length))
@@ -205,7 +206,8 @@ class StepTimer:
 
 
 def _by_length(cached: int, value: Callable[[int], float]) -> float:
-    return between(cached, spaced(cached, _SHORTEST_CACHE, 4), value)
+    low, high = spaced(cached, _SHORTEST_CACHE, 4)
+    return between(cached, (low, min(high, MAX_LENGTH)), value)
 
 
 def _mixed(size: int, ends: tuple[int, int], sample: Callable[[int], Sample]) -> Sample:

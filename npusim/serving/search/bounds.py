@@ -74,6 +74,21 @@ class Roofline:
             bounds.append(Bound(work_us / allowed_us, reason))
         return max(bounds)
 
+    def likely(self, layout: Parallelism, footprint: Footprint) -> float:
+        """No bound, but a guess at the TPOT over its limit: a decode step, and the prompts that join it."""
+        serving, outputs, inputs = self.deployment.serving, self._outputs.mean(), int(self._new.mean())
+        apart = 1 if self.deployment.steps_together(layout) else layout.dp
+        host_us = len(self.deployment.decoder.layers) * self.deployment.engine.host.piece_us
+        prefill_us, held = max(host_us, self._step_us(layout, inputs, 0)), footprint.of(inputs)
+        sent, step_us = min(len(self._new), serving.max_concurrency or len(self._new)), self._step_us(layout, 1, 0)
+        for _ in range(4):
+            running = min(sent, len(self._new) * outputs * step_us / (self._arrivals_us[-1] or 1))
+            batch = int(min(running / layout.dp, self.deployment.engine.scheduler.max_num_seqs) / layout.pp) + 1
+            prompts = running / outputs / apart
+            prompts = min(prompts, max(1, prompts * apart / layout.dp))
+            step_us = self._step_us(layout, batch, batch * held) + prompts * prefill_us
+        return float(step_us / 1000 / self.limits.tpot_ms) if self.limits.tpot_ms else 0.0
+
     def _step_us(self, layout: Parallelism, tokens: int, cache_bytes: float) -> float:
         """Through all stages, with so many tokens on each data-parallel rank. The cache is that of one stage."""
         experts, chip = self._experts, self.deployment.chip

@@ -20,11 +20,13 @@ from npusim.serving.search.trials import NO_ROOM, NOT_TRIED, TOO_SLOW, strain, t
 from workloads.llm import layouts_of
 
 MAX_STAGES = 8
+_FEW_CHIPS = 4
+"""Up to here every kind of layout is simulated, whatever --max-layouts says."""
 _WAVE = 4
 """Kinds of layout that run side by side. It is fixed, so that the answer does not depend on the workers."""
 
 Kind = dict[Parallelism, float]
-"""Layouts that share their kernels, fewest chips first, each with its pressure."""
+"""Layouts that share their kernels, fewest chips first, each with a guess at its worse latency over the limit."""
 
 
 class Findings(NamedTuple):
@@ -43,7 +45,7 @@ def search(deployment: Deployment, requests: Sequence[Request], limits: Limits, 
     while left and (wave := _next_wave(kinds, left)):
         points = [point | {"limits": asdict(limits), "layouts": [asdict(own) for own in kind]} for kind in wave]
         chips = sorted(layout.chips for kind in wave for layout in kind)
-        description = f"Simulating {chips[0]} to {chips[-1]} chips"
+        description = f"Simulating layouts of up to {chips[-1]} chips"
         for outcome in run_all(try_layouts, points, pool, shared=parcel, description=description):
             if outcome.error:
                 raise Error(outcome.error)
@@ -52,7 +54,10 @@ def search(deployment: Deployment, requests: Sequence[Request], limits: Limits, 
             for sizes, by, reason in outcome.value["pruned"]:
                 if (layout := Parallelism(**sizes)) not in tried:
                     pruned.append(_pruned(layout, by, reason))
-        fewest, left = min([fewest, *(row["chips"] for row in candidates if row["meets"])]), left - len(wave)
+        fewest, left = (
+            min([fewest, *(row["chips"] for row in candidates if row["meets"])]),
+            left - sum(_fewest(kind) > _FEW_CHIPS for kind in wave),
+        )
         kinds = [{own: at for own, at in kind.items() if own.chips <= fewest} for kind in kinds if kind not in wave]
         kinds = [kind for kind in kinds if kind]
     reason = "the cost model ranks others higher, and --max-layouts is reached"
@@ -63,7 +68,7 @@ def search(deployment: Deployment, requests: Sequence[Request], limits: Limits, 
 
 def _kinds(deployment: Deployment, requests: Sequence[Request], limits: Limits, pruned: list[Row]) -> list[Kind]:
     """If the cost model leaves nothing, its likeliest layouts stay, to show the best that can be had."""
-    roofline, bounds = Roofline(deployment, requests, limits), {}
+    roofline, bounds, likely = Roofline(deployment, requests, limits), {}, {}
     rooms: dict[Parallelism, tuple[Footprint, int] | str] = {}
     for layout in _layouts(deployment, limits):
         alike = layout if deployment.steps_together(layout) else Parallelism(layout.tp, layout.pp, ep=layout.ep)
@@ -76,12 +81,13 @@ def _kinds(deployment: Deployment, requests: Sequence[Request], limits: Limits, 
             pruned.append(_pruned(layout, NO_ROOM, room))
         else:
             bounds[layout] = roofline.bound(layout, *room)
+            likely[layout] = max(bounds[layout].pressure, roofline.likely(layout, room[0]))
     kept = [layout for layout, bound in bounds.items() if bound.pressure <= 1]
-    kept = kept or sorted(bounds, key=lambda layout: (bounds[layout].pressure, -layout.chips))[:2]
+    kept = kept or sorted(bounds, key=lambda layout: (likely[layout], -layout.chips))[:2]
     kinds: dict[Parallelism, Kind] = defaultdict(dict)
-    for layout, (pressure, reason) in bounds.items():
+    for layout, (_, reason) in bounds.items():
         if layout in kept:
-            kinds[deployment.probed(layout)][layout] = pressure
+            kinds[deployment.probed(layout)][layout] = likely[layout]
         else:
             pruned.append(_pruned(layout, TOO_SLOW, reason))
     return list(kinds.values())
@@ -107,6 +113,8 @@ def _layouts(deployment: Deployment, limits: Limits) -> list[Parallelism]:
 def _next_wave(kinds: Sequence[Kind], left: int) -> list[Kind]:
     """From the fewest chips up, if all can be simulated. If not, the likeliest of counts spread over the range."""
     ranked = sorted(kinds, key=lambda kind: (_fewest(kind), min(kind.values())))
+    if few := [kind for kind in ranked if _fewest(kind) <= _FEW_CHIPS]:
+        ranked, left = few, len(few)
     if len(ranked) <= left:
         return [kind for kind in ranked[:_WAVE] if _fewest(kind) <= 2 * _fewest(ranked[0])]
     return list(_spread(ranked, min(left, _WAVE)))

@@ -23,7 +23,7 @@ _LEAST_BUDGET, _MOST_BUDGET = 512, 32_768
 NO_ROOM, TOO_SLOW, NOT_TRIED = "memory", "cost model", "ranking"
 _SHALLOWER = "fewer stages with more replicas have room enough, and are no slower"
 _FULL_CACHE, _NEAR = 0.9, 1.03
-_MOST_MOVES = 4
+_MOST_MOVES = 3
 _HOPELESS = 1.5
 """Batch limits trade one latency for the other. They cannot save a layout that misses both by this factor."""
 
@@ -111,6 +111,7 @@ class _Trials:
             yield min(MAX_SEQUENCES, 2 * sequences), budget
         chunks, free = self.deployment.engine.scheduler.enable_chunked_prefill, not serving.max_num_batched_tokens
         has_slack = missed == ["tpot"] and (len(ratios) == 1 or min(ratios) * max(ratios) < 1)
+        has_slack = has_slack and (max(ratios) < _HOPELESS or len(ratios) == 1 or not self.requests[-1].arrival_us)
         if free and has_slack and chunks and budget > _LEAST_BUDGET:
             yield sequences, max(_LEAST_BUDGET, budget // 4)
         if free and budget < _MOST_BUDGET and max(ratios) < 2 * _HOPELESS and full_share > 0.1:
