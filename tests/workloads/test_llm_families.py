@@ -102,6 +102,8 @@ def test_the_predictor_drafts_as_a_further_layer_of_transformers_would(tmp_path)
         model.model.layers = layers[2:]
         expected = model(inputs_embeds=joined @ parts["eh_proj"].T, use_cache=False).logits[:, -1].argmax(-1)
     plan = npusim.compile(tmp_path, params={"batch": 8, "seq_len": 6, "draft_tokens": 2, "top_k": 0})
-    drafts = npusim.simulate(plan, {"input_ids": ids}).outputs["draft_tokens"]
+    result = npusim.simulate(plan, {"input_ids": ids})
+    drafts = result.outputs["draft_tokens"]
+    assert not {"TensorMove", "Assign"} & set(result.kernels.type)
     assert drafts.shape == (8, 2)
     assert drafts[:, 0].tolist() == expected.tolist()

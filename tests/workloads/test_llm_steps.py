@@ -37,6 +37,11 @@ def test_a_range_of_batches_launches_the_same_kernels():
     assert ranged == fixed
 
 
+def test_a_bf16_model_samples_on_the_ai_cores_of_a_chip_without_bf16():
+    plan = npusim.compile("qwen3_0_6b", "Ascend310P3", params={"phase": "decode", "layers": 1})
+    assert "AI_CPU" not in set(npusim.simulate(plan).kernels.engine)
+
+
 def test_a_step_takes_as_long_as_its_ends_and_its_layers():
     decoder, step = load_decoder("qwen3_0_6b", {"layers": 3}), Step((1, 1), (900, 4000))
 

@@ -135,21 +135,26 @@ class Context:
 
     def state(self, name: str, shape: Shape, dtype: DType, axis: int = 0, runs: Runs = ()) -> Handle:
         """An input that stays on the device. This rank has the `runs` of what one chip would hold along `axis`."""
+        while name in self.builder.metadata.get("state", ()):  # the predictor's later passes regroup the sequences
+            name += ".later"
         if runs and self.tp.parts > 1:
             self.builder.metadata.setdefault("input_parts", {})[name] = (axis, runs)
-        state = self.once(name, lambda: self.builder.input(name, shape, dtype, state=True))
-        # A predictor's later passes may arrange their sequences differently from its first.
-        return state if state.shape == shape else self.state(f"{name}.later", shape, dtype, axis, runs)
+        return self.builder.input(name, shape, dtype, state=True)
 
     def cache(self, name: str, fresh: Handle, step: Step, held: Runs, dtype: DType, heads: Runs = ()) -> Handle:
-        """Write tokens, of one head or more, into a cache. `held` has each sequence's first slot and its length."""
-        starts = [0, *accumulate(length for _, length in held)]
-        slots = self.counting(
-            tuple((start + slot, new) for start, (slot, _), new in zip(starts, held, step.query_lens))
-        )
-        token = (1, *fresh.shape[1:])[-2:]
-        cache = self.state(name, (step.repeats, starts[-1], *token), dtype, 2, heads)
-        return apply("ScatterUpdate", cache, slots, cached(fresh, dtype).reshape(*step.grid, *token), axis=1)
+        """Write tokens, of one head or more, into a cache. `held` has each sequence's first slot and its length.
+
+        A cache is written once in a step: the predictor's later passes only read it.
+        """
+        starts, token = [0, *accumulate(length for _, length in held)], (1, *fresh.shape[1:])[-2:]
+        shape = (step.repeats, starts[-1], *token)
+
+        def write() -> Handle:
+            runs = tuple((start + slot, new) for start, (slot, _), new in zip(starts, held, step.query_lens))
+            cache, rows = self.state(name, shape, dtype, 2, heads), cached(fresh, dtype).reshape(*step.grid, *token)
+            return apply("ScatterUpdate", cache, self.counting(runs), rows, axis=1)
+
+        return self.once((name, shape), write)
 
     def lengths(self, step: Step, held: Sequence[int]) -> dict[str, Any]:
         """The attributes of an op that reads caches. A whole prompt has only just made its keys, so it skips pages."""

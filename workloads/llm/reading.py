@@ -56,6 +56,8 @@ def read_model(raw: Any, name: str, source: str) -> Model:
 def _decoder_settings(outer: Settings, raw: Mapping[str, Any]) -> tuple[Settings, Family, list[str]]:
     """A multimodal model nests its language model's keys, and there leaves out those that equal the defaults."""
     source, nest = outer.source, next((key for key in _NESTS if isinstance(outer.values.get(key), Mapping)), None)
+    if nest and not outer.values[nest] and "hidden_size" in outer.values:
+        nest = None
     named = outer.text("model_type", "" if nest else None)
     if nest:
         raw, named = outer.values[nest], outer.section(nest).text("model_type", _USUAL_DECODER.get(named, named))

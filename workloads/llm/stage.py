@@ -106,7 +106,7 @@ def _head(context: Context, x: Handle) -> None:
 def _draft(context: Context, x: Handle, sampled: Handle, predictor: Layer) -> None:
     """The predictor takes each token's hidden state with the token after it, and guesses the one after that.
 
-    The first pass covers the step's tokens. Each later one has a token for each sequence, in its last slot.
+    The first pass covers the step's tokens. Each later one has a token for each sequence, and adds no keys.
     """
     step, drafts = context.step, []
     with context.builder.scope("mtp"):

@@ -63,6 +63,7 @@ def sample(context: Context, logits: Handle, top_k: int) -> Handle:
     with context.builder.scope("sampler"):
         if not top_k:
             return apply("ArgMax", logits, axes=-1, keepdims=True).to("int32")
+        logits = logits.to("fp16") if logits.dtype.bits == 16 else logits  # not every chip's AI Cores sort bf16
         scores, tokens = apply("TopK", logits, k=min(top_k, logits.shape[1]), indices_dtype="int32")
         noise = context.builder.input("sampling_noise", scores.shape, scores.dtype, values=(0.01, 2))
         context.builder.metadata["optional_inputs"] = ("sampling_noise",)

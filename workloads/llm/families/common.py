@@ -49,7 +49,7 @@ def attention(config: Settings, interleaved: bool = False, **changes: Any) -> At
 
 
 def activation(config: Settings, key: str = "hidden_act") -> str:
-    return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, "silu")]
+    return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, config.defaults.get(key, "silu"))]
 
 
 def mlp(config: Settings, key: str = "intermediate_size", times: int = 1, **changes: Any) -> Mlp:
