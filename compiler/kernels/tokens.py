@@ -8,7 +8,7 @@ from compiler.ir import Node, Tensor, round_up
 from compiler.ir.program import Access, Unit
 from compiler.kernels.emit import Operands
 from compiler.kernels.sort import PAIR_BYTES, SORTED_BLOCK
-from compiler.kernels.streaming import Pipeline, Stream, runs
+from compiler.kernels.streaming import Pipeline, Setup, Stream, runs
 from compiler.kernels.vector_work import ROUND_TRIP_OPERATIONS, VectorWork
 from compiler.ops.sharing import mutates
 from compiler.target import Chip
@@ -24,7 +24,7 @@ def _whole(operands: Operands, tensors: Iterable[Tensor]) -> list[Stream]:
 
 def _by_rows(pipeline: Pipeline, rows: int, chip: Chip) -> Pipeline:
     """A row is worth a core, however short. Tiles take whole rows, or parts of one where it is too long for UB."""
-    pipeline = replace(pipeline, least_bytes_per_core=1)
+    pipeline = replace(pipeline, least_bytes_per_core=1, setup=Setup.TILED)
     whole = replace(pipeline, items=rows)
     return whole if whole.capacity(chip) else replace(pipeline, together=pipeline.items // rows)
 
@@ -50,7 +50,7 @@ def gating(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     work.add_per_row(tokens, 2 + (experts > SORTED_BLOCK), 0)
     loads, stores = _whole(operands, node.operands[:1]), _whole(operands, operands.subgraph.outputs)
     resident = _whole(operands, node.operands[1:])
-    return _by_rows(Pipeline(tokens * experts, loads, stores, work, resident, setup=1), tokens, chip)
+    return _by_rows(Pipeline(tokens * experts, loads, stores, work, resident), tokens, chip)
 
 
 def route(node: Node, operands: Operands, chip: Chip) -> Pipeline:
@@ -72,7 +72,7 @@ def route(node: Node, operands: Operands, chip: Chip) -> Pipeline:
         written = math.ceil(rows.nbytes * local)
         operands.touch(rows, Access(written_bytes=written))
         stores.append(runs(operands[rows], written, rows.dtype.nbytes(x.shape[1])))
-    return _by_rows(Pipeline(x.elements, _whole(operands, node.operands), stores, work, setup=1), x.shape[0], chip)
+    return _by_rows(Pipeline(x.elements, _whole(operands, node.operands), stores, work), x.shape[0], chip)
 
 
 def unpermute(node: Node, operands: Operands, chip: Chip) -> Pipeline:
@@ -88,7 +88,7 @@ def unpermute(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     work.add_per_row(fetched, 3, FETCH_OPERATIONS)
     loads = [runs(operands[rows], nbytes, rows.dtype.nbytes(hidden))] if nbytes else []
     loads += _whole(operands, node.operands[1:])
-    pipeline = Pipeline(result.elements, loads, _whole(operands, [result]), work, setup=1)
+    pipeline = Pipeline(result.elements, loads, _whole(operands, [result]), work)
     return _by_rows(pipeline, result.shape[0], chip)
 
 
@@ -102,7 +102,7 @@ def split_heads(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     work.add(Unit.UNARY_REPEAT, 1, nbytes * node.input(1).shape[1] / q.shape[2])
     work.add(Unit.BINARY_REPEAT, 3, nbytes * node.input(1).shape[1] / q.shape[2])
     loads, stores = _whole(operands, node.operands[:3]), _whole(operands, operands.subgraph.outputs)
-    pipeline = Pipeline(qkv.elements, loads, stores, work, _whole(operands, node.operands[3:]), setup=1)
+    pipeline = Pipeline(qkv.elements, loads, stores, work, _whole(operands, node.operands[3:]))
     return _by_rows(pipeline, qkv.shape[0], chip)
 
 
@@ -120,7 +120,7 @@ def cache_write(operands: Operands, chip: Chip) -> Pipeline:
         work.scalar_operations += 2 * rows.nbytes / run
     stores += _whole(operands, (y for y in operands.subgraph.outputs if y.producer not in writes))
     loads = _whole(operands, (x for x in inputs if all(x is not node.input(0) for node in writes)))
-    return _by_rows(Pipeline(rows.elements, loads, stores, work, setup=1), places, chip)
+    return _by_rows(Pipeline(rows.elements, loads, stores, work), places, chip)
 
 
 def causal_conv(node: Node, operands: Operands, chip: Chip) -> Pipeline:
@@ -134,7 +134,11 @@ def causal_conv(node: Node, operands: Operands, chip: Chip) -> Pipeline:
         work.add(Unit.UNARY_REPEAT, 2, nbytes)
         work.add(Unit.EXP_REPEAT, 2, nbytes)
     return Pipeline(
-        x.elements, _whole(operands, node.operands), _whole(operands, operands.subgraph.outputs), work, setup=1
+        x.elements,
+        _whole(operands, node.operands),
+        _whole(operands, operands.subgraph.outputs),
+        work,
+        setup=Setup.TILED,
     )
 
 

@@ -150,8 +150,9 @@ def partition(flow: Flow, model: CostModel, partitioner: Callable[[Problem], Any
         if node in placed:
             raise PlanError(f"The partitioner put the node '{node.name}' in two subgraphs. Each belongs in one.")
         placed.add(node)
-    for each in (each for each in flow.by_rules if not is_view(each.nodes[0])):
-        rest = [each.nodes] if placed.isdisjoint(each.nodes) else [(n,) for n in each.nodes if n not in placed]
+    for each in (each for each in flow.by_rules if not all(map(is_view, each.nodes))):
+        members = tuple(node for node in each.nodes if not is_view(node))
+        rest = [members] if placed.isdisjoint(members) else [(n,) for n in members if n not in placed]
         launches += [Launch(((Lane(nodes),),), reason=each.reason) for nodes in rest]
     return flow.subgraphs(_in_order(flow, launches))
 

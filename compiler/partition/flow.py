@@ -72,7 +72,8 @@ class Flow:
 
     @property
     def groups_by_rules(self) -> list[Nodes]:
-        return [subgraph.nodes for subgraph in self.by_rules if not is_view(subgraph.nodes[0])]
+        groups = (tuple(node for node in subgraph.nodes if not is_view(node)) for subgraph in self.by_rules)
+        return [group for group in groups if group]
 
     def plan(self, subgraphs: Sequence[Subgraph]) -> Plan:
         """With streams and addresses, from which follows what L2 holds."""

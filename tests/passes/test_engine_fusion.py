@@ -48,7 +48,8 @@ def test_routing_quantises_the_rows_that_it_sorts():
     assert types(graph) == ["MoeInitRoutingV3"]
 
 
-def test_a_latent_cache_is_normalised_and_turned_as_it_is_written():
+@pytest.mark.parametrize("partition", ["rules", "cost", lambda problem: problem.rules, lambda _: []])
+def test_a_latent_cache_is_normalised_and_turned_as_it_is_written(partition):
     with Builder() as graph:
         slots, angles = graph.const([5, 2]), graph.weight((2, 16), values=(-1, 1))
         latent = apply("RmsNorm", graph.input("latent", (2, 64)), graph.weight((64,)))
@@ -56,7 +57,7 @@ def test_a_latent_cache_is_normalised_and_turned_as_it_is_written():
         for name, rows in (("latents", latent), ("keys", key)):
             cache = graph.input(name, (1, 8, rows.shape[1]), state=True)
             graph.output(apply("ScatterUpdate", cache, slots, rows[None], axis=1))
-    assert types(graph) == ["KvRmsNormRopeCache"]
+    assert types(graph, partition=partition) == ["KvRmsNormRopeCache"]
 
 
 def test_one_kernel_writes_both_caches_unless_it_is_switched_off():

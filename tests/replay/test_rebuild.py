@@ -202,4 +202,5 @@ def test_every_measured_row_rebuilds_with_its_own_output():
     assert len(rows) > 3000
     for row in rows:
         written = [y.storage_shape for subgraph in rebuild(row, chip).subgraphs for y in subgraph.outputs]
-        assert row.outputs[0].elements in [Operand(shape, "", "").elements for shape in written], row
+        together = row.outputs[: 2 if row.type == "ApplyRotaryPosEmb" else 1]  # queries and keys are one tensor
+        assert sum(y.elements for y in together) in [Operand(shape, "", "").elements for shape in written], row

@@ -11,6 +11,7 @@ from compiler.kernels.cube.attention_blocks import Band, bands_of, folded_heads,
 from compiler.kernels.cube.handover import SCORE_BYTES, Handover
 from compiler.kernels.cube.shapes import Sight, attention_sizes, score_depth, sequences_of
 from compiler.kernels.emit import BLOCK_BYTES, Operands, deal, even_size, in_sequence, loop, pieces, too_small, work
+from compiler.kernels.streaming import Setup
 from compiler.ops.attention import CHOSEN, KEY_ROPE, KEY_SCALE, MASK, QUERY_ROPE, SINKS, VALUE_SCALE
 from compiler.target import Chip
 
@@ -72,7 +73,8 @@ class AttentionEmitter:
         small = tuple(self._run(x, x.elements) for x in self._given(SINKS, KEY_SCALE, VALUE_SCALE))
         first: Body = (Transfer(self.stages.load_pipe, small, fills=("in",)),) if small else ()
         blocks = deal(bodies, self.cores, lambda share: first + in_sequence(share))
-        return Phase(self.stages.engine, (*self._l1_buffers(self.rows, self.block), *buffers), blocks, setup=4)
+        buffers = (*self._l1_buffers(self.rows, self.block), *buffers)
+        return Phase(self.stages.engine, buffers, blocks, Setup.GENERAL + 1)
 
     def _given(self, *positions: int) -> list[Tensor]:
         return [x for position in positions if (x := self.node.optional_input(position))]

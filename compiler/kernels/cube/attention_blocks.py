@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from compiler.ir import Node, ceil_div
+from compiler.ir import Node, ceil_div, round_up
 from compiler.kernels.cube.shapes import Sight, attention_sizes, sequences_of
 from compiler.kernels.emit import pieces
 
@@ -17,8 +17,8 @@ FEW_QUERIES = 16
 """With fewer, the queries of all the heads that share a key head go into one block."""
 CAUSAL_BANDS = 8
 """The most bands for the query blocks of one sequence under a causal mask."""
-MOST_ROUNDS_BALANCED = 2
-"""Latent blocks that go round the cores fewer times than this are cut, so that every core gets as many keys."""
+MOST_IDLE_SHARE = 0.2
+"""Latent blocks that would leave the cores idle for more than this are cut, so that every core gets as many keys."""
 SMALL_SHARE = 1 / 4
 """In a ragged batch, blocks under this share of a core's work even out among the cores, whatever their keys."""
 
@@ -61,7 +61,7 @@ def bands_of(node: Node, rows: int, block: int, cores: int) -> list[Band]:
     for band in bands:
         share = _effort(band, block) / total if len(sequences) > 1 else 1 / sum(each.blocks for each in bands)
         parts = int(cores * share / 2 + 1e-9) * 2
-        if is_latent(node) and len(bands) == 1 and band.blocks < MOST_ROUNDS_BALANCED * cores:
+        if is_latent(node) and len(bands) == 1 and band.blocks < (1 - MOST_IDLE_SHARE) * round_up(band.blocks, cores):
             parts = cores // math.gcd(cores, band.blocks)
         parts = max(1, min(parts, band.keys // block))
         split.append(band._replace(blocks=band.blocks * parts, keys=ceil_div(band.keys, parts), partial=parts > 1))

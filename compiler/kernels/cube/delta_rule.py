@@ -11,6 +11,7 @@ from compiler.ir.program import Access, Body, Buffer, Compute, Memory, Part, Pha
 from compiler.kernels.cube.attention_blocks import FEW_QUERIES
 from compiler.kernels.cube.handover import SCORE_BYTES, Handover, scaled
 from compiler.kernels.emit import Operands, deal, in_sequence, loop
+from compiler.kernels.streaming import Setup
 from compiler.ops.linear_attention import sequence_lengths
 from compiler.target import Chip
 
@@ -35,7 +36,9 @@ def emit(node: Node, operands: Operands, chip: Chip, cores: int) -> tuple[Phase,
         )
         bodies.append((count * heads, (*first, *loop(chunks, middle), store)))
     buffers = (Buffer("l1", Memory.L1, chip.core.l1_bytes // 4), *stages.buffers(state_bytes * 2, cores))
-    return Phase(stages.engine, buffers, deal(bodies, cores, in_sequence), setup=1), f"a head a core, chunks of {CHUNK}"
+    return Phase(
+        stages.engine, buffers, deal(bodies, cores, in_sequence), int(Setup.TILED)
+    ), f"a head a core, chunks of {CHUNK}"
 
 
 def _parts(stages: Handover, tensors: list[Tensor], tokens: int) -> tuple[Part, ...]:

@@ -25,7 +25,7 @@ from compiler.kernels.cube.search import choose
 from compiler.kernels.cube.tiling import Tiling, l1_element_bytes
 from compiler.kernels.emit import Operands, deal, loop, pieces, share_of, work
 from compiler.kernels.engines import engine_type
-from compiler.kernels.streaming import Stream
+from compiler.kernels.streaming import Setup, Stream
 from compiler.kernels.vector_work import SCALAR_OPERATIONS_PER_TILE, VectorWork
 from compiler.ops import OPS, Family
 from compiler.target import Chip
@@ -59,8 +59,10 @@ class ProductEmitter:
         self.setup = 4 * (OPS[anchor.op].family is Family.CONV and anchor.input(1).layout.format is Format.ND)
         # CANN's quantised and grouped products read their weights past L2 when one tile holds all the rows.
         self.bypasses_l2 = chip.cores.split and anchor.op in _ENGINE_PRODUCTS and product.batch == product.b.copies
-        self.setup += anchor.op in _ENGINE_PRODUCTS and (self.epilogue.mixed or bool(product.loads))
-        self.setup += 2 * (product.splits_rows or bool(engine_type((anchor, *followers))))  # its cores meet at barriers
+        if product.splits_rows or engine_type((anchor, *followers)):
+            self.setup = Setup.GENERAL + 1
+        elif anchor.op in _ENGINE_PRODUCTS and (self.epilogue.mixed or product.loads):
+            self.setup = int(Setup.TILED)
         whole_rows = any(OPS[node.op].family in (Family.NORM, Family.REDUCE) for node in followers)
         whole_rows &= not engine_type((anchor, *followers))  # that kernel gathers its rows in the workspace
         self.tiling = choose(

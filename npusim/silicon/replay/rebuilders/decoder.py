@@ -58,10 +58,11 @@ def _split_heads(draft: Draft) -> None:
 
 
 def _cache_write(draft: Draft) -> None:
-    """Its spellings order their inputs differently, but the caches are the large ones and come out again."""
+    """Its spellings order their inputs differently, but the caches come out again."""
     slots = next(x for x in draft.inputs if dtype_of(x).bits >= 32 and not dtype_of(x).is_float)
-    caches = [y for y in draft.outputs if any(y.shape == x.shape for x in draft.inputs)][:2]
-    fresh = [x for x in draft.inputs if x is not slots and x.shape and all(x.shape != y.shape for y in caches)]
+    caches, fresh = draft.outputs[-2:], [x for x in draft.inputs if x is not slots]
+    for cache in caches:
+        fresh.remove(next(x for x in fresh if x.shape == cache.shape))
     places = draft.take(slots, View((slots.elements,)))
     for cache, new in zip(caches, fresh[:2], strict=True):
         row = new.elements // slots.elements
