@@ -11,6 +11,7 @@ from typing import Any
 
 from compiler import kernels
 from compiler.errors import PlanError, suggestion
+from compiler.kernels.engines import engine_type
 from compiler.kernels.stages import Refusal
 from compiler.kernels.staging import require_memory
 from compiler.ops.sharing import is_view
@@ -109,7 +110,8 @@ class Problem:
                 groups[-1] += (node,)
             else:
                 groups.append((node,))
-        require_memory(flow.subgraph(nodes))
+        require_memory(whole := flow.subgraph(nodes))
+        groups = [nodes] if engine_type(whole.nodes) and flow.shares_tiles(nodes, cores) else groups
         return Launch(tuple((Lane(group, cores),) for group in groups), stream, "the partitioner cut here")
 
     def _nodes(self, given: Any) -> Nodes:
