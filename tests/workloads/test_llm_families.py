@@ -78,6 +78,7 @@ def test_a_speculative_step_scores_every_token_that_it_brings(tmp_path):
     prompt = with_state(workloads.from_config(tmp_path, {"batch": 2, "seq_len": 5}))
     filled = run_graph(prompt, zeros(prompt) | {"input_ids": IDS[:, :5]})
     step = workloads.from_config(tmp_path, {"phase": "decode", "batch": 2, "kv_len": 8, "draft_tokens": 2, "top_k": 0})
+    assert "no layer that drafts" in step.metadata["warnings"][0]
     logits = run_graph(step, carried(filled, step, 5) | {"input_ids": IDS[:, 5:]})["logits"]
     np.testing.assert_allclose(logits, logits_of(model, IDS)[:, 5:].reshape(6, -1), atol=1e-4)
 

@@ -6,7 +6,7 @@ from compiler.ir.dims import dim_min
 from workloads.llm.blocks import Attention
 from workloads.llm.context import Context
 from workloads.llm.projections import cache_scale
-from workloads.llm.recipes import Cut, cut
+from workloads.llm.recipes import Cut
 from workloads.llm.weights import RESIDUAL_GAIN, Linear
 
 
@@ -33,11 +33,7 @@ def attention(context: Context, x: Handle, block: Attention, layer: str) -> Hand
     dtype, lengths = context.model.quantisation.kv_dtype(x.dtype), [length for _, length in held]
     keys = context.cache(f"key_cache.{layer}", k, step, held, dtype, (kv_heads,))
     values = context.cache(f"value_cache.{layer}", v, step, held, dtype, (kv_heads,))
-    sinks = None
-    if block.sinks:
-        sinks = context.hold(
-            "sinks", cut(context.weights.tensor(context.name("sinks"), (block.heads,), (-1, 1)), 0, tp)
-        )
+    sinks = context.vector("sinks", block.heads, tp) if block.sinks else None
     window, chunk = (span if span < max(lengths) else 0 for span in (block.window, block.chunk))
     with context.core():
         q, scale = q.reshape(*step.grid, heads, -1), cache_scale(keys)

@@ -17,7 +17,7 @@ from compiler.ir.ranks import Shard
 from workloads.llm import recipes
 from workloads.llm.blocks import Model, Norm, Rope
 from workloads.llm.projections import cached, project
-from workloads.llm.recipes import Cut
+from workloads.llm.recipes import WHOLE, Cut
 from workloads.llm.rotary import frequencies
 from workloads.llm.step import Step
 from workloads.llm.weights import SMALL, Linear, Weights
@@ -70,7 +70,11 @@ class Context:
         with self.builder.scope(name):
             return project(x, linear.weight, linear.scheme, linear.bias)
 
-    def gain(self, name: str, size: int, norm: Norm | None = None, share: Cut = Cut()) -> Handle:  # noqa: B008
+    def vector(self, name: str, size: int, share: Cut = WHOLE, dtype: DType | None = None) -> Handle:
+        """A bias, or the like."""
+        return self.hold(name, recipes.cut(self.weights.tensor(self.name(name), (size,), SMALL, dtype), 0, share))
+
+    def gain(self, name: str, size: int, norm: Norm | None = None, share: Cut = WHOLE) -> Handle:
         offset = (norm or self.model.norm).offset
         gain = self.weights.tensor(self.name(f"{name}.weight"), (size,), (0.8 - offset, 1.2 - offset))
         if offset:
@@ -82,9 +86,7 @@ class Context:
         norm = norm or self.model.norm
         vectors = [self.gain(name, x.shape[-1], norm)]
         if norm.centred:
-            vectors.append(
-                self.hold(f"{name}.bias", self.weights.tensor(self.name(f"{name}.bias"), x.shape[-1:], SMALL))
-            )
+            vectors.append(self.vector(f"{name}.bias", x.shape[-1]))
         with self.builder.scope(name):
             return apply("LayerNorm" if norm.centred else "RmsNorm", x, *vectors, epsilon=norm.epsilon)
 

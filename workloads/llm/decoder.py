@@ -103,7 +103,8 @@ class Decoder(Model):
         def held(kind: str) -> int:
             return sum(tensor.nbytes for name, tensor in graph.inputs.items() if f"_{kind}." in name)
 
-        weights = sum(tensor.nbytes for tensor in graph.tensors() if tensor.constant and "/" not in tensor.name)
+        named = (tensor for tensor in graph.tensors() if "/" not in tensor.name)  # the others are positions and such
+        weights = sum(tensor.nbytes for tensor in named if tensor.constant)
         return _Census(sum(context.weights.sizes.values()), weights, held("cache"), held("state"))
 
 
@@ -121,6 +122,8 @@ def build_model(model: PathLike, params: Mapping[str, Any], shard: Shard | None,
     graph = build_step(decoder, step, shard or ONE_CHIP, system, checkpoint=checkpoint)
     if not values["query_lens"] and not values["kv_lens"]:
         graph.metadata["phase"] = values["phase"]
+    if step.draft_tokens and not decoder.predictor:
+        graph.metadata["warnings"] += (f"{decoder.name} has no layer that drafts, so making the drafts is not timed.",)
     return graph
 
 

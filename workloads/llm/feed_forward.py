@@ -5,8 +5,8 @@ from compiler.ir import DType, ceil_div
 from workloads.llm.blocks import Experts, Mlp
 from workloads.llm.context import Context
 from workloads.llm.projections import Quantised, Routing, project_experts
-from workloads.llm.recipes import Cut
-from workloads.llm.weights import RESIDUAL_GAIN, SMALL, Linear
+from workloads.llm.recipes import WHOLE, Cut
+from workloads.llm.weights import RESIDUAL_GAIN, Linear
 
 
 def feed_forward(context: Context, x: Handle, block: Mlp | Experts) -> Handle:
@@ -54,7 +54,7 @@ def _gathered(context: Context, x: Handle, logits: Handle, block: Experts) -> Ha
     x, logits = (context.collective("AllGather", part, "dp", axis=0) for part in (x, logits))
     tokens, group = x.shape[0], context.shard.group("ep")
     mine = Cut(group.index(context.shard.rank), len(group))
-    local, sliced = (mine, Cut()) if context.shard.parallelism.ep else (Cut(), mine)
+    local, sliced = (mine, WHOLE) if context.shard.parallelism.ep else (WHOLE, mine)
     first, count = local.run(block.count)
     x, shares, chosen = _choose(context, x, logits, block)
     with context.builder.scope("experts"):
@@ -78,13 +78,13 @@ def _dispatched(context: Context, x: Handle, logits: Handle, block: Experts, sha
         if exchange == "dispatch":
             rows, sizes, *scales = apply("MoeDispatch", x, chosen, group=group, count=count, sent_as=sent_as)
             rows = Quantised(rows, scales[0], x.dtype) if scales else rows
-            rows = _apply_experts(context, rows, sizes, block, routed, local, Cut())
+            rows = _apply_experts(context, rows, sizes, block, routed, local, WHOLE)
             y = apply("MoeCombine", rows, chosen, *shares, group=group, count=count)
         else:
             sent, places, all_sizes = apply("MoeRoute", x, chosen, count=block.count)
             rows, experts = apply("MoeAllToAll", sent, all_sizes, group=group, sent_as=sent_as)
             rows, arrivals, sizes = apply("MoeRoute", rows, experts, count=count)
-            rows = apply("MoeUnpermute", _apply_experts(context, rows, sizes, block, routed, local, Cut()), arrivals)
+            rows = apply("MoeUnpermute", _apply_experts(context, rows, sizes, block, routed, local, WHOLE), arrivals)
             rows = apply("MoeAllToAllBack", rows, all_sizes, group=group, rows=sent.shape[0])
             y = apply("MoeUnpermute", rows, places, *shares)
     return context.collective("AllGather", _summed(y, share), axis=0)[:tokens]
@@ -93,9 +93,9 @@ def _dispatched(context: Context, x: Handle, logits: Handle, block: Experts, sha
 def _choose(context: Context, x: Handle, logits: Handle, block: Experts) -> tuple[Handle, list[Handle], Handle]:
     """The rows to route, the shares that weigh the experts' results if any do, and each row's experts."""
     with context.builder.scope("gate"):
-        name, bias = "e_score_correction_bias", []
+        bias = []
         if block.choice_bias:
-            bias = [context.hold(name, context.weights.tensor(context.name(name), (block.count,), SMALL, DType.FP32))]
+            bias = [context.vector("e_score_correction_bias", block.count, dtype=DType.FP32)]
         keys = ("score", "groups", "kept_groups", "group_best", "renormalise", "scale")
         shares, chosen = apply("MoeGating", logits, *bias, k=block.active, **{key: getattr(block, key) for key in keys})
         if not block.scales_input:

@@ -7,7 +7,7 @@ from compiler.ir import DType
 from workloads.llm import recipes
 from workloads.llm.blocks import LinearAttention, Norm
 from workloads.llm.context import Context
-from workloads.llm.weights import RESIDUAL_GAIN, SMALL, Linear
+from workloads.llm.weights import RESIDUAL_GAIN, Linear
 
 
 def linear_attention(context: Context, x: Handle, block: LinearAttention, layer: str) -> Handle:
@@ -31,13 +31,7 @@ def linear_attention(context: Context, x: Handle, block: LinearAttention, layer:
     q, k, v = apply("Split", qkv, axis=1, sizes=sizes)
     q, k = (part.reshape(step.tokens, -1, block.key_dim) for part in (q, k))
 
-    log_rate, bias = (
-        context.hold(
-            name,
-            recipes.cut(context.weights.tensor(context.name(name), (block.value_heads,), SMALL, DType.FP32), 0, tp),
-        )
-        for name in ("A_log", "dt_bias")
-    )
+    log_rate, bias = (context.vector(name, block.value_heads, tp, DType.FP32) for name in ("A_log", "dt_bias"))
     log_decay = apply("Softplus", a.to("fp32") + bias) * -apply("Exp", log_rate)
     shape, kept = (step.batch, heads, block.key_dim, block.value_dim), DType.FP32 if block.wide_state else dtype
     state = context.state(f"recurrent_state.{layer}", shape, kept, 1, (tp.run(block.value_heads),))

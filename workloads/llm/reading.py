@@ -35,7 +35,8 @@ def read_model(raw: Any, name: str, source: str) -> Model:
     def deciding(key: str) -> Settings:
         return outer if key in outer.values else config
 
-    spellings = tuple((family.spellings or {}).items())
+    spellings = dict(family.spellings)
+    spellings.setdefault("mtp", f"layers.{count}")
     model = Model(
         name,
         tuple(family.layer(config, index) for index in range(count)),
@@ -47,7 +48,7 @@ def read_model(raw: Any, name: str, source: str) -> Model:
         DType(_DTYPES[deciding("dtype").choice("dtype", _DTYPES, "fp16")]),
         Quantisation(),
         predictor=family.layer(config, count) if config.optional("num_nextn_predict_layers") else None,
-        spellings=(*spellings, ("mtp", f"layers.{count}"))[: len(spellings) + ("mtp" not in dict(spellings))],
+        spellings=tuple(spellings.items()),
         warnings=tuple(warnings),
     )
     return family.finish(config, model)

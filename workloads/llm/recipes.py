@@ -20,6 +20,9 @@ class Cut(NamedTuple):
         return self.part * (size // self.parts), size // self.parts
 
 
+WHOLE = Cut()
+
+
 def derived(op: str, *inputs: Constant, **attributes: Any) -> Constant:
     """Asked twice, it gives the same object, so that a weight that is used twice is held once."""
     return _derived(op, inputs, tuple(attributes.items()))

@@ -13,7 +13,7 @@ from workloads.layers import spread
 from workloads.llm import recipes
 from workloads.llm.blocks import Experts, Model
 from workloads.llm.checkpoint import Checkpoint, Mismatch
-from workloads.llm.recipes import Cut
+from workloads.llm.recipes import WHOLE, Cut
 from workloads.llm.schemes import Scheme
 
 RESIDUAL_GAIN = 0.5
@@ -128,7 +128,7 @@ class Weights:
         values: tuple[float, float],
         read: Callable[[Checkpoint], Constant],
         dtype: DType | None = None,
-        rows: Cut = Cut(),  # noqa: B008
+        rows: Cut = WHOLE,
     ) -> Constant:
         """`read` gives just the `rows` of the first axis."""
         dtype, self.sizes[name] = dtype or self.model.dtype, math.prod(shape)

@@ -1,7 +1,7 @@
 """What a family is, and the blocks that most of them read from the same keys."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from compiler.errors import LimitError
@@ -27,7 +27,7 @@ class Family:
     defaults: Mapping[str, Any]
     """Those of its class in transformers, for the keys that a config leaves out."""
     layer: Callable[[Settings, int], Layer]
-    spellings: Mapping[str, str] | None = None
+    spellings: Mapping[str, str] = field(default_factory=dict)
     """The checkpoint's names for modules, where they are not Llama's."""
     finish: Callable[[Settings, Model], Model] = lambda config, model: model
     """Changes what lies outside the layers."""

@@ -24,7 +24,7 @@ def deepseek_feed_forward(config: Settings, index: int, bias: bool = False, **ch
     sparse = index >= config.optional("first_k_dense_replace") and index % config.count("moe_layer_freq", 1) == 0
     if listed(config, "mlp_layer_types", index, ("dense", "sparse"), "sparse" if sparse else "dense") == "dense":
         return mlp(config, bias=bias)
-    usual = {
+    usual: dict[str, Any] = {
         "score": "sigmoid",
         "choice_bias": True,
         "scale": config.number("routed_scaling_factor", 1),
