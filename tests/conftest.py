@@ -11,6 +11,12 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 REPOSITORY = Path(__file__).resolve().parents[1]
+AWKWARD_NAMES = [
+    "<script>window.attacked = 1</script>",
+    "=1+1",
+    "<img src=x onerror=window.attacked=1>",
+    "<b>$title</b> 层",
+]
 
 
 class Finished(NamedTuple):
@@ -90,3 +96,28 @@ def read_trace():
         return {(names[pid, None], names[pid, tid]): [item[2] for item in items] for (pid, tid), items in lanes.items()}
 
     return read
+
+
+@pytest.fixture(scope="session")
+def awkward_names():
+    return AWKWARD_NAMES
+
+
+@pytest.fixture(scope="session")
+def dense_model():
+    """Saves an ONNX chain of named matmuls, each followed by a Relu, with a free batch axis."""
+    import numpy as np
+    from onnx import TensorProto, helper, numpy_helper, save
+
+    def saved(path, names=AWKWARD_NAMES, width=256):
+        nodes, weights, value = [], [], "x"
+        for number, name in enumerate(names):
+            weights.append(numpy_helper.from_array(np.full((width, width), number + 1, np.float32), f"w{number}"))
+            nodes.append(helper.make_node("MatMul", [value, f"w{number}"], [f"p{number}"], name))
+            nodes.append(helper.make_node("Relu", [f"p{number}"], [value := f"r{number}"], f"relu{number}"))
+        ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", width])] for name in ("x", value)]
+        graph = helper.make_graph(nodes, "dense", *ends, weights)
+        save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), path)
+        return path
+
+    return saved

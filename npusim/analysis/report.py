@@ -1,4 +1,4 @@
-"""The report of a run or a suite: its advice is simulated, and then its page is written."""
+"""The report of a folder: the advice of its runs is simulated, and then its page is written."""
 
 from pathlib import Path
 from typing import Any
@@ -17,22 +17,37 @@ from npusim.results.folders import kind_of
 def export(run: Path, output: Path, no_advice: bool = False) -> list[str]:
     """Advice that a run folder already holds is shown as it is."""
     check_output(output, REPORT_FILE)
-    if kind_of(run) == "suite":
-        about, rows = read_batch(run, "suite")
-        folders = [str(run.absolute() / row["run"]) for row in rows if row["error"] is None]
-        pool = Pool(workers=0 if no_advice or len(folders) < 2 else None)
-        outcomes = iter(run_all(_data_of, folders, pool, shared=no_advice, description="Report"))
-        runs = []
-        for row in rows:
-            data, error, _ = next(outcomes) if row["error"] is None else (None, row["error"], False)
-            runs.append({**(data or {}), "name": row["name"], "error": error})
-        title = f"Suite {about.get('name', '')}"
-    else:
-        data = _data_of(str(run), no_advice)
-        title = "{model} on {soc}".format(**data["summary"])
-        about, runs = None, [{**data, "name": data["summary"]["model"], "error": None}]
-    write_atomically(output, page(title, {"title": title, "suite": about is not None, "runs": runs}), REPORT_FILE)
-    return [f"{own['name']}: {problem}" for own in runs for problem in _problems(own)]
+    run = run.expanduser()
+    kind = found if (found := kind_of(run)) in ("suite", "serve", "capacity") else "run"
+    title, data = _serving(run, kind) if kind in ("serve", "capacity") else _runs(run, kind, no_advice)
+    write_atomically(output, page(kind, title, data), REPORT_FILE)
+    return [f"{own['name']}: {problem}" for own in data.get("runs", ()) for problem in _problems(own)]
+
+
+def _runs(folder: Path, kind: str, no_advice: bool) -> tuple[str, dict[str, Any]]:
+    if kind == "run":
+        data = _data_of(str(folder), no_advice)
+        runs = [{**data, "name": data["summary"]["model"], "error": None}]
+        return "{model} on {soc}".format(**data["summary"]), {"runs": runs}
+    about, rows = read_batch(folder, "suite")
+    folders = [str(folder.absolute() / row["run"]) for row in rows if row["error"] is None]
+    pool = Pool(workers=0 if no_advice or len(folders) < 2 else None)
+    outcomes = iter(run_all(_data_of, folders, pool, shared=no_advice, description="Report"))
+    runs = []
+    for row in rows:
+        data, error, _ = next(outcomes) if row["error"] is None else (None, row["error"], False)
+        runs.append({**(data or {}), "name": row["name"], "error": error})
+    return f"Suite {about.get('name', '')}", {"runs": runs}
+
+
+def _serving(folder: Path, kind: str) -> tuple[str, dict[str, Any]]:
+    from npusim.export.html.serving import capacity_data, serve_data  # these import pandas
+
+    if kind == "serve":
+        data = serve_data(folder)
+        return "Serving {model} on {soc}".format(**data["summary"]), data
+    data = capacity_data(folder)
+    return "Capacity for {model} on {soc}".format(**data), data
 
 
 def _data_of(folder: str, no_advice: bool) -> dict[str, Any]:

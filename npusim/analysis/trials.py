@@ -77,6 +77,8 @@ def _compiling(result: Result, graph: Graph, settings: Settings) -> Iterator[Tri
         yield Trial("cost_partition", "option", title, "--partition cost", {"partition": "cost"}, caveat=caveat)
     if len(kernels) > 2 and options.streams == 1:
         yield Trial("streams", "option", "Run branches side by side", f"--streams {STREAMS}", {"streams": STREAMS})
+    if options.streams > 1:
+        yield Trial("one_stream", "option", "Run all kernels on one stream", "--streams 1", {"streams": 1})
     if options.opt_level == 1 or options.disable_passes or options.fusion_switch_file:
         defaults = {"opt_level": 3, "disable_passes": (), "fusion_switch_file": None}
         how = "Leave out --opt-level, --disable-pass and --fusion-switch-file."

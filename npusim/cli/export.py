@@ -41,7 +41,10 @@ EXPORTERS = {
 @click.option("--no-advice", is_flag=True, help="html: simulate no changes, which is quicker.")
 @json_option
 def command(run: Path, format_name: str, output: Path, as_json: bool, **rest: object) -> None:
-    """Turn the run folder RUN into another format. For html, RUN may also be a suite's folder."""
+    """Turn the run folder RUN into another format.
+
+    For html, RUN may also be the folder of a suite, a serving run or a capacity search.
+    """
     module, accepted = EXPORTERS[format_name]
     options = given(rest)
     if foreign := [name for name in options if name not in accepted]:

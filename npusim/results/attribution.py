@@ -33,11 +33,15 @@ def summed_causes(rows: Iterable[Row]) -> dict[str, float]:
     return dict(total)
 
 
+def block_pattern(layer: str) -> str:
+    return _BLOCK_NUMBER.sub("*", layer)
+
+
 def slowest_layers(layers: Iterable[Row], count: int) -> list[Row]:
     """Layers that differ only in the number of their block count as one, named like `layers.*.mlp x32`."""
     alike: dict[str, list[Row]] = {}
     for row in layers:
-        alike.setdefault(_BLOCK_NUMBER.sub("*", row["layer"]), []).append(row)
+        alike.setdefault(block_pattern(row["layer"]), []).append(row)
     times_us = {pattern: sum(row["critical_us"] for row in rows) for pattern, rows in alike.items()}
     return [
         {

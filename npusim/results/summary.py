@@ -36,6 +36,7 @@ FIGURES: Columns = {
     "ttft_us": float,
     "tpot_us": float,
     "tokens_per_s": float,
+    "context_tokens": int,
     "bound": str,
     **dict.fromkeys(PATH_COLUMNS.values(), float),
     "macs": float,
@@ -112,6 +113,7 @@ def _rates(plan: Plan, latency_us: float, period_us: float) -> dict[str, Any]:
     metadata = plan.graph.metadata
     batch = int(metadata.get("batch") or _shared_first_dimension(plan))
     rates: dict[str, Any] = {"batch": batch, "quant": metadata.get("quant") or None}
+    rates["context_tokens"] = metadata.get("context") and int(metadata["context"])
     if latency_us:
         batches_per_s = plan.parallelism.dp * 1e6 / period_us
         rates["samples_per_s"] = batch * batches_per_s

@@ -148,3 +148,9 @@ def test_it_says_when_the_model_cannot_be_run_again(dense_model, tmp_path):
 def test_a_change_that_does_not_fit_is_noted():
     advice = npusim.advise(run_model("gemm", {"overrides": {"dram.usable_bytes": "128MiB"}})[1])
     assert "batch" not in trials(advice) and any("4 samples" in note for note in advice["notes"])
+
+
+def test_a_run_on_several_streams_is_also_tried_on_one(cli):
+    command = ["run", "squeezenet", "--param", "image_size=32", "--json"]
+    tried = trials(cli(*command, "--streams", 4, "--advise").json["advice"])["one_stream"]
+    assert (tried["how"], tried["latency_us"]) == ("--streams 1", cli(*command).json["latency_us"])

@@ -150,7 +150,7 @@ def build_step(
     if faults := context.weights.faults:
         warnings.append(f"Values cannot be computed, because {faults[0]}. The timing follows the config.")
     builder.metadata.update(phase=step.phase, batch=step.batch, tokens=step.tokens, parameters=decoder.parameters)
-    builder.metadata.update(quant=decoder.quantisation.label, warnings=tuple(warnings))
+    builder.metadata.update(quant=decoder.quantisation.label, context=max(step.kv_lens), warnings=tuple(warnings))
     return builder.graph
 
 

@@ -56,8 +56,7 @@ class options:
 
 
 def _apply(key: str, value: Any) -> None:
-    kind: type = Mapping if key in GROUPS else Sequence
-    if not isinstance(value, kind):
+    if not issubclass(type(value), Mapping if key in GROUPS else Sequence):
         raise KernelError(f"{key} must be a {'dict' if key in GROUPS else 'list'}, not {value!r:.60}.")
     if key == "vec_tile_shapes":
         set_vec_tile_shapes(value)

@@ -1,88 +1,61 @@
-// Elements and figures. Strings become text nodes, never markup.
+// Figures as text, and sums over lists.
 
-const CAUSES = {
-  cube: ["Cube", "#2f62d9", "multiplying, padding included"],
-  vector: ["Vector", "#17a673", "in the Vector unit"],
-  l1_feed: ["L1 feed", "#35aecb", "moving tiles from L1 to L0"],
-  l2: ["L2", "#e5ac1f", "on transfers that L2 serves"],
-  dram: ["DRAM", "#e8702a", "on transfers to and from DRAM"],
-  pcie: ["PCIe", "#9c6b4a", "on copies to and from the host"],
-  scalar: ["Scalar", "#8fae2e", "in the Scalar unit"],
-  launch: ["Launch", "#8894ab", "starting kernels and cores"],
-  event_wait: ["Event wait", "#c3cad8", "waiting for another stream"],
-  imbalance: ["Imbalance", "#dd7fb6", "waiting for the slowest core"],
-  aicpu: ["AICPU", "#d63c4a", "in ops that no AI Core runs"],
-  link: ["Link", "#0b8a8f", "in collectives between chips"],
-  host: ["Host", "#7d55c7", "waiting for the host's calls"],
-};
-const causeName = cause => CAUSES[cause][0];
-const causeColour = cause => CAUSES[cause][1];
+const formats = new Map();
 
-function element(name, properties, ...children) {
-  const [tag, ...classes] = name.split(".");
-  const made = Object.assign(document.createElement(tag), classes.length ? { className: classes.join(" ") } : {}, properties);
-  made.append(...children.flat(Infinity).filter(child => child || child === 0));
-  return made;
+export function fixed(value, digits = 0) {
+  if (!formats.has(digits))
+    formats.set(
+      digits,
+      new Intl.NumberFormat("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits }),
+    );
+  return formats.get(digits).format(value);
 }
 
-const sum = (items, value = item => item) => items.reduce((total, item) => total + value(item), 0);
-const byTime = times => Object.entries(times).sort((a, b) => b[1] - a[1]);
-const fixed = (value, digits = 0) => value.toLocaleString("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits });
-const percent = (share, digits = 1) => `${fixed(100 * (share || 0), digits)}%`;
-const counted = (count, noun) => `${fixed(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const percent = (share, digits = 1) => `${fixed(100 * (share || 0), digits)}%`;
+export const counted = (count, noun) => `${fixed(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const rate = (value) => fixed(value ?? 0, value < 10 ? 2 : value < 100 ? 1 : 0);
+export const lowered = (text) => text[0].toLowerCase() + text.slice(1);
 
-function duration(us) {
+export function duration(us) {
   return us >= 1e6 ? `${fixed(us / 1e6, 3)} s` : us >= 1e3 ? `${fixed(us / 1e3, 3)} ms` : `${fixed(us, 1)} µs`;
 }
 
-function size(bytes) {
+/** Two ends with three figures each, which is all that a range is good for. */
+export function range(lowUs, highUs) {
+  const [unit, scale] = highUs >= 1e6 ? ["s", 1e6] : highUs >= 1e3 ? ["ms", 1e3] : ["µs", 1];
+  return `${rate(lowUs / scale)}–${rate(highUs / scale)} ${unit}`;
+}
+
+export function size(bytes) {
   const power = Math.max(0, Math.min(4, Math.floor(Math.log2(bytes) / 10)));
   return `${fixed(bytes / 1024 ** power, power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
-function groupBy(items, key) {
+export function listed(names, most) {
+  return names.slice(0, most).join(", ") + (names.length > most ? ` and ${fixed(names.length - most)} more` : "");
+}
+
+export function layout({ tp, pp, dp, ep }) {
+  const counts = Object.entries({ tp, pp, dp }).filter(([, count]) => count > 1);
+  return [...counts.map((pair) => pair.join(" ")), ...(ep ? ["ep"] : [])].join(", ") || "one chip";
+}
+
+export const sum = (items, value = (item) => item) => items.reduce((total, item) => total + value(item), 0);
+export const byTime = (times) => Object.entries(times).sort((a, b) => b[1] - a[1]);
+export const distinct = (items) => [...new Set(items)];
+
+export function groupBy(items, key) {
   const groups = new Map();
-  for (const item of items) (groups.get(key(item)) ?? groups.set(key(item), []).get(key(item))).push(item);
+  for (const item of items) {
+    const own = key(item);
+    if (groups.has(own)) groups.get(own).push(item);
+    else groups.set(own, [item]);
+  }
   return groups;
 }
 
-function addedUp(items, times) {
+export function addedUp(items, times) {
   const total = {};
   for (const item of items) for (const [name, us] of Object.entries(times(item))) total[name] = (total[name] ?? 0) + us;
   return total;
-}
-
-function causeLabel(cause) {
-  return element("span.cut", {}, element("span.dot", { style: `background:${causeColour(cause)}` }), causeName(cause));
-}
-
-function legend(causes) {
-  return element("div.legend", {}, Object.keys(CAUSES).filter(cause => causes.has(cause)).map(causeLabel));
-}
-
-/** A bar split by cause. `full` is the time that fills its width. */
-function stack(causes, { full = sum(Object.values(causes)), tall = false } = {}) {
-  const parts = byTime(causes).map(([cause, us]) => element(
-    "span",
-    { style: `width:${100 * us / full}%;background:${causeColour(cause)}`, title: `${causeName(cause)}: ${duration(us)}` },
-    tall && us / full > 0.15 ? `${causeName(cause)} ${percent(us / full, 0)}` : "",
-  ));
-  return element(tall ? "div.stack.tall" : "div.stack", {}, parts);
-}
-
-/** Rows of a label, a bar as long as a share, and a figure. */
-function bars(rows) {
-  return element("div.rows.bars", {}, rows.map(([label, share, colour, text]) => [
-    element("span.cut", {}, label),
-    element("div.stack", { style: "background:#edf1f8" }, element("span", { style: `width:${100 * share}%;background:${colour}` })),
-    element("span.number", {}, text),
-  ]));
-}
-
-function section(id, title, lead, ...children) {
-  return element("section", { id }, element("h2", {}, title), element("p", {}, lead), children);
-}
-
-function facts(pairs) {
-  return element("dl", {}, pairs.filter(pair => pair[1]).map(([term, text]) => [element("dt", {}, term), element("dd", {}, text)]));
 }

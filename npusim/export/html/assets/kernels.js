@@ -1,82 +1,159 @@
-// The kernel table, and the compiler's decisions.
+// The kernel table, and a kernel's details.
+
+import { bars, causeLabel, causeName } from "./causes.js";
+import { choice, element, facts } from "./elements.js";
+import { addedUp, byTime, counted, distinct, duration, fixed, listed, size } from "./format.js";
+import { grouped, groupOf } from "./groups.js";
+import { numbers, table } from "./table.js";
 
 const PIPES = {
-  mte2: ["MTE2: loads", "l2"], mte1: ["MTE1: L1 to L0", "l1_feed"], cube: ["Cube", "cube"], fixpipe: ["FixPipe", "l2"],
-  vector_mte2: ["MTE2 of vector cores", "l2"], vector: ["Vector", "vector"], mte3: ["MTE3: stores", "l2"],
-  scalar: ["Scalar", "scalar"], vector_scalar: ["Scalar of vector cores", "scalar"],
+  mte2: ["MTE2: loads", "l2"],
+  mte1: ["MTE1: L1 to L0", "l1_feed"],
+  cube: ["Cube", "cube"],
+  fixpipe: ["FixPipe", "l2"],
+  vector_mte2: ["MTE2 of vector cores", "l2"],
+  vector: ["Vector", "vector"],
+  mte3: ["MTE3: stores", "l2"],
+  scalar: ["Scalar", "scalar"],
+  vector_scalar: ["Scalar of vector cores", "scalar"],
 };
+const SHARE = "Latency %";
+const SUMMED = ["Count", "Total µs", SHARE];
+const MOST_KINDS = 3;
 
-/** One row for some kernels of one kind. */
-function kernelRow(run, members) {
-  const [first] = members, kind = run.kinds[first.kind], causes = addedUp(members, kernel => kernel.causes);
-  const totals = Object.fromEntries(["time", "busy", "useful", "dram", "l2"].map(key => [key, sum(members, kernel => kernel[key])]));
-  return {
-    ...totals, members, kind, causes, name: first.name, start: first.start, count: members.length,
-    macs: kind.macs * members.length, bound: byTime(causes)[0]?.[0] ?? first.bound,
-    keywords: [...kind.ops, ...members.flatMap(kernel => [kernel.name, ...kernel.layers])].join(" "),
-  };
-}
+export const gbPerSecond = (bytes, us) => (us ? bytes / us / 1000 : 0);
+const typeOf = (kind) => kind.type + (kind.ops.length > 1 ? ` +${kind.ops.length - 1}` : "");
+const each = (row, text) => distinct(row.kinds.map(text)).join(", ");
 
-function kernelTable(run, groups) {
-  const total = sum(run.kernels, kernel => kernel.time), singles = run.kernels.map(kernel => kernelRow(run, [kernel]));
-  const number = (title, value, show, help) => ({ title, value, show, help, style: "number" });
-  const ofCube = share => row => row.macs ? share(row) : null;
-  const columns = [
-    { title: "Kernel", value: row => row.name, style: "cut" },
-    { title: "Type", value: row => row.kind.type, show: (type, { kind }) => type + (kind.ops.length > 1 ? ` +${kind.ops.length - 1}` : ""), style: "cut" },
-    number("Count", row => row.count, value => fixed(value)),
-    number("Start µs", row => row.start, value => fixed(value, 1)),
-    number("Each µs", row => row.time / row.count, value => fixed(value, 1)),
-    number("Share", row => row.time / total, value => percent(value), "Of all kernel time"),
-    { title: "Bound", value: row => row.bound, show: causeLabel },
-    number("Busy", ofCube(row => row.busy / row.time), value => percent(value, 0), "The Cube pipe's busy time, over all of the chip's cores"),
-    number("Useful", ofCube(row => row.useful / row.time), value => percent(value, 0), "Useful MACs, as a share of the chip's peak"),
-    number("DRAM GB/s", row => row.dram / row.time / 1000, value => fixed(value)),
-    { title: "Tiling", value: row => row.kind.tiling, style: "cut" },
+function columnsOf(run) {
+  const ofCube = (key) => (row) => (row.macs ? (100 * row[key]) / row.time : null);
+  const rank = { title: "Rank", value: (row) => listed(distinct(row.members.map((kernel) => kernel.rank)), 4) };
+  return [
+    { title: "Name", value: (row) => row.name, cut: true },
+    { title: "Type", value: (row) => each(row, typeOf), cut: true },
+    ...(run.ranks.length > 1 ? [rank] : []),
+    numbers("Count", 0, (row) => row.count),
+    numbers("Start µs", 1, (row) => row.start),
+    numbers("Each µs", 1, (row) => row.time / row.count),
+    numbers("Total µs", 1, (row) => row.time),
+    numbers(SHARE, 1, (row) => (100 * row.critical) / run.summary.latency_us, {
+      help: "Its part of the critical path, with the gaps before it",
+    }),
+    { title: "Bound", value: (row) => causeName(row.bound), show: (_, row) => causeLabel(row.bound) },
+    numbers("Busy %", 0, ofCube("busy"), { help: "The Cube pipe's busy time, over all of the chip's cores" }),
+    numbers("Useful %", 0, ofCube("useful"), { help: "Useful MACs, as a share of the chip's peak" }),
+    numbers("DRAM GB/s", 0, (row) => gbPerSecond(row.dram, row.time), {
+      help: "The mean over the kernel, its start-up included",
+    }),
+    {
+      title: "Tiling",
+      value: (row) => (row.kinds.length > 1 ? `${row.kinds.length} different ones` : row.kinds[0].tiling),
+      cut: true,
+    },
   ];
-  const together = element("input", { type: "checkbox", checked: true, onchange: () => made.setRows(together.checked ? groups : singles) });
-  const tools = element("label", {}, together, " Group equal kernels");
-  const made = table(columns, groups, { sortBy: 5, detail: kernelDetail, file: "kernels.csv", tools });
-  made.openKernel = kernel => {
-    together.checked = false;
-    made.setRows(singles);
-    made.open(singles[run.kernels.indexOf(kernel)]);
-  };
-  return made;
 }
 
-function kernelDetail({ kind, members, causes, time, count, dram, l2 }) {
-  const layers = [...new Set(members.flatMap(kernel => kernel.layers))], pipes = addedUp(members, kernel => kernel.pipes);
-  const share = (label, us, cause) => [label, us / time, causeColour(cause), `${fixed(us / count, 2)} µs`];
-  return element("div.pair", {},
+/** It also has `openLayer(pattern)` and `openKernel(kernel)`. */
+export function kernelTable(run) {
+  const columns = columnsOf(run),
+    groups = {};
+  let by = "layer";
+
+  /** Kernels are filtered and then grouped, so that a row holds only what matches. */
+  function rows(filter) {
+    groups[by] ??= grouped(run, run.kernels, by);
+    if (!filter) return [...groups[by]];
+    const matches = (kernel) =>
+      [kernel.name, ...kernel.layers, ...run.kinds[kernel.kind].ops, run.kinds[kernel.kind].tiling ?? ""].some(
+        filter.text,
+      );
+    const kept = groups[by].flatMap((group) => {
+      const own = group.members.filter(matches);
+      return own.length || !filter.row(group) ? own : group.members;
+    });
+    return grouped(run, kept, by);
+  }
+
+  function total(matching) {
+    const all = groupOf(
+      run,
+      matching.flatMap((row) => row.members),
+      by,
+    );
+    const summed = columns.filter((column) => SUMMED.includes(column.title));
+    return { Name: "Total", ...Object.fromEntries(summed.map((column) => [column.title, column.value(all)])) };
+  }
+
+  const tools = choice(
+    "Group by",
+    [
+      ["layer", "layer"],
+      ["work", "equal work"],
+      ["nothing", "nothing"],
+    ],
+    (value) => {
+      by = value;
+      made.refresh();
+    },
+  );
+  const made = table("kernels.csv", columns, rows, {
+    sortBy: SHARE,
+    detail: (row) => kernelDetail(run, row),
+    total,
+    tools,
+  });
+  return Object.assign(made, {
+    openLayer(pattern) {
+      by = tools.control.value = "layer";
+      made.open("", (row) => row.members[0].pattern === pattern);
+    },
+    openKernel: (kernel) => made.open(kernel.name, (row) => row.members.includes(kernel)),
+  });
+}
+
+export function waitOf(kernel) {
+  return `On stream ${kernel.stream}, it waited for ${kernel.after}${kernel.gap ? `, and the stream stood idle for ${duration(kernel.gap)}` : ""}.`;
+}
+
+export function kernelDetail(run, { members }) {
+  const works = grouped(run, members, "work").sort((a, b) => b.time - a.time);
+  return [
+    works.slice(0, MOST_KINDS).map((work) => [works.length > 1 && element("h4", {}, work.name), workDetail(work)]),
+    works.length > MOST_KINDS &&
+      element("p", {}, `Group by equal work to see the other ${fixed(works.length - MOST_KINDS)}.`),
+  ];
+}
+
+function workDetail({ kinds: [kind], members, causes, time, count, dram, l2, link }) {
+  const pipes = addedUp(members, (kernel) => kernel.pipes);
+  const share = (label, us, cause) => [label, us / time, cause, `${fixed(us / count, 2)} µs`];
+  const busy = Object.entries(pipes).map(([pipe, us]) => share(PIPES[pipe]?.[0] ?? pipe, us, PIPES[pipe]?.[1]));
+  return element(
+    "div.pair",
+    {},
     facts([
-      ["Layers", layers.slice(0, 12).join(", ") + (layers.length > 12 ? ` and ${fixed(layers.length - 12)} more` : "")],
-      ["Ops", kind.ops.join(" → ")], ["Inputs", kind.input.join("; ")], ["Outputs", kind.output.join("; ")],
-      ["Runs on", kind.engine + (kind.blocks ? `, ${counted(kind.blocks, "block")}` : "")], ["Tiling", kind.tiling],
+      ["Start", count === 1 && waitOf(members[0])],
+      ["Layers", listed(distinct(members.flatMap((kernel) => kernel.layers)), 8)],
+      ["Ops", kind.ops.join(" → ")],
+      ["Inputs", kind.input.join("; ")],
+      ["Outputs", kind.output.join("; ")],
+      ["Runs on", kind.engine + (kind.blocks ? `, ${counted(kind.blocks, "block")}` : "")],
+      ["Tiling", kind.tiling],
       ["MACs", kind.macs && `${fixed(kind.macs)} useful, ${fixed(kind.issued_macs)} with padding`],
-      ["Traffic", `${size(l2 / count)} through L2, ${size(dram / count)} to and from DRAM`],
+      [
+        "Traffic",
+        l2 &&
+          `${size(l2 / count)} through L2; ${size(dram / count)} to and from DRAM, at ${fixed(gbPerSecond(dram, time))} GB/s`,
+      ],
+      ["Links", link && `${size(link / count)}, at ${fixed(gbPerSecond(link, time), 1)} GB/s`],
       ["Ends because", members[0].cut_reason],
     ]),
-    element("div", {},
-      element("h3", {}, "Time by cause"), bars(byTime(causes).map(([cause, us]) => share(causeName(cause), us, cause))),
-      element("h3", {}, "Busy time of each pipe; they overlap"),
-      bars(Object.entries(PIPES).filter(([pipe]) => pipes[pipe]).map(([pipe, [label, cause]]) => share(label, pipes[pipe], cause)))));
-}
-
-function decisionTable(run) {
-  const decisions = [
-    ...run.decisions.map(decision => ({ ...decision, outcome: decision.applied ? "applied" : "declined" })),
-    ...run.elided.map(({ node, op, reason }) => ({ stage: "planning", rule: op, outcome: "needs no task", layers: [node], detail: reason })),
-  ];
-  const alike = groupBy(decisions, ({ stage, rule, outcome, detail }) => JSON.stringify([stage, rule, outcome, detail]));
-  const rows = [...alike.values()].map(members => ({ ...members[0], count: members.length, layers: [...new Set(members.flatMap(own => own.layers))] }));
-  const columns = [
-    { title: "Pass", value: row => row.stage },
-    { title: "Rule", value: row => row.rule },
-    { title: "Outcome", value: row => row.outcome, show: text => element("span.tag.cut", { style: text === "declined" ? "background:#fdeccb" : "" }, text) },
-    { title: "Times", value: row => row.count, show: value => fixed(value), style: "number" },
-    { title: "What, or why not", value: row => row.detail },
-    { title: "Layers", value: row => row.layers.join(", "), style: "cut" },
-  ];
-  return table(columns, rows, { pageSize: 12, file: "decisions.csv", detail: row => facts([["Layers", row.layers.join(", ")]]) });
+    element(
+      "div",
+      {},
+      element("h3", {}, "Time by cause"),
+      bars(byTime(causes).map(([cause, us]) => share(causeName(cause), us, cause))),
+      busy.length > 0 && [element("h3", {}, "Busy time of each pipe; they overlap"), bars(busy)],
+    ),
+  );
 }

@@ -1,60 +1,128 @@
-// A suite's overview, and the choice of what the page shows. In a suite, #run-3 is its fourth run.
+// A suite's overview.
 
-function suitePage({ title, runs }) {
-  const done = runs.filter(run => !run.error), failed = runs.filter(run => run.error);
-  const bounds = byTime(addedUp(done.filter(run => run.summary.bound), run => ({ [run.summary.bound]: 1 })));
-  const number = (heading, key, show) => ({ title: heading, value: run => run.summary[key], show, style: "number" });
-  const chips = [...new Set(done.map(run => run.summary.soc))];
-  const columns = [
-    { title: "Workload", value: run => run.name, show: (name, run) => element("a", { href: `#run-${runs.indexOf(run)}` }, name), style: "cut" },
-    ...chips.length > 1 ? [{ title: "Chip", value: run => run.summary.soc }] : [],
-    number("Latency µs", "latency_us", value => fixed(value, 1)),
-    { title: "Throughput", value: run => run.summary.tokens_per_s ?? run.summary.samples_per_s, style: "number",
-      show: (_, { summary }) => throughput(summary).join(" ").replace(" samples", "").replace("tokens", "tok") + "/s" },
-    number("Memory", "peak_memory_bytes", (bytes, run) => size(bytes) + (run.summary.fits ? "" : " (over)")),
-    number("Useful", "cube_utilisation", value => percent(value, 0)),
-    { title: "Time by cause", value: run => run.summary.bound, show: (_, run) => element("div", { style: "min-width:200px" }, stack(run.causes)) },
-    ...done.some(run => run.advice) ? [{
-      title: "Largest cut in latency", style: "cut",
-      value: run => bestChange(run) ? `${fixed(bestChange(run).gain_percent)}%: ${bestChange(run).title}` : "",
-    }] : [],
-  ];
+import { bestChange } from "./advice.js";
+import { causeColour, causeMeaning, causeName, legend, stack } from "./causes.js";
+import { element, figures, heading, section, warnings } from "./elements.js";
+import { addedUp, byTime, distinct, duration, fixed, sum } from "./format.js";
+import { axis, chart, literal, logAxis, plot } from "./plots.js";
+import { changedChip, throughput } from "./run.js";
+import { numbers, table } from "./table.js";
+
+export function suitePage({ title, runs }) {
+  const done = runs.filter((run) => !run.error),
+    failed = runs.filter((run) => run.error);
+  const bounds = byTime(
+    addedUp(
+      done.filter((run) => run.summary.bound),
+      (run) => ({ [run.summary.bound]: 1 }),
+    ),
+  );
+  const chips = distinct(done.map((run) => run.summary.soc)),
+    timed = done.filter((run) => run.summary.latency_us);
+  const changed = distinct(done.flatMap(changedChip));
   return [
-    element("header", {}, element("h1", {}, title, element("span", {}, chips.length ? ` on ${chips.join(", ")}` : ""))),
-    failed.map(run => element("div.warning", {}, element("b", {}, `${run.name} failed. `), run.error)),
+    heading(title, chips.join(", "), []),
+    warnings([...failed.map((run) => [element("b", {}, `${run.name} failed. `), run.error]), ...changed]),
     figures([
-      ["Workloads", fixed(runs.length), failed.length ? `${failed.length} failed` : `${fixed(sum(done, run => run.summary.kernel_count))} kernels`],
-      ...bounds.slice(0, 5).map(([cause, count]) => [`Bound by ${causeName(cause)}`, fixed(count), CAUSES[cause][2]]),
+      [
+        "Workloads",
+        fixed(runs.length),
+        failed.length ? `${failed.length} failed` : `${fixed(sum(done, (run) => run.summary.kernel_count))} kernels`,
+      ],
+      ...bounds
+        .slice(0, 5)
+        .map(([cause, count]) => [`Bound by ${causeName(cause)}`, fixed(count), causeMeaning(cause)]),
     ]),
-    section("workloads", "Workloads", "Click a name for its full report.",
-      legend(new Set(done.flatMap(run => Object.keys(run.causes)))), table(columns, done, { pageSize: 60, file: "suite.csv" })),
-    done.length ? section("latencies", "Latency", "On a logarithmic axis, in the colour of each workload's bound.", latencyChart(done)) : "",
+    section(
+      "workloads",
+      "Workloads",
+      "Workloads",
+      "Click a name for its full report. Silicon should land between Low and High four times in five.",
+      legend(done.flatMap((run) => Object.keys(run.causes))),
+      table("suite.csv", columnsOf(runs, done), done, { pageSize: 60 }),
+    ),
+    timed.length
+      ? section(
+          "latencies",
+          "Latency",
+          "Latency",
+          "On a logarithmic axis, in the colour of each workload's bound, with the range for silicon.",
+          latencyChart(timed),
+        )
+      : [],
+  ];
+}
+
+function columnsOf(runs, done) {
+  const figure = (title, digits, key, scale = 1) =>
+    numbers(title, digits, ({ summary }) => (summary[key] === null ? null : summary[key] * scale));
+  const varies = (value) => distinct(done.map(value)).length > 1;
+  const optional = [
+    { title: "Chip", value: (run) => run.summary.soc },
+    numbers("Chips", 0, (run) => run.summary.chips),
+  ];
+  const gain = (run) => bestChange(run) && `${fixed(bestChange(run).gain_percent)}%: ${bestChange(run).title}`;
+  return [
+    {
+      title: "Workload",
+      value: (run) => run.name,
+      show: (name, run) => element("a", { href: `#run-${runs.indexOf(run)}` }, name),
+      cut: true,
+    },
+    ...optional.filter((column) => varies(column.value)),
+    figure("Latency µs", 1, "latency_us"),
+    figure("Low µs", 0, "latency_low_us"),
+    figure("High µs", 0, "latency_high_us"),
+    numbers("Throughput", 1, (run) => throughput(run.summary)[0]),
+    { title: "Unit", value: (run) => throughput(run.summary)[1] },
+    figure("Memory MiB", 1, "peak_memory_bytes", 2 ** -20),
+    ...(done.some((run) => !run.summary.fits)
+      ? [{ title: "Fits", value: (run) => (run.summary.fits ? "yes" : "no") }]
+      : []),
+    figure("Useful %", 0, "cube_utilisation", 100),
+    {
+      title: "Bound",
+      value: ({ summary }) => summary.bound && causeName(summary.bound),
+      show: (text, run) => element("div.bound", {}, stack(run.causes), text),
+    },
+    ...(done.some((run) => run.advice) ? [{ title: "Largest cut in latency", value: gain, cut: true }] : []),
   ];
 }
 
 function latencyChart(runs) {
-  const times = runs.map(run => run.summary.latency_us), powers = times.map(us => Math.log10(us || 1));
-  return chart(80 + 22 * runs.length, place => plot(place, [{
-    x: times, y: [...runs.keys()], mode: "markers+text", text: times.map(us => ` ${duration(us)}`), textposition: "middle right",
-    marker: { size: 11, color: runs.map(run => causeColour(run.summary.bound ?? "host")) }, hoverinfo: "skip", cliponaxis: false,
-  }], {
-    xaxis: axis("Latency, µs", { type: "log", dtick: 1, range: [Math.floor(Math.min(...powers)), Math.ceil(Math.max(...powers) + 0.2)] }),
-    yaxis: axis("", { tickvals: [...runs.keys()], ticktext: runs.map(run => literal(run.name)), range: [runs.length - 0.5, -0.5], fixedrange: true }),
-  }));
-}
-
-function show(report) {
-  const chosen = report.suite ? report.runs[location.hash.match(/^#run-(\d+)$/)?.[1]] : report.runs[0];
-  const run = chosen?.error ? null : chosen, page = document.getElementById("page");
-  const jump = id => event => { event.preventDefault(); document.getElementById(id).scrollIntoView(); };
-  page.querySelectorAll(".chart").forEach(place => Plotly.purge(place));
-  page.replaceChildren(...(run ? runPage(run) : suitePage(report)).flat(2));
-  document.getElementById("links").replaceChildren(
-    ...report.suite ? [element("a", { href: "#" }, run ? "← All workloads" : "All workloads")] : [],
-    ...run ? RUN_LINKS.map(([id, label]) => element("a", { href: `#${id}`, onclick: jump(id) }, label)) : [],
+  const [times, lows, highs] = ["latency_us", "latency_low_us", "latency_high_us"].map((key) =>
+    runs.map(({ summary }) => summary[key] ?? summary.latency_us),
+  );
+  const rows = [...runs.keys()],
+    colours = runs.map((run) => causeColour(run.summary.bound));
+  const reach = {
+    array: highs.map((us, at) => us - times[at]),
+    arrayminus: lows.map((us, at) => times[at] - us),
+    color: "#9aa5b9",
+    thickness: 1.5,
+  };
+  const traces = [
+    { x: times, y: rows, mode: "markers", marker: { size: 11, color: colours }, error_x: reach, hoverinfo: "skip" },
+    {
+      x: highs,
+      y: rows,
+      mode: "text",
+      text: times.map((us) => `   ${duration(us)}`),
+      textposition: "middle right",
+      hoverinfo: "skip",
+      cliponaxis: false,
+    },
+  ];
+  return chart(80 + 22 * runs.length, (place) =>
+    plot(place, traces, {
+      showlegend: false,
+      xaxis: logAxis("Latency, µs", Math.min(...lows) / 1.5, Math.max(...highs) * 2.5),
+      yaxis: axis("", {
+        tickvals: rows,
+        ticktext: runs.map((run) => literal(run.name)),
+        range: [runs.length - 0.5, -0.5],
+        fixedrange: true,
+      }),
+    }),
   );
 }
-
-const report = JSON.parse(document.getElementById("data").textContent);
-show(report);
-if (report.suite) addEventListener("hashchange", () => { show(report); scrollTo(0, 0); });

@@ -1,91 +1,177 @@
 // A table that sorts, filters and saves as CSV. It draws one page at a time, so its length does not matter.
-// A column has a `title` and a `value(row)`, and may have `show(value, row)`, a `style` and a `help` text.
+//
+// A column has a `title` that holds its unit, and a `value(row)` in that unit. With `digits` it is one of numbers.
+// What is shown, sorted, searched and saved all comes from that value; `show(text, row)` may only decorate it.
 
-function table(columns, rows, { sortBy = -1, pageSize = 15, detail = null, file = "table.csv", tools = [] } = {}) {
-  const state = { rows, sortBy, descending: true, page: 0, filter: "", matching: [] };
-  const body = element("tbody");
-  const count = element("span.count");
-  const turn = step => () => { state.page += step; draw(); };
-  const previous = element("button", { onclick: turn(-1), ariaLabel: "Previous page" }, "‹");
-  const next = element("button", { onclick: turn(1), ariaLabel: "Next page" }, "›");
-  const search = element("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter" });
-  const save = element("button.save", { onclick: () => download(file, csv(columns, state.matching)) }, "Save as CSV");
-  const heads = columns.map((column, position) => element(
-    column.style === "number" ? "th.number" : "th",
-    { title: column.help ?? "", tabIndex: 0, onclick: () => sort(position), onkeydown: event => event.key === "Enter" && sort(position) },
-    column.title,
-  ));
-  search.oninput = () => { state.filter = search.value.trim().toLowerCase(); select(); };
+import { saveCsv } from "./csv.js";
+import { element } from "./elements.js";
+import { fixed } from "./format.js";
 
-  function sort(position) {
-    state.descending = state.sortBy === position ? !state.descending : columns[position].style === "number";
-    state.sortBy = position;
+const alphabet = new Intl.Collator("en", { numeric: true });
+const isNumeric = (column) => column.digits !== undefined;
+
+export const numbers = (title, digits, value, more) => ({ title, digits, value, ...more });
+
+function shown(column, row) {
+  const value = column.value(row) ?? null;
+  return value === null ? "" : isNumeric(column) ? fixed(value, column.digits) : String(value);
+}
+
+/** Tests text for what the user typed, in any letter case. A `*` stands for any text. */
+function matcher(typed) {
+  const parts = typed.trim().toLowerCase().split("*");
+  return (text) => {
+    const lower = text.toLowerCase();
+    let at = 0;
+    return parts.every((part) => {
+      at = lower.indexOf(part, at);
+      if (at < 0) return false;
+      at += part.length;
+      return true;
+    });
+  };
+}
+
+/**
+ * `rows` is a list, or a function from a filter to the rows that pass it. A filter has `text(string)` and
+ * `row(row)`, and is null while the box is empty. `total(rows)` gives the cells of a last line, by column title.
+ */
+export function table(file, columns, rows, { sortBy, pageSize = 15, detail, total, tools = [] } = {}) {
+  const state = { sorted: columns.find((column) => column.title === sortBy), descending: true, page: 0, matching: [] };
+  const body = element("tbody"),
+    foot = element("tfoot"),
+    count = element("span.count", { ariaLive: "polite" });
+  const previous = element("button", { onclick: () => turn(state.page - 1), ariaLabel: "Previous page" }, "‹");
+  const next = element("button", { onclick: () => turn(state.page + 1), ariaLabel: "Next page" }, "›");
+  const search = element("input", {
+    type: "search",
+    placeholder: "Filter; * stands for any text",
+    ariaLabel: "Filter",
+    oninput: select,
+  });
+  const heads = columns.map((column) =>
+    element(
+      isNumeric(column) ? "th.number" : "th",
+      { title: column.help ?? "", scope: "col" },
+      element("button.plain", { onclick: () => sort(column) }, column.title),
+    ),
+  );
+
+  function save() {
+    const cell = (column, row) =>
+      isNumeric(column) ? { number: shown(column, row).replaceAll(",", "") } : shown(column, row);
+    saveCsv(file, [
+      columns.map((column) => column.title),
+      ...state.matching.map((row) => columns.map((column) => cell(column, row))),
+    ]);
+  }
+
+  function sort(column) {
+    state.descending = state.sorted === column ? !state.descending : isNumeric(column);
+    state.sorted = column;
     select();
   }
 
   function select() {
-    const text = row => `${columns.map(column => column.style === "number" ? "" : column.value(row)).join(" ")} ${row.keywords ?? ""}`;
-    state.matching = state.rows.filter(row => !state.filter || text(row).toLowerCase().includes(state.filter));
-    if (state.sortBy >= 0) {
-      const { value, style } = columns[state.sortBy];
-      const alphabet = new Intl.Collator("en", { numeric: true });
-      const order = style === "number" ? (a, b) => (a ?? -1) - (b ?? -1) : alphabet.compare;
-      state.matching.sort((a, b) => (state.descending ? -1 : 1) * order(value(a), value(b)));
+    const text = matcher(search.value),
+      { sorted, descending } = state;
+    const filter = search.value.trim()
+      ? { text, row: (row) => columns.some((column) => text(shown(column, row))) }
+      : null;
+    state.matching = Array.isArray(rows) ? rows.filter((row) => !filter || filter.row(row)) : rows(filter);
+    if (sorted) {
+      const order = isNumeric(sorted) ? (a, b) => a - b : alphabet.compare;
+      const keyed = state.matching.map((row) => [sorted.value(row) ?? null, row]);
+      keyed.sort(([a], [b]) =>
+        a === null || b === null ? (a === null) - (b === null) : (descending ? -1 : 1) * order(a, b),
+      );
+      state.matching = keyed.map(([, row]) => row);
     }
-    heads.forEach((head, position) => { head.ariaSort = position !== state.sortBy ? null : state.descending ? "descending" : "ascending"; });
-    state.page = 0;
-    draw();
+    for (const [at, head] of heads.entries())
+      head.ariaSort = columns[at] !== sorted ? null : descending ? "descending" : "ascending";
+    const totals = state.matching.length ? total?.(state.matching) : null;
+    foot.replaceChildren(
+      ...(totals
+        ? [
+            element(
+              "tr",
+              {},
+              columns.map((column) => cellOf(column, shown({ ...column, value: () => totals[column.title] }))),
+            ),
+          ]
+        : []),
+    );
+    turn(0);
   }
 
-  function draw() {
-    const first = state.page * pageSize, shown = state.matching.slice(first, first + pageSize);
-    body.replaceChildren(...shown.map(line));
-    count.textContent = shown.length ? `${fixed(first + 1)}–${fixed(first + shown.length)} of ${fixed(state.matching.length)}` : "No rows";
-    previous.disabled = !first;
-    next.disabled = first + pageSize >= state.matching.length;
+  function turn(page) {
+    const first = page * pageSize,
+      lines = state.matching.slice(first, first + pageSize);
+    if (page < 0 || (page && !lines.length)) return;
+    state.page = page;
+    body.replaceChildren(...lines.map(line));
+    count.textContent = lines.length
+      ? `${fixed(first + 1)}–${fixed(first + lines.length)} of ${fixed(state.matching.length)}`
+      : "No rows";
+    previous.ariaDisabled = String(!first); // a disabled button would lose the focus
+    next.ariaDisabled = String(first + pageSize >= state.matching.length);
   }
 
   function line(row) {
-    const cells = columns.map(({ value, show = String, style }) => {
-      const own = value(row);
-      return element(style ? `td.${style}` : "td", style === "cut" ? { title: own ?? "" } : {}, own === null ? "" : show(own, row));
+    const cells = columns.map((column) => {
+      const text = shown(column, row);
+      return cellOf(column, text && column.show ? column.show(text, row) : text, text);
     });
-    const made = element(detail ? "tr.opens" : "tr", {}, cells);
-    made.onclick = detail && (() => {
-      if (made.nextSibling?.className === "detail") made.nextSibling.remove();
-      else made.after(element("tr.detail", {}, element("td", { colSpan: columns.length }, detail(row))));
-    });
+    if (!detail) return element("tr", {}, cells);
+    const opener = element("button.plain.cut", { ariaExpanded: "false" }, [...cells[0].childNodes]);
+    const made = element("tr.opens", {}, cells);
+    cells[0].append(opener);
+    made.onclick = () => {
+      opener.ariaExpanded = String(opener.ariaExpanded !== "true");
+      if (opener.ariaExpanded === "false") made.nextSibling.remove();
+      else
+        made.after(
+          element("tr.detail", {}, element("td", { colSpan: columns.length }, element("div", {}, detail(row)))),
+        );
+    };
     return made;
   }
 
+  /** Shows the rows that a text matches, and opens the first of them that `wanted` accepts. */
+  function open(text, wanted) {
+    search.value = text;
+    select();
+    const position = state.matching.findIndex(wanted);
+    turn(Math.floor(position / pageSize));
+    const made = body.children[position % pageSize];
+    made.click();
+    made.querySelector("button").focus({ preventScroll: true });
+    made.scrollIntoView({ block: "center" });
+  }
+
   select();
-  return Object.assign(
-    element("div", {},
-      element("div.tools", {}, search, tools, count, previous, next, save),
-      element("div.scroll", {}, element("table", {}, element("thead", {}, element("tr", {}, heads)), body))),
-    {
-      setRows(others) { state.rows = others; select(); },
-      open(row) {
-        search.value = state.filter = "";
-        select();
-        const position = state.matching.indexOf(row);
-        turn(Math.floor(position / pageSize))();
-        body.children[position % pageSize].click();
-        body.children[position % pageSize].scrollIntoView({ block: "center" });
-      },
-    },
+  const made = element(
+    "div.table",
+    {},
+    element(
+      "div.tools",
+      {},
+      search,
+      tools,
+      count,
+      previous,
+      next,
+      element("button.save", { onclick: save }, "Save as CSV"),
+    ),
+    element("div.scroll", {}, element("table", {}, element("thead", {}, element("tr", {}, heads)), body, foot)),
   );
+  return Object.assign(made, { refresh: select, open });
 }
 
-/** Text that a spreadsheet would run as a formula gets a leading apostrophe. */
-function csv(columns, rows) {
-  const cell = value => typeof value === "string" ? `"${value.replace(/^(?=\s*[=+\-@]|[\t\r])/, "'").replaceAll('"', '""')}"` : value ?? "";
-  const records = [columns.map(column => column.title), ...rows.map(row => columns.map(column => column.value(row)))];
-  return records.map(record => `${record.map(cell).join(",")}\r\n`).join("");
-}
-
-function download(file, text) {
-  const link = element("a", { download: file, href: URL.createObjectURL(new Blob(["\ufeff", text], { type: "text/csv" })) });
-  link.click();
-  setTimeout(() => URL.revokeObjectURL(link.href), 60000);
+function cellOf(column, content, text = "") {
+  return element(
+    isNumeric(column) ? "td.number" : column.cut ? "td.cut" : "td",
+    column.cut ? { title: text } : {},
+    content,
+  );
 }

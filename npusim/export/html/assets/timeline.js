@@ -1,90 +1,204 @@
-// The timeline. It draws only what is in view, and merges slices too thin to see, so zooming stays quick on long runs.
+// The timeline, for mouse and keyboard. The chosen kernel's details appear below it, so the page never jumps.
 
-const SLICES_ACROSS = 500, STEPS_ACROSS = 300;
-const LANE_PIXELS = 34, BANDWIDTH_PIXELS = 90;
+import { causeColour, causeName, inkOn, legend } from "./causes.js";
+import { choice, element } from "./elements.js";
+import { duration, fixed } from "./format.js";
+import { groupOf } from "./groups.js";
+import { kernelDetail, waitOf } from "./kernels.js";
+import { axis, chart, literal, plot, timeUnit } from "./plots.js";
+import { lanesOf, merged, rateSteps, smoothed } from "./slices.js";
 
-function timeline(run, openKernel) {
-  const slices = [...run.activity, ...run.kernels.map(kernel => ({ ...kernel, lane: `Stream ${kernel.stream}`, kernel }))];
-  const lanes = groupBy(slices.sort((a, b) => a.start - b.start), slice => slice.lane);
-  const rank = lane => lane === "Host" ? "" : lane;
-  const names = [...lanes.keys()].sort((a, b) => rank(a).localeCompare(rank(b), "en", { numeric: true }));
-  const [unit, scale] = timeUnit(run), whole = [0, run.summary.end_to_end_us / scale || 1];
-  const lanePixels = names.length * LANE_PIXELS, split = BANDWIDTH_PIXELS / (BANDWIDTH_PIXELS + lanePixels);
-  const rates = (from, to) => ["l2", "dram"].map(level => {
-    const steps = smoothed(run.bandwidth.time_us, run.bandwidth[`${level}_gb_s`], from, to);
-    return {
-      x: steps.map(([us]) => us / scale), y: steps.map(([, rate]) => rate), yaxis: "y2", mode: "lines", fill: "tozeroy",
-      line: { shape: "hv", width: 1, color: causeColour(level) }, hovertemplate: `${causeName(level)} %{y:,.0f} GB/s<extra></extra>`,
-    };
-  });
+const LANE_PIXELS = 34,
+  RATE_PIXELS = 90,
+  LETTER_PIXELS = 6.5,
+  MARGIN_PIXELS = 110;
+export const TIMELINE_HELP =
+  "Drag to zoom, double-click for the whole view, and click a kernel for its details. With the keyboard, ← and → choose a kernel, + and − zoom, 0 shows the whole, and Enter finds it in the table.";
 
-  function draw(place, range) {
-    const [from, to] = range.map(time => time * scale);
-    const shown = names.flatMap(lane => merged(lanes.get(lane), from, to));
-    const blocks = {
-      type: "bar", orientation: "h", width: 0.74, hoverinfo: "text", customdata: shown.map((_, position) => position),
-      y: shown.map(slice => names.indexOf(slice.lane)), base: shown.map(slice => slice.start / scale), x: shown.map(slice => slice.time / scale),
-      marker: { color: shown.map(slice => causeColour(slice.bound) + (slice.critical === false ? "70" : "")), line: { width: 0 } },
-      text: shown.map(slice => slice.time / (to - from) * place.clientWidth > 7 * slice.name.length + 12 ? literal(slice.name) : ""),
-      textposition: "inside", insidetextanchor: "middle", textfont: { color: "#fff" }, hovertext: shown.map(slice => describe(run, slice)),
-    };
-    place.shown = shown;
-    return plot(place, [blocks, ...rates(from, to)], {
-      showlegend: false,
-      xaxis: axis(`Time, ${unit}`, { range: [...range], anchor: "y2", minallowed: 0, maxallowed: whole[1] }),
-      yaxis: axis("", { domain: [split + 0.03, 1], range: [names.length - 0.5, -0.5], tickvals: [...names.keys()], ticktext: names.map(literal), fixedrange: true, showgrid: false }),
-      yaxis2: axis("L2, DRAM<br>GB/s", { domain: [0, split], rangemode: "tozero", fixedrange: true, nticks: 4 }),
+export function timeline(run, openKernel) {
+  const holder = element("div");
+  const show = (value) => {
+    for (const old of holder.querySelectorAll(".js-plotly-plot")) Plotly.purge(old);
+    holder.replaceChildren(...view(run, value === "all" ? run.ranks : [run.ranks[value]], openKernel));
+  };
+  show("all");
+  const options = [
+    ["all", "all ranks"],
+    ...run.ranks.map(({ rank }, at) => [at, `rank ${rank}, with its host and rates`]),
+  ];
+  return [run.ranks.length > 1 && element("div.tools", {}, choice("Show", options, show)), holder];
+}
+
+function view(run, ranks, openKernel) {
+  const lanes = lanesOf(run, ranks),
+    slices = [...lanes.values()].flat(),
+    whole = [0, run.summary.end_to_end_us || 1];
+  const kernels = run.kernels
+    .filter((kernel) => ranks.some(({ rank }) => rank === kernel.rank))
+    .sort((a, b) => a.start - b.start);
+  const rates = ranks.length > 1 ? [] : ["l2", "dram"].map((level) => [level, rateSteps(kernels, level)]);
+  const panel = element("div.chosen", { ariaLive: "polite" }),
+    state = { span: whole, chosen: null, clicks: 0 };
+
+  function draw(span = state.span) {
+    const width = Math.min(whole[1], Math.max(0.1, span[1] - span[0])),
+      from = Math.max(0, Math.min(span[0], whole[1] - width));
+    state.span = [from, from + width];
+    place.shown = [...lanes.values()].flatMap((own) => merged(own, ...state.span));
+    return plot(place, ...picture(run, place, [...lanes.keys()], rates, state), {
+      doubleClick: false,
+      modeBarButtons: [["zoom2d", "pan2d", "toImage"]],
     });
   }
 
-  const place = chart(lanePixels + BANDWIDTH_PIXELS + 80, async () => {
-    await draw(place, whole);
-    place.on("plotly_relayout", change => {
-      if (Object.keys(change).some(key => key.startsWith("xaxis"))) draw(place, change["xaxis.autorange"] ? whole : place.layout.xaxis.range);
+  function choose(kernel) {
+    state.chosen = kernel;
+    panel.replaceChildren(
+      element(
+        "div",
+        {},
+        element(
+          "div.tools",
+          {},
+          element("h4", {}, kernel.name),
+          `${duration(kernel.time)}, from ${duration(kernel.start)}`,
+          element("button", { onclick: () => openKernel(kernel) }, "Find it in the table"),
+        ),
+        kernelDetail(run, groupOf(run, [kernel], "nothing")),
+      ),
+    );
+    const [from, to] = state.span;
+    return draw(kernel.start < to && kernel.start + kernel.time > from ? state.span : around(1));
+  }
+
+  /** The span in view, scaled about the chosen kernel. */
+  function around(factor) {
+    const [from, to] = state.span,
+      middle = state.chosen ? state.chosen.start + state.chosen.time / 2 : (from + to) / 2;
+    return [middle - (factor * (to - from)) / 2, middle + (factor * (to - from)) / 2];
+  }
+
+  const step = (by) => () =>
+    kernels.length && choose(kernels[Math.max(0, Math.min(kernels.length - 1, kernels.indexOf(state.chosen) + by))]);
+  const zoom = (factor) => () => draw(around(factor));
+  const keys = {
+    ArrowRight: step(1),
+    ArrowLeft: step(-1),
+    "+": zoom(0.5),
+    "=": zoom(0.5),
+    "-": zoom(2),
+    0: () => draw(whole),
+    Enter: () => (state.chosen ? openKernel(state.chosen) : step(1)()),
+  };
+  const place = chart(lanes.size * LANE_PIXELS + (rates.length ? RATE_PIXELS : 0) + 80, async () => {
+    await draw();
+    place.on("plotly_relayout", (change) => {
+      if ("xaxis.range[0]" in change) draw(place.layout.xaxis.range.map((time) => time * timeUnit(run)[1]));
     });
     place.on("plotly_click", ({ points: [point] }) => {
-      const slice = place.shown[point.customdata];
-      if (slice?.count) draw(place, [(slice.start - 8 * slice.time) / scale, (slice.start + 9 * slice.time) / scale]);
-      else if (slice?.kernel) openKernel(slice.kernel);
+      const slice = state.clicks < 2 && place.shown[point.customdata];
+      if (slice?.count) draw([slice.start - 8 * slice.time, slice.start + 9 * slice.time]);
+      else if (slice?.kernel) choose(slice.kernel);
     });
   });
-  return [legend(new Set(slices.map(slice => slice.bound))), place];
+  Object.assign(place, { tabIndex: 0, role: "application", ariaLabel: `Timeline. ${TIMELINE_HELP}` });
+  // Plotly hides double-clicks from the page, and loses count of them itself when the first click redraws it.
+  const countClicks = ({ detail }) => {
+    state.clicks = detail;
+    if (detail === 2) addEventListener("mouseup", () => setTimeout(draw, 0, whole), { once: true, capture: true });
+  };
+  place.addEventListener("mousedown", countClicks, { capture: true });
+  place.onkeydown = (event) => {
+    if (event.target !== place || event.ctrlKey || event.metaKey || event.altKey || !keys[event.key]) return;
+    event.preventDefault();
+    keys[event.key]();
+  };
+  return [legend(slices.filter((slice) => !slice.idle).map((slice) => slice.bound)), place, panel];
 }
 
-/** The slices between two times. Thin neighbours become one, in the colour of most of their time. */
-function merged(slices, from, to) {
-  const visible = slices.filter(slice => slice.start < to && slice.start + slice.time > from);
-  if (visible.length <= SLICES_ACROSS) return visible;
-  const least = (to - from) / SLICES_ACROSS, runs = [];
-  for (const slice of visible) {
-    const open = runs.at(-1);
-    if (open && slice.time < least && open[0].time < least && slice.start < open[0].start + least) open.push(slice);
-    else runs.push([slice]);
-  }
-  return runs.map(members => members.length === 1 ? members[0] : {
-    lane: members[0].lane, name: "", count: members.length, start: members[0].start,
-    time: members.at(-1).start + members.at(-1).time - members[0].start,
-    bound: byTime(addedUp(members, slice => ({ [slice.bound]: slice.time })))[0][0],
-    critical: members.some(slice => slice.critical !== false),
+function picture(run, place, names, rates, { span: [from, to], chosen }) {
+  const { shown } = place,
+    [unit, scale] = timeUnit(run);
+  const split = rates.length ? RATE_PIXELS / (RATE_PIXELS + names.length * LANE_PIXELS) : 0;
+  const letters = (slice) =>
+    (((Math.min(to, slice.start + slice.time) - Math.max(from, slice.start)) / (to - from)) *
+      (place.clientWidth - MARGIN_PIXELS)) /
+      LETTER_PIXELS -
+    1;
+  const fill = (slice) => (slice.idle ? "#f1f3f8" : causeColour(slice.bound) + (slice.pale ? "70" : ""));
+  const blocks = {
+    type: "bar",
+    orientation: "h",
+    width: 0.74,
+    hoverinfo: "text",
+    customdata: [...shown.keys()],
+    y: shown.map((slice) => names.indexOf(slice.lane)),
+    base: shown.map((slice) => slice.start / scale),
+    x: shown.map((slice) => slice.time / scale),
+    marker: {
+      color: shown.map(fill),
+      line: { color: "#141c2b", width: shown.map((slice) => (!slice.idle && slice.kernel === chosen ? 2 : 0)) },
+    },
+    text: shown.map((slice) => literal(fitted(slice, Math.floor(letters(slice))))),
+    textposition: "inside",
+    insidetextanchor: "middle",
+    textangle: 0,
+    textfont: { color: shown.map((slice) => (slice.idle || slice.pale ? "#000" : inkOn(fill(slice)))) },
+    hovertext: shown.map((slice) => describe(run, slice)),
+  };
+  const lines = rates.map(([level, all]) => {
+    const steps = smoothed(all, from, to);
+    return {
+      x: steps.map(([us]) => us / scale),
+      y: steps.map(([, rate]) => rate),
+      yaxis: "y2",
+      mode: "lines",
+      fill: "tozeroy",
+      name: causeName(level),
+      line: { shape: "hv", width: 1, color: causeColour(level) },
+      hovertemplate: `${causeName(level)} %{y:,.0f} GB/s<extra></extra>`,
+    };
   });
+  return [
+    [blocks, ...lines],
+    {
+      showlegend: false,
+      dragmode: place.layout?.dragmode,
+      xaxis: axis(`Time, ${unit}`, { range: [from / scale, to / scale], anchor: rates.length ? "y2" : "y" }),
+      yaxis: axis("", {
+        domain: [split && split + 0.03, 1],
+        range: [names.length - 0.5, -0.5],
+        tickvals: [...names.keys()],
+        ticktext: names.map(literal),
+        fixedrange: true,
+        showgrid: false,
+      }),
+      yaxis2: axis("L2, DRAM<br>GB/s", {
+        domain: [0, split || 1],
+        rangemode: "tozero",
+        fixedrange: true,
+        nticks: 4,
+        visible: split > 0,
+      }),
+    },
+  ];
 }
 
-/** The steps of a rate between two times, as [time, rate]. Where they are dense, their mean over even spans. */
-function smoothed(times, values, from, to) {
-  const steps = times.map((time, position) => [time, values[position], times[position + 1] ?? time])
-    .filter(([start, , end]) => start <= to && end >= from);
-  if (steps.length <= STEPS_ACROSS) return steps.length ? [...steps, [steps.at(-1)[2], steps.at(-1)[1]]] : [];
-  const span = (to - from) / STEPS_ACROSS, means = new Array(STEPS_ACROSS).fill(0);
-  for (const [start, rate, end] of steps) {
-    for (let at = Math.max(0, Math.floor((start - from) / span)); at < STEPS_ACROSS && from + at * span < end; at++) {
-      means[at] += rate * (Math.min(end, from + (at + 1) * span) - Math.max(start, from + at * span)) / span;
-    }
-  }
-  return [...means, means.at(-1)].map((mean, at) => [from + at * span, mean]);
+/** A name that is too long loses its op first, and then its start, since layers differ at the end. */
+function fitted({ name, idle }, letters) {
+  if (idle) return name.length <= letters ? name : letters < 5 ? "" : `${name.slice(0, letters - 1)}…`;
+  const layer = name.replace(/(?<=.)\/\w+$/, ""),
+    last = layer.replace(/^.*[./](?=[a-z])/i, "");
+  return (
+    [name, layer, last].find((text) => text.length <= letters) ?? (letters < 5 ? "" : `…${last.slice(1 - letters)}`)
+  );
 }
 
-function describe(run, slice) {
-  if (slice.count) return `${fixed(slice.count)} tasks, ${duration(slice.time)}<br>Click to zoom in`;
-  const what = slice.kernel ? `${literal(run.kinds[slice.kind].type)}, bound by ${causeName(slice.bound)}` : causeName(slice.bound);
-  return `<b>${literal(slice.name)}</b><br>${what}<br>${duration(slice.time)}, from ${duration(slice.start)}`;
+function describe(run, { kernel, idle, count, name, bound, time, start }) {
+  if (count) return `${fixed(count)} tasks, ${duration(time)}<br>Click to zoom in`;
+  if (idle) return `<b>A gap before ${literal(kernel.name)}</b><br>${literal(waitOf(kernel))}`;
+  const what = kernel
+    ? `${literal(run.kinds[kernel.kind].type)}, bound by ${causeName(bound)}<br>${literal(waitOf(kernel))}`
+    : causeName(bound);
+  return `<b>${literal(name)}</b><br>${duration(time)}, from ${duration(start)}<br>${what}`;
 }

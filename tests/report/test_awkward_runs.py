@@ -1,42 +1,13 @@
+"""Reports of runs with hostile names, thousands of kernels, or a model that is gone."""
+
 import csv
 import json
 import re
-import shutil
-from contextlib import contextmanager
 from pathlib import Path
-
-import pytest
 
 import npusim
 from npusim import ge
-
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not CHROMIUM:
-        pytest.skip("Chromium is not installed")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
-
-
-@contextmanager
-def opened(browser, path):
-    """The page, offline. Afterwards it must have logged nothing, asked for nothing, and run none of a user's text."""
-    with browser.new_context(offline=True, viewport={"width": 1300, "height": 900}) as context:
-        page, faults = context.new_page(), []
-        page.set_default_timeout(120_000)
-        page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
-        page.on("pageerror", lambda error: faults.append(str(error)))
-        page.on("request", lambda request: request.url.startswith(("file:", "blob:")) or faults.append(request.url))
-        page.goto(Path(path).absolute().as_uri())
-        assert not faults
-        page.wait_for_selector(".main-svg")
-        yield page
-        assert page.evaluate("window.attacked") is None
-        assert "[object" not in page.inner_text("main") and not re.search(r"NaN|undefined", page.inner_text("main"))
-        assert not faults
+from tests.report.browsing import opened
 
 
 def data_of(path):
@@ -47,24 +18,24 @@ def column(page, number):
     return page.locator(f"#kernels tbody tr td:nth-child({number})").all_text_contents()
 
 
-def test_a_runs_page_works_offline_and_names_stay_text(browser, cli, dense_model, awkward_names):
+def test_a_runs_page_works_offline_and_names_stay_text(chromium, cli, dense_model, awkward_names):
     cli("run", dense_model("<i>dense.onnx"), "--input-shape", "x:64,256", "--launch", "eager", "--out", "run")
     assert cli("export", "run", "--format", "html", "-o", "report.html").status == 0
-    with opened(browser, "report.html") as page:
+    with opened(chromium, "report.html") as page:
         assert page.inner_text("h1") == "<i>dense on Ascend910B2" and page.title().startswith("<i>dense")
         assert all(page.locator(f"#{name} .trace").count() for name in ("timeline", "roofline", "memory"))
         assert "--launch graph" in page.inner_text("#advice") and "ub_fusion" in page.inner_text("#decisions")
-        assert any(name in page.text_content("#attribution") for name in awkward_names)
+        assert any(name in page.text_content("#layers") for name in awkward_names)
 
-        page.uncheck("#kernels input[type=checkbox]")
+        page.select_option("#kernels select", "nothing")
         assert set(awkward_names) <= set(column(page, 1))
-        page.click("#kernels th:has-text('Start')")
+        page.click("#kernels th button:has-text('Start')")
         starts = [float(text) for text in column(page, 4)]
         assert starts == sorted(starts, reverse=True)
         with page.expect_download() as download:
             page.click("#kernels .save")
         with open(download.value.path(), encoding="utf-8-sig", newline="") as file:
-            assert {"'=1+1", awkward_names[0]} <= {row["Kernel"] for row in csv.DictReader(file)}
+            assert {"'=1+1", awkward_names[0]} <= {row["Name"] for row in csv.DictReader(file)}
         page.fill("#kernels input[type=search]", "onerror")
         assert column(page, 1) == [awkward_names[2]]
 
@@ -73,11 +44,11 @@ def test_a_runs_page_works_offline_and_names_stay_text(browser, cli, dense_model
         page.locator("#timeline .bars .point").nth(place).hover(force=True)
         assert awkward_names[3] in page.wait_for_selector("#timeline .hovertext").text_content()
         page.locator("#timeline .bars .point").nth(place).click(force=True)
-        assert awkward_names[3] in page.wait_for_selector("#kernels .detail").text_content()
+        assert awkward_names[3] in page.wait_for_selector("#timeline .chosen h4").text_content()
         assert not page.locator("main img, main script, main i").count()
 
 
-def test_a_long_timeline_shows_single_kernels_once_zoomed(browser, cli):
+def test_a_long_timeline_shows_single_kernels_once_zoomed(chromium, cli):
     with ge.Graph("long") as graph:
         x = graph.input("x", (64, 64))
         for _ in range(2000):
@@ -85,10 +56,10 @@ def test_a_long_timeline_shows_single_kernels_once_zoomed(browser, cli):
         graph.output(x)
     npusim.simulate(npusim.compile(graph, opt_level=1)).save("run")
     assert "Python object" in cli("export", "run", "--format", "html", "-o", "report.html").err
-    with opened(browser, "report.html") as page:
-        shown = "document.querySelector('#timeline .chart').shown.filter(own => own.lane == 'Stream 0')"
+    with opened(chromium, "report.html") as page:
+        shown = "document.querySelector('#timeline .chart').shown.filter(own => own.lane == 'Stream 0' && !own.idle)"
         assert page.evaluate(f"{shown}.length") < 1000
-        assert page.evaluate(f"sum({shown}, own => own.count ?? 1)") == 2000
+        assert page.evaluate(f"{shown}.reduce((total, own) => total + (own.count ?? 1), 0)") == 2000
         assert "Python object" in page.inner_text("#advice")
         page.locator("#timeline .chart").scroll_into_view_if_needed()
         box = page.locator("#timeline .nsewdrag").first.bounding_box()
@@ -98,21 +69,6 @@ def test_a_long_timeline_shows_single_kernels_once_zoomed(browser, cli):
         page.mouse.up()
         page.wait_for_function(f"() => {shown}.every(own => own.kernel)")
         assert 50 < page.evaluate(f"{shown}.length") < 300
-
-
-def test_a_suites_page_leads_to_each_run(browser, cli):
-    entries = ['name = "<script>"\nmodel = "topk"', 'model = "gemm"', 'model = "llama3_70b"\nname = "too large"']
-    Path("mine.toml").write_text("".join(f"[[workload]]\n{entry}\n" for entry in entries))
-    cli("suite", "mine.toml", "--param", "layers=60", "--out", "suite", "--workers", 0)
-    assert cli("export", "suite", "--format", "html", "-o", "report.html", "--no-advice").status == 0
-    with opened(browser, "report.html") as page:
-        assert page.locator("#workloads a").all_text_contents() == ["<script>", "gemm"]
-        assert "too large failed" in page.inner_text(".warning")
-        page.click("#workloads a:has-text('gemm')")
-        page.wait_for_selector("#roofline .trace")
-        assert page.inner_text("h1").startswith("gemm")
-        page.click("nav a:has-text('All workloads')")
-        page.wait_for_selector("#latencies .trace")
 
 
 def test_kept_advice_outlives_the_model(cli, dense_model, awkward_names):

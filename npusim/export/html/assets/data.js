@@ -1,0 +1,3 @@
+// What npusim wrote into the page.
+
+export const report = JSON.parse(document.getElementById("data").textContent);
