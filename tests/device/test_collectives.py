@@ -17,8 +17,8 @@ from npusim.host.host import Host
 from tests.device.test_by_hand import CHIP as SMALL_CHIP
 from tests.device.test_by_hand import job as kernel
 
-CHIP = load_chip("910B2", {"timing.kernel_gap_us": 0, "dma.device_gb_s": 500})  # an all-to-all copies 1 MB in 2 us
-MB = 10**6  # 100 us on a link of 10 GB/s
+CHIP = load_chip("910B2", {"timing.kernel_gap_us": 0, "dma.device_gb_s": 500, "l2.size_bytes": 2e8})
+MB = 10**6  # 100 us on a link of 10 GB/s, and 2 us for a copy in memory
 LINK = Link(gb_s=10, efficiency=1, latency_us=1, vector_core_gb_s=5)
 HCCL = Hccl(start_us=5, step_us=2, queue_us=0, vector_start_us=1, vector_core_us=0.5, alignment_bytes=1)
 MESH = System("mesh", 8, LINK, replace(LINK, gb_s=5, latency_us=8), mesh=True, hccl=HCCL)
@@ -74,6 +74,8 @@ def time_us(system, kind, ranks, nbytes, fidelity):
         (MESH, "reduce_scatter", 16, 32 * MB, 5 + (3 + 200) + (10 + 400)),  # the second half of the mesh is hidden
         (MESH, "all_to_all", 16, 16 * MB, 5 + 32 + 3 + (3 + 100) + 8 * (10 + 200)),  # pairwise between servers
         (with_hccl(MESH, vector=True), "all_gather", 4, 4 * MB, 1 + (1 + 4 * 0.5) + 200),  # a core for each peer
+        (with_hccl(MESH, vector=True), "all_to_all", 2, 48 * MB, 1 + (1 + 8 * 0.5) + 2400),
+        (with_hccl(MESH, vector=True), "all_to_all", 2, 60 * MB, 1 + 20 + (1 + 8 * 0.5) + 3000),  # 10 MB outgrow L2
         (with_hccl(SWITCH, aicpu=True), "all_gather", 4, 4000, 70 + 3 * 10),  # the AICPU sets the pace
         (with_hccl(SWITCH, aicpu=True), "all_gather", 4, 4 * MB, 5 + 3 * (3 + 100)),  # the link does
     ],

@@ -5,6 +5,7 @@ from functools import lru_cache
 from compiler.target import Chip
 from compiler.target.system import System
 from compiler.timing.collectives.patterns import Circle, marked
+from compiler.timing.collectives.prices import DRAM_BYTES_PER_LINK_BYTE
 from compiler.timing.collectives.program import Collective, CollectiveProgram, Exchange, Round
 
 _EXCHANGES = ("all_to_all", "dispatch", "combine")
@@ -106,7 +107,10 @@ def _exchange(collective: Collective, circle: Circle, chip: Chip) -> CollectiveP
         rounds = (_local_copy(circle, collective.nbytes), *ready, *_pairwise(whole))
         return CollectiveProgram("pairwise" if circle.reach == "network" else "mesh", rounds)
     cores = min(_EXCHANGE_CORES_PER_PEER * circle.size, chip.vector_cores)
-    return CollectiveProgram("mesh", (whole,), cores, cores / circle.size / 2)
+    # Filling HCCL's buffer hides behind the links only as far as L2 holds the data and its copies.
+    spilled_bytes = collective.nbytes - chip.l2.size_bytes / DRAM_BYTES_PER_LINK_BYTE
+    rounds = (_local_copy(circle, spilled_bytes), whole) if spilled_bytes > 0 else (whole,)
+    return CollectiveProgram("mesh", rounds, cores, cores / circle.size / 2)
 
 
 def _pairwise(whole: Round) -> tuple[Round, ...]:
