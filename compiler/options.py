@@ -2,12 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from compiler.errors import OptionError, suggestion
 from compiler.ir.ranks import Parallelism
 
-PRECISIONS = ("auto", "fp16", "bf16", "mixed", "origin")
+Precision = Literal["auto", "fp16", "bf16", "mixed", "mixed_bf16", "cube", "cube_bf16", "cube_fp32_out", "origin"]
+PRECISIONS: tuple[str, ...] = get_args(Precision)
+ATC_PRECISIONS = {
+    "force_fp16": "fp16",
+    "must_keep_origin_dtype": "origin",
+    "allow_fp32_to_fp16": "cube",
+    **dict.fromkeys(("force_fp32", "cube_fp16in_fp32out"), "cube_fp32_out"),
+    **dict.fromkeys(("allow_mix_precision", "allow_mix_precision_fp16", "mixed_float16"), "mixed"),
+    **dict.fromkeys(("allow_mix_precision_bf16", "mixed_bfloat16"), "mixed_bf16"),
+    "allow_fp32_to_bf16": "cube_bf16",
+}
 PARTITIONERS = ("rules", "cost")
 MAX_COMPUTE_STREAMS = 64
 
@@ -19,14 +29,24 @@ def require_choice(option: str, value: object, choices: tuple[str, ...]) -> None
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    precision: Literal["auto", "fp16", "bf16", "mixed", "origin"] = "auto"
+    precision: Precision = "auto"
     """`auto` follows the graph's `auto_precision` metadata: "fp16", or "keep" for its own dtypes."""
+    keep_dtype: tuple[str, ...] = ()
+    """Layers, or files that list them."""
+    customize_dtypes: str | None = None
+    modify_mixlist: str | None = None
+    check_precision: bool = False
     opt_level: Literal[1, 3] = 3
     disable_passes: tuple[str, ...] = ()
     enable_passes: tuple[str, ...] = ()
     custom_passes: tuple[Any, ...] = ()
     fusion_switch_file: str | None = None
     aipp: bool = False
+    insert_op_conf: str | None = None
+    input_fp16_nodes: str | None = None
+    out_nodes: str | None = None
+    output_type: str | None = None
+    aicore_num: str | None = None
     small_channel: bool = False
     streams: int = 1
     partition: str | Callable[..., Any] = "rules"
@@ -52,6 +72,8 @@ class Options:
 
     def __post_init__(self) -> None:
         _ = self.parallelism  # which checks itself
+        if self.check_precision and self.parallelism.chips > 1:
+            raise OptionError("--check-precision runs on one chip. Leave out --tp, --pp and --dp for the check.")
         require_choice("precision", self.precision, PRECISIONS)
         if not callable(self.partition):
             require_choice("partitioner", self.partition, PARTITIONERS)

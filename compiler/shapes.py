@@ -63,7 +63,7 @@ def parse_shapes(
     return {name: tuple(dimension(name, *pair) for pair in enumerate(dims)) for name, dims in ranges.items()}, gears
 
 
-def _items(text: str, separator: str) -> list[str]:
+def items(text: str, separator: str) -> list[str]:
     """Full-width punctuation, quotes, brackets and a trailing separator all read as the plain form."""
     plain = unicodedata.normalize("NFKC", text).strip().strip("\"'[]()")
     return [item.strip() for item in plain.strip().removesuffix(separator).split(separator)] if plain.strip() else []
@@ -86,7 +86,7 @@ def _ranges(input_shape: str | Mapping[str, Any] | None) -> dict[str, list[int |
     for name, shape in (input_shape or {}).items():
         if not hasattr(shape, "__iter__"):
             raise OptionError(f"The shape of '{name}' must be a sequence of sizes, not {shape!r}.")
-        result[name] = [_dimension(name, dim) for dim in (_items(shape, ",") if isinstance(shape, str) else shape)]
+        result[name] = [_dimension(name, dim) for dim in (items(shape, ",") if isinstance(shape, str) else shape)]
     return result
 
 
@@ -136,10 +136,10 @@ def _gear_symbols(
 
 def _gears(flag: str, value: str | Sequence[Any], names: list[str]) -> Gears:
     if isinstance(value, str):
-        value = _items(value, "," if flag == "--dynamic_batch_size" else ";")
+        value = items(value, "," if flag == "--dynamic_batch_size" else ";")
     gears = []
     for entry in value if hasattr(value, "__iter__") else [value]:
-        parts = _items(entry, ",") if isinstance(entry, str) else entry if hasattr(entry, "__iter__") else [entry]
+        parts = items(entry, ",") if isinstance(entry, str) else entry if hasattr(entry, "__iter__") else [entry]
         sizes = [_integer(part) or 0 for part in parts]
         if len(sizes) != len(names) or not all(0 < size <= MAX_SIZE for size in sizes):
             raise OptionError(f"The gear {entry!r} of {flag} needs a positive size for each of: {', '.join(names)}.")

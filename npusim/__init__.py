@@ -85,7 +85,7 @@ _HOMES = {
     "load_plan": "compiler.plan.file",
     "save_plan": "compiler.plan.file",
 }
-_MODULES = ("backend", "ge", "partition", "passes", "runtime", "tile", "torch")
+_MODULES = ("backend", "ge", "onnx", "partition", "passes", "runtime", "tile", "torch")
 
 
 def __getattr__(name: str) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, Literal, Never
 
 from compiler.driver import compile_graph
@@ -12,12 +13,12 @@ from compiler.errors import LimitError, OptionError
 from compiler.files import PathLike
 from compiler.ir import Graph
 from compiler.ir.program import instructions
-from compiler.options import Options
+from compiler.options import Options, Precision
 from compiler.plan.binding import bind_plan
 from compiler.plan.checker import check_plan
 from compiler.plan.file import is_plan_file, load_plan
 from compiler.plan.memory import TooLarge
-from compiler.plan.plan import Plan
+from compiler.plan.plan import Origin, Plan
 from compiler.shapes import parse_shapes
 from compiler.target import Chip
 from compiler.target.systems import PREFIX, load_system, split_overrides
@@ -26,6 +27,7 @@ from npusim.host import run_plan
 from npusim.host.jobs import is_chosen
 from npusim.layouts import layouts_that_fit, load_ranks
 from npusim.models import load_graph, model_file, model_name, workload_name
+from npusim.numerics.findings import findings_of
 from npusim.result import Result, result_of
 from npusim.settings import GEAR_FLAGS, RUN_KEYWORDS, Gears, Settings, Shapes, Simulation, checked
 
@@ -49,13 +51,22 @@ def compile(
     dp: int | None = None,
     ep: bool | None = None,
     system: PathLike | None = None,
-    precision: Literal["auto", "fp16", "bf16", "mixed", "origin"] | None = None,
+    precision: Precision | None = None,
+    keep_dtype: PathLike | Sequence[PathLike] | None = None,
+    customize_dtypes: PathLike | None = None,
+    modify_mixlist: PathLike | None = None,
+    check_precision: bool | None = None,
     opt_level: Literal[1, 3] | None = None,
     disable_passes: Sequence[str] | None = None,
     enable_passes: Sequence[str] | None = None,
     custom_passes: Sequence[Any] | None = None,
     fusion_switch_file: PathLike | None = None,
     aipp: bool | None = None,
+    insert_op_conf: PathLike | None = None,
+    input_fp16_nodes: str | None = None,
+    out_nodes: str | None = None,
+    output_type: str | None = None,
+    aicore_num: str | None = None,
     small_channel: bool | None = None,
     streams: int | None = None,
     partition: Literal["rules", "cost"] | Callable[..., Any] | None = None,
@@ -92,26 +103,39 @@ def simulate(
     launch: str = "graph",
     cache: str = "warm",
     detail: str | Sequence[str] = (),
+    typical_counts: int | str | Sequence[str] | Mapping[str, int] = (),
 ) -> Result:
     """Run a plan, or a plan file, on a simulated device.
 
     `inputs`, arrays by name or an .npz file, gives values as well as times; `values=True` makes up seeded inputs.
     `input_shapes` picks the sizes of a plan with ranges or gears, in a run without inputs. `detail` holds globs of the
-    kernels whose every instruction is recorded.
+    kernels whose every instruction is recorded. `typical_counts` times sizes that depend on the data, such as the boxes
+    that NMS keeps, at this number or at one for each layer, not at their bounds.
     """
-    settings = checked(Simulation, {"fidelity": fidelity, "launch": launch, "cache": cache, "detail": detail})
+    if isinstance(typical_counts, Mapping):
+        typical_counts = [f"{layer}={count}" for layer, count in typical_counts.items()]
+    modes: dict[str, Any] = {"fidelity": fidelity, "launch": launch, "cache": cache}
+    settings = checked(Simulation, {**modes, "detail": detail, "typical_counts": typical_counts})
     if not isinstance(plan, Plan):
         if not _is_saved_plan(plan):
             raise OptionError("simulate takes a plan, or a plan file. Make one first: plan = npusim.compile(model).")
         plan = compile(plan)
-    source = dict(plan.graph.metadata.get("source", {}))
+    source, origin = dict(plan.graph.metadata.get("source", {})), plan.origin
     if shapes := parse_shapes(input_shapes)[0]:
         plan = bind_plan(plan, shapes)
     _limit_detail(plan, settings)
+    values = values or bool(plan.options.get("check_precision"))
     execution = run_plan(plan, inputs=inputs, values=values, **asdict(settings))
-    if execution.plan.host_tiling or execution.plan is not plan or shapes:
-        source["run_shapes"] = {name: tensor.shape for name, tensor in execution.plan.inputs.items()}
-    return result_of(
+    run_shapes = {name: tensor.shape for name, tensor in execution.plan.inputs.items()}
+    if execution.plan.host_tiling or plan.gears or shapes:
+        source["run_shapes"] = run_shapes
+    settings = replace(settings, typical_counts=execution.typical_counts)
+
+    def latency_with(model: Graph, options: Options) -> float:
+        other = bind_plan(compile_graph(model, plan.chip, options), run_shapes)
+        return simulate(other, typical_counts=settings.typical_counts, **modes).latency_us
+
+    result = result_of(
         execution.runs,
         plan.chip,
         execution.plan,
@@ -120,7 +144,10 @@ def simulate(
         outputs=execution.outputs,
         options=asdict(settings),
         source=source,
+        findings=findings_of(execution, origin, latency_with),
     )
+    result.live_options = origin and origin.options
+    return result
 
 
 def compile_with(model: Any, settings: Settings, load: Callable[..., Graph] = load_graph) -> Plan:
@@ -130,6 +157,7 @@ def compile_with(model: Any, settings: Settings, load: Callable[..., Graph] = lo
     chip, options = settings.chip(), settings.options
     system = settings.system(chip)
     shapes, gears = parse_shapes(settings.input_shapes, **{flag: getattr(settings, flag) for flag in GEAR_FLAGS})
+    load = partial(load, out_nodes=options.out_nodes) if options.out_nodes else load
     graphs = load_ranks(model, settings, shapes or None, system, load)
     options = replace(options, gears=options.gears or gears)
     try:
@@ -143,6 +171,9 @@ def compile_with(model: Any, settings: Settings, load: Callable[..., Graph] = lo
     if (overrides or options.system) and not plan.system:
         plan.warnings.append("One chip uses no links, so the system changes nothing. Add --tp, --pp or --dp.")
     plan.graph.metadata["source"] = plain({"name": model_name(model, plan.graph), "model": _locator(model), **sizes})
+    if options.check_precision and (plan.spread or not isinstance(graphs, Graph)):
+        raise OptionError("--check-precision runs on one chip, and this model has several ranks.")
+    plan.origin = Origin(options, graphs.copy() if options.check_precision and isinstance(graphs, Graph) else None)
     return plan
 
 

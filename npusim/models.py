@@ -12,6 +12,7 @@ from compiler.files import note_input
 from compiler.ir import Graph
 from compiler.ir.dims import Shape
 from compiler.ir.ranks import Shard
+from compiler.shapes import items
 from compiler.target.system import System
 
 KINDS = "a built-in workload, an .onnx, .onnx.gz or .pt2 file, a Hugging Face config.json, or a saved plan"
@@ -68,12 +69,15 @@ def load_graph(
     example_inputs: Any = None,
     shard: Shard | None = None,
     system: System | None = None,
+    out_nodes: str = "",
 ) -> Graph:
     """Only a language model or a collective takes `shard` and `system`."""
     name, path = workload_name(model), model_file(model)
     suffix = path.suffix.lower() if path else ""
     if example_inputs is not None and not _is_torch(model):
         raise OptionError("example_inputs goes with a torch module only. Pass real inputs to simulate(plan, inputs=).")
+    if out_nodes and (name or suffix in (".json", ".pt2") or not (path or _is_instance(model, "onnx", "ModelProto"))):
+        raise OptionError("--out_nodes goes with an ONNX model only.")
     if name or suffix == ".json":
         if input_shapes:
             raise OptionError(f"'{model}' takes its sizes from --param, such as --param batch=8, not --input-shape.")
@@ -96,7 +100,7 @@ def load_graph(
     if path or _is_instance(model, "onnx", "ModelProto"):
         from compiler.frontends import onnx
 
-        return onnx.load(path or model, input_shapes)
+        return onnx.load(path or model, input_shapes, out_nodes=items(out_nodes, ";"))
     graph = getattr(model, "graph", model)
     if not isinstance(graph, Graph):
         raise ModelError(

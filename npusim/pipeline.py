@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from compiler.errors import ShapeError
+from compiler.errors import OptionError, ShapeError
 from compiler.ir import Graph
-from compiler.options import Options
+from compiler.options import PARTITIONERS, Options
 from compiler.plan.plan import Plan
 from compiler.target import Chip
 from npusim.api import compile_with, simulate
@@ -35,6 +35,10 @@ def run_model(model: Any, settings: Settings, load: Callable[..., Graph] = load_
 def settings_of(result: Result) -> Settings:
     """The settings with which `run_model` gives this result's times again."""
     source = {name: value for name, value in result.source.items() if name not in ("model", "saved_plan")}
-    repeatable = {*names_of(Options), *names_of(Simulation)} - {"gears", "dump_passes", "detail"}
+    repeatable = {*names_of(Options), *names_of(Simulation)} - {"gears", "dump_passes", "detail", "check_precision"}
     options = {name: value for name, value in result.options.items() if name in repeatable}
+    if live := result.live_options:
+        options |= {"custom_passes": live.custom_passes, "partition": live.partition}
+    elif options.get("custom_passes") or options.get("partition", "rules") not in PARTITIONERS:
+        raise OptionError("A saved run holds no pass or partitioner of yours. Ask for advice when you run the model.")
     return Settings.of(soc=msgspec.convert(result.chip, Chip), **source, **options)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from compiler.files import PathLike
+from compiler.options import Options
 from compiler.plan.plan import Plan
 from compiler.target import Chip
 from npusim.device.timeline import Timeline
@@ -15,15 +16,19 @@ from npusim.host.values.arrays import npz_bytes
 from npusim.results import activity, attribution, memory
 from npusim.results.folders import marker, write_folder
 from npusim.results.kernels import kernel_rows
+from npusim.results.numerics import KEEP_DTYPE_FILE, Findings
 from npusim.results.path import critical_path
 from npusim.results.ranks import counted, joined_rows
 from npusim.results.record import OUTPUTS_FILE, RECORD_KEYS, Record
-from npusim.results.schema import TABLES, Row
+from npusim.results.schema import NUMERICS, TABLES, Row
 from npusim.results.summary import summarise, trust_figures
 
 
 class Result(Record):
     """Figures, tables and values of one run. `npusim.simulate` and `npusim.load_run` make it."""
+
+    live_options: Options | None = None
+    """With the user's own passes, which no folder can hold."""
 
     def save(self, folder: PathLike) -> Path:
         """Write a run folder. An earlier run there is replaced; any other folder with files in it is refused."""
@@ -46,6 +51,10 @@ def run_files(result: Result) -> dict[str, bytes]:
         )
     }
     files |= {f"{name}.parquet": parquet_bytes(result.rows(name), columns) for name, columns in TABLES.items()}
+    if rows := result.rows("numerics"):
+        files["numerics.parquet"] = parquet_bytes(rows, NUMERICS)
+    if layers := result.summary["keep_dtype"]:
+        files[KEEP_DTYPE_FILE] = "".join(f"{layer}\n" for layer in layers).encode("utf-8", "replace")
     files["trace.json"] = chrome_trace(result)
     if result.outputs:
         files[OUTPUTS_FILE] = npz_bytes(result.outputs)
@@ -62,8 +71,10 @@ def result_of(
     outputs: Mapping[str, Any] | None = None,
     options: Mapping[str, Any] | None = None,
     source: Mapping[str, Any] | None = None,
+    findings: Findings | None = None,
 ) -> Result:
     """Only the tables behind the summary are made at once, so a caller that wants figures alone pays for no other."""
+    figures, warnings, numerics = findings or Findings({}, [], [])
     runs = [RankRun([0], plan, _so_far(ran))] if isinstance(ran, Timeline) else ran
     kernels = joined_rows(runs, lambda run: kernel_rows(run.timeline, chip, run.plan))
     kernels.sort(key=lambda row: (row["start_us"], row["task"]))
@@ -88,9 +99,10 @@ def result_of(
         "instructions": lambda: _of_timelines(runs, activity.instruction_rows),
         "bandwidth": lambda: _of_timelines(runs, activity.bandwidth_rows),
         "memory": lambda: joined_rows(runs, memory_rows),
+        "numerics": lambda: numerics,
         "tensors": lambda: joined_rows(runs, lambda run: tensors(runs.index(run))),
     }
-    summary = summarise(name, chip, runs, kernels, plan, simulation_events) | attribution.figures(path)
+    summary = summarise(name, chip, runs, kernels, plan, simulation_events) | attribution.figures(path) | figures
     record = {
         "summary": summary | trust_figures(chip, summary, counted(kernels, planned)),
         "system": plan and plan.system,
@@ -99,7 +111,7 @@ def result_of(
         "source": source or {},
         "options": {**(plan.options if plan else {}), **(options or {})},
         "chip": chip,
-        "warnings": plan.warnings if plan else [],
+        "warnings": [*(plan.warnings if plan else ()), *warnings],
         "decisions": [decision._asdict() for own in plans for decision in own.decisions],
         "elided": [node._asdict() for own in plans for node in own.elided],
     }

@@ -10,7 +10,7 @@ import msgspec
 
 from compiler.errors import OptionError, suggestion
 from compiler.files import PathLike
-from compiler.options import Options
+from compiler.options import ATC_PRECISIONS, Options
 from compiler.target import DEFAULT_CHIP, Chip, load_chip
 from compiler.target.system import System
 from compiler.target.systems import PREFIX, load_system, split_overrides
@@ -27,6 +27,7 @@ _KEYWORDS = {
     "run_shape": "run_shapes",
     "disable_pass": "disable_passes",
     "enable_pass": "enable_passes",
+    "typical_count": "typical_counts",
     "pin_cut": "pin_cuts",
     "forbid_cut": "forbid_cuts",
     "reusable_input": "reusable_inputs",
@@ -43,6 +44,8 @@ class Simulation:
     launch: Literal["graph", "eager"] = "graph"
     cache: Literal["warm", "cold"] = "warm"
     detail: tuple[str, ...] = ()
+    typical_counts: tuple[str, ...] = ()
+    """Each is `N` or `LAYER=N`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,11 +157,16 @@ def _converted(name: str, value: Any, hint: Any) -> Any:
         value = os.fspath(value)
     if get_origin(hint) is Literal:
         choices = {str(choice): choice for choice in get_args(hint)}
+        value = ATC_PRECISIONS.get(str(value).lower(), value) if name == "precision" else value
         if str(value).lower() not in choices:
             raise OptionError(f"'{value}' is no value for {name}. Choose from: {', '.join(choices)}.")
         return choices[str(value).lower()]
     if get_origin(hint) is tuple and not isinstance(value, list | tuple | set):
         value = () if value in (None, "") else (value,)
+    if hint == tuple[str, ...]:
+        value = [str(item) if isinstance(item, os.PathLike) or type(item) is int else item for item in value]
+    elif hint == str | None and type(value) is int:
+        value = str(value)
     if hint not in (bool, int, float, str, tuple[str, ...], bool | None, int | None, float | None, str | None):
         return tuple(value) if get_origin(hint) is tuple else value
     try:

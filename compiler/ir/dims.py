@@ -92,6 +92,11 @@ def data_size(number: int, owner: str, upper: int) -> int:
     return symbol(f"#{number}:{owner}", 0, int(upper))
 
 
+def at_its_bound(upper: int) -> str:
+    """What users are told of such a size."""
+    return f"allocated at its upper bound of {int(upper):,}, and timed there unless a count is known (--typical-count)"
+
+
 def is_data_size(name: str) -> bool:
     return name.startswith("#")
 

@@ -1,5 +1,7 @@
 """Ops that have no AI Core kernel run as plain loops on one AICPU core."""
 
+import math
+
 from compiler.ir import DType, Node
 from compiler.ir.program import Blocks, Body, Buffer, Compute, Engine, Memory, Part, Phase, Pipe, Transfer, Unit
 from compiler.kernels.cube.shapes import CUBE_FAMILIES, cube_dtype, useful_macs
@@ -26,6 +28,8 @@ def aicpu_reason(node: Node, chip: Chip) -> str | None:
         return "the Vector unit has no fp64"
     if node.op == "GatherElements" and gathers_on_aicpu(node, chip):
         return "its rows of indices do not suit the AI Core's kernels"
+    if node.op == "Sort" and node.input(0).dtype in (DType.INT32, DType.INT64) and not chip.features.register_vector:
+        return "the Vector unit sorts no 32-bit or 64-bit integers"  # as torch_npu's argsort warns
     return None
 
 
@@ -33,6 +37,8 @@ def emit(node: Node, operands: Operands) -> Phase:
     op, subgraph = OPS[node.op], operands.subgraph
     mix = op.mix_for(node.attributes)
     per_element = mix.scalar or max(1, mix.unary + mix.binary + mix.reduce + mix.gather + 8 * (mix.exp + mix.div))
+    if op.family is Family.SORT:
+        per_element = 1 + math.log2(max(2, node.outputs[0].shape[node.attributes["axis"]]))
     operations = per_element * max(x.elements for x in (*node.operands, *node.outputs))
     if op.family is Family.GATHER:  # each element's address is worked out axis by axis
         operations = OPERATIONS_PER_AXIS * len(node.input(0).shape) * node.outputs[0].elements

@@ -16,6 +16,7 @@ from compiler.ops import (  # noqa: F401
     movement,
     normalisation,
     numerical,
+    pixels,
     pooling,
     quantised,
     recurrent,

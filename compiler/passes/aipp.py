@@ -7,8 +7,29 @@ MOST_IMAGE_CHANNELS = 4
 
 
 def take_pixels(context: Context) -> None:
-    if not context.options.aipp:
-        return
+    if context.options.insert_op_conf:
+        _join_convolutions(context)
+    elif context.options.aipp:
+        _take_plain_pixels(context)
+
+
+def _join_convolutions(context: Context) -> None:
+    for aipp in (node for node in context.graph.nodes if node.op == "Aipp"):
+        readers = list(aipp.outputs[0].uses)
+        if not all(
+            node.op == "Conv" and position == 0 and node.attributes["groups"] == 1 for node, position in readers
+        ):
+            context.declined("aipp", [aipp], "not only convolutions read the image, so AIPP is a kernel of its own")
+            continue
+        for node, _ in readers:
+            node.attributes = {**node.attributes, "steps": aipp.attributes["steps"], "out_dtype": node.outputs[0].dtype}
+            node.op = "AippConv"
+            context.graph.set_input(node, 0, aipp.input(0))
+            context.applied("aipp", [node], f"reads '{aipp.input(0).name}' as uint8 pixels")
+        context.sweep([aipp])
+
+
+def _take_plain_pixels(context: Context) -> None:
     graph = context.graph
     images = [
         x

@@ -32,6 +32,8 @@ class Context:
     def __init__(self, graph: Graph, chip: Chip, options: Options, log: Log, enabled: frozenset[str]) -> None:
         self.graph, self.chip, self.options, self.log, self.enabled = graph, chip, options, log, enabled
         self.stage = ""
+        self.model_layers = dict.fromkeys(layers_of(graph.nodes))
+        """All that the model has, before passes drop any."""
         self._writers = [node for node in graph.nodes if mutates(node)]
         self._overwritten: set[Tensor] = set()
         self.memo: dict[Any, Any] = {}

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from compiler.passes.aipp import take_pixels
 from compiler.passes.attention_decomposition import decompose_attention
+from compiler.passes.boundary import limit_cores, set_boundary
 from compiler.passes.common_subexpressions import eliminate_common_subexpressions
 from compiler.passes.context import Context, Pass
 from compiler.passes.folding import fold_constants
@@ -45,6 +46,9 @@ def _ub_fusion(name: str, description: str, cann: str = "") -> Pass:
 CUSTOM_PASSES_FOLLOW = "cse"
 
 PIPELINE = (
+    _required(
+        "boundary", "Take frames or fp16 inputs, and give outputs their dtypes, as atc's options ask", set_boundary
+    ),
     _required("write_order", "Order in-place ops and the readers of their memory", order_writes),
     Pass("constant_folding", "Turn ops over constants into constants", fold_constants, level=1),
     Pass("tensor_move_removal", "Delete copies whose readers can use the source", remove_tensor_moves),
@@ -91,13 +95,14 @@ PIPELINE = (
         "V100RequantFusionPass V200RequantFusionPass",
     ),
     Pass("weight_orientation", "Store a Linear's weight as [N, K], as PyTorch does", orient_weights),
-    Pass("aipp", "Feed 8-bit pixels to the first convolution, given --aipp", take_pixels, level=1),
+    Pass("aipp", "Feed 8-bit pixels to the first convolution, given --aipp or an AIPP file", take_pixels, level=1),
     _required("precision", "Choose dtypes by --precision and insert casts", lower_precision),
     Pass("cast_removal", "Remove the casts that the choice of dtypes made needless", simplify),
     _required("formats", "Choose storage formats and insert TransData", assign_formats),
     Pass("format_propagation", "Keep blocked formats through the ops that accept them", None, level=1),
     Pass("transdata_removal", "Cancel, share and merge TransData", remove_transdata),
     Pass("l2_fusion", "Run convolutions on slices of the batch that fit L2, where the chip does", slice_batches),
+    _required("core_limit", "Hold every kernel to the cores of --aicore-num", limit_cores),
     Pass("ub_fusion", "Run several ops as one kernel; off, it overrides the next three", None),
     Pass("engine_fusion", "Quantise inside a norm or SwiGLU, and write both caches at once, as engines do", None),
     _ub_fusion(

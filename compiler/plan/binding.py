@@ -28,7 +28,7 @@ def bind_plan(plan: Plan, input_shapes: Mapping[str, Shape] | None = None) -> Pl
         return _pick_gear(plan, shapes)
     if not (sizes := _sizes(plan.inputs, shapes)):
         return plan
-    bound = joined(_bound_spread(plan.spread, sizes)) if plan.spread else _retile(plan, sizes)
+    bound = joined(_bound_spread(plan.spread, sizes)) if plan.spread else retile(plan, sizes)
     bound.warnings = list(plan.warnings)
     if plan.fits:
         require_fit(bound)
@@ -36,9 +36,9 @@ def bind_plan(plan: Plan, input_shapes: Mapping[str, Shape] | None = None) -> Pl
 
 
 def _bound_spread(spread: Spread, sizes: Mapping[str, int]) -> Spread:
-    bound = replace(spread, plans=[_retile(plan, sizes) for plan in spread.plans])
+    bound = replace(spread, plans=[retile(plan, sizes) for plan in spread.plans])
     if unbound := spread.value_plans:
-        bound.value_plans = cache(lambda: [_retile(plan, sizes) for plan in unbound()])
+        bound.value_plans = cache(lambda: [retile(plan, sizes) for plan in unbound()])
     return bound
 
 
@@ -85,9 +85,9 @@ def _sizes(inputs: Mapping[str, Tensor], shapes: Mapping[str, Shape]) -> dict[st
     return sizes
 
 
-def _retile(plan: Plan, sizes: Mapping[str, int]) -> Plan:
+def retile(plan: Plan, sizes: Mapping[str, int], on_host: bool = True) -> Plan:
     """Fusion, streams and offsets stay as they were at the bound."""
-    bound = replace(plan, graph=bind_graph(plan.graph, sizes), elided=list(plan.elided), host_tiling=True)
+    bound = replace(plan, graph=bind_graph(plan.graph, sizes), elided=list(plan.elided), host_tiling=on_host)
     tensors = {tensor.name: tensor for tensor in bound.graph.tensors()}
     nodes, subgraphs = {node.name: node for node in bound.graph.nodes}, bound.subgraphs()
     lowering = Lowering(plan.chip)

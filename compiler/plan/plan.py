@@ -11,7 +11,7 @@ from compiler.ir import Graph, Node, Tensor
 from compiler.ir.ranks import Parallelism, Shard
 from compiler.kernels.kernel import Kernel, Subgraph
 from compiler.kernels.stages import StagedSubgraph, Stages
-from compiler.options import Decision
+from compiler.options import Decision, Options
 from compiler.target import Chip
 from compiler.target.system import System
 from compiler.timing.collectives import Collective
@@ -109,6 +109,14 @@ class WaitTask:
 Task = KernelTask | CopyTask | CollectiveTask | RecordTask | WaitTask
 
 
+class Origin(NamedTuple):
+    """What a plan was compiled from, in this process."""
+
+    options: Options
+    model: Graph | None
+    """Held only for a check of precision."""
+
+
 class Elided(NamedTuple):
     """A node that needs no task, and why."""
 
@@ -159,6 +167,8 @@ class Plan:
     hccl_bytes: int = 0
     """The buffers of the collective library."""
     spread: Spread | None = None
+    origin: Origin | None = None
+    """It is not saved."""
 
     @property
     def parallelism(self) -> Parallelism:

@@ -10,6 +10,9 @@ from compiler.target.chip import Chip
 from compiler.target.presets import preset_tables
 from compiler.target.values import Values, values_of
 
+_SAME_CHIP = {"950": "950pr", "950pr9589": "950pr", "710": "310p3"}
+"""Other names of presets. Older releases of CANN call the 310P the 710."""
+
 
 def preset_names() -> list[str]:
     return list(preset_tables())
@@ -22,7 +25,8 @@ def preset(name: str) -> Chip:
 
 def exact_preset(spelling: str) -> str | None:
     """Letter case, `Ascend` and punctuation do not matter."""
-    return next((name for name in preset_tables() if _bare(name) == _bare(spelling)), None)
+    bare = _SAME_CHIP.get(_bare(spelling), _bare(spelling))
+    return next((name for name in preset_tables() if _bare(name) == bare), None)
 
 
 def preset_named(spelling: str) -> str:
@@ -30,6 +34,11 @@ def preset_named(spelling: str) -> str:
     if name := exact_preset(spelling):
         return name
     bare = _bare(spelling)
+    if bare == "310":
+        raise ChipError(
+            "Ascend310 is an older chip than the 310P and the 310B, with two cores. npusim has no preset for it, for "
+            "want of a platform file or a measured kernel. Use Ascend310P3 or Ascend310B1, or give your Ascend310.ini."
+        )
     members = [name for name in preset_tables() if bare and _bare(name).startswith(bare)]
     if len(members) > 1:
         raise ChipError(f"The chip '{spelling}' is ambiguous. Choose from: {', '.join(members)}.")

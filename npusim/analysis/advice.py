@@ -96,9 +96,11 @@ class _Bench:
         return list(outcomes.values())
 
     def _run(self, changed: Mapping[str, Any], trial: Trial | None = None) -> Result:
-        def load(model: Any, params: Mapping[str, Any], shapes: Any, _example_inputs: None, *rank: Any) -> Graph:
+        def load(
+            model: Any, params: Mapping[str, Any], shapes: Any, _example_inputs: None, *rank: Any, **cut: Any
+        ) -> Graph:
             if (key := repr((params, shapes, rank))) not in self._graphs:
-                self._graphs[key] = load_graph(model, params, shapes, None, *rank)
+                self._graphs[key] = load_graph(model, params, shapes, None, *rank, **cut)
             graph = trial.rewrite(self._graphs[key]) if trial and trial.rewrite else self._graphs[key]
             if graph is None:
                 raise _NothingToChange

@@ -5,11 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from compiler.errors import OptionError
 from compiler.files import PathLike
 from compiler.target.values import flattened
 from npusim.result import Result, load_run
 from npusim.results.attribution import NO_LAYER, summed_causes
+from npusim.results.closeness import closeness
 from npusim.results.folders import kind_of
 from npusim.results.schema import PATH_COLUMNS, Row
 
@@ -39,6 +42,9 @@ def diff(a: Result | PathLike, b: Result | PathLike) -> dict[str, Any]:
         "settings": _changed(*map(_settings, runs)),
         "causes": _by_cause(*(run.attribution for run in runs)),
         "layers": _by_layer(*runs),
+        "outputs": [
+            _of_output(name, *runs) for name in runs[0].outputs | runs[1].outputs if all(run.outputs for run in runs)
+        ],
     }
 
 
@@ -95,6 +101,20 @@ def _changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Row]:
     return [
         {"name": key, "a": before.get(key), "b": after.get(key)} for key in keys if before.get(key) != after.get(key)
     ]
+
+
+def _of_output(name: str, a: Result, b: Result) -> Row:
+    """B's values, with A's as the reference."""
+    shapes = [list(run.outputs[name].shape) if name in run.outputs else None for run in (a, b)]
+    row: Row = {"name": name, "a_shape": shapes[0], "b_shape": shapes[1], "equal": False}
+    figures = ("cosine", "relative_error", "peak_error", "not_finite_share")
+    if shapes[0] != shapes[1]:
+        return row | dict.fromkeys((*figures, "a_not_finite_share"))
+    before, after = (run.outputs[name] for run in (a, b))
+    row["equal"] = np.array_equal(before.astype(np.float64), after.astype(np.float64), equal_nan=True)
+    row["a_not_finite_share"] = float(np.mean(~np.isfinite(before))) if before.size else 0.0
+    close = closeness(after, before)
+    return row | {key: getattr(close, key) for key in figures}
 
 
 def _by_cause(before: Mapping[str, float], after: Mapping[str, float]) -> list[Row]:

@@ -23,7 +23,9 @@ from npusim.results.folders import write_folder
 from npusim.settings import Settings
 
 JOURNAL_FILE = "points.jsonl"
-_FILE_SETTINGS = ("cost_model", "fusion_switch_file", "inputs")
+_FILE_SETTINGS = ("cost_model", "fusion_switch_file", "inputs", "insert_op_conf", "customize_dtypes", "modify_mixlist")
+_KEPT_FILE = "keep_dtype."
+"""Before the number of each keep-dtype file."""
 
 Point = dict[str, Any]
 
@@ -35,6 +37,9 @@ def make_point(model: str, settings: Settings) -> Point:
     files = {name: keywords.pop(name) for name in _FILE_SETTINGS if keywords.get(name)}
     if os.path.isfile(keywords.get("system", "")):
         files["system"] = keywords.pop("system")
+    if lists := [entry for entry in keywords.get("keep_dtype", ()) if os.path.isfile(entry)]:
+        files |= {f"{_KEPT_FILE}{number}": path for number, path in enumerate(lists)}
+        keywords["keep_dtype"] = [entry for entry in keywords["keep_dtype"] if entry not in lists]
     if path := model_file(model):
         files["model"] = path
     files = {name: os.path.abspath(os.path.expanduser(path)) for name, path in files.items()}
@@ -103,6 +108,8 @@ def _whole_run(point: Point, parcel: Parcel) -> tuple[dict[str, Any], dict[str, 
 def unpack_point(point: Point, parcel: Parcel) -> tuple[str, Settings]:
     """The model and the settings, with files where this process finds them."""
     keywords = point["settings"] | {name: parcel.path(path) for name, path in point["files"].items()}
+    if lists := [keywords.pop(name) for name in point["files"] if name.startswith(_KEPT_FILE)]:
+        keywords["keep_dtype"] = [*keywords["keep_dtype"], *lists]
     return keywords.pop("model", point["model"]), Settings.of(soc=msgspec.convert(point["chip"], Chip), **keywords)
 
 
@@ -110,8 +117,12 @@ def _simulated(point: Point, parcel: Parcel) -> Result:
     originals = point["files"]
     model, settings = unpack_point(point, parcel)
 
-    def load(model: str, params: Mapping[str, Any], shapes: Any, _example_inputs: None, *rank: Any) -> Graph:
-        return _graph(model, tuple(params.items()), shapes and tuple(shapes.items()), tuple(point["digests"]), *rank)
+    def load(
+        model: str, params: Mapping[str, Any], shapes: Any, _example_inputs: None, *rank: Any, **cut: Any
+    ) -> Graph:
+        return _graph(
+            model, tuple(params.items()), shapes and tuple(shapes.items()), tuple(point["digests"]), *rank, **cut
+        )
 
     try:
         _, result = run_model(model, settings, load)
@@ -124,7 +135,12 @@ def _simulated(point: Point, parcel: Parcel) -> Result:
 
 @lru_cache(maxsize=4)
 def _graph(
-    model: str, params: tuple[Any, ...], shapes: tuple[Any, ...] | None, _digests: tuple[str, ...], *rank: Any
+    model: str,
+    params: tuple[Any, ...],
+    shapes: tuple[Any, ...] | None,
+    _digests: tuple[str, ...],
+    *rank: Any,
+    **cut: Any,
 ) -> Graph:
     """Most points differ in chip or options alone, and the compiler leaves a graph as it found it."""
-    return load_graph(model, dict(params), dict(shapes) if shapes else None, None, *rank)
+    return load_graph(model, dict(params), dict(shapes) if shapes else None, None, *rank, **cut)

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from npusim.cli import options
+from npusim.cli import atc, options
 from npusim.cli.output import memory_parts, print_json, printable, warn
 from npusim.units import size
 
@@ -31,6 +31,8 @@ def command(
     model = options.one_model(model, atc_model)
     plan = compile_with(model, options.settings_of(rest))
     warnings = plan.warnings + (save_plan(plan, output) if output else [])
+    if plan.options.get("check_precision"):
+        warnings.append("Precision is checked when values are computed. Use `npusim run MODEL --check-precision`.")
     for warning in warnings:
         warn(warning)
     explanation = None
@@ -55,7 +57,7 @@ def command(
         "fits": plan.fits,
         "estimated_us": plan.estimated_us,
         "gears": [sizes for sizes, _ in plan.gears],
-        "warnings": warnings,
+        "warnings": atc.warnings() + warnings,
         "kernels": kernels,
     }
     if as_json:

@@ -12,6 +12,7 @@ from npusim.cli.output import console, print_json, printable, shortened, table
 from npusim.units import duration, labelled
 
 _MOST_SETTINGS = 8
+_NOT_FINITE = {"A": "a_not_finite_share", "B": "not_finite_share"}
 
 
 def _percent(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
@@ -92,6 +93,16 @@ def _print_runs(difference: Mapping[str, Any], top: int) -> None:
     _print(("Layers", ">A us", ">B us", ">Change us", ">Kernels", "Mostly"), rows if top else [])
     if not layers:
         click.echo("No layer's time has changed.")
+    _print(("Output", "B against A"), [(shortened(row["name"], 44), _values(row)) for row in difference["outputs"]])
+
+
+def _values(row: Mapping[str, Any]) -> str:
+    if row["a_shape"] != row["b_shape"]:
+        return f"{row['a_shape'] or 'absent'} in A, {row['b_shape'] or 'absent'} in B"
+    spoilt = [f"{row[key]:.1%} not finite in {side}" for side, key in _NOT_FINITE.items() if row[key]]
+    if row["equal"] or spoilt or row["cosine"] is None:
+        return ", ".join(["equal" if row["equal"] else "different", *spoilt])
+    return f"cosine {row['cosine']:.6f}, relative error {row['relative_error']:.2e}"
 
 
 def _print_suites(difference: Mapping[str, Any]) -> None:

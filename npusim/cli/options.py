@@ -6,21 +6,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from compiler.options import ATC_PRECISIONS, PRECISIONS
 from compiler.target import DEFAULT_CHIP
+from npusim.cli import atc
+from npusim.cli.output import warn
 
 if TYPE_CHECKING:
     from npusim.settings import Settings
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-ATC_PRECISIONS = {
-    "force_fp16": "fp16",
-    "allow_fp32_to_fp16": "mixed",
-    "allow_mix_precision": "mixed",
-    "allow_mix_precision_fp16": "mixed",
-    "mixed_float16": "mixed",
-    "must_keep_origin_dtype": "origin",
-}
 
 
 def pairs(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
@@ -50,6 +44,9 @@ class _Alias(click.Choice):
         self.aliases = aliases
 
     def convert(self, value: Any, parameter: click.Parameter | None, context: click.Context | None) -> Any:
+        if stand_in := atc.STAND_INS.get(str(value).lower()):
+            atc.note(f"npusim has no HiFloat8, so {value} is timed as {stand_in}.")
+        value = stand_in or value
         return super().convert(self.aliases.get(str(value).lower(), value), parameter, context)
 
 
@@ -124,14 +121,6 @@ model_options = group(
     click.option("--dynamic-batch-size", metavar="N,N,...", help="Batch gears, for the -1 in --input-shape."),
     click.option("--dynamic-image-size", metavar="H,W;...", help="Image size gears."),
     click.option("--dynamic-dims", metavar="A,B;...", help="Gears with one value for each -1."),
-    click.option(
-        "--input-format",
-        type=click.Choice(["NCHW", "NHWC", "ND", "NCDHW"], case_sensitive=False),
-        hidden=True,
-        expose_value=False,
-    ),
-    click.option("--framework", type=click.Choice(["5"]), hidden=True, expose_value=False),
-    click.option("--log", hidden=True, expose_value=False),
 )
 
 compiler_options = group(
@@ -140,10 +129,14 @@ compiler_options = group(
         "--precision-mode",
         "--precision-mode-v2",
         "precision",
-        choices=["auto", "fp16", "bf16", "mixed", "origin"],
+        choices=list(PRECISIONS),
         aliases=ATC_PRECISIONS,
         help="The dtype to compute in.",
     ),
+    _names(
+        "--keep-dtype", metavar="NAME|FILE", help="A layer that keeps the model's own dtype, or atc's list of them."
+    ),
+    click.option("--check-precision", is_flag=True, help="Compare every layer with fp32; find those to keep in it."),
     _choice(
         "--opt-level",
         "--oo-level",
@@ -157,7 +150,6 @@ compiler_options = group(
     click.option("--fusion-switch-file", metavar="FILE", help="atc's list of fusion rules to switch."),
     click.option("--aipp", is_flag=True, help="Inputs are 8-bit pixels, converted by the first convolution."),
     click.option("--small-channel", is_flag=True, help="Pad the first convolution's channels to 4, not 16."),
-    click.option("--enable-small-channel", "enable_small_channel", type=bool, hidden=True),
     _count("--streams", help="Compute streams."),
     _choice("--partition", choices=["rules", "cost"], help="Cut kernels by CANN's rules, or by predicted cost."),
     click.option("--cost-model", metavar="FILE", help="A file from `npusim calibrate partition`."),
@@ -165,10 +157,12 @@ compiler_options = group(
     _names("--forbid-cut", "forbid_cuts", metavar="NAME", help="Keep this layer in one kernel with its readers."),
     _names("--reusable-input", "reusable_inputs", metavar="NAME", help="An input that the plan may overwrite."),
     click.option("--allow-oversize", is_flag=True, help="Time a model that exceeds the chip's memory."),
+    *atc.OPTIONS,
 )
 
 inspection_options = group(
     click.option("--explain", is_flag=True, help="List what each pass did, and why a rule declined."),
+    _names("--plugin", "plugins", metavar="FILE.py", help="Run this file, for its passes and converters."),
     click.option("--dump-passes", metavar="DIR", help="Write the graph after each pass, as text and ONNX."),
 )
 
@@ -182,6 +176,7 @@ simulation_options = group(
         metavar="SHAPES",
         help="The sizes to run a range or gears at.  [default: the largest]",
     ),
+    _names("--typical-count", "typical_counts", metavar="[LAYER=]N", help="Time a size that the data decides at N."),
 )
 
 worker_options = group(
@@ -218,7 +213,11 @@ def settings_of(options: dict[str, Any]) -> "Settings":
     """What the user typed of the groups above."""
     from npusim.settings import Settings
 
-    keywords = given(options)
-    if "enable_small_channel" in keywords:
-        keywords["small_channel"] = keywords.pop("enable_small_channel")
+    keywords = atc.translated(given(options))
+    for warning in atc.warnings():
+        warn(warning)
+    if plugins := keywords.pop("plugins", ()):
+        from npusim.cli.plugins import load_plugins
+
+        keywords["custom_passes"] = load_plugins(plugins)
     return Settings.of(**keywords)

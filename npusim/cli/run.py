@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from npusim.cli import options
+from npusim.cli import atc, options
 from npusim.cli.output import RUNS_FOLDER, print_json, warn
 
 
@@ -24,6 +24,7 @@ from npusim.cli.output import RUNS_FOLDER, print_json, warn
 @click.option("--advise", is_flag=True, help="Simulate likely improvements, and rank them by their gain.")
 @click.option("--top", type=click.IntRange(0), metavar="N", default=10, show_default=True, help="Kernels to list.")
 @options.json_option
+@atc.ignored("output")
 def command(
     model: str | None,
     atc_model: str | None,
@@ -63,7 +64,13 @@ def command(
         extras: dict[str, Any] = {"explanation": explanation} if explain else {}
         extras |= {"advice": result.advice} if advise else {}
         print_json(
-            {**result.summary, "out": folder, "warnings": result.warnings, "kernels": result.rows("kernels"), **extras}
+            {
+                **result.summary,
+                "out": folder,
+                "warnings": atc.warnings() + result.warnings,
+                "kernels": result.rows("kernels"),
+                **extras,
+            }
         )
         return
     from npusim.cli.summary import print_summary

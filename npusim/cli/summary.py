@@ -10,6 +10,7 @@ from rich.text import Text
 
 from npusim.cli.advice import print_advice
 from npusim.cli.output import console, memory_parts, print_figures, printable, shortened, table
+from npusim.cli.precision import precision_figures, print_layers
 from npusim.result import Result
 from npusim.results.attribution import cube_useful_us, slowest_layers
 from npusim.results.schema import COLLECTIVE_ENGINE
@@ -18,6 +19,7 @@ from npusim.units import duration, size
 
 _MOST_CAUSES = 5
 _MOST_LAYERS = 3
+_DOMINANT_SHARE = 0.5
 
 
 def print_summary(result: Result, folder: Path, top: int) -> None:
@@ -29,6 +31,7 @@ def print_summary(result: Result, folder: Path, top: int) -> None:
     if top and summary["kernel_count"]:
         terminal.print()
         terminal.print(_top_kernels(result, top, terminal.width))
+    print_layers(result, top)
     if result.advice:
         print_advice(result.advice)
     terminal.print(f"\nWrote {folder}. Open its trace.json in Perfetto, or make a report:", soft_wrap=True)
@@ -37,6 +40,9 @@ def print_summary(result: Result, folder: Path, top: int) -> None:
 
 def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
     summary = result.summary
+    if (share := summary["upper_bound_share"] or 0) >= _DOMINANT_SHARE:
+        remedy = "For a likely time give --typical-count N, or for NMS, real --inputs."
+        yield "Worst case", f"{share:.1%} of the time", f" is work whose size the data decides, at its bound. {remedy}"
     if summary["system"]:
         yield "Layout", summary["layout"], f" on {summary['system']}"
     label = "First token" if summary["ttft_us"] else "Per token" if summary["tpot_us"] else "Latency"
@@ -86,6 +92,7 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
     yield from _trust(summary, result.chip)
     for name, array in result.outputs.items():
         yield "Output", printable(name), f" {array.dtype}{list(array.shape)}"
+    yield from precision_figures(result)
 
 
 def _steadily(result: Result) -> str:

@@ -1,7 +1,7 @@
 """One run of a plan on fresh devices, each with a host of its own."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from compiler.errors import LimitError, OptionError, suggestion
 from compiler.ops import Array
 from compiler.options import require_choice
 from compiler.plan.binding import bind_plan
+from compiler.plan.data_sizes import at_sizes, kept_boxes, typical_sizes
 from compiler.plan.plan import Plan, Spread
 from compiler.plan.ranks import MAX_VALUE_CHIPS, as_seen_by, classes_of, value_bytes
 from compiler.timing.l2 import Span
@@ -21,6 +22,7 @@ from npusim.device.timer import SHARED_TIMER
 from npusim.host.host import Host
 from npusim.host.jobs import is_chosen, issue, make_job, region_bases, tensor_spans
 from npusim.host.values import Exchange, Memory, PlanValues, complete_inputs, read_inputs, require_room
+from npusim.host.values.nodes import Overflow
 from npusim.host.values.shares import Shares
 
 MAX_EXACT_CHIPS = 64
@@ -43,6 +45,11 @@ class Execution:
     outputs: dict[str, Array]
     """Empty unless values were computed."""
     simulation_events: int
+    overflow: Overflow | None = None
+    inputs: Mapping[str, Array] = field(default_factory=dict)
+    """Those from which one chip computed its values."""
+    typical_counts: tuple[str, ...] = ()
+    """The data-dependent sizes at which it was timed, be they the user's or the values' own."""
 
     @property
     def timeline(self) -> Timeline:
@@ -59,6 +66,7 @@ def run_plan(
     launch: str = "graph",
     cache: str = "warm",
     detail: Sequence[str] = (),
+    typical_counts: Sequence[str] = (),
     seed: int = 0,
     timer: KernelTimer = SHARED_TIMER,
 ) -> Execution:
@@ -69,16 +77,26 @@ def run_plan(
     runner = _Runner(fidelity == "exact", launch == "eager", cache == "warm", timer)
     values, detail = values or inputs is not None, (detail,) if isinstance(detail, str) else detail
     if plan.spread:
+        if typical_counts:
+            raise OptionError("--typical-count goes with one chip. Leave out --tp, --pp and --dp.")
         return _run_ranks(plan, Shares(plan.spread, inputs) if values else None, runner, detail, seed)
     given = None if inputs is None else read_inputs(inputs, plan.graph)
     plan = bind_plan(plan, {name: array.shape for name, array in (given or {}).items()})
     _check_detail(plan, detail)
-    computed = None
+    typical, computed, arrays = typical_sizes(plan, typical_counts) if typical_counts else {}, None, {}
+
+    def run(own: Plan, computed: PlanValues | None) -> tuple[list[RankRun], int]:
+        return runner.run(classes_of(own), [own], [_jobs(own, own, own.rank, computed, detail)])
+
     if values:
         require_room(plan.peak_memory_bytes)
-        computed = _values(plan, complete_inputs(plan.graph, given, seed))
-    runs, events = runner.run(classes_of(plan), [plan], [_jobs(plan, plan, plan.rank, computed, detail)])
-    return Execution(plan, runs, computed.outputs() if computed else {}, events)
+        computed = _values(plan, arrays := complete_inputs(plan.graph, given, seed))
+        ran, typical = run(plan, computed), kept_boxes(plan, computed.nodes.sizes) | typical
+    if typical:  # values need the memory and the kernels of the bounds, so the time comes from a run of its own
+        plan = at_sizes(plan, typical)
+    runs, events = ran if computed and not typical else run(plan, None)
+    outputs, overflow = (computed.outputs(), computed.nodes.overflow) if computed else ({}, None)
+    return Execution(plan, runs, outputs, events, overflow, arrays, tuple(f"{name}={n}" for name, n in typical.items()))
 
 
 class _Runner(NamedTuple):
@@ -111,15 +129,19 @@ def _run_ranks(plan: Plan, shares: Shares | None, runner: _Runner, detail: Seque
     if runner.exact and chips > MAX_EXACT_CHIPS:
         raise LimitError(f"--fidelity exact runs every chip, and at most {MAX_EXACT_CHIPS}. Use fast for {chips:,}.")
     _check_detail(plan, detail)
-    outputs = _compute(plan, plan.spread, shares, runner._replace(exact=False), seed) if shares else {}
+    outputs, overflow = (
+        _compute(plan, plan.spread, shares, runner._replace(exact=False), seed) if shares else ({}, None)
+    )
     classes = [[rank] for rank in range(chips)] if runner.exact else classes_of(plan)
     plans = [plan.spread.plan_of(ranks[0]) for ranks in classes]
     jobs = [_jobs(own, plan, ranks[0], None, detail) for own, ranks in zip(plans, classes)]
     runs, events = runner.run(classes, plans, jobs)
-    return Execution(plan, runs, outputs, events)
+    return Execution(plan, runs, outputs, events, overflow)
 
 
-def _compute(plan: Plan, spread: Spread, shares: Shares, runner: _Runner, seed: int) -> dict[str, Array]:
+def _compute(
+    plan: Plan, spread: Spread, shares: Shares, runner: _Runner, seed: int
+) -> tuple[dict[str, Array], Overflow | None]:
     ranks = range(spread.parallelism.chips)
     if len(ranks) > MAX_VALUE_CHIPS:
         raise LimitError(f"Values are computed on at most {MAX_VALUE_CHIPS} chips, not {len(ranks):,}. Time it only.")
@@ -132,7 +154,8 @@ def _compute(plan: Plan, spread: Spread, shares: Shares, runner: _Runner, seed: 
     for rank, own, computed in zip(ranks, plans, values):
         jobs.append(exchange.with_values(_jobs(own, plan, rank, computed, ()), own.graph, rank, computed))
     runner.run([[rank] for rank in ranks], plans, jobs)
-    return shares.outputs([computed.outputs() for computed in values])
+    overflow = next((computed.nodes.overflow for computed in values if computed.nodes.overflow), None)
+    return shares.outputs([computed.outputs() for computed in values]), overflow
 
 
 def _check_detail(plan: Plan, detail: Sequence[str]) -> None:

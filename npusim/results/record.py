@@ -14,7 +14,7 @@ from npusim.host.values.arrays import read_npz
 from npusim.results.attribution import causes_of
 from npusim.results.folders import locked, read_marker
 from npusim.results.ranks import counted
-from npusim.results.schema import ONE_CHIP, TABLES, Row
+from npusim.results.schema import ALL_TABLES, NUMERICS, ONE_CHIP, TABLES, Row
 
 if TYPE_CHECKING:
     import numpy as np
@@ -41,7 +41,7 @@ class _Table:
     def __get__(self, result: Record, owner: type | None = None) -> pandas.DataFrame:
         from npusim.results.parquet import data_frame
 
-        return self if result is None else data_frame(result.rows(self.name), TABLES[self.name])
+        return self if result is None else data_frame(result.rows(self.name), ALL_TABLES[self.name])
 
 
 class Record:
@@ -57,6 +57,7 @@ class Record:
     bandwidth = _Table()
     memory = _Table()
     tensors = _Table()
+    numerics = _Table()
 
     def __init__(
         self,
@@ -99,8 +100,8 @@ class Record:
 
     def rows(self, table: str) -> list[Row]:
         """A table as dicts, which needs no pandas."""
-        if table not in TABLES:
-            raise OptionError(f"A run has no table '{table}'.{suggestion(table, TABLES)}")
+        if table not in ALL_TABLES:
+            raise OptionError(f"A run has no table '{table}'.{suggestion(table, ALL_TABLES)}")
         if table not in self._rows:
             self._rows[table] = self._make_rows(table)
         return self._rows[table]
@@ -137,6 +138,8 @@ class Record:
                 raise FileError(f"'{path / 'run.json'}' lacks '{damaged[0]}'. Run the model again.")
             record["summary"] = {key: ONE_CHIP.get(key) for key in FIGURES} | record["summary"]
             tables = {name: read_rows(path / f"{name}.parquet", columns) for name, columns in TABLES.items()}
+            checked = "numerics.parquet" in record.get("files", ())
+            tables["numerics"] = read_rows(path / "numerics.parquet", NUMERICS) if checked else []
             has_values = OUTPUTS_FILE in record.get("files", [OUTPUTS_FILE]) and (path / OUTPUTS_FILE).exists()
             outputs = read_npz(path / OUTPUTS_FILE) if has_values else None
         return cls(record, tables.__getitem__, outputs)

@@ -155,3 +155,16 @@ COLLECTIVE_ENGINE = "HCCL"
 """The `engine` of a collective's row among the kernels."""
 ONE_CHIP: Row = {"chips": 1, "rank": 0, "cause_link_us": 0.0, "hccl_bytes": 0}
 """The figures and columns of a run that was saved before runs had several chips."""
+NUMERICS: Columns = {
+    "layer": str,
+    "node": str,
+    "op": str,
+    "dtype": str,
+    "largest_value": float,
+    "not_finite_share": float,
+    "cosine": float,
+    "relative_error": float,
+    "keep": bool,
+}
+ALL_TABLES = TABLES | {"numerics": NUMERICS}
+"""With the one that only a check of precision writes."""

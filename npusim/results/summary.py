@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from compiler.ir.program import Engine
+from compiler.plan.data_sizes import kernels_at_bound
 from compiler.plan.plan import Plan
 from compiler.target import Chip
 from compiler.target.systems import PREFIX
@@ -56,6 +57,12 @@ FIGURES: Columns = {
     "kernel_count": int,
     "aicpu_kernel_count": int,
     "aicpu_us": float,
+    "upper_bound_share": float,
+    "first_overflow": str,
+    "output_error": float,
+    "keep_dtype": [str],
+    "cured_error": float,
+    "cured_latency_us": float,
     "validated_share": float,
     "expected_error_percent": float,
     "simulation_events": int,
@@ -94,6 +101,9 @@ def summarise(
     )
     if plan:
         summary.update(region_sizes(plan), peak_memory_bytes=plan.peak_memory_bytes, fits=plan.fits)
+        at_bound = {(own.rank, name) for own in plan.rank_plans for name in kernels_at_bound(own)}
+        bound_us = sum(row["duration_us"] for row in kernels if (row["rank"], row["name"]) in at_bound)
+        summary["upper_bound_share"] = min(1.0, bound_us / chip_us)
         if plan.parallelism.pp > 1:
             summary["period_us"] = period_us(runs, every, chip.timing.kernel_gap_us)
         summary.update(_rates(plan, latency_us, summary["period_us"] or latency_us), estimated_us=plan.estimated_us)

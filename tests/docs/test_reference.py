@@ -8,7 +8,7 @@ import pytest
 
 import npusim
 from npusim.cli.dispatch import CALIBRATIONS, COMMANDS
-from npusim.results.schema import PATH_COLUMNS, TABLES
+from npusim.results.schema import ALL_TABLES, PATH_COLUMNS
 from npusim.results.summary import FIGURES
 
 MODULES = [name for name in COMMANDS if name != "calibrate"] + [f"calibrate_{name}" for name in CALIBRATIONS]
@@ -22,10 +22,10 @@ def documented(repository, heading):
     return {name: unit.strip() for names, unit in rows for name in re.findall(r"`(\w+)`", names)}
 
 
-@pytest.mark.parametrize("heading", ["Summary", *(f"{table}.parquet" for table in TABLES)])
+@pytest.mark.parametrize("heading", ["Summary", *(f"{table}.parquet" for table in ALL_TABLES)])
 def test_every_column_is_documented_with_its_unit(repository, heading):
     units = documented(repository, heading)
-    assert set(units) == set(FIGURES if heading == "Summary" else TABLES[heading.removesuffix(".parquet")])
+    assert set(units) == set(FIGURES if heading == "Summary" else ALL_TABLES[heading.removesuffix(".parquet")])
     suffixes = {"_per_us": "1/µs", "_us": "µs", "_bytes": "bytes", "_gb_s": "GB/s", "_per_s": "1/s", "_percent": "%"}
     for name, unit in units.items():
         assert unit == next((text for suffix, text in suffixes.items() if name.endswith(suffix)), unit or "some"), name

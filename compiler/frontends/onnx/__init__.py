@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -23,10 +23,11 @@ def load(
     input_shapes: Mapping[str, Shape] | None = None,
     *,
     shape_operands: Mapping[str, Array] | None = None,
+    out_nodes: Sequence[str] = (),
 ) -> Graph:
     """Import a model. `shape_operands` holds values of inputs, each used only where it decides a shape or an axis."""
     file = ModelFile(source) if isinstance(source, onnx.ModelProto) else read_model(Path(source))
-    return Importer(file, shape_operands or {}).run(input_shapes or {})
+    return Importer(file, shape_operands or {}).run(input_shapes or {}, out_nodes)
 
 
 def supported_ops() -> list[str]:

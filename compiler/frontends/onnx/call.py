@@ -12,6 +12,7 @@ from onnx import AttributeProto, NodeProto, helper
 from compiler.errors import ModelError, ShapeError, UnsupportedError
 from compiler.frontends.onnx.folding import SMALL, constant_of_array
 from compiler.ir import DType, Symbolic, Tensor
+from compiler.ir.dims import at_its_bound
 from compiler.ops import Array
 
 if TYPE_CHECKING:
@@ -141,7 +142,7 @@ class Call:
         self.importer.warn_once(f"{self}: {message}.")
 
     def data_size(self, upper: int) -> int:
-        self.warn(f"its size depends on the data, and is timed and allocated at its upper bound of {int(upper):,}")
+        self.warn(f"its size depends on the data; it is {at_its_bound(upper)}")
         return self.emitter.data_size(self.name, upper)
 
     def constant(self, values: Any, dtype: DType = DType.INT64) -> Tensor:

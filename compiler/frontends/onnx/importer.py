@@ -10,6 +10,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetId
 
 from compiler.errors import LimitError, ModelError, UnsupportedError
 from compiler.frontends.onnx.call import CONVERTERS, Call, Frame, Scope
+from compiler.frontends.onnx.cutting import chosen_outputs
 from compiler.frontends.onnx.emitter import Emitter
 from compiler.frontends.onnx.files import ModelFile
 from compiler.frontends.onnx.inputs import input_types
@@ -37,7 +38,7 @@ class Importer:
         self._size_limits: dict[str, Shape] = {}
         self._warnings: dict[str, None] = {}
 
-    def run(self, input_shapes: Mapping[str, Shape]) -> Graph:
+    def run(self, input_shapes: Mapping[str, Shape], out_nodes: Sequence[str] = ()) -> Graph:
         model, graph = self.file.model, self.graph
         if not model.graph.output or not model.opset_import:
             source = f"'{self.file.path}'" if self.file.path else "The model"
@@ -46,7 +47,9 @@ class Importer:
         if any(isinstance(text, bytes) for text in _texts(model)):  # what protobuf gives for bad UTF-8
             raise ModelError("The model holds names that are not text: it is damaged. Download or export it again.")
         frame = Frame({}, _opset(model.opset_import, NEWEST_OPSET))
-        self._check_ops(frame.opset)
+        names = chosen_outputs(model.graph.node, out_nodes) or [output.name for output in model.graph.output]
+        nodes = _needed(model.graph.node, names) if out_nodes else model.graph.node
+        self._check_ops(nodes, frame.opset)
         stored = {x.name for x in model.graph.initializer} | {x.values.name for x in model.graph.sparse_initializer}
         computed = {name for node in model.graph.node for name in node.output}
         self._size_limits = {name: shape for name, shape in input_shapes.items() if name in computed}
@@ -54,8 +57,7 @@ class Importer:
         for name, type_ in input_types([x for x in model.graph.input if x.name not in stored], input_shapes).items():
             frame.scope[name] = graph.add_input(name, *type_)
         self._add_initializers(model.graph, frame.scope, self.file.skipped)
-        names = [output.name for output in model.graph.output]
-        for name, value in zip(names, self._convert(model.graph.node, frame, names)):
+        for name, value in zip(names, self._convert(nodes, frame, names)):
             if not isinstance(value, Tensor):
                 raise UnsupportedError(f"Output '{name}' is a sequence or an optional; only tensors can be outputs.")
             graph.outputs[name] = self.emitter.at_run_time(value)
@@ -142,7 +144,7 @@ class Importer:
     def _function_of(self, proto: NodeProto) -> FunctionProto | None:
         return self._functions.get((proto.domain, proto.op_type, proto.overload)) if self._functions else None
 
-    def _check_ops(self, opset: int) -> None:
+    def _check_ops(self, all_nodes: Sequence[NodeProto], opset: int) -> None:
         """Refuse every unsupported op at once, and an oversized model before any of it is expanded."""
         census: dict[int, Counter[str]] = {}
 
@@ -159,7 +161,7 @@ class Importer:
                     total[_op_name(proto)] += 1
             return total
 
-        counts = count(self.file.model.graph.node, 0)
+        counts = count(all_nodes, 0)
         self.check_size(counts.total())
         refused = [f"{op}{why} x{n}" for op, n in counts.most_common() if (why := _refusal(op, opset)) is not None]
         if refused:
@@ -220,6 +222,16 @@ def _reads(proto: NodeProto) -> Iterator[str]:
         local |= {name for node in body.node for name in node.output}
         read = [name for node in body.node for name in _reads(node)] + [output.name for output in body.output]
         yield from (name for name in read if name not in local)
+
+
+def _needed(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
+    makers = {name: position for position, node in enumerate(nodes) for name in node.output}
+    found, pending = set(), list(outputs)
+    while pending:
+        if (position := makers.get(pending.pop())) is not None and position not in found:
+            found.add(position)
+            pending += _reads(nodes[position])
+    return [nodes[position] for position in sorted(found)]
 
 
 def _why_stuck(waiting: Mapping[str, list[NodeProto]]) -> str:

@@ -4,19 +4,19 @@ from collections.abc import Callable, Container, Iterable, Mapping
 
 import numpy as np
 
-from compiler.errors import Error, ModelError, OptionError
-from compiler.ir import Node, Shape, Tensor
+from compiler.ir import Tensor
 from compiler.ir.casting import convert
-from compiler.ir.dims import bind, symbols_in
+from compiler.ir.dims import bind
 from compiler.kernels.kernel import Subgraph
-from compiler.ops import Array, evaluate
+from compiler.ops import Array
 from compiler.ops.constants import materialise
 from compiler.plan.aliases import is_view, mutates, needs_stride, whole_and_pieces
 from compiler.plan.plan import CopyTask, KernelTask, Plan
-from compiler.plan.sizes import depends_on_sizes, learn_sizes
+from compiler.plan.sizes import depends_on_sizes
 from compiler.plan.steps import state_tensors
 from compiler.timing.l2 import Span
 from npusim.host.values.memory import Memory
+from npusim.host.values.nodes import NodeValues
 from npusim.host.values.storage import pack, stored_bytes, unpack
 
 Callback = Callable[[], None]
@@ -32,9 +32,9 @@ class PlanValues:
         self._spans = spans
         self._inputs = inputs
         self._copied: dict[str, Array] = {}
-        self._sizes: dict[str, int] = {}
-        """The data-dependent sizes found so far. A tensor that has one is stored densely at its real shape."""
-        self._shapes: dict[Tensor, Shape] = {}
+        self.nodes = NodeValues()
+        self._sizes, self._shapes = self.nodes.sizes, self.nodes.shapes
+        """A tensor with a data-dependent size is stored densely at its real shape."""
         self._late: set[str] = set()
         joins = {entry.node for entry in plan.elided if entry.op in ("Concat", "Split")}
         self._pieces = dict(whole_and_pieces(n) for n in plan.graph.nodes if n.name in joins and needs_stride(n))
@@ -99,7 +99,7 @@ class PlanValues:
         arrays = {tensor: self.read(tensor) for tensor in subgraph.inputs}
         homes: dict[Tensor, object] = {tensor: self._spans[tensor.name] for tensor in subgraph.inputs}
         for node in subgraph.nodes:
-            arrays.update(zip(node.outputs, self._results(node, [arrays[x] if x else None for x in node.inputs])))
+            arrays.update(zip(node.outputs, self.nodes.results(node, [arrays[x] if x else None for x in node.inputs])))
             if is_view(node) or mutates(node):
                 homes[node.outputs[0]] = home = homes.setdefault(node.input(0), node.input(0))
             if mutates(node) and len(subgraph.nodes) > 1:  # later nodes see the write through every name for its bytes
@@ -113,27 +113,3 @@ class PlanValues:
         return np.concatenate(
             [pack(part, tensor.layout) for part in (np.split(array, ends[:-1], 1) if ends.size else [array])]
         )
-
-    def _results(self, node: Node, operands: list[Array | None]) -> list[Array]:
-        try:
-            results = evaluate(node.op, bind(node.attributes, self._sizes), operands)
-        except (IndexError, ValueError, Error) as error:
-            if isinstance(error, Error) and not isinstance(error, ModelError):
-                raise
-            raise OptionError(
-                f"Node '{node.name}' ({node.op}) cannot take the values that reach it: {str(error).rstrip('.')}. "
-                "Give inputs that suit the model, with --inputs."
-            ) from error
-        for tensor, result in zip(node.outputs, results):
-            if result.shape != tensor.shape:
-                learn_sizes(tensor.shape, result.shape, self._sizes)
-                fixed = [(dim, size) for dim, size in zip(tensor.shape, result.shape) if not symbols_in(dim)]
-                within = all(size <= dim for dim, size in zip(tensor.shape, result.shape))
-                if result.ndim != len(tensor.shape) or not within or any(dim != size for dim, size in fixed):
-                    raise ModelError(
-                        f"Node '{node.name}' ({node.op}) gave the shape {list(result.shape)}, "
-                        f"but memory was planned for {list(bind(tensor.shape, {}))}."
-                    )
-                self._shapes[tensor] = result.shape
-        with np.errstate(all="ignore"):
-            return [convert(result, tensor.dtype.numpy) for tensor, result in zip(node.outputs, results)]

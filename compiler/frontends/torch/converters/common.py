@@ -25,6 +25,9 @@ def tensor(value: Any, dtype: DType) -> Handle:
 def data_size(op: str, upper: int) -> int:
     """A size that the next node decides from its data."""
     builder = current_builder()
+    builder.warn(
+        f"The size of {op} in '{builder.layer or 'the model'}' depends on the data; it is {dims.at_its_bound(upper)}."
+    )
     return dims.data_size(builder.node_count, builder.layer or op, upper)
 
 
