@@ -72,7 +72,7 @@ class Choices:
         if not layers and all(parts := [self._layers(part) for part in re.split(r"\s*[,;，；]\s*", chosen.name)]):
             layers = [layer for part in parts for layer in part]
         if not layers and self._context.options.pp == 1:  # a stage holds only some of the layers
-            near = _nearest(chosen.name, self._context.model_layers) or " `npusim compile --explain` lists the layers."
+            near = _nearest(chosen.name, self._context.model_layers)
             raise OptionError(f"{chosen.place} names '{chosen.name:.120}', but the model has no such layer.{near}")
         return [node for layer in layers for node in self._by_layer.get(layer, ())]
 
@@ -101,5 +101,5 @@ def _spellings(*type_names: str) -> set[str]:
 
 
 def _nearest(name: str, known: Iterable[str]) -> str:
-    near = get_close_matches(name[:200], set(known), n=3, cutoff=0.4)
+    near = get_close_matches(name[:200], set(known), n=3, cutoff=0)
     return f" The nearest: {', '.join(map(repr, near))}." if near else ""
