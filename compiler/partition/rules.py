@@ -93,7 +93,7 @@ class _Partitioner:
             if members and (reason := self._cannot_follow(members, node)):
                 return closed, "its result has several readers" if waiting else reason
             members.append(node)
-            if not waiting:
+            if not waiting or (node.op == "Requantize" and cube.op == "QuantConv"):  # which gives int8 as well
                 closed.append(list(members))
             if node.before or any(result in self.outputs for result in node.outputs):
                 return closed, "other nodes wait for it" if node.before else "its result is a graph output"

@@ -110,3 +110,14 @@ def test_amct_anti_quant_and_average():
 def test_the_shared_amct_model_is_an_int8_convolution(shared):
     kernels = npusim.simulate(npusim.compile(shared / "cases/amct-conv.onnx")).rows("kernels")
     assert [row["dtype"] for row in kernels if row["type"] == "Conv2D"] == ["int8"]
+
+
+def test_a_float_residual_branch_is_quantised_in_the_kernel_that_makes_it():
+    text = """g (float[1,32,8,8] x) => (float[1,32,8,8] y) {
+        q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  f = DequantizeLinear(w, t)  a = Conv(d, f)
+        b = Add(a, x)  c = Relu(b)  r = QuantizeLinear(c, s, z)  e = DequantizeLinear(r, s, z)
+        g = Conv(e, f)  y = Add(g, c)
+    }"""
+    model = parse(text, s=np.float32(0.03), z=np.int8(-9), t=np.float32(0.003), w=random(32, 32, 1, 1, dtype=np.int8))
+    plan = check(model, {"x": random(1, 32, 8, 8)}, 0.01, soc="310P3", precision="fp16")
+    assert ("Conv2D", "Add", "Relu", "AscendRequant") in [task.kernel.ops for task in plan.kernel_tasks]

@@ -31,7 +31,7 @@ def fold_quantisation(context: Context) -> None:
     for node in reversed(context.sorted_nodes()):
         if node.op == "Quantize" and node in context.graph and context.is_free(node) and (grid := _grid_of(node)):
             folder = _Folder(context, node)
-            if folder.gains(node.input(0)):
+            if folder.gains(node.input(0)) or _follows_convolution(node.input(0)):
                 result = folder.on_grid(node.input(0), grid, node.outputs[0].dtype, [node])
                 context.applied("requantise", folder.folded, "+".join(other.op for other in reversed(folder.folded)))
                 context.graph.replace_uses(node.outputs[0], result)
@@ -154,6 +154,14 @@ class _Folder:
         node = self.context.add(old.op, inputs, old, **{**old.attributes, **changes})
         node.name, node.layers = old.name, layers_of([old, *passed])
         return node.outputs[0]
+
+
+def _follows_convolution(x: Tensor, steps: int = 3) -> bool:
+    """A residual branch that stays in floats is quantised in the kernel that makes it, as a second result."""
+    node = x.producer
+    if node is None or node.op not in ("Add", *_CLIPPING) or not steps:
+        return node is not None and node.op == "QuantConv"
+    return any(_follows_convolution(y, steps - 1) for y in node.operands)
 
 
 def _keeps_order(node: Node) -> bool:
