@@ -42,7 +42,8 @@ def _check(bench: Bench, latency_keeping: Callable[[tuple[str, ...]], float], fo
         else:
             kept = [*bench.kept, *cure.layers]
             found.figures.update(keep_dtype=kept, cured_error=cure.error, cured_latency_us=latency_keeping(tuple(kept)))
-            found.warnings.append(f"The outputs {off}. The layers in {KEEP_DTYPE_FILE} cure that, with --keep-dtype.")
+            effect = "cure that" if cure.error <= TOLERANCE else f"bring that to {cure.error:.1%}, but no list cures it"
+            found.warnings.append(f"The outputs {off}. With --keep-dtype, the layers in {KEEP_DTYPE_FILE} {effect}.")
     listed = set(found.figures["keep_dtype"])
     for node, dtype, close in comparison.readings.values():
         layer = node.layers[0] if node.layers else node.name

@@ -19,7 +19,8 @@ MOST_WALKS = 13
 _SMALLEST = 1e-5
 """Where a tensor's largest value is below this, fp16 has under 1% of it to spare."""
 _MASK = -1e8
-_HOPELESS = 1e9
+_NEAR_THE_BEST = 2
+"""Where even keeping every layer misses the tolerance, the goal is this many times the error that is then left."""
 
 
 class Cure(NamedTuple):
@@ -30,17 +31,19 @@ class Cure(NamedTuple):
 
 def find_cure(bench: Bench, comparison: Comparison) -> Cure:
     everything, layers = _layers(bench.graph.nodes), _layers(_out_of_range(bench, comparison))
-    if layers and (error := bench.error(layers)) <= TOLERANCE:
-        return _pruned(bench, layers, error)
-    if (best := bench.error(everything)) > TOLERANCE:
+    error = bench.error(layers) if layers else comparison.error
+    best = bench.error(everything) if error > TOLERANCE else error
+    goal = TOLERANCE if best <= TOLERANCE else _NEAR_THE_BEST * best
+    if best > TOLERANCE and not goal < min(comparison.error, 1) / _NEAR_THE_BEST:
         return Cure(None, best)
-    suspects = [
-        name for name in _layers(_by_growth(bench.compare(layers) if layers else comparison)) if name not in layers
-    ]
+    if error <= goal:
+        return _pruned(bench, layers, error, goal)
+    by_growth = _layers(_by_growth(bench.compare(layers) if layers else comparison))
+    suspects = [name for name in by_growth if name not in layers]
     for count in (3, 9, 27):
-        if count < len(suspects) and (error := bench.error(layers + suspects[:count])) <= TOLERANCE:
-            return _pruned(bench, layers + suspects[:count], error)
-    return _pruned(bench, list(dict.fromkeys(layers + suspects + everything)), best)
+        if count < len(suspects) and (error := bench.error(layers + suspects[:count])) <= goal:
+            return _pruned(bench, layers + suspects[:count], error, goal)
+    return _pruned(bench, list(dict.fromkeys(layers + suspects + everything)), best, goal)
 
 
 def _layers(nodes: Iterable[Node]) -> list[str]:
@@ -68,11 +71,11 @@ def _by_growth(comparison: Comparison) -> Iterator[Node]:
     """A layer that cancels or divides magnifies the rounding of its operands, so those come with it."""
     errors: dict[Node, float] = {}
     for node, _, found in comparison.readings.values():
-        errors[node] = max(errors.get(node, 0), min(found.error, _HOPELESS))
+        errors[node] = max(errors.get(node, 0), min(found.error, 1))
 
     def growth(node: Node) -> float:
         before = max((errors.get(maker, 0) for maker in _makers(node)), default=0)
-        return min(errors[node], 1) - min(before, 1)
+        return errors[node] - before
 
     for node in sorted(errors, key=growth, reverse=True):
         nearest = _makers(node)
@@ -80,13 +83,13 @@ def _by_growth(comparison: Comparison) -> Iterator[Node]:
         yield from (reader for y in node.outputs for reader in _readers(y))
 
 
-def _pruned(bench: Bench, layers: list[str], error: float) -> Cure:
+def _pruned(bench: Bench, layers: list[str], error: float, goal: float) -> Cure:
     """Drop runs of layers, long runs before short ones and the last suspects first, while the outputs stay close."""
     size = len(layers) // 2 if len(layers) > 4 else 1
     while size:
         for start in reversed(range(0, len(layers), size)):
             fewer = layers[:start] + layers[start + size :]
-            if fewer and bench.walks < MOST_WALKS and (tried := bench.error(fewer)) <= TOLERANCE:
+            if fewer and bench.walks < MOST_WALKS and (tried := bench.error(fewer)) <= goal:
                 layers, error = fewer, tried
         size = min(size, len(layers)) // 2
     order = {name: position for position, name in enumerate(_layers(bench.graph.nodes))}
