@@ -104,7 +104,8 @@ def result_of(
     }
     summary = summarise(name, chip, runs, kernels, plan, simulation_events) | attribution.figures(path) | figures
     record = {
-        "summary": summary | trust_figures(chip, summary, counted(kernels, planned)),
+        "summary": summary
+        | trust_figures(chip, plan.system if plan else None, summary, runs, counted(kernels, planned)),
         "system": plan and plan.system,
         "planned_ranks": planned,
         "ranks": [run.ranks for run in runs],

@@ -8,11 +8,13 @@ from compiler.ir.program import Engine
 from compiler.plan.data_sizes import kernels_at_bound
 from compiler.plan.plan import Plan
 from compiler.target import Chip
+from compiler.target.system import System
 from compiler.target.systems import PREFIX
 from npusim.host.run import RankRun
 from npusim.results.activity import finished
 from npusim.results.attribution import cube_busy_us, cube_useful_us
-from npusim.results.evidence import Evidence, of_run
+from npusim.results.evidence import of_run
+from npusim.results.link_evidence import of_links
 from npusim.results.memory import region_sizes
 from npusim.results.ranks import counted, period_us
 from npusim.results.schema import CAUSE_COLUMNS, COLLECTIVE_ENGINE, PATH_COLUMNS, Columns, Row
@@ -139,9 +141,12 @@ def _shared_first_dimension(plan: Plan) -> int:
     return sizes.pop() if len(sizes) == 1 else 1
 
 
-def trust_figures(chip: Chip, summary: Row, kernels: Sequence[Row]) -> dict[str, Any]:
+def trust_figures(
+    chip: Chip, system: System | None, summary: Row, runs: Sequence[RankRun], kernels: Sequence[Row]
+) -> dict[str, Any]:
     """For a summary that has its causes. Of the collectives, only the time that no kernel hides counts."""
-    latency_us, links = summary["latency_us"], Evidence.unmeasured(summary["cause_link_us"])
+    latency_us = summary["latency_us"]
+    links = of_links(system, summary["cause_link_us"], (task for run in runs for task in run.timeline.tasks))
     trust = of_run(chip, latency_us, [row for row in kernels if row["engine"] != COLLECTIVE_ENGINE], links).trust(chip)
     low_us, high_us = trust.around(latency_us)
     return {

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import npusim
 from compiler.errors import FileError
 from compiler.target import load_chip
 from compiler.target.systems import load_system
@@ -51,3 +52,22 @@ def test_a_bad_row_is_named(line, message, tmp_path):
 def test_the_built_in_systems_stay_close_to_the_rows_that_they_were_fitted_to(shared):
     errors = [abs(time_us / row.time_us - 1) for row, time_us in scored(shared / "silicon", set_aside=False)]
     assert np.all(np.percentile(errors, (50, 90)) < (0.1, 0.3))
+
+
+@pytest.mark.parametrize(
+    ("op", "ranks", "overrides", "measured"),
+    [
+        ("all_reduce", 8, {}, True),
+        ("all_reduce", 16, {}, False),  # over the network
+        ("send_recv", 2, {}, False),
+        ("all_reduce", 8, {"system.server.gb_s": "2x"}, False),
+    ],
+)
+def test_a_collective_has_a_range_only_where_its_like_was_measured(op, ranks, overrides, measured):
+    plan = npusim.compile("collective", overrides=overrides, params={"op": op, "ranks": ranks, "bytes": 2**24})
+    summary = npusim.simulate(plan).summary
+    assert summary["validated_share"] == pytest.approx(measured)
+    if measured:
+        assert summary["latency_low_us"] < summary["latency_us"] < summary["latency_high_us"]
+    else:
+        assert summary["latency_low_us"] is summary["latency_high_us"] is None
