@@ -26,6 +26,7 @@ def print_summary(result: Result, folder: Path, top: int) -> None:
     terminal = console()
     summary, options = result.summary, result.options
     how = f"batch {summary['batch']}, {options['fidelity']} fidelity, {options['launch']} launch, {options['cache']} L2"
+    how = f"{summary['quant']}, {how}" if summary["quant"] else how
     chips = f"{summary['chips']:,} x " * (summary["chips"] > 1) + summary["soc"]
     print_figures(f"{summary['model']} on {chips}", how, _figures(result))
     if top and summary["kernel_count"]:

@@ -53,7 +53,10 @@ def test_run_json_has_the_promised_keys(cli, tmp_path):
             ["Latency", "samples/s", "Memory", "Overridden", "l2.size_bytes", "Conv2D"],
         ),
         ("topk --param dtype=int32", ["On the AICPU", "1 TopK"]),
-        ("gpt2 --param layers=1 --param phase=decode", ["Per token", "tokens/s", "KV cache"]),
+        (
+            "gpt2 --param layers=1 --param phase=decode --param quant=w8a8",
+            ["(w8a8, batch 1", "Per token", "tokens/s", "KV cache"],
+        ),
         ("gemm --set dram.size_bytes=1MiB --allow-oversize", ["Does not fit"]),
     ],
 )
