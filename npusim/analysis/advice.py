@@ -112,8 +112,11 @@ class _Bench:
         before, after = self.baseline.summary, self._run(trial.settings, trial).summary
         if trial.kind.startswith("aicpu") and after["aicpu_kernel_count"] >= before["aicpu_kernel_count"]:
             raise _NothingToChange
-        samples, caveat = after["batch"] / before["batch"], trial.caveat
+        samples, caveat = 1.0, trial.caveat
+        if trial.kind.startswith("layout") and (rate := after["samples_per_s"] / before["samples_per_s"]) < 1:
+            caveat = f"Its steady throughput is {1 - rate:.0%} lower."
         if trial.kind == "batch":
+            samples = after["batch"] / before["batch"]
             if samples == 1 or not math.isclose(after["macs"], samples * before["macs"], rel_tol=0.05):
                 raise _NothingToChange  # the first axis is no batch
             caveat = f"The gain is for each sample: a run then takes {duration(after['latency_us'])}."

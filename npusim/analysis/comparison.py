@@ -9,6 +9,7 @@ import numpy as np
 
 from compiler.errors import OptionError
 from compiler.files import PathLike
+from compiler.target.systems import PREFIX
 from compiler.target.values import flattened
 from npusim.result import Result, load_run
 from npusim.results.attribution import NO_LAYER, summed_causes
@@ -39,7 +40,7 @@ def diff(a: Result | PathLike, b: Result | PathLike) -> dict[str, Any]:
         **_times(before, after),
         "change_percent": 100 * (after / before - 1) if before else None if after else 0.0,
         "figures": [{"name": key, "a": runs[0].summary[key], "b": runs[1].summary[key]} for key in FIGURES],
-        "settings": _changed(*map(_settings, runs)),
+        "settings": _changed(*(_settings(run, all(each.system for each in runs)) for run in runs)),
         "causes": _by_cause(*(run.attribution for run in runs)),
         "layers": _by_layer(*runs),
         "outputs": [
@@ -88,12 +89,15 @@ def _times(before: float, after: float) -> Row:
     return {"a_us": before, "b_us": after, "change_us": after - before if abs(after - before) > NOISE_US else 0.0}
 
 
-def _settings(run: Result) -> dict[str, Any]:
-    """Chip values go by the keys that --set takes."""
-    source = {key: value for key, value in run.source.items() if key not in ("model", "params")}
+def _settings(run: Result, both_linked: bool) -> dict[str, Any]:
+    """The values of the chip and the system go by the keys that --set takes."""
+    source = {key: value for key, value in run.source.items() if key not in ("model", "params", "overrides")}
     chip = {key: value for key, value in run.chip.items() if key not in ("name", "overridden")}
     named = {"model": run.summary["model"], "soc": run.summary["soc"]}
-    return {**named, **run.source.get("params", {}), **source, **run.options, **flattened(chip)}
+    links = flattened(run.system or {}) if both_linked else {}
+    system = {PREFIX + key: value for key, value in links.items() if key not in ("name", "overridden")}
+    options = run.options | {"system": run.summary["system"]}
+    return {**named, **run.source.get("params", {}), **source, **options, **flattened(chip), **system}
 
 
 def _changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Row]:

@@ -161,3 +161,11 @@ def test_a_collective_on_its_own_stream_hides_behind_a_product():
     )
     assert apart.summary["cause_link_us"] == 0
     assert apart.latency_us < together.latency_us - together.summary["cause_link_us"] / 2
+
+
+def test_a_send_and_its_receive_agree_under_mixed_precision():
+    def send(x):
+        ge.Send(ge.MatMul(x, np.eye(6, dtype=np.float32)), peer=1)
+
+    (y,) = results([graph_of(send), graph_of(lambda x: receive(0))], {"x": X[0]}, precision="mixed")
+    np.testing.assert_allclose(y, X[0], atol=2e-3)

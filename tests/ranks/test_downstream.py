@@ -109,3 +109,32 @@ def test_a_sweep_varies_the_layout_and_the_links(cli, monkeypatch):
     rows = cli("sweep", "gpt2", *SMALL, *varied, "--workers", 0, "--json").json["results"]
     assert [row["chips"] for row in rows] == [1, 1, 2, 2]
     assert rows[0]["latency_us"] == rows[1]["latency_us"] and rows[2]["latency_us"] > rows[3]["latency_us"]
+
+
+def test_a_diff_names_the_link_and_the_systems_value():
+    slow, fast = (
+        npusim.simulate(npusim.compile("collective", overrides={"system.server.gb_s": gb_s})) for gb_s in (10, 20)
+    )
+    difference = npusim.diff(slow, fast)
+    assert difference["settings"] == [{"name": "system.server.gb_s", "a": 10, "b": 20}]
+    assert [row["cause"] for row in difference["causes"]] == ["link"]
+
+
+def test_advice_tries_other_layouts_and_its_flags_give_its_times(cli):
+    advice = cli("run", "gpt2", *SMALL, "--param", "batch=2", "--tp", 2, "--advise", "--json").json["advice"]
+    tried = {row["kind"]: row for row in advice["suggestions"] + advice["no_gain"]}
+    assert {"layout --dp 2", "layout --tp 4", "vector_collectives", "link_bandwidth"} <= tried.keys()
+    assert advice["notes"] == []
+    replicas = tried["layout --dp 2"]
+    before, after = (
+        cli("run", "gpt2", *SMALL, *flags.split(), "--json").json
+        for flags in ("--tp 2 --param batch=2", replicas["how"])
+    )
+    assert replicas["gain_percent"] == pytest.approx(100 * (1 - after["latency_us"] / before["latency_us"]))
+
+
+def test_only_collectives_like_measured_ones_have_a_range():
+    plans = (npusim.compile("collective", params={"ranks": ranks}) for ranks in (8, 16))
+    inside, across = (npusim.simulate(plan).summary for plan in plans)
+    assert inside["latency_low_us"] < inside["latency_us"] < inside["latency_high_us"]
+    assert (inside["validated_share"], across["validated_share"], across["latency_low_us"]) == (1, 0, None)
