@@ -15,9 +15,9 @@ def spaced(size: int, first: int = 1, factor: int = 2, cells: int = 1, least_wid
     return low, low + width
 
 
-def tiled(size: int, cells: int = 1) -> tuple[int, int]:
+def tiled(size: int, cells: int = 1, tile: int = 128) -> tuple[int, int]:
     """Both ends of a run of whole tiles, since a kernel's time jumps where it takes one more."""
-    low, high = spaced(size, 16, 2, cells, 128)
+    low, high = spaced(size, 16, 2, cells, tile)
     return low + 1, high
 
 

@@ -93,7 +93,7 @@ def _gaps_ms(benchmark: Benchmark) -> tuple[Floats, Floats]:
     """Every gap between tokens, with the number of sequences that saw it."""
     joined = [each for each in benchmark.history.steps if each.count > 1]
     counts = np.array([each.count - 1 for each in joined], dtype=np.int64)
-    rows = np.array([(sum(each.cost.parts_us), sum(each.growth_us), each.decoding) for each in joined]).reshape(-1, 3)
+    rows = np.array([(each.first_us, sum(each.growth_us), each.decoding) for each in joined]).reshape(-1, 3)
     first_us, growth_us, sequences = np.repeat(rows, counts, axis=0).T
     listed = np.array(benchmark.history.gaps_us, dtype=float).reshape(-1, 2)
     gaps_us = np.concatenate([listed[:, 0], first_us + growth_us * (positions(counts) + 1)])

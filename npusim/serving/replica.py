@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from collections.abc import Sequence as Many
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import simpy
 
@@ -45,8 +46,9 @@ class Replica:
         self.ranks = [Scheduler(rules) for _ in range(ranks)]
         self._free_us = [0.0] * rules.lanes
         self._woken = env.event()
-        self._busy_lanes = 0
-        self._steady: tuple[Steps, simpy.Process] | None = None
+        self._in_flight: dict[int, Steps] = {}
+        self._joined: dict[int, simpy.Process] = {}
+        """The lanes whose steps are joined. Only the first of those is booked on the stages."""
         for lane in range(rules.lanes):
             env.process(self._lane(lane))
 
@@ -60,17 +62,19 @@ class Replica:
         if self._woken.callbacks:
             self._woken.succeed()
             self._woken = self.env.event()
-        if self._steady:
-            (steps, process), self._steady = self._steady, None
+        joined, self._joined = self._joined, {}
+        for lane, process in joined.items():
+            steps = self._in_flight[lane]
             if (begun := steps.begun_before(self.env.now)) < steps.count:
                 steps.count = begun
                 process.interrupt()
-            self._occupy(steps.start_of(begun - 1), steps.cost.stages_us, fresh=True)
+            ends_us = accumulate(steps.cost.stages_us, initial=steps.start_of(begun - 1))
+            self._free_us = list(map(max, self._free_us, list(ends_us)[1:]))
 
     def _lane(self, lane: int) -> Process:
         env, seen_us, last_end_us = self.env, math.inf, 0.0
         while True:
-            while self._busy_lanes and (free_us := self._free_us[0]) > env.now + 1e-6:
+            while self._in_flight and (free_us := self._free_us[0]) > env.now + 1e-6:
                 yield env.timeout(free_us - env.now)
             work = {
                 number: batch
@@ -82,15 +86,14 @@ class Replica:
                     yield self._woken
                 seen_us = math.inf
                 continue
-            steps = self._plan(lane, work)
-            self._busy_lanes += 1
-            if self.rules.lanes > 1 and any(rank.has_prefills for rank in self.ranks) and not self._steady:
-                self.wake()
+            steps = self._in_flight[lane] = self._plan(lane, work)
+            self._call_other_lanes()
             try:
                 yield env.timeout(steps.end_us - env.now)
             except simpy.Interrupt:
                 yield env.timeout(max(0.0, steps.end_us - env.now))
-            self._busy_lanes, self._steady = self._busy_lanes - 1, None
+            del self._in_flight[lane]
+            self._joined.pop(lane, None)
             self._finish(lane, work, steps, last_end_us)
             last_end_us = env.now
             if self.rules.scheduling.async_scheduling and self.rules.lanes == 1:
@@ -114,19 +117,24 @@ class Replica:
         self.history.steps.append(steps)
         if len(self.history.steps) > MAX_RECORDS:
             raise LimitError(f"The load takes more than {MAX_RECORDS:,} different steps. Lower --num-prompts.")
-        if not steps.prefilling and not self._busy_lanes and self._is_alone(work):
+        stalled_us = max(0.0, self._occupy(now_us, cost.stages_us) - steps.end_us)
+        if not steps.prefilling and self._only_decodes():
             self._join_steps(lane, work, steps)
         if steps.count == 1:
-            steps.stalled_us = max(0.0, self._occupy(now_us, cost.stages_us) - steps.end_us)
+            steps.stalled_us = stalled_us
+        elif self._in_flight:  # batches cannot pass each other, so all come round at the pace of the slowest
+            stages_us = [cost.stages_us, *(other.cost.stages_us for other in self._in_flight.values())]
+            steps.stalled_us = max(*map(sum, stages_us), *map(sum, zip(*stages_us))) - sum(cost.stages_us)
+            steps.start_us += max(0.0, stalled_us - steps.stalled_us)
         return steps
 
-    def _is_alone(self, work: dict[int, Batch]) -> bool:
-        """Nothing runs or could start but these batches."""
+    def _only_decodes(self) -> bool:
+        """No prefill runs, and none could start before a request comes or ends."""
         return all(
             rank.is_settled
-            and rank.running == (len(work[number].offsets) if number in work else 0)
-            and not (rank.waiting and self.rules.lanes > 1)
-            for number, rank in enumerate(self.ranks)
+            and rank.running == sum(len(cohort.offsets) for cohort in rank.cohorts)
+            and not (rank.could_prefill and self.rules.lanes > 1)
+            for rank in self.ranks
             if rank.unfinished
         )
 
@@ -142,17 +150,17 @@ class Replica:
         steps.count = count
         steps.growth_us = tuple((end - first) / (count - 1) for first, end in zip(steps.cost.parts_us, last.parts_us))
         assert self.env.active_process is not None
-        self._steady = steps, self.env.active_process
+        self._joined[lane] = self.env.active_process
 
-    def _occupy(self, start_us: float, stages_us: Many[float], fresh: bool = False) -> float:
+    def _occupy(self, start_us: float, stages_us: Many[float]) -> float:
         """Books each stage in turn, behind the batches that are ahead. Returns the end."""
         for stage, duration_us in enumerate(stages_us):
-            start_us = self._free_us[stage] = (start_us if fresh else max(start_us, self._free_us[stage])) + duration_us
+            start_us = self._free_us[stage] = max(start_us, self._free_us[stage]) + duration_us
         return start_us
 
     def _finish(self, lane: int, work: dict[int, Batch], steps: Steps, last_end_us: float) -> None:
         now_us, gaps_us = self.env.now, self.history.gaps_us
-        first_end_us, continuing = steps.start_of(1) + steps.stalled_us, steps.decoding
+        first_end_us, continuing = steps.start_of(1), steps.decoding
         for number, batch in work.items():
             for sequence in (*batch.resumed, *batch.completed):
                 if sequence.produced:
@@ -162,5 +170,8 @@ class Replica:
                 self.on_done(number, sequence)
         if continuing:
             gaps_us.append((first_end_us - last_end_us, continuing))
-        if self.rules.lanes > 1 and any(rank.has_prefills for rank in self.ranks):
+        self._call_other_lanes()
+
+    def _call_other_lanes(self) -> None:
+        if self.rules.lanes > 1 and any(rank.could_prefill for rank in self.ranks):
             self.wake()

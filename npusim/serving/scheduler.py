@@ -60,8 +60,8 @@ class Scheduler:
         return self.running + len(self.waiting)
 
     @property
-    def has_prefills(self) -> bool:
-        return bool(self.waiting or self._prefilling)
+    def could_prefill(self) -> bool:
+        return bool(self._prefilling or (self.waiting and self.running < self.rules.scheduling.max_num_seqs))
 
     def schedule(self, lane: int, now_us: float, seen_us: float) -> Batch | None:
         """The next batch of a lane. It takes no request that came after `seen_us`."""

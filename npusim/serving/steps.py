@@ -40,14 +40,18 @@ class Steps:
     growth_us: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
     """Of each of `PARTS`."""
     stalled_us: float = 0.0
-    """What a lone step waited between stages, for other batches."""
+    """What each waits between stages, for other batches."""
+
+    @property
+    def first_us(self) -> float:
+        return sum(self.cost.parts_us) + self.stalled_us
 
     def start_of(self, step: int) -> float:
-        return self.start_us + step * sum(self.cost.parts_us) + step * (step - 1) / 2 * sum(self.growth_us)
+        return self.start_us + step * self.first_us + step * (step - 1) / 2 * sum(self.growth_us)
 
     @property
     def end_us(self) -> float:
-        return self.start_of(self.count) + self.stalled_us
+        return self.start_of(self.count)
 
     def part_us(self, part: int) -> float:
         return self.count * (self.cost.parts_us[part] + (self.count - 1) / 2 * self.growth_us[part])

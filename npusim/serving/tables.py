@@ -51,9 +51,8 @@ def _step_columns(
         return np.repeat(np.array(values), counts, axis=0)
 
     parts_us, growth_us = spread([each.cost.parts_us for each in group]), spread([each.growth_us for each in group])
-    start_us = spread([each.start_us for each in group]) + later * (
-        parts_us + (later[:, None] - 1) / 2 * growth_us
-    ).sum(1)
+    first_us, growing_us = spread([each.first_us for each in group]), growth_us.sum(1)
+    start_us = spread([each.start_us for each in group]) + later * (first_us + (later - 1) / 2 * growing_us)
     parts_us = parts_us + later[:, None] * growth_us
     batches = [each.cost.batch for each in group]
     sizes = np.where(later, 0, spread([len(batch.offsets) + len(batch.chunks) for batch in batches]))
@@ -67,7 +66,7 @@ def _step_columns(
         "pool": _texts([replicas[each.replica][0] for each in group], counts),
         "replica": _numbers(spread([replicas[each.replica][1] for each in group])),
         "start_ms": _numbers(start_us / 1000),
-        "duration_ms": _numbers((parts_us.sum(1) + spread([each.stalled_us for each in group])) / 1000),
+        "duration_ms": _numbers((first_us + later * growing_us) / 1000),
         "mode": _texts([each.cost.mode for each in group], counts),
         "sequences": _numbers(spread([each.decoding + each.prefilling for each in group])),
         "prefill_tokens": _numbers(spread([each.prefill_tokens for each in group])),

@@ -48,12 +48,12 @@ class DeviceTimer:
         return min(1.0, (sum(apart_us) - self.prober.core_of(layer, mixed)) / min(apart_us))
 
     def _layer(self, layer: int, tokens: int) -> Sample:
-        ends = tiled(tokens, cells=8) if tokens > 256 else spaced(tokens, cells=4, least_width=16)
+        ends = tiled(tokens, cells=8) if tokens > 256 else tiled(tokens, cells=2, tile=16)
         return _mixed(tokens, ends, lambda size: self.prober.layer(layer, size))
 
     def _ends(self, rows: int, tokens: int) -> Sample:
         """The head scores `rows` of the tokens."""
-        scored = _mixed(rows, spaced(rows), lambda size: self.prober.ends(size, 1))
+        scored = _mixed(rows, tiled(rows), lambda size: self.prober.ends(size, 1))
         if tokens - rows < 16:
             return scored
         longer = _mixed(tokens - rows + 1, spaced(tokens - rows + 1, factor=16), lambda size: self.prober.ends(1, size))

@@ -144,11 +144,22 @@ def test_every_request_ends_with_its_tokens_however_tight_the_cache():
     assert preemptions > 100
 
 
+@pytest.mark.parametrize("lanes", [2, 4])
+def test_joined_steps_in_a_pipeline_give_the_mean_times_of_single_ones(monkeypatch, lanes):
+    generator = random.Random(lanes)
+    requests = [(at * 9000 * generator.uniform(0.99, 1), 50, generator.randint(20, 120)) for at in range(40)]
+    joined = served(requests, lanes=lanes, cached_us=0.37)
+    monkeypatch.setattr(replica.Replica, "_only_decodes", lambda *_: False)
+    single = served(requests, lanes=lanes, cached_us=0.37)
+    assert len(joined.history.steps) < len(single.history.steps) / 1.5
+    assert figures(joined)["mean_tpot_ms"] == pytest.approx(figures(single)["mean_tpot_ms"], rel=0.02)
+
+
 def test_joined_steps_give_the_times_of_single_ones(monkeypatch):
     cases = [(requests, own | {"lanes": 1, "accepted": 1}) for requests, own in map(random_case, range(40))]
     joined = [served(requests, cached_us=0.37, **options) for requests, options in cases]
     assert sum(each.count > 1 for benchmark in joined for each in benchmark.history.steps) > 500
-    monkeypatch.setattr(replica.Replica, "_is_alone", lambda *_: False)
+    monkeypatch.setattr(replica.Replica, "_only_decodes", lambda *_: False)
     for benchmark, (requests, options) in zip(joined, cases):
         ends = times(served(requests, cached_us=0.37, **options), "end")[0]
         assert times(benchmark, "end")[0] == pytest.approx(ends, rel=5e-3)

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from compiler.ir.ranks import Parallelism
+from compiler.ir.ranks import Parallelism, Shard
 from compiler.timing.collectives import Collective, estimate_us
 from compiler.timing.collectives.program import Kind
 from npusim.serving.deployment import Deployment
-from npusim.serving.pages import Footprint
 from npusim.serving.request_files import Request
 from npusim.serving.search.limits import Limits
 from workloads.llm.blocks import Experts
@@ -20,6 +19,8 @@ from workloads.llm.blocks import Experts
 _LINK_SHARE = 0.8
 """Of the links' estimated time, so that it stays a bound."""
 _LARGE_STEP_TOKENS = 8192
+_SMALL_KERNELS_US = 200
+"""About what a layer takes beyond its roofline, for ranking."""
 
 
 class Bound(NamedTuple):
@@ -43,7 +44,14 @@ class Roofline:
         self._inputs = np.array([request.input_tokens for request in requests])
         self._new = self._inputs - (_found(requests) if deployment.engine.scheduler.enable_prefix_caching else 0)
 
-    def bound(self, layout: Parallelism, footprint: Footprint, cache_bytes: int) -> Bound:
+    def free_bytes(self, layout: Parallelism) -> float:
+        """The most that the weights can leave of a chip's memory."""
+        weights = (self._shared + self._routed / layout.dp) * self._bytes_each / (layout.tp * layout.pp)
+        return (
+            self.deployment.chip.dram.usable_bytes * self.deployment.engine.scheduler.gpu_memory_utilization - weights
+        )
+
+    def bound(self, layout: Parallelism) -> Bound:
         limits, serving, count = self.limits, self.deployment.serving, len(self._inputs)
         gain, width = serving.acceptance_length or 1, 1 + serving.num_speculative_tokens
         token_us = self._step_us(layout, _LARGE_STEP_TOKENS, 0) / _LARGE_STEP_TOKENS
@@ -64,8 +72,8 @@ class Roofline:
         if limits.ttft_ms and limits.tpot_ms and (limits.percentile or 100) >= 90:
             life_us = 1000 * (limits.ttft_ms + limits.tpot_ms * (self._outputs.mean() - 1))
             allowed_us = self._arrivals_us[-1] + life_us * (count / sent + 1)
-            held = footprint.of(max(1, int(self._new.mean())))
-            batch = max(1, int(min(2 * cache_bytes / held, sent / layout.dp) / layout.pp))
+            held = self._held_bytes(layout)
+            batch = max(1, int(min(2 * self.free_bytes(layout) / held, sent / layout.dp) / layout.pp))
             decode_us = self._step_us(layout, batch * width, batch * held) / batch / gain * (self._outputs - 1).sum()
             work_us = own_us.sum() + decode_us / (layout.pp * layout.dp)
             reason = (
@@ -74,20 +82,26 @@ class Roofline:
             bounds.append(Bound(work_us / allowed_us, reason))
         return max(bounds)
 
-    def likely(self, layout: Parallelism, footprint: Footprint) -> float:
+    def likely(self, layout: Parallelism) -> float:
         """No bound, but a guess at the TPOT over its limit: a decode step, and the prompts that join it."""
         serving, outputs, inputs = self.deployment.serving, self._outputs.mean(), int(self._new.mean())
         apart = 1 if self.deployment.steps_together(layout) else layout.dp
         host_us = len(self.deployment.decoder.layers) * self.deployment.engine.host.piece_us
-        prefill_us, held = max(host_us, self._step_us(layout, inputs, 0)), footprint.of(inputs)
+        prefill_us, held = max(host_us, self._step_us(layout, inputs, 0)), self._held_bytes(layout)
         sent, step_us = min(len(self._new), serving.max_concurrency or len(self._new)), self._step_us(layout, 1, 0)
+        small_us = len(self.deployment.decoder.layers) * _SMALL_KERNELS_US
         for _ in range(4):
             running = min(sent, len(self._new) * outputs * step_us / (self._arrivals_us[-1] or 1))
             batch = int(min(running / layout.dp, self.deployment.engine.scheduler.max_num_seqs) / layout.pp) + 1
             prompts = running / outputs / apart
             prompts = min(prompts, max(1, prompts * apart / layout.dp))
-            step_us = self._step_us(layout, batch, batch * held) + prompts * prefill_us
+            step_us = self._step_us(layout, batch, batch * held) + small_us + prompts * prefill_us
         return float(step_us / 1000 / self.limits.tpot_ms) if self.limits.tpot_ms else 0.0
+
+    def _held_bytes(self, layout: Parallelism) -> float:
+        """The cache of a mean prompt on one chip."""
+        whole = self.deployment.decoder.cache_bytes(int(self._new.mean()), Shard(Parallelism(layout.tp, ep=layout.ep)))
+        return max(1, whole / layout.pp)
 
     def _step_us(self, layout: Parallelism, tokens: int, cache_bytes: float) -> float:
         """Through all stages, with so many tokens on each data-parallel rank. The cache is that of one stage."""

@@ -1,8 +1,8 @@
 """Every layout up to so many chips: pruned by memory and by the cost model, and then simulated in waves."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from typing import NamedTuple
 
 from compiler.errors import Error, OptionError
@@ -12,7 +12,6 @@ from npusim.batch.schedule import Pool, run_all
 from npusim.batch.shipping import Parcel
 from npusim.results.schema import Row
 from npusim.serving.deployment import Deployment, NoRoom
-from npusim.serving.pages import Footprint
 from npusim.serving.request_files import Request
 from npusim.serving.search.bounds import Roofline
 from npusim.serving.search.limits import Limits
@@ -22,6 +21,8 @@ from workloads.llm import layouts_of
 MAX_STAGES = 8
 _FEW_CHIPS = 4
 """Up to here every kind of layout is simulated, whatever --max-layouts says."""
+_ABLE = 0.8
+"""The guess leaves much out, so it must lie this far within the limits."""
 _WAVE = 4
 """Kinds of layout that run side by side. It is fixed, so that the answer does not depend on the workers."""
 
@@ -43,6 +44,10 @@ def search(deployment: Deployment, requests: Sequence[Request], limits: Limits, 
     parcel = Parcel(point["files"].values() if pool.scheduler else ())
     fewest, left = limits.max_chips, limits.max_layouts
     while left and (wave := _next_wave(kinds, left)):
+        if full := _without_room(deployment, requests, wave):
+            pruned += [_pruned(layout, NO_ROOM, reason) for layout, reason in full.items()]
+            kinds = _only(kinds, lambda layout, full=full: layout not in full)
+            continue
         points = [point | {"limits": asdict(limits), "layouts": [asdict(own) for own in kind]} for kind in wave]
         chips = sorted(layout.chips for kind in wave for layout in kind)
         description = f"Simulating layouts of up to {chips[-1]} chips"
@@ -58,8 +63,7 @@ def search(deployment: Deployment, requests: Sequence[Request], limits: Limits, 
             min([fewest, *(row["chips"] for row in candidates if row["meets"])]),
             left - sum(_fewest(kind) > _FEW_CHIPS for kind in wave),
         )
-        kinds = [{own: at for own, at in kind.items() if own.chips <= fewest} for kind in kinds if kind not in wave]
-        kinds = [kind for kind in kinds if kind]
+        kinds = _only([kind for kind in kinds if kind not in wave], lambda layout, most=fewest: layout.chips <= most)
     reason = "the cost model ranks others higher, and --max-layouts is reached"
     pruned += [_pruned(layout, NOT_TRIED, reason) for kind in kinds for layout in kind]
     candidates.sort(key=lambda row: (not row["meets"], row["chips"] * row["meets"], strain(row, limits)))
@@ -69,21 +73,15 @@ def search(deployment: Deployment, requests: Sequence[Request], limits: Limits, 
 def _kinds(deployment: Deployment, requests: Sequence[Request], limits: Limits, pruned: list[Row]) -> list[Kind]:
     """If the cost model leaves nothing, its likeliest layouts stay, to show the best that can be had."""
     roofline, bounds, likely = Roofline(deployment, requests, limits), {}, {}
-    rooms: dict[Parallelism, tuple[Footprint, int] | str] = {}
     for layout in _layouts(deployment, limits):
-        alike = layout if deployment.steps_together(layout) else Parallelism(layout.tp, layout.pp, ep=layout.ep)
-        if alike not in rooms:
-            try:
-                rooms[alike] = deployment.check_room(alike, requests)
-            except NoRoom as error:
-                rooms[alike] = str(error)
-        if isinstance(room := rooms[alike], str):
-            pruned.append(_pruned(layout, NO_ROOM, room))
+        if roofline.free_bytes(layout) <= 0:
+            reason = f"With {layout}, the weights of {deployment.decoder.name} alone fill the chips."
+            pruned.append(_pruned(layout, NO_ROOM, reason))
         else:
-            bounds[layout] = roofline.bound(layout, *room)
-            likely[layout] = max(bounds[layout].pressure, roofline.likely(layout, room[0]))
+            bounds[layout] = roofline.bound(layout)
+            likely[layout] = max(bounds[layout].pressure, roofline.likely(layout))
     kept = [layout for layout, bound in bounds.items() if bound.pressure <= 1]
-    kept = kept or sorted(bounds, key=lambda layout: (likely[layout], -layout.chips))[:2]
+    kept = kept or sorted(bounds, key=lambda layout: (likely[layout], -layout.chips))[:_WAVE]
     kinds: dict[Parallelism, Kind] = defaultdict(dict)
     for layout, (_, reason) in bounds.items():
         if layout in kept:
@@ -91,6 +89,21 @@ def _kinds(deployment: Deployment, requests: Sequence[Request], limits: Limits, 
         else:
             pruned.append(_pruned(layout, TOO_SLOW, reason))
     return list(kinds.values())
+
+
+def _without_room(deployment: Deployment, requests: Sequence[Request], kinds: Sequence[Kind]) -> dict[Parallelism, str]:
+    """The exact check builds graphs, so it is made only for layouts whose turn has come."""
+    reasons = {}
+    for layout in (layout for kind in kinds for layout in kind):
+        try:
+            deployment.check_room(layout if deployment.steps_together(layout) else replace(layout, dp=1), requests)
+        except NoRoom as error:
+            reasons[layout] = str(error)
+    return reasons
+
+
+def _only(kinds: Sequence[Kind], is_kept: Callable[..., bool]) -> list[Kind]:
+    return list(filter(None, ({layout: at for layout, at in kind.items() if is_kept(layout)} for kind in kinds)))
 
 
 def _layouts(deployment: Deployment, limits: Limits) -> list[Parallelism]:
@@ -111,22 +124,16 @@ def _layouts(deployment: Deployment, limits: Limits) -> list[Parallelism]:
 
 
 def _next_wave(kinds: Sequence[Kind], left: int) -> list[Kind]:
-    """From the fewest chips up, if all can be simulated. If not, the likeliest of counts spread over the range."""
+    """From the fewest chips up, if all can be simulated. If not, the smallest that look able, and the ablest."""
     ranked = sorted(kinds, key=lambda kind: (_fewest(kind), min(kind.values())))
     if few := [kind for kind in ranked if _fewest(kind) <= _FEW_CHIPS]:
         ranked, left = few, len(few)
     if len(ranked) <= left:
         return [kind for kind in ranked[:_WAVE] if _fewest(kind) <= 2 * _fewest(ranked[0])]
-    return list(_spread(ranked, min(left, _WAVE)))
-
-
-def _spread(ranked: list[Kind], count: int) -> Iterator[Kind]:
-    levels = sorted({_fewest(kind) for kind in ranked})
-    for turn in range(count):
-        level = levels[-1 - turn * len(levels) // count]
-        chosen = next((kind for kind in ranked if _fewest(kind) >= level), ranked[-1])
-        ranked.remove(chosen)
-        yield chosen
+    ablest = sorted(ranked, key=lambda kind: min(kind.values()))
+    able = [kind for kind in ranked if next(iter(kind.values())) < _ABLE and kind not in ablest[: _WAVE // 2]]
+    wave = [*ablest[: _WAVE // 2], *able[: _WAVE // 2]]
+    return [*wave, *(kind for kind in ablest if kind not in wave)][: min(left, _WAVE)]
 
 
 def _fewest(kind: Kind) -> int:
