@@ -23,7 +23,7 @@ _MOST_ROWS = 12
 @click.option("--tpot-ms", type=float, metavar="N", help="The limit on the time for each later token.")
 @click.option("--percentile", type=float, metavar="P", help="Apply the limits to this percentile.  [default: the mean]")
 @click.option("--max-chips", type=int, metavar="N", help="The most chips to consider.  [default: 64]")
-@click.option("--max-layouts", type=int, metavar="N", help="The most kinds of layout to simulate.  [default: 8]")
+@click.option("--max-layouts", type=int, metavar="N", help="The most kinds of layout to simulate.  [default: 7]")
 @options.out_option(f"{RUNS_FOLDER}/capacity-MODEL-CHIP")
 @options.chip_options
 @options.parallel_options

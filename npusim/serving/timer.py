@@ -86,6 +86,9 @@ class StepTimer:
         firsts = [decoder.layers.index(layer) for layer in decoder.layers]
         stages = (decoder.stage(Shard(layout, layout.rank(pp=stage))) for stage in range(layout.pp))
         self._stages = [list(Counter(firsts[stage.start : stage.stop]).items()) for stage in stages]
+        mixers = [(layer.mixer, layer.schemes) for layer in decoder.layers]
+        self._core_layers = {layer: mixers.index(mixers[layer]) for layer in firsts}
+        """Layers that differ only in their second half have one core."""
         self._counts, self._draft_layer = Counter(firsts), firsts[-1]
         self._experts = max(getattr(layer.feed_forward, "count", 0) for layer in decoder.layers)
         self._imbalance = engine.imbalance(self._experts, layout.tp * layout.dp) if layout.ep else 1.0
@@ -132,6 +135,7 @@ class StepTimer:
     def _cores_us(self, layer: int, batch: Batch) -> tuple[float, float]:
         """Of the prefills, and of the decodes. Those take at least as long as the longest alone."""
         device, count, new, decode_us = self.device, len(batch.offsets), 1 + self.drafts, 0.0
+        layer = self._core_layers[layer]
         if count:
             mean, longest = batch.cached_tokens // count, max(batch.offsets) + batch.progress
             decode_us = device.decode_us(layer, count, new, mean)

@@ -19,7 +19,7 @@ class Limits:
     percentile: float | None = None
     """The limits apply to this percentile of the requests, or else to their mean."""
     max_chips: int = 64
-    max_layouts: int = 8
+    max_layouts: int = 7
     """How many kinds of layout may be simulated. Those of a kind have the same kernels."""
 
     def __post_init__(self) -> None:

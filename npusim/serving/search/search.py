@@ -64,6 +64,8 @@ def search(deployment: Deployment, requests: Sequence[Request], limits: Limits, 
             left - sum(_fewest(kind) > _FEW_CHIPS for kind in wave),
         )
         kinds = _only([kind for kind in kinds if kind not in wave], lambda layout, most=fewest: layout.chips <= most)
+        if len(kinds) > left and any(row["meets"] for row in candidates):  # no simulation is left for a tie
+            kinds = _only(kinds, lambda layout, most=fewest: layout.chips < most)
     reason = "the cost model ranks others higher, and --max-layouts is reached"
     pruned += [_pruned(layout, NOT_TRIED, reason) for kind in kinds for layout in kind]
     candidates.sort(key=lambda row: (not row["meets"], row["chips"] * row["meets"], strain(row, limits)))

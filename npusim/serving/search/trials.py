@@ -22,7 +22,9 @@ from npusim.serving.summary import ranges, summarise, warnings_of
 _LEAST_BUDGET, _MOST_BUDGET = 512, 32_768
 NO_ROOM, TOO_SLOW, NOT_TRIED = "memory", "cost model", "ranking"
 _SHALLOWER = "fewer stages with more replicas have room enough, and are no slower"
-_FULL_CACHE, _NEAR = 0.9, 1.03
+_FULL_CACHE = 0.9
+_NEAR, _FAR = 1.03, 1.2
+"""Misses. After a far one, the first move that fails is the last."""
 _MOST_MOVES = 3
 _HOPELESS = 1.5
 """Batch limits trade one latency for the other. They cannot save a layout that misses both by this factor."""
@@ -78,7 +80,7 @@ class _Trials:
             is_heavy = (
                 deployment.decoder.weight_bytes() / (row["tp"] * row["pp"]) > deployment.chip.dram.usable_bytes / 3
             )
-            is_cramped = is_heavy and row["peak_kv_share"] > _FULL_CACHE
+            is_cramped = is_heavy and row["peak_kv_share"] > _FULL_CACHE and "ttft" in row["misses"]
             is_chunked = "ttft" in row["misses"] and longest > 2 * row["max_num_batched_tokens"]
             return bool(is_cramped or is_chunked or deployment.serving.max_num_seqs or strain(row, self.limits) < _NEAR)
 
@@ -98,6 +100,8 @@ class _Trials:
             found = self._simulated(layout, *move)
             if found and strain(found[0], self.limits) < strain(best[0], self.limits):
                 best = found
+            elif strain(best[0], self.limits) > _FAR:
+                break
         return bool(best and best[0]["meets"])
 
     def _moves(self, candidate: Row, busiest: int, full_share: float) -> Iterator[tuple[int, int]]:
