@@ -6,6 +6,7 @@ Run alone, it prints that agreement: python -m benchmarks.serving
 import random
 import shlex
 import statistics
+from typing import Any
 
 from benchmarks.bench import RUN_FOLDER, Bench, module, table, verdict
 
@@ -26,6 +27,7 @@ _GOALS = {
 }
 _MOST_MB, _MOST_GROWTH = 500, 10
 _STEPS = 30
+_LAYOUTS: dict[str, dict[str, Any]] = {"qwen3_32b": {"tp": 4}, "deepseek_v3": {"tp": 4, "dp": 8, "ep": True}}
 
 
 def costs(bench: Bench) -> str:
@@ -51,7 +53,7 @@ def agreement() -> str:
     from npusim.serving.scheduler import Batch
 
     rows = []
-    for model, layout in (("qwen3_32b", {"tp": 4}), ("deepseek_v3", {"tp": 4, "dp": 8, "ep": True})):
+    for model, layout in _LAYOUTS.items():
         deployment, errors = Deployment.of(model, *split_keywords({"engine": "ideal", **layout})), []
         generator, timer = random.Random(0), deployment.timer(deployment.layout)
         for number in range(_STEPS):

@@ -1,7 +1,7 @@
 """Serving runs as points for the batch executor."""
 
 import os
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from npusim.batch.points import Point, make_point, unpack_point
@@ -20,8 +20,8 @@ TRADED = ("output_throughput_per_chip", "output_throughput_per_user")
 
 def serving_point(model: str, settings: Settings, serving: Serving) -> Point:
     point = make_point(model, settings)
-    files = {"requests": serving.requests, "engine": engine_file(serving.engine)}
-    files = {name: os.path.abspath(os.path.expanduser(path)) for name, path in files.items() if path}
+    named = {"requests": serving.requests, "engine": engine_file(serving.engine)}
+    files = {name: os.path.abspath(os.path.expanduser(path)) for name, path in named.items() if path}
     point["files"] |= files
     point["digests"] += [file_digest(path) for path in files.values()]
     rate = {"request_rate": serving.request_rate and str(serving.request_rate), "burstiness": str(serving.burstiness)}
@@ -32,7 +32,7 @@ def unpack_serving(point: Point, parcel: Parcel) -> tuple[str, Settings, Serving
     files, values = dict(point["files"]), point["serving"]
     own = {name: parcel.path(files.pop(name)) for name in ("requests", "engine") if name in files}
     rate = {name: values[name] and float(values[name]) for name in ("request_rate", "burstiness")}
-    return *unpack_point(point | {"files": files}, parcel), replace(Serving(**values | rate), **own)
+    return *unpack_point(point | {"files": files}, parcel), Serving(**values | rate | own)
 
 
 def serving_study(keywords: dict[str, Any]) -> tuple[Settings, Study]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -75,10 +76,16 @@ def _json_requests(path: PathLike, text: str) -> Iterator[Request]:
             raise FileError(f"{where}: this is not a JSON object. {_EXPECTED}")
         record = {column_key(key): value for key, value in record.items()}
         blocks = record.get("hashids") or []
-        if not isinstance(blocks, list) or not all(isinstance(block, int | str) for block in blocks):
+        if not isinstance(blocks, list) or None in (numbers := list(map(_block_number, blocks))):
             raise FileError(f"{where}: hash_ids must be a list of whole numbers.")
         cells = [str(record.get(column_key(name), "")).strip() for name in _MOONCAKE[:3]]
-        yield _request(where, _MOONCAKE, *cells)._replace(prefix=tuple(blocks), line=line)
+        yield _request(where, _MOONCAKE, *cells)._replace(prefix=tuple(numbers), line=line)
+
+
+def _block_number(block: Any) -> Any:
+    with suppress(TypeError, ValueError, OverflowError):
+        return int(block) if not isinstance(block, float) or block.is_integer() else None
+    return None
 
 
 def _json_records(path: PathLike, text: str) -> Iterator[tuple[int, Any]]:
@@ -132,10 +139,12 @@ def _request(where: str, form: _Form, time: str, *lengths: str) -> Request:
 
 
 def _count(cell: str) -> float | None:
-    """A count is whole, so a comma before three digits groups them. 1.000 could be either, and is refused."""
-    if re.fullmatch(r"\d{1,3}([,'’\s]\d{3})+(\.0+)?", cell):
-        return number(re.sub(r"[,'’\s]", "", cell))
-    return None if re.fullmatch(r"\d{1,3}\.\d{3}", cell) else number(cell.replace(",", "."))
+    """A count is whole, so a mark before three digits groups them. Only 1.000 could be either, and is refused."""
+    if re.fullmatch(r"\d{1,3}\.000", cell):
+        return None
+    if re.fullmatch(r"\d{1,3}([,.'\u2019\s]\d{3})+", cell):
+        return number(re.sub(r"\D", "", cell))
+    return number(cell.replace(",", "."))
 
 
 def _time_us(cell: str, unit_us: float | None) -> float | None:

@@ -41,7 +41,12 @@ def _step_events(benchmark: Benchmark, lanes: Lanes) -> Iterator[str]:
 
 def _slice(number: int, steps: Steps) -> Slice:
     kind = "decode" if not steps.prefilling else "mixed" if steps.decoding else "prefill"
-    arguments = {"step": number, "steps": steps.count, "mode": steps.cost.mode, "decoding": steps.decoding}
+    arguments: dict[str, Any] = {
+        "step": number,
+        "steps": steps.count,
+        "mode": steps.cost.mode,
+        "decoding": steps.decoding,
+    }
     arguments |= {"prefill_tokens": steps.prefill_tokens}
     arguments |= {f"{part}_ms": round(steps.part_us(at) / 1000, 3) for at, part in enumerate(PARTS)}
     return Slice(nanoseconds(steps.start_us), nanoseconds(steps.end_us), kind, "step", arguments)

@@ -66,7 +66,7 @@ def read_cases(folder: Path) -> list[Case]:
 
 def errors_by_group(cases: Sequence[Case], engine: Engine) -> dict[str, list[float]]:
     """In percent."""
-    errors = defaultdict(list)
+    errors: dict[str, list[float]] = defaultdict(list)
     for group, _, measured in cases:
         errors[group] += [100 * abs(own / measured.figures[key] - 1) for key, own in measured.predicted(engine).items()]
     return errors

@@ -60,7 +60,7 @@ def _measured(name: str, result: Any, deployment: Deployment) -> Measured:
     load["max_concurrency"] = int(min(count, _number(result, "max_concurrency", count)))
     serving: Serving = replace(deployment.serving, **load)
     requests = requests_of(serving)
-    lengths = result.get("input_lens"), result.get("output_lens")
+    lengths: tuple[Any, Any] = result.get("input_lens"), result.get("output_lens")
     if all(
         isinstance(own, list) and len(own) == count and all(isinstance(n, int) and n > 0 for n in own)
         for own in lengths
