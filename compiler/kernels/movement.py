@@ -97,8 +97,12 @@ def transdata(node: Node, operands: Operands, chip: Chip) -> Pipeline:
         plain_run = min(row, max(BLOCK_BYTES, tile // 16))
         blocked_run = 16 * BLOCK_BYTES if filters else tile
         passes = max(1, blocked.layout.c0 * width / BLOCK_BYTES) ** 2  # the instruction turns over 16 blocks
-        work.add(Unit.SHUFFLE_REPEAT, passes * (2 if filters or row % BLOCK_BYTES else 1), nbytes)
-        if filters:  # each block's place in the window is worked out by the scalar unit
+        if passes > 1:  # wide elements: half as many again line up ragged rows, or a ragged block of channels
+            passes *= 1.5 if row % BLOCK_BYTES or blocked.shape[1] % blocked.layout.c0 else 1
+        elif filters or row % BLOCK_BYTES:
+            passes *= 2
+        work.add(Unit.SHUFFLE_REPEAT, passes, nbytes)
+        if filters and chip.cores.split:  # each block's place in the window is worked out by the scalar unit
             work.scalar_operations += ROUND_TRIP_OPERATIONS * stored_elements(blocked) / FRACTAL
 
     def stream(tensor: Tensor) -> Stream:
@@ -111,9 +115,10 @@ def transdata(node: Node, operands: Operands, chip: Chip) -> Pipeline:
         work.scalar_operations = 4 * blocked.shape[0] * math.prod(blocked.shape[2:])
         slow = "one core packs a grouped filter; a constant one is packed when the model is compiled"
         return Pipeline(items, [stream(x)], [stream(y)], work, together=items, setup=Setup.GROUPED, slow_path=slow)
+    setup = Setup.GENERAL if blocked.layout.format is Format.FRACTAL_NZ else Setup.TILED
     least = 4096 if work.scalar_operations else 16384
     least = least if chip.cores.split else 512  # coupled chips start every core for the smallest conversion
-    return Pipeline(items, [stream(x)], [stream(y)], work, setup=Setup.TILED, least_bytes_per_core=least)
+    return Pipeline(items, [stream(x)], [stream(y)], work, setup=setup, least_bytes_per_core=least)
 
 
 def _has_mix(node: Node) -> bool:

@@ -25,8 +25,8 @@ class Setup(IntEnum):
     """
 
     PLAIN = 0  # one loop
-    TILED = 1  # rows, or one change of layout
-    GENERAL = 2  # a choice among many schemes: transposes, reductions and sorts
+    TILED = 1  # rows, or channels into blocks
+    GENERAL = 2  # a choice among many schemes: transposes, fractals, reductions and sorts
     CONVERTING = 4  # attention, or a convolution that gathers its blocks from plain tensors
     GROUPED = 8  # the clearing and packing of a grouped filter
 

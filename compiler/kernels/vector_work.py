@@ -15,7 +15,7 @@ from compiler.target import Chip
 INT64_INSTRUCTIONS = 32
 """Without 64-bit arithmetic, words are split, worked on in halves with a carry, and joined."""
 REFINEMENT_INSTRUCTIONS = 10
-"""A Taylor or Newton step that takes an exponential or quotient to fp32. A sigmoid needs one even in fp16."""
+"""A Taylor or Newton step that takes an exponential or quotient to fp32. A sigmoid or GELU needs one even in fp16."""
 ROUND_TRIP_OPERATIONS = 8
 """The scalar unit waits for the Vector unit, reads a value from UB, and issues an instruction with it."""
 ROUND_TRIP_ISSUES = 2
@@ -121,12 +121,14 @@ class VectorWork:
         self.add(Unit.EXP_REPEAT, mix.exp * times, elements * max(width, 4))  # as many a cycle in fp16 as in fp32
         self.add(Unit.DIV_REPEAT, mix.div * times, elements * max(width, 4))
         if not chip.features.fp32_exp and mix.exp:
-            steps = mix.exp + mix.div if result.dtype is DType.FP32 else bool(mix.div and not mix.fp32)
+            steps = (
+                mix.exp + mix.div if result.dtype is DType.FP32 else bool(mix.div and op.family is Family.ELEMENTWISE)
+            )
             self.add(Unit.BINARY_REPEAT, REFINEMENT_INSTRUCTIONS * steps, elements * 4)
         self.add(Unit.GATHER_REPEAT, mix.gather, elements * 4)
         self.scalar_operations += mix.scalar * elements
         if op.family in (Family.NORM, Family.REDUCE):
-            self._add_rows(node, mix, width, chip.features.register_vector)
+            self._add_rows(node, mix, width, chip)
         elif op.family is Family.ELEMENTWISE and not chip.features.register_vector:
             self._add_broadcasts(node, width)
         if node.operands and node.input(0).layout != result.layout and node.input(0) in large:
@@ -148,7 +150,7 @@ class VectorWork:
             if y.layout.format is Format.ND:  # channels go last, and back
                 self.add(Unit.SHUFFLE_REPEAT, 2, nbytes + x.nbytes)
 
-    def _add_rows(self, node: Node, mix: Mix, width: int, in_registers: bool) -> None:
+    def _add_rows(self, node: Node, mix: Mix, width: int, chip: Chip) -> None:
         """A row is folded with elementwise instructions down to one repeat, which one slow instruction finishes."""
         rows, x = rows_of(node), node.input(0)
         nbytes = rows.count * rows.length * width
@@ -160,7 +162,7 @@ class VectorWork:
             self.add(Unit.REDUCE_REPEAT, mix.reduce, rows.count * BLOCK_BYTES * width / 2)
         else:
             self.add(Unit.REDUCE_REPEAT, mix.reduce, rows.count * self.repeat_bytes)
-        if in_registers:
+        if chip.features.register_vector:
             return
         if not x.dtype.is_float and rows.inner == 1:  # no instruction reduces integers, so the scalar unit finishes
             lanes = rows.length if width == 8 else min(rows.length, self.repeat_bytes / width)
@@ -168,8 +170,9 @@ class VectorWork:
         if rows.inner > 1 and OPS[node.op].family is Family.NORM and x.layout.format is Format.ND:
             self.add_per_row(nbytes / self.repeat_bytes, mix.reduce, 0)  # each line of a strip is an instruction
         plain_rows = rows.inner == 1 and x.layout.format is Format.ND
-        long_norm = plain_rows and rows.length > MOST_MERGED_ROW and OPS[node.op].family is Family.NORM
-        if long_norm or node.op == "DynamicQuantize":  # every instruction is issued for each row
+        ragged = not chip.cores.split and x.dtype.nbytes(rows.length) % BLOCK_BYTES  # its moves cannot pad a row
+        unmerged = plain_rows and OPS[node.op].family is Family.NORM and (ragged or rows.length > MOST_MERGED_ROW)
+        if unmerged or node.op == "DynamicQuantize":  # every instruction is issued for each row
             self.add_per_row(rows.count, self.instructions - self.issued_by_row, 0)
             self.issued_by_row = self.instructions
         if (plain_rows and rows.length * width > 2 * self.repeat_bytes) or node.op == "DynamicQuantize":

@@ -22,7 +22,7 @@ ORDER_WEIGHT = 30
 PIPE_WEIGHT = 0.4
 """What a measured pipe time counts for, beside its kernel's duration. It tells a unit's rate from other costs."""
 LEAST_PIPE_US = 1.0
-MODEL_WEIGHT = 4
+MODEL_WEIGHT = 8
 """A whole model stands for many kernels."""
 LEAST_WEIGHT = 100
 """However few the cases, together they weigh as much against that pull as this many."""
