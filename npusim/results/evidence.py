@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from compiler.files import PathLike
@@ -78,7 +79,7 @@ def of_kernels(
     chip: Chip, kernels: Iterable[tuple[Work, float]], in_network: bool = True, record: PathLike = RECORD
 ) -> Evidence:
     """Each kernel comes with its time. Enough kernels of one inference count as a network, where errors cancel."""
-    known = read_record(record).get(chip.architecture, Measured())
+    known = read_record(Path(record)).get(chip.architecture, Measured())
     times_us: dict[Work, float] = {}
     count = 0
     for work, time_us in kernels:

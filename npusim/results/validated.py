@@ -133,7 +133,7 @@ class Checked(NamedTuple):
 
 
 @cache
-def read_record(path: PathLike = RECORD) -> dict[int, Measured]:
+def read_record(path: Path) -> dict[int, Measured]:
     return msgspec.convert(read_toml(path), dict[int, Measured], str_keys=True)
 
 

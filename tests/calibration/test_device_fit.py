@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+import npusim
 from compiler.target import load_chip
 from npusim.silicon.profiles import read_profile
 from npusim.silicon.replay.prediction import predict
@@ -59,3 +60,21 @@ def test_a_profile_without_durations_is_refused(cli, tmp_path):
     done = cli("calibrate", "device", path, "-o", "chip.toml")
     assert done.status == 2 and "duration" in done.err
     assert not (tmp_path / "chip.toml").exists()
+
+
+def test_values_that_describe_measuring_load_under_their_older_keys(tmp_path):
+    (tmp_path / "chip.toml").write_text('base = "910B2"\n[timing]\nprofiler_us = 3\nin_model_hit_share = 0.5\n')
+    chip = load_chip(tmp_path / "chip.toml", {"timing.timer_gap_us": 7})
+    own = chip.measurement
+    assert (own.profiler_us, own.in_model_hit_share, own.timer_gap_us) == (3, 0.5, 7)
+    assert chip.timing == load_chip("910B2").timing
+
+
+def test_a_graph_pays_for_its_start_once_and_a_lone_kernel_not_at_all():
+    def added_us(model):
+        chips = (load_chip("310P3", {"timing.graph_start_us": start_us}) for start_us in (0, 300))
+        before, after = (npusim.simulate(npusim.compile(model, chip)).latency_us for chip in chips)
+        return after - before
+
+    assert added_us("squeezenet") == pytest.approx(300)
+    assert added_us("softmax") == pytest.approx(0, abs=1e-6)

@@ -4,6 +4,7 @@ import pytest
 
 import npusim
 from compiler.target import load_chip
+from npusim import ge
 from npusim.results.evidence import UNMEASURED, Evidence, of_kernels
 from npusim.results.validated import KERNEL_WIDENING, NETWORK_WIDENING, Checked, Errors, Work, write_record
 
@@ -66,3 +67,12 @@ def test_time_spent_waiting_for_the_host_is_not_validated():
     assert graph["latency_low_us"] < graph["latency_us"] < graph["latency_high_us"]
     assert graph["validated_share"] > 0.9
     assert eager["validated_share"] == pytest.approx(graph["latency_us"] / eager["latency_us"], abs=0.08)
+
+
+def test_advice_names_a_slow_path_and_says_when_it_leaves_measured_ground():
+    with ge.Graph() as graph:
+        graph.output(y=ge.Softmax(graph.input("x", (1024, 4096), "fp16"), axes=(0,)))
+    advice = npusim.advise(npusim.simulate(npusim.compile(graph), cache="cold"), graph)
+    assert any("slow path" in note and "inner axis" in note for note in advice["notes"])
+    on_other_chips = [row for row in (*advice["suggestions"], *advice["no_gain"]) if row["changes"] == "chip"]
+    assert on_other_chips and all("no range" in row["caveat"] for row in on_other_chips)

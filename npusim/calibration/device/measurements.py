@@ -51,7 +51,7 @@ def profiles(folder: Path, set_aside: bool = False) -> Iterator[tuple[str, Chip,
         aside = [name not in _FITTED_WHOLE and zlib.crc32(text.encode()) % 4 == 0 for text in texts]
         kept = [at for at, is_aside in enumerate(aside) if is_aside == set_aside]
         rows, measurements = [whole.rows[at] for at in kept], [whole.measurements[at] for at in kept]
-        chip = load_chip(soc, clock_mhz and {"clock_mhz": clock_mhz})
+        chip = load_chip(soc, {"clock_mhz": clock_mhz} if clock_mhz else None)
         yield name, chip, replace(whole, rows=rows, measurements=measurements)
 
 

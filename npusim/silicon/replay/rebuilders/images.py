@@ -47,18 +47,18 @@ def _pool(draft: Draft, op: str, adaptive: bool = False) -> None:
 
 
 def _adaptive_pool(draft: Draft, op: str, x: Tensor, shape: Shape) -> Tensor:
-    """A call transposes the channels to the end, which is one block that holds them all."""
-    sizes, results = x.shape[2:], shape[2:]
+    """Its windows have the mean size. A call transposes the channels to the end, and back."""
+    sizes, results, rank = x.shape[2:], shape[2:], len(shape)
     kernel = tuple(round((size + result - math.gcd(size, result)) / result) for size, result in zip(sizes, results))
     attributes = {"kernel": kernel, "strides": tuple(map(ceil_div, sizes, results)), "adaptive": True}
+    if _converts(draft):
+        draft.note("a call on plain tensors: its transposes are included")
+        x = draft.alone("Transpose", x, perm=(0, *range(2, rank), 1))
+    (pooled,) = draft.declare(op, [x], [TensorType(x.dtype, shape)], **attributes).outputs
     if not _converts(draft):
-        return draft.declare(op, [x], [TensorType(x.dtype, shape)], **attributes).outputs[0]
-    draft.note("a call on plain tensors: its transposes are included")
-    last = draft.alone("Transpose", x, perm=(0, *range(2, len(shape)), 1))
-    (pooled,) = draft.declare(op, [last], [TensorType(x.dtype, shape)], **attributes).outputs
-    back = draft.take(draft.outputs[0], View((shape[0], *results, shape[1])))
-    pooled.layout = Layout(Format.NC1HWC0, shape[1])
-    return draft.alone("Transpose", back, perm=(0, len(shape) - 1, *range(1, len(shape) - 1)))
+        return pooled
+    channels_last = draft.take(draft.outputs[0], View((shape[0], *results, shape[1])))  # the same bytes as `pooled`
+    return draft.alone("Transpose", channels_last, perm=(0, rank - 1, *range(1, rank - 1)))
 
 
 def _plain_pool(size: int, result: int) -> int:

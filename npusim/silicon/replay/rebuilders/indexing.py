@@ -1,7 +1,7 @@
 """Gathers and scatters. Each index moves one run, whose length follows from the sizes."""
 
 from compiler.errors import ShapeError
-from compiler.ir import DType, Tensor, ceil_div
+from compiler.ir import DType, ceil_div
 from compiler.kernels.indexed import gathers_in_vectors, transposes_itself
 from compiler.ops import Family
 from npusim.silicon.profiles import Operand
@@ -41,19 +41,16 @@ def _gather_runs(draft: Draft) -> None:
 def _gather_elements(draft: Draft) -> None:
     """Before the 950, a call brings the axis to the end, and narrows the indices for the Vector kernel."""
     data, indices = map(draft.take, draft.inputs[:2])
-    (axis,) = draft.axes(len(data.shape)) or (next(iter(_unequal_axes(data, indices)), len(data.shape) - 1),)
+    last = len(data.shape) - 1
+    unequal = (at for at, (a, b) in enumerate(zip(data.shape, indices.shape)) if a != b)
+    (axis,) = draft.axes(last + 1) or (next(unequal, last),)
     if not draft.is_call or draft.chip.features.register_vector or transposes_itself(data, indices, axis, draft.chip):
         draft.give(draft.apply("GatherElements", data, indices, axis=axis), draft.outputs[0])
         return
-    last = len(data.shape) - 1
     data, indices = draft.swapped_last(data, axis), draft.swapped_last(indices, axis)
     if indices.dtype is not DType.INT32 and gathers_in_vectors(data, indices, last, draft.chip):
         indices = draft.alone("Cast", indices, to=DType.INT32)
     draft.give(draft.swapped_last(draft.apply("GatherElements", data, indices, axis=last), axis), draft.outputs[0])
-
-
-def _unequal_axes(data: Tensor, indices: Tensor) -> list[int]:
-    return [axis for axis, (a, b) in enumerate(zip(data.shape, indices.shape)) if a != b]
 
 
 def _picked_losses(draft: Draft) -> None:
