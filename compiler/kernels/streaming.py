@@ -27,7 +27,8 @@ class Setup(IntEnum):
     PLAIN = 0  # one loop
     TILED = 1  # rows, or channels into blocks
     GENERAL = 2  # a choice among many schemes: transposes, fractals, reductions and sorts
-    CONVERTING = 4  # attention, or a convolution that gathers its blocks from plain tensors
+    STAGED = 3  # attention, or a product whose cores meet at barriers
+    CONVERTING = 4  # a convolution that gathers its blocks from plain tensors
     GROUPED = 8  # the clearing and packing of a grouped filter
 
 

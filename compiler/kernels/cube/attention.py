@@ -74,7 +74,7 @@ class AttentionEmitter:
         first: Body = (Transfer(self.stages.load_pipe, small, fills=("in",)),) if small else ()
         blocks = deal(bodies, self.cores, lambda share: first + in_sequence(share))
         buffers = (*self._l1_buffers(self.rows, self.block), *buffers)
-        return Phase(self.stages.engine, buffers, blocks, Setup.GENERAL + 1)
+        return Phase(self.stages.engine, buffers, blocks, int(Setup.STAGED))
 
     def _given(self, *positions: int) -> list[Tensor]:
         return [x for position in positions if (x := self.node.optional_input(position))]

@@ -60,7 +60,7 @@ class ProductEmitter:
         # CANN's quantised and grouped products read their weights past L2 when one tile holds all the rows.
         self.bypasses_l2 = chip.cores.split and anchor.op in _ENGINE_PRODUCTS and product.batch == product.b.copies
         if product.splits_rows or engine_type((anchor, *followers)):
-            self.setup = Setup.GENERAL + 1
+            self.setup = int(Setup.STAGED)
         elif anchor.op in _ENGINE_PRODUCTS and (self.epilogue.mixed or product.loads):
             self.setup = int(Setup.TILED)
         whole_rows = any(OPS[node.op].family in (Family.NORM, Family.REDUCE) for node in followers)
