@@ -1,6 +1,6 @@
 """The calibrated cost model's accuracy on held-out families, on presets and with a chip value changed fourfold.
 
-python benchmarks/cost_model.py [CHIP...] prints the accuracy table of docs/partitioning.md.
+python -m benchmarks.cost_model [CHIP...] prints the accuracy table of docs/partitioning.md.
 """
 
 import sys
@@ -10,13 +10,11 @@ from npusim.batch import Pool
 from npusim.calibration.partition.calibrate import SMALL_GRAPHS, calibrate, default_suite
 from npusim.calibration.partition.report import merits, tables_of
 
-CHANGES = {
-    "Ascend910B2": [{}, {"dram.bandwidth_gb_s": 400}, {"cores.cube": 6, "cores.vector": 12}],
-    "Ascend310P3": [{}, {"dram.bandwidth_gb_s": 816}, {"cores.cube": 32}],
-}
+CHANGES: dict[str, list[dict[str, int]]] = {"Ascend910B2": [{}, {"dram.bandwidth_gb_s": 400}], "Ascend310P3": [{}]}
 FIGURES = {
     "kernel_error_median": "Subgraph error, median",
     "kernel_error_p90": "p90",
+    "kernel_error_p99": "p99",
     "model_error_median": "Whole model, median",
     "regret": "Mean regret",
 }

@@ -1,22 +1,28 @@
-"""What `--partition cost` gains over `rules` on the built-in suites, and which of its choices the gain comes from.
+"""What `--partition cost` gains over `rules` on some built-in workloads, and which of its choices the gain comes from.
 
-python benchmarks/partitioning.py [CHIP...] prints the tables of docs/partitioning.md.
+python -m benchmarks.partitioning [CHIP...] prints the table of docs/partitioning.md.
 """
 
 import sys
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from operator import or_
-from statistics import geometric_mean
 from typing import Any
 
+from compiler.kernels import Lowering
 from compiler.partition.cost import Moves
 from compiler.target import Chip, load_chip
 from compiler.timing.cost_file import coefficients_for
 from compiler.timing.estimate import CostModel
 from npusim.batch import Pool, run_all
 from npusim.calibration.partition.subjects import Subject, latency_us, simulated
-from workloads.suites import SUITES, load_suite
 
+WORKLOADS: dict[str, tuple[str, dict[str, Any]]] = {
+    "ResNet-50": ("resnet50", {}),
+    "ResNet-50, batch 32": ("resnet50", {"batch": 32}),
+    "GoogLeNet": ("googlenet", {}),
+    "BERT-base": ("bert_base", {}),
+    "Qwen3 0.6B, decode": ("qwen3_0_6b", {"phase": "decode"}),
+}
 CAUSES = {
     Moves.SHARE_TILES: "Sharing tiles",
     Moves.FEWER_CORES: "Fewer cores",
@@ -24,38 +30,35 @@ CAUSES = {
     Moves.SHARE_LAUNCHES: "Sharing launches",
     Moves.STREAMS: "Streams",
 }
+BARRIERS_US = (0.75, 6.0)
+"""No measurement gives a barrier's time. These are half and four times the presets' estimate."""
 
 
-def latencies(workload: dict[str, Any], chip: Chip) -> list[float]:
-    """By the rules, then with one more kind of choice at a time. Above batch 1, only the first and the last."""
-    subject, model = Subject.of(workload, chip), CostModel(chip, coefficients_for(chip)[0])
-    allowed = list(accumulate(CAUSES, or_)) if at_batch_1(workload) else [Moves.ALL]
-    plans = [subject.plan(subject.flow.by_rules), *(subject.by_cost(model, moves) for moves in allowed)]
+def latencies(workload: dict[str, Any], chip: Chip) -> dict[str, list[float]]:
+    """By the rules, then with one more kind of choice at a time; and the whole speed-up at each of `BARRIERS_US`."""
+    subject, allowed = Subject.of(workload, chip), list(accumulate(CAUSES, or_))
+    chips = (load_chip(chip, {"timing.barrier_us": barrier_us}) for barrier_us in BARRIERS_US)
+    others = (_latencies(Subject(subject.graph, Lowering(each)), [Moves.ALL]) for each in chips)
+    return {"steps": _latencies(subject, allowed), "speed_ups": [rules_us / cost_us for rules_us, cost_us in others]}
+
+
+def _latencies(subject: Subject, allowed: list[Moves]) -> list[float]:
+    model = CostModel(subject.chip, coefficients_for(subject.chip)[0])
+    plans = [subject.flow.plan_by_rules, *(subject.by_cost(model, moves) for moves in allowed)]
     return [latency_us(simulated(plan)) for plan in plans]
 
 
-def at_batch_1(workload: dict[str, Any]) -> bool:
-    from workloads import WORKLOADS
-
-    return {**WORKLOADS[workload["model"]].defaults, **workload["params"]}.get("batch", 1) == 1
-
-
 def main() -> None:
-    workloads = [entry._asdict() | {"suite": suite} for suite in SUITES for entry in load_suite(suite).entries]
-    print(f"| Chip | Suite, at batch 1 | Speed-up | {' | '.join(CAUSES.values())} |\n{'|---' * (3 + len(CAUSES))}|")
-    notes = []
+    workloads = [{"model": model, "params": params, "options": {}} for model, params in WORKLOADS.values()]
+    headers = ("Speed-up", f"With barriers of {BARRIERS_US[1]:g} to {BARRIERS_US[0]:g} µs", *CAUSES.values())
+    print(f"| Chip | Workload | {' | '.join(headers)} |\n{'|---' * (2 + len(headers))}|")
     for chip in map(load_chip, sys.argv[1:] or ["Ascend910B2", "Ascend310P3"]):
-        outcomes = run_all(latencies, workloads, Pool(), shared=chip, description=chip.name)
-        results = [(workload, outcome.value) for workload, outcome in zip(workloads, outcomes) if not outcome.error]
-        notes += [f"{w['name']} failed: {outcome.error}" for w, outcome in zip(workloads, outcomes) if outcome.error]
-        for suite in (*SUITES, "all"):
-            rows = [times for each, times in results if at_batch_1(each) and suite in (each["suite"], "all")]
-            steps = [geometric_mean(times[at] / times[at + 1] for times in rows) for at in range(len(CAUSES))]
-            total = geometric_mean(times[0] / times[-1] for times in rows)
-            print(f"| {chip.name} | {suite} | **{total:.2f}** | {' | '.join(f'{step:.2f}' for step in steps)} |")
-        worst, times = max(results, key=lambda result: result[1][-1] / result[1][0])
-        notes.append(f"{chip.name}, the worst of {len(results)}: {worst['name']}, {times[-1] / times[0] - 1:+.2%} time")
-    print("", *notes, sep="\n")
+        for name, outcome in zip(WORKLOADS, run_all(latencies, workloads, Pool(), shared=chip, description=chip.name)):
+            if outcome.error:
+                sys.exit(f"{name} fails on {chip.name}: {outcome.error}")
+            times, (high, low) = outcome.value["steps"], outcome.value["speed_ups"]
+            steps = " | ".join(f"{before / after:.2f}" for before, after in pairwise(times))
+            print(f"| {chip.name} | {name} | **{times[0] / times[-1]:.2f}** | {low:.2f} to {high:.2f} | {steps} |")
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def partition(flow: Flow, model: CostModel, options: Options, log: Log, moves: M
     """Subgraphs in topological order that cover the graph."""
     moves &= Moves.ALL if "ub_fusion" in enabled_passes(options) else ~Moves.SHARE_TILES
     pricer, cuts, timing = Pricer(flow, model), Cuts(flow, options), model.chip.timing
-    checked = not (cuts.pinned or cuts.forbidden)
+    checked, narrows = not (cuts.pinned or cuts.forbidden), Moves.FEWER_CORES in moves
     most_stages = MOST_STAGES if Moves.SHARE_LAUNCHES in moves else 1
     launches_a_stage = 0 if len(flow.groups_by_rules) <= most_stages and most_stages > 1 else 1 / most_stages
 
@@ -54,11 +54,11 @@ def partition(flow: Flow, model: CostModel, options: Options, log: Log, moves: M
     reasons |= grouping.reasons
     in_turn = [(Lane(nodes),) for nodes in groups]
     stages = siblings.stages(groups) if Moves.SIDE_BY_SIDE in moves else in_turn
-    priced = Launches(siblings, cuts, stages, most_stages, Moves.FEWER_CORES in moves).launches(reasons)
+    priced = Launches(siblings, cuts, stages, most_stages, narrows).launches(reasons)
     latency_us, launches = on_streams(flow, priced, 1)
 
     if Moves.STREAMS in moves and _has_branches(flow) and not any(node.stream_label for node in flow.nodes):
-        separate = Launches(siblings, cuts, in_turn, 1, Moves.FEWER_CORES in moves).launches(reasons)
+        separate = Launches(siblings, cuts, in_turn, 1, narrows).launches(reasons)
         apart = "as a kernel of its own, it can overlap others on another stream"
         separate = [(launch._replace(reason=launch.reason or apart), demand) for launch, demand in separate]
         streams = options.streams if options.streams > 1 else STREAMS
@@ -66,11 +66,17 @@ def partition(flow: Flow, model: CostModel, options: Options, log: Log, moves: M
         overlapped_us, overlapped = min(offers, key=lambda offer: offer[0])
         launches = overlapped if overlapped_us * (1 + DOUBT) < latency_us else launches
     subgraphs = flow.subgraphs(launches)
-    doubted = checked and moves and (pricer.crowded or options.streams > 1 or any(each.stream for each in launches))
-    if doubted and _estimated_us(flow.plan(subgraphs), model) > _estimated_us(flow.plan_by_rules, model):
-        why = "they would push tensors out of L2, or keep kernels from overlapping"
-        log.decisions.append(Decision("partition", "other cuts", False, (), why))
-        return partition(flow, model, options, log, Moves.NONE)
+    if checked and moves:  # only a whole plan shows what L2 holds, and how the rules' kernels would overlap
+        plan_us = _estimated_us(flow.plan(subgraphs), model)
+        if plan_us > latency_us * (1 + DOUBT) and any(launch.stages[1:] for launch in launches):
+            unshared = on_streams(flow, Launches(siblings, cuts, stages, 1, narrows).launches(reasons), 1)[1]
+            if (unshared_us := _estimated_us(flow.plan(others := flow.subgraphs(unshared)), model)) < plan_us:
+                log.decisions.append(Decision("partition", "one launch", False, (), "it would push tensors out of L2"))
+                plan_us, launches, subgraphs = unshared_us, unshared, others
+        if plan_us > _estimated_us(flow.plan_by_rules, model):
+            why = "they would push tensors out of L2, or keep kernels from overlapping"
+            log.decisions.append(Decision("partition", "other cuts", False, (), why))
+            return partition(flow, model, options, log, Moves.NONE)
     log.decisions += _decisions(launches, pricer) if moves else ()
     return subgraphs
 

@@ -114,11 +114,6 @@ class Pricer:
                 if access.read_bytes:
                     self._hits.setdefault(memory_of(tensors[name]), round(hits * _HIT_STEPS) / _HIT_STEPS)
 
-    @cached_property
-    def crowded(self) -> bool:
-        """The model does not stay in L2 from run to run."""
-        return any(hits < 1 for x, hits in self._hits.items() if x.producer or x.constant)
-
     def menu(self, nodes: Nodes, trial: bool = False) -> Menu:
         """Raises `Refusal` if the nodes cannot share tiles, or if this is one trial too many."""
         if nodes not in self._by_nodes:

@@ -102,8 +102,9 @@ def busy_us(amounts: Amounts, chip: Chip, c: Coefficients) -> Busy:
 
 def core_us(amounts: Amounts, busy: Busy, chip: Chip, c: Coefficients) -> Number:
     load_latency, store_latency = load_latency_us(amounts["miss_share"], chip), store_latency_us(chip)
+    # The share of the loads' time that falls to the fullest goes by their misses as far as DRAM sets the pace.
     missing = busy.dram / _longest(c.sharing, busy.dram, busy.load + 1e-9) * (amounts["miss_share"] > 0)
-    fullest = missing * amounts["fullest_miss_share"] + (1 - missing) * amounts["fullest_byte_share"]
+    fullest = missing * amounts["fullest_miss_share"] + abs(1 - missing) * amounts["fullest_byte_share"]
     product = _pipeline(c, amounts["feed_trips"], 0, busy.feed, busy.cube)
     with_fullest, with_others = product * amounts["fullest_step_share"], product * (1 - amounts["fullest_step_share"])
     pace = _longest(c.overlap, busy.load * fullest, with_fullest)

@@ -13,6 +13,7 @@ KIND = "calibration"
 _FIGURES = {
     "kernel_error_median": ("Subgraph error, median", ".1%"),
     "kernel_error_p90": ("Subgraph error, p90", ".1%"),
+    "kernel_error_p99": ("Subgraph error, p99", ".1%"),
     "model_error_median": ("Whole-model error, median", ".1%"),
     "kernel_rank_correlation": ("Rank correlation of subgraphs", ".3f"),
     "partition_rank_correlation": ("Rank correlation of a model's partitions", ".3f"),
@@ -115,7 +116,7 @@ def command(
             f"\n{counts['kernels']:,} subgraphs of {counts['partitions']} partitions of {len(done.studied)} workloads, "
             f"and {sum(row['partitions'] for row in tables.small_graphs):,} partitions of {counts['small_graphs']} "
             "small graphs.\nBefore is the chip's own prices, with nothing fitted. "
-            "Shipped is the preset, which saw every family."
+            "Shipped is the preset, which saw every family.\nThe fit only tunes overlap, so expect small gains."
             f"\nWrote {output}, for --cost-model. Samples and fit.png are in {folder}."
         )
     return 1 if done.failures else 0

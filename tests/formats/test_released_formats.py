@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 
 import npusim
+from compiler.timing.cost_file import read_cost_file
+from compiler.timing.formula import Coefficients
 
 VERSION_1 = Path(__file__).with_name("version_1")
 X = np.array([[1, 1], [2, -1]], np.float32)
@@ -31,6 +33,11 @@ def test_a_run_folder_loads_and_exports(cli, tmp_path, read_trace):
     assert result.latency_us >= result.kernels.duration_us.sum() > 0
     assert cli("export", VERSION_1 / "run", "--format", "chrome", "-o", "trace.json").status == 0
     assert read_trace((tmp_path / "trace.json").read_bytes())
+
+
+def test_a_cost_file_of_six_coefficients_reads_whole():
+    coefficients, chip = read_cost_file(VERSION_1.with_name("version_2") / "cost.toml")
+    assert coefficients == Coefficients(20, 40, 0.75, 1.25, 1.5, 0.5) and chip == {"name": "Ascend910B2"}
 
 
 def test_a_chip_file_and_its_cost_model_compile_without_a_warning():

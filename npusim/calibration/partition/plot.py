@@ -26,7 +26,7 @@ def plot_png(tables: Tables, title: str) -> bytes:
             spread.plot(ordered, np.arange(1, len(ordered) + 1) / len(ordered), color=colour, label=name)
             shares = regrets(tables, name)
             regret.bar(np.arange(len(shares)) + 0.8 + 0.4 * offset, shares, 0.4, color=colour, label=name)
-        spread.set(title="Subgraphs within an error", xlabel="error", xlim=(0, 0.5), ylim=(0, 1))
+        spread.set(title="Subgraphs within an error", xlabel="error", xlim=(0, 0.2), ylim=(0, 1))
         regret.set(title="Regret on small graphs", xlabel="small graph", ylabel="slower than the best partition by")
         regret.set_ylim(bottom=0)
         regret.locator_params("x", integer=True)

@@ -55,6 +55,7 @@ def merits(tables: Tables, model: str) -> dict[str, float | None]:
     return {
         "kernel_error_median": float(np.median(kernel_errors)),
         "kernel_error_p90": float(np.percentile(kernel_errors, 90)),
+        "kernel_error_p99": float(np.percentile(kernel_errors, 99)),
         "model_error_median": float(np.median(errors(tables.plans, model))),
         "kernel_rank_correlation": _rank_correlation(tables.kernels, key),
         "partition_rank_correlation": _mean([_rank_correlation(rows, key) for rows in choices]),
