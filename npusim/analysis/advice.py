@@ -20,6 +20,8 @@ _IDENTITY = ("macs", "weights_bytes", "batch")
 """Figures that differ if the model is no longer the one that ran."""
 _LOST_GROUND = 0.2
 """A change that takes this much of the time out of measured kernels says so."""
+_BARRIER_DOUBT = 4
+"""A barrier between a kernel's stages may take this many times its estimate."""
 _NOT_TRIED = "No change could be simulated"
 
 
@@ -120,6 +122,8 @@ class _Bench:
             if samples == 1 or not math.isclose(after["macs"], samples * before["macs"], rel_tol=0.05):
                 raise _NothingToChange  # the first axis is no batch
             caveat = f"The gain is for each sample: a run then takes {duration(after['latency_us'])}."
+        if trial.kind == "cost_partition":
+            caveat = f"{caveat} {self._with_slow_barriers(trial)}"
         if before["fits"] and not after["fits"]:
             caveat = f"{caveat} It no longer fits in the chip's memory.".strip()
         if before["latency_low_us"] is not None and after["latency_low_us"] is None:
@@ -135,6 +139,13 @@ class _Bench:
             "bound": after["bound"],
             "aicpu_kernel_count": after["aicpu_kernel_count"],
         }
+
+    def _with_slow_barriers(self, trial: Trial) -> str:
+        barrier_us = _BARRIER_DOUBT * self.settings.chip().timing.barrier_us
+        overrides = {key: value for key, value in self.settings.overrides.items() if "barrier" not in key.lower()}
+        slow = {"overrides": overrides | {"timing.barrier_us": barrier_us}}
+        gain = 1 - self._run({**trial.settings, **slow}).latency_us / self._run(slow).latency_us
+        return f"No barrier was ever measured: at {barrier_us:g} us for each, it saves {gain:z.1%}."
 
     def _note_the_aicpu(self, outcomes: list[Row]) -> None:
         rows = [row for row in self.baseline.rows("kernels") if row["engine"] == "AI_CPU"]

@@ -29,6 +29,8 @@ def test_each_gain_is_what_its_flags_give(cli):
     tried = trials(base["advice"])
     assert not base["advice"]["notes"]
     assert {"graph_mode", "batch", "cost_partition", "int8", "dram_bandwidth", "l2_size"} <= set(tried)
+    slow = [cli(*command, "--set", "timing.barrier_us=6", "--partition", way).json for way in ("cost", "rules")]
+    assert f"saves {1 - slow[0]['latency_us'] / slow[1]['latency_us']:z.1%}" in tried["cost_partition"]["caveat"]
     for row in (row for row in tried.values() if row["how"].startswith("--")):
         changed = cli(*command, *shlex.split(row["how"])).json
         assert changed["latency_us"] == pytest.approx(row["latency_us"]), row["kind"]
