@@ -54,7 +54,7 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         """Bytes in memory, padding included; symbols count at their bound."""
-        return self.dtype.nbytes(math.prod(self.storage_shape))
+        return self.dtype.nbytes(math.prod(self.shape if self.layout is ND else self.storage_shape))
 
     @property
     def consumers(self) -> list[Node]:

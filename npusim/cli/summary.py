@@ -56,9 +56,8 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
     if summary["estimated_us"]:
         yield "Estimate", duration(summary["estimated_us"]), " by the partition cost model"
     if summary["latency_us"]:
-        unit, rate = (
-            ("tokens", summary["tokens_per_s"]) if label != "Latency" else ("samples", summary["samples_per_s"])
-        )
+        unit = "tokens" if label != "Latency" or (summary["tokens_per_s"] and summary["kv_cache_bytes"]) else "samples"
+        rate = summary[f"{unit}_per_s"]
         dram_gb_s = summary["dram_bytes"] / summary["latency_us"] / 1e3 / summary["chips"]
         yield "Throughput", f"{rate or 0:,.1f} {unit}/s", _steadily(result)
         if summary["macs"]:

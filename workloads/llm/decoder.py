@@ -98,7 +98,7 @@ class Decoder(Model):
     ) -> _Census:
         context = Context(Builder(), self, Step((1,), (1,), int(drafts)), shard, None, Weights(self, None))
         write_stage(context, layers, first, last, linked=False)
-        graph = context.builder.graph
+        graph = context.builder.finish()
 
         def held(kind: str) -> int:
             return sum(tensor.nbytes for name, tensor in graph.inputs.items() if f"_{kind}." in name)
@@ -151,7 +151,7 @@ def build_step(
         warnings.append(f"Values cannot be computed, because {faults[0]}. The timing follows the config.")
     builder.metadata.update(phase=step.phase, batch=step.batch, tokens=step.tokens, parameters=decoder.parameters)
     builder.metadata.update(quant=decoder.quantisation.label, context=max(step.kv_lens), warnings=tuple(warnings))
-    return builder.graph
+    return builder.finish()
 
 
 def _check(model: Model, step: Step) -> list[str]:

@@ -31,12 +31,12 @@ class Quantisation:
     def scheme_of(self, module: str) -> Scheme:
         """`module` is its name in the checkpoint, such as model.layers.3.mlp.down_proj."""
         parts = module_key(module).split(".")
-        for start in range(len(parts)):
+        for start in range(len(parts) if self.named else 0):
             for end in range(len(parts), start, -1):
                 if scheme := self.named.get(".".join(parts[start:end])):
                     return scheme
-        spellings = (module, re.sub(r"\.experts\.(?!\d)", ".experts.0.", module))
         for pattern, scheme in self.patterns:
+            spellings = (module, re.sub(r"\.experts\.(?!\d)", ".experts.0.", module))
             if any(re.match(pattern, spelling) for spelling in spellings):
                 return scheme
         return UNQUANTISED if parts[-1] in _LEFT_ALONE else self.default

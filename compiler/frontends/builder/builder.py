@@ -184,11 +184,15 @@ class Builder:
     @property
     def graph(self) -> Graph:
         """The IR graph as built so far, with every input that was written in place assigned its last value."""
+        return self.finish(copy=True)
+
+    def finish(self, copy: bool = False) -> Graph:
+        """As `graph`. Without a `copy`, which a long graph is slow to make, nothing more may be built."""
         if not self._graph.outputs and not self._written and not self._last_collectives:
             raise ModelError(f"The graph '{self._graph.name}' has no output; declare one with graph.output(tensor).")
         if not self._written:
             return self._graph
-        graph = self._graph.copy()
+        graph = self._graph.copy() if copy else self._graph
         twins = {tensor.name: tensor for tensor in graph.tensors()}
         writes = []
         for target, (value, context) in self._written.items():

@@ -43,19 +43,27 @@ def pipe_events(result: Record, lanes: Lanes, *, every_core: bool, detail: bool)
                 span = _span(start_us, min(row["end_us"], start_us + row[column]), names[task], "busy")
                 for core in cores:
                     spans[kind, core, _PIPE_NAMES[pipe]].append(span)
+    latest: dict[str, tuple[list[_Span], list[str]]] = {}
     for kind, core, name in sorted(spans, key=lambda key: (key[0], key[1], _ORDER.index(key[2]))):
         label = "AIC" if kind == "cube" else "AIV"
         lane = Lane(PROCESSES[kind], f"{label} {core:02} {name}", core * len(_ORDER) + _ORDER.index(name))
         yield from lanes.lane_name(lane)
-        texts, free_ns = [], 0
-        for start_ns, end_ns, title, category, text in sorted(spans[kind, core, name]):
-            if start_ns < free_ns:  # transfers on one pipe overlap by their latency
-                end_ns = max(end_ns, free_ns + 1)
-                text = timed(free_ns, end_ns, title, category)
-            free_ns = end_ns
-            texts.append(text)
+        if (own := spans[kind, core, name]) != latest.get(name, ([], []))[0]:  # neighbouring cores mostly agree
+            latest[name] = own, _texts(own)
+        texts = latest[name][1]
         opening = f"{{{lanes.place(lane)},"
         yield opening + f"}},\n{opening}".join(texts) + "}"  # a lane at a time: these are most of a trace's events
+
+
+def _texts(spans: list[_Span]) -> list[str]:
+    texts, free_ns = [], 0
+    for start_ns, end_ns, title, category, text in sorted(spans):
+        if start_ns < free_ns:  # transfers on one pipe overlap by their latency
+            end_ns = max(end_ns, free_ns + 1)
+            text = timed(free_ns, end_ns, title, category)
+        free_ns = end_ns
+        texts.append(text)
+    return texts
 
 
 def summary_slice_count(result: Record) -> int:
