@@ -66,7 +66,7 @@ def test_the_built_in_systems_stay_close_to_the_rows_that_they_were_fitted_to(sh
 def test_a_collective_has_a_range_only_where_its_like_was_measured(op, ranks, overrides, measured):
     plan = npusim.compile("collective", overrides=overrides, params={"op": op, "ranks": ranks, "bytes": 2**24})
     summary = npusim.simulate(plan).summary
-    assert summary["validated_share"] == pytest.approx(measured)
+    assert summary["validated_share"] == pytest.approx(float(measured))
     if measured:
         assert summary["latency_low_us"] < summary["latency_us"] < summary["latency_high_us"]
     else:
