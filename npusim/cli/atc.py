@@ -87,5 +87,7 @@ def translated(typed: dict[str, Any]) -> dict[str, Any]:
     if keywords.pop("enable_single_stream", False) and keywords.get("streams", 1) != 1:
         raise click.UsageError("--enable_single_stream excludes several streams. Keep one of the two options.")
     if ranges := keywords.pop("input_shape_range", None):
-        keywords["input_shapes"] = ";".join(filter(None, (keywords.get("input_shapes", "").rstrip("; "), ranges)))
+        entries = [entry.strip() for text in (keywords.get("input_shapes", ""), ranges) for entry in text.split(";")]
+        by_name = {entry.rpartition(":")[0] or entry: entry for entry in entries if entry}  # a range replaces a -1
+        keywords["input_shapes"] = ";".join(by_name.values())
     return keywords

@@ -52,7 +52,8 @@ def test_every_ignored_option_is_named(command):
 
 
 def test_options_with_other_names_here(command):
-    line = "run m.onnx --input_shape_range=x:[1~4,3,8,8] --buffer_optimize=off_optimize --aicore_num=2|3 -o run"
+    line = "run m.onnx --input_shape=x:-1,3,8,8 --input_shape_range=x:[1~4,3,8,8]"
+    line += " --buffer_optimize=off_optimize --aicore_num=2|3 -o run"
     status, report, _ = command(
         *line.split(), "--multi_stream_parallel_mode=LoadBalance:2", "--precision_mode_v2=mixed_hif8"
     )
@@ -186,3 +187,12 @@ def test_integer_sorts_run_on_the_aicpu(soc, dtype, engine):
     with ge.Graph() as graph:
         graph.output(ge.Sort(graph.input("x", (4, 256), dtype))[0])
     assert list(npusim.simulate(npusim.compile(graph, soc)).kernels["engine"]) == [engine]
+
+
+def test_the_shared_cases(command, shared):
+    cases = shared / "cases"
+    line = [f"--model={cases}/aipp-net.onnx", "--input_shape=frame:1,3,96,96", f"--insert_op_conf={cases}/aipp.cfg"]
+    _, report, _ = command("compile", *line, "--soc_version=Ascend310P3", "--op_select_implmode=high_performance")
+    assert (report["kernels"][0]["type"], len(report["warnings"])) == ("Conv2D", 1)
+    _, report, _ = command("run", f"{cases}/overflow.onnx", "--soc=310P3", f"--inputs={cases}/overflow-inputs.npz")
+    assert report["first_overflow"] == "/Mul"

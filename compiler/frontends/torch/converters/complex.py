@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from compiler.frontends.builder import Handle, apply
-from compiler.frontends.torch.converters import creation, images, indexing, views
-from compiler.frontends.torch.converters.common import along, expanded, supported, tensor
+from compiler.frontends.torch.converters import creation, images, indexing, views  # noqa: F401
+from compiler.frontends.torch.converters.common import along, expanded, filled, supported, tensor
 from compiler.frontends.torch.registry import COMPLEX, CONVERTERS, Aliasing, Function, Pairs, aten
 from compiler.ir import TensorType
 
@@ -70,7 +70,7 @@ def short_time_fourier(
 ) -> Handle:
     """torch.stft has padded the signal by then."""
     supported(not isinstance(x, Pairs) and not align_to_window, "a complex signal, or align_to_window,")
-    window = creation.full(1, meta_outputs=TensorType(x.dtype, (win_length or n_fft,))) if window is None else window
+    window = filled((win_length or n_fft,), 1, x.dtype) if window is None else window
     spare = n_fft - window.shape[0]
     frames = indexing.unfold(x, -1, n_fft, hop_length or n_fft // 4) * images.pad(
         window, [spare // 2, spare - spare // 2]
