@@ -10,7 +10,7 @@ from compiler.ir.constant import Absent
 from compiler.ir.dims import bind
 from compiler.kernels.stages import Group, StagedSubgraph
 from compiler.ops import OPS, Family, Trait, add_node
-from compiler.plan.encoding import restored, tagged
+from compiler.plan.tags import restored, tagged
 
 
 def needs_description(subgraph: StagedSubgraph) -> bool:
