@@ -68,6 +68,9 @@ class Checked(Section, frozen=True):
 
     low: Cost = 0.0
     high: Cost = 0.0
+    linked_low: Cost = 0.0
+    """The same for servers of several chips."""
+    linked_high: Cost = 0.0
 
 
 class Engine(Section, frozen=True):

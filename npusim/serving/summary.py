@@ -99,9 +99,13 @@ def _evidence(deployment: Deployment, benchmark: Benchmark, history: Sequence[St
 
 
 def _widened(trust: Trust, deployment: Deployment) -> Trust:
-    checked = deployment.engine.checked
+    checked, linked = deployment.engine.checked, deployment.chips > 1
+    low, high = (checked.linked_low, checked.linked_high) if linked else (checked.low, checked.high)
     if trust.low is None or trust.high is None:
         return trust
-    if not checked.high:
-        return trust._replace(low=None, high=None, reason=f"the engine {deployment.engine.name} was never measured")
-    return trust._replace(low=min(trust.low, checked.low), high=max(trust.high, checked.high))
+    if not high:
+        reason = (
+            f"the engine {deployment.engine.name} was never measured on {'several chips' if linked else 'one chip'}"
+        )
+        return trust._replace(low=None, high=None, reason=reason)
+    return trust._replace(low=min(trust.low, low), high=max(trust.high, high))

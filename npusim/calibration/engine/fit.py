@@ -34,7 +34,7 @@ _USUAL_ERROR = 0.05
 _PULL = 0.04
 """A time that moves by a factor of e costs as much as an error of this share. So a free one stays."""
 _MOST_FACTOR = 30
-_LIMITS = {"host.collective_us": 300, "expert_spread": 1.0}
+_LIMITS = {"host.collective_us": 300, "host.draft_us": 1500, "expert_spread": 1.0}
 """Past these a value would stand in for an error elsewhere, as it could for the few benchmarks that show it."""
 
 
@@ -106,15 +106,20 @@ def fit(benchmarks: Sequence[Measured], start: Engine, advance: Callable[[], Non
     free = np.abs(found.jac[: -len(USUAL)]).max(axis=0) < 1e-3
     engine = engine_of(found.x)
     before, after = ([own.predicted(each) for own in benchmarks] for each in (start, engine))
-    engine = structs.replace(engine, checked=_checked(benchmarks, after) or start.checked)
+    engine = structs.replace(engine, checked=_checked(start.checked, benchmarks, after))
     return Fit(engine, before, after, [name for name, is_free in zip(USUAL, free) if is_free])
 
 
-def _checked(benchmarks: Sequence[Measured], predicted: Sequence[Mapping[str, float]]) -> Checked | None:
-    """From the errors that are left, widened since the fit has seen them."""
-    pairs = [
-        (theirs, ours[key]) if key.endswith("throughput") else (ours[key], theirs)
-        for own, ours in zip(benchmarks, predicted)
-        for key, theirs in own.figures.items()
-    ]
-    return Checked((errors := Errors.of(pairs)).low, errors.high) if len(pairs) >= LEAST_ERRORS else None
+def _checked(earlier: Checked, benchmarks: Sequence[Measured], predicted: Sequence[Mapping[str, float]]) -> Checked:
+    """From the errors that are left, widened since the fit has seen them. With too few, the earlier range stays."""
+    for prefix, linked in (("", False), ("linked_", True)):
+        pairs = [
+            (theirs, ours[key]) if key.endswith("throughput") else (ours[key], theirs)
+            for own, ours in zip(benchmarks, predicted)
+            for key, theirs in own.figures.items()
+            if (own.deployment.chips > 1) == linked
+        ]
+        if len(pairs) >= LEAST_ERRORS:
+            errors = Errors.of(pairs)
+            earlier = structs.replace(earlier, **{f"{prefix}low": errors.low, f"{prefix}high": errors.high})
+    return earlier

@@ -34,7 +34,7 @@ def plot_png(title: str, candidates: Sequence[Row], best: Row | None, limits: Ma
                 best[_X], best[_Y], s=220, edgecolors=FRONT_COLOUR, facecolors="none", linewidths=2, label=label
             )
         panel.set(xlabel="Output tokens a second for each user", ylabel="Output tokens a second for each chip")
-        panel.set_xlim(left=0)
+        panel.set_xlim(0, 1.05 * panel.get_xlim()[1])
         panel.set_ylim(0, 1.12 * max(row[_Y] for row in rows))
         panel.legend(labelspacing=1, **BESIDE)
         return png_of(figure)
