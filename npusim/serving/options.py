@@ -8,7 +8,7 @@ from typing import Any
 from compiler.errors import LimitError, OptionError, suggestion
 from compiler.ir.ranks import Parallelism
 from compiler.target.values import flattened
-from npusim.settings import RUN_KEYWORDS, Settings, checked, names_of
+from npusim.settings import GEAR_FLAGS, RUN_KEYWORDS, Settings, checked, names_of
 from workloads.llm.step import MAX_DRAFT_TOKENS
 
 MAX_REQUESTS = 1_000_000
@@ -16,7 +16,17 @@ MAX_STEP_TOKENS = 2**20
 MAX_SEQUENCES = 16_384
 ENGINE_PREFIX = "engine."
 _RANDOM = ("random_input_len", "random_output_len", "random_range_ratio", "random_prefix_len")
-_NOT_SERVED = (*RUN_KEYWORDS, "input_shapes", "example_inputs", "gears", "dump_passes")
+_OF_SINGLE_LAYERS = ("pin_cuts", "forbid_cuts", "customize_dtypes", "reusable_inputs")
+_NOT_SERVED = (
+    *_OF_SINGLE_LAYERS,
+    *RUN_KEYWORDS,
+    "input_shapes",
+    "example_inputs",
+    "gears",
+    "dump_passes",
+    "check_precision",
+    *GEAR_FLAGS,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +117,8 @@ def split_keywords(keywords: dict[str, Any]) -> tuple[Settings, Serving]:
     if "requests" in own and (clash := next((name for name in _RANDOM if name in own), None)):
         raise OptionError(f"The lengths come from --requests, so leave {flag(clash)} out.")
     settings = Settings.of(**given)
+    if settings.options.keep_dtype and settings.options.precision not in ("auto", "origin"):
+        raise OptionError("A serving run times equal layers once, so keep_dtype cannot exempt some from a precision.")
     overrides = flattened(settings.overrides)
     if of_engine := [key for key in overrides if key.lower().startswith(ENGINE_PREFIX)]:
         own["engine_overrides"] = {key[len(ENGINE_PREFIX) :]: overrides.pop(key) for key in of_engine}

@@ -71,6 +71,8 @@ def ranges(deployment: Deployment, benchmark: Benchmark, summary: dict[str, Any]
 def warnings_of(deployment: Deployment, benchmark: Benchmark, summary: dict[str, Any]) -> list[str]:
     decoder, requests = deployment.decoder, [each.request for each in benchmark.sequences]
     warnings = list(decoder.warnings)
+    if deployment.settings.options.keep_dtype:
+        warnings.append("--keep-dtype changes nothing here, since every layer is served in the model's own dtype.")
     if growth := queue_growth(request_times_ms(benchmark)):
         warnings.append(
             f"The server is overloaded: {growth[1]:,.3g} requests come each second and it ends "

@@ -45,7 +45,7 @@ class DeviceTimer:
         count, length, core_us = 32, 1024, self.prober.core_us
         apart_us = core_us(layer, 1, length, 0), core_us(layer, count, 1, length)
         mixed = Step((*[1] * count, length), (*[length + 1] * count, length))
-        return min(1.0, (sum(apart_us) - self.prober.core_of(layer, mixed)) / min(apart_us))
+        return min(1.0, max(0.0, sum(apart_us) - self.prober.core_of(layer, mixed)) / min(apart_us))
 
     def _layer(self, layer: int, tokens: int) -> Sample:
         ends = tiled(tokens, cells=8) if tokens > 256 else tiled(tokens, cells=2, tile=16)
@@ -56,7 +56,7 @@ class DeviceTimer:
         scored = _mixed(rows, tiled(rows), lambda size: self.prober.ends(size, 1))
         if tokens - rows < 16:
             return scored
-        longer = _mixed(tokens - rows + 1, spaced(tokens - rows + 1, factor=16), lambda size: self.prober.ends(1, size))
+        longer = _mixed(tokens - rows + 1, spaced(tokens - rows + 1, factor=8), lambda size: self.prober.ends(1, size))
         return Sample(*(a + b - c for a, b, c in zip(scored, longer, self.prober.ends(1, 1))))
 
     def decode_us(self, layer: int, sequences: int, new: int, cached: int) -> float:
@@ -103,7 +103,8 @@ class StepTimer:
         mode, padded = self.engine.launch(max(tokens), any(batch.chunks for batch in batches), self.drafts)
         longest = max(batches, key=lambda batch: batch.cached_tokens)
         batch = max((longest, *(batch for batch in batches if batch.chunks)), key=self._core_us)
-        return self._cost(batch, mode, padded, self._routed(tokens, padded) if mode == "eager" else padded)
+        pads = mode != "eager" and self.engine.graphs.sizes
+        return self._cost(batch, mode, padded, padded if pads else self._routed(tokens, padded))
 
     def working_bytes(self, tokens: int, sequences: int) -> int:
         """The activations and workspace of a full step, which the engine sets aside before it makes the cache."""

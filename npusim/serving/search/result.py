@@ -21,7 +21,7 @@ from npusim.serving.options import split_keywords
 from npusim.serving.points import serving_point
 from npusim.serving.search.limits import Limits
 from npusim.serving.search.search import Findings, layout_of, search
-from npusim.serving.search.trials import NOT_TRIED
+from npusim.serving.search.trials import NOT_TRIED, TOO_SLOW
 from npusim.serving.summary import FIGURES
 from npusim.settings import checked
 
@@ -120,6 +120,10 @@ def capacity(
 
 def _verdict(found: Findings, limits: Limits) -> str:
     if not found.candidates:
+        if slow := [row for row in found.pruned if row["by"] == TOO_SLOW]:
+            return (
+                f"Nothing up to {limits.max_chips} chips meets the limits. On {_named(slow[-1])}, {slow[-1]['reason']}."
+            )
         return f"Nothing fits in {limits.max_chips} chips. {found.pruned[-1]['reason']}"
     if (first := found.candidates[0])["meets"]:
         return f"{_named(first)} {'meets' if first['chips'] == 1 else 'meet'} the limits."
