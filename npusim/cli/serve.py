@@ -69,10 +69,11 @@ def command(
 def _print_summary(result: "ServingResult", folder: Path) -> None:
     summary = result.summary
     layouts = ", ".join(
-        f"{pool} {' '.join(words)}".removeprefix("server ") for pool, words in result.settings["layouts"].items()
+        f"{pool} {' '.join(words) or 'one chip'}".removeprefix("server ")
+        for pool, words in result.settings["layouts"].items()
     )
     title = f"{summary['model']} on {summary['chips']} x {summary['soc']}"
-    print_figures(title, f"{layouts}, engine {summary['engine']}".lstrip(", "), serving_figures(summary))
+    print_figures(title, f"{layouts}, engine {summary['engine']}", serving_figures(summary))
     statistics, terminal = ("mean", "median", "p99"), console()
     rows = [(label, *(f"{summary[f'{name}_{key}_ms']:,.1f}" for name in statistics)) for key, label in _METRICS.items()]
     terminal.print()

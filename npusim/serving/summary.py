@@ -10,6 +10,7 @@ from npusim.serving.deployment import Deployment
 from npusim.serving.figures import METRICS, STATISTICS, figures_of, queue_growth, request_times_ms
 from npusim.serving.server import Benchmark
 from npusim.serving.steps import PARTS, Steps
+from npusim.units import labelled
 
 FIGURES: Columns = {
     **dict.fromkeys(("model", "soc", "engine"), str),
@@ -74,10 +75,10 @@ def warnings_of(deployment: Deployment, benchmark: Benchmark, summary: dict[str,
     if deployment.settings.options.keep_dtype:
         warnings.append("--keep-dtype changes nothing here, since every layer is served in the model's own dtype.")
     if growth := queue_growth(request_times_ms(benchmark)):
+        offered, ended = (labelled("rate", rate) for rate in (growth[1], summary["request_throughput"]))
         warnings.append(
-            f"The server is overloaded: {growth[1]:,.3g} requests come each second and it ends "
-            f"{summary['request_throughput']:,.3g}. Its queue was still growing, at {growth[0]:,} requests, when the "
-            "last one came, so a longer benchmark would wait longer."
+            f"The server is overloaded: {offered} requests come each second and it ends {ended}. Its queue was still "
+            f"growing, at {growth[0]:,} requests, when the last one came, so a longer benchmark would wait longer."
         )
     if 0 < decoder.max_positions < (longest := max(each.input_tokens + each.output_tokens for each in requests)):
         warnings.append(f"{longest:,} tokens is past the {decoder.max_positions:,} that the model was made for.")
