@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import ModelError
-from compiler.ir import Attributes, DType, Graph, Node, TensorType
+from compiler.ir import Attributes, DType, Graph, Node, Tensor, TensorType
 from compiler.ops.registry import OPS, Array, Family, Op, Trait, evaluate, infer, register
 from compiler.ops.rules import check_axes, require, with_dim
 
@@ -29,7 +29,7 @@ def exchange(nodes: Sequence[Node], offers: Offers, place: int) -> list[Array]:
 
 def make_room_for_any_routing(graph: Graph) -> None:
     """Experts are timed with an even share of the tokens. Real values may bring all of them to one rank."""
-    changed = set()
+    changed: set[Tensor] = set()
     for node in graph.nodes:
         if node.op in ("MoeDispatch", "MoeAllToAll"):
             sent = node.input(1 if node.op == "MoeDispatch" else 0)
@@ -37,7 +37,8 @@ def make_room_for_any_routing(graph: Graph) -> None:
             node.attributes = {**node.attributes, "rows": most}
         elif changed.isdisjoint(node.operands):
             continue
-        for y, (_, shape) in zip(node.outputs, infer(node.op, node.attributes, [x and x.type for x in node.inputs])):
+        types = infer(node.op, node.attributes, [x.type if x else None for x in node.inputs])
+        for y, (_, shape) in zip(node.outputs, types):
             if shape != y.shape:
                 y.shape = shape
                 changed.add(y)

@@ -100,7 +100,7 @@ def _stand_ins(spread: Spread, rank: int, task: CollectiveTask) -> set[int]:
         if is_pair(task.collective):
             alike = len(stand_ins) == 2 and set(group) <= set(shard.group("pp"))
         else:
-            alike = group in ((rank,), *map(shard.group, ("tp", "pp", "dp", "ep")))
+            alike = group in ((rank,), shard.group("tp"), shard.group("pp"), shard.group("dp"), shard.group("ep"))
         if not alike:
             raise PlanError(
                 f"One graph runs on every rank, so '{task.name}' must be a collective over a whole tensor-parallel or "

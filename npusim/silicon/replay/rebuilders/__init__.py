@@ -28,8 +28,9 @@ _VERSION = re.compile(r"(v\d+)?d?$")
 _SUFFIX = re.compile(r"(_?aicore|withimplmode)+$")
 """These name the engine, or the trade of precision for speed, and not another op."""
 _OUT_OF_SCOPE = {
-    r"hcom|hccl|.*(allreduce|allgather|reducescatter|alltoall)": "communication between chips is not modelled",
-    r"moedistribute|dispatchffn": "communication between chips is not modelled",
+    r"hcom|hccl|.*(allreduce|allgather|reducescatter|alltoall)|moedistribute|dispatchffn": (
+        "this kind of communication between chips is not modelled"
+    ),
     r"dsa": "the random-number accelerator is not modelled",
     r"memset|atomicaddrclean|dynamicatomicaddrclean": "the profile does not say how much memory it clears",
     r"pagedattention": "its keys lie in a paged cache, and the profile does not hold their number",
