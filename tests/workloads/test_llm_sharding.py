@@ -54,6 +54,16 @@ def test_a_step_with_history_gives_one_chips_logits(tiny, family, layout, overri
     np.testing.assert_allclose(logits, npusim.simulate(whole, inputs).outputs["logits"], atol=1e-4)
 
 
+def test_a_range_of_batches_is_dispatched_and_passed_on(tiny):
+    model, params = tiny("mixtral"), {"seq_len": 1, "batch": "1~3", "layers": 2, "top_k": 0}
+    plans = (
+        npusim.compile(model, params=params),
+        npusim.compile(model, params=params, overrides=DISPATCH, tp=2, pp=2, ep=True),
+    )
+    whole, spread = (npusim.simulate(plan, {"input_ids": [[7]]}).outputs["logits"] for plan in plans)
+    np.testing.assert_allclose(spread, whole, atol=1e-4)
+
+
 def test_ranks_read_their_own_slices_of_a_checkpoint(tmp_path):
     model, ids = save_model(tmp_path, "glm4_moe"), np.arange(10).reshape(2, 5)
     plan = npusim.compile(tmp_path, params={"seq_len": 5, "top_k": 0}, tp=4, dp=2, ep=True)

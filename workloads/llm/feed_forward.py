@@ -69,7 +69,7 @@ def _dispatched(context: Context, x: Handle, logits: Handle, block: Experts, sha
     tokens, tp, group = x.shape[0], context.tp, context.shard.group("ep")
     if (spare := share * tp.parts - tokens) != 0:
         x, logits = (apply("Pad", part, pads=(0, 0, spare, 0)) for part in (x, logits))
-    x, logits = (part[tp.part * share : (tp.part + 1) * share] for part in (x, logits))
+    x, logits = (_rows(part, tp.part * share, share) for part in (x, logits))
     x, shares, chosen = _choose(context, x, logits, block)
     local = Cut(group.index(context.shard.rank), len(group))
     count, routed = block.count // len(group), share * len(group)
@@ -87,7 +87,12 @@ def _dispatched(context: Context, x: Handle, logits: Handle, block: Experts, sha
             rows = apply("MoeUnpermute", _apply_experts(context, rows, sizes, block, routed, local, WHOLE), arrivals)
             rows = apply("MoeAllToAllBack", rows, all_sizes, group=group, rows=sent.shape[0])
             y = apply("MoeUnpermute", rows, places, *shares)
-    return context.collective("AllGather", _summed(y, share), axis=0)[:tokens]
+    return _rows(context.collective("AllGather", _summed(y, share), axis=0), 0, tokens)
+
+
+def _rows(x: Handle, start: int, count: int) -> Handle:
+    """Indexing would clamp a count that has symbols, and then the ranks' shapes would not match."""
+    return x if count == x.shape[0] else apply("Slice", x, starts=(start, 0), sizes=(count, x.shape[1]))
 
 
 def _choose(context: Context, x: Handle, logits: Handle, block: Experts) -> tuple[Handle, list[Handle], Handle]:
