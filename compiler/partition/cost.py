@@ -45,7 +45,7 @@ def partition(flow: Flow, model: CostModel, options: Options, log: Log, moves: M
     launches_a_stage = 0 if len(flow.groups_by_rules) <= most_stages and most_stages > 1 else 1 / most_stages
 
     def overhead_us(menu: Menu) -> float:
-        launch_us = timing.kernel_gap_us + menu.start_us(menu.full.program.cores)
+        launch_us = pricer.gap_us + menu.start_us(menu.full.program.cores)
         return min(launch_us, launches_a_stage * launch_us + (1 - launches_a_stage) * timing.barrier_us)
 
     grouping = Grouping(pricer, cuts, overhead_us if Moves.SHARE_TILES in moves else None)

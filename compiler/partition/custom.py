@@ -75,7 +75,7 @@ class Problem:
         prices = [menu.on(lane.cores) or menu.full for menu, lane in zip(menus, lanes)]
         cores, chip = max(price.program.cores for price in prices), self._model.chip
         launch_us = start_us(Start(cores, any(menu.uses_cube for menu in menus), menus[0].on_aicpu), chip)
-        waits_us = chip.timing.kernel_gap_us + chip.timing.barrier_us * (len(lanes) - 1)
+        waits_us = self._pricer.gap_us + chip.timing.barrier_us * (len(lanes) - 1)
         return launch_us + waits_us + sum(price.time_us for price in prices)
 
     @cached_property

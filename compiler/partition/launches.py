@@ -124,7 +124,7 @@ class Launches:
                 for limit in range(len(self.limits))
             )
             time_us += self.chip.timing.barrier_us * (len(stages) - 1)
-            cost_us = time_us + self.chip.timing.kernel_gap_us + (self._spill_us(menus) if len(stages) > 1 else 0.0)
+            cost_us = time_us + self.pricer.gap_us + (self._spill_us(menus) if len(stages) > 1 else 0.0)
             self._choices[key] = _Choice(cost_us, time_us, limit) if menus else _Choice(0.0, 0.0, 0)
         return self._choices[key]
 

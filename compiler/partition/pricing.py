@@ -15,7 +15,7 @@ from compiler.partition.flow import Flow, Nodes
 from compiler.plan.estimates import plan_residencies
 from compiler.timing.estimate import CostModel
 from compiler.timing.l2 import Residency
-from compiler.timing.prices import Start, start_us
+from compiler.timing.prices import Start, gap_us, start_us
 from compiler.timing.traffic import Traffic
 
 DOUBT = 0.03
@@ -103,6 +103,8 @@ def core_limits(flow: Flow) -> list[int]:
 class Pricer:
     def __init__(self, flow: Flow, model: CostModel, trials: float = MOST_TRIALS) -> None:
         self.flow, self.model = flow, model
+        self.gap_us = gap_us(max(1, len(flow.groups_by_rules) - 1), model.chip)
+        """What one kernel more or less changes in the gaps between kernels."""
         self.groups_left = self.narrowings_left = trials
         self._by_nodes: dict[Nodes, Menu] = {}
         self._by_kind: dict[Hashable, Menu] = {}

@@ -7,6 +7,7 @@ import numpy as np
 
 from compiler.target import Chip
 from compiler.timing.estimate import CostModel
+from compiler.timing.prices import gaps_us
 from npusim.calibration.partition.calibrate import Studied
 from npusim.calibration.partition.fitting import stack_of
 from npusim.results.parquet import parquet_bytes
@@ -36,8 +37,8 @@ def tables_of(studied: Sequence[Studied], chip: Chip) -> Tables:
             tables.kernels.append(label | {"kernel": number} | facts | times)
         for partition in each.sample["partitions"]:
             members = partition["kernels"]
-            gaps_us = chip.timing.kernel_gap_us * (len(members) - 1)
-            times = {f"{name}_us": float(predicted[name][members].sum() + gaps_us) for name in MODELS}
+            between_us = gaps_us(len(members), chip)
+            times = {f"{name}_us": float(predicted[name][members].sum() + between_us) for name in MODELS}
             tables.partitions.append(label | partition | {"kernels": len(members)} | times)
         tables.plans.extend(label | row for row in each.trial["plans"])
         tables.small_graphs.extend(label | row for row in each.trial["small_graphs"])
