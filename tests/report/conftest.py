@@ -42,11 +42,17 @@ def installed(*names):
 
 
 @pytest.fixture(scope="module")
-def chromium():
+def chromium(tmp_path_factory):
     """Playwright holds this thread's event loop, so it must not outlive a module."""
     program = installed("chromium", "chromium-browser", "google-chrome")
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=_OFF_THE_NETWORK)
+        yield playwright.chromium.launch_persistent_context(
+            tmp_path_factory.mktemp("profile"),
+            executable_path=program,
+            args=_OFF_THE_NETWORK,
+            viewport={"width": 1300, "height": 900},
+            offline=True,
+        )
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Reports of runs with hostile names, thousands of kernels, or a model that is gone."""
+"""Reports of runs with hostile names, thousands of kernels, an overflow, or a model that is gone."""
 
 import csv
 import json
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import npusim
 from npusim import ge
-from tests.report.browsing import opened
+from tests.report.browsing import opened, shown_rows
 
 
 def data_of(path):
@@ -69,6 +69,18 @@ def test_a_long_timeline_shows_single_kernels_once_zoomed(chromium, cli):
         page.mouse.up()
         page.wait_for_function(f"() => {shown}.every(own => own.kernel)")
         assert 50 < page.evaluate(f"{shown}.length") < 300
+
+
+def test_an_overflow_is_shown_with_its_cure(chromium, cli):
+    with ge.Graph("loud") as graph:
+        x = graph.input("x", (8, 64), "fp32", values=(50, 100))
+        graph.output(y=ge.Sqrt(ge.ReduceSum(x * x, axes=1, node_name="total")))
+    result = npusim.simulate(npusim.compile(graph, precision="fp16", check_precision=True))
+    assert cli("export", result.save("run"), "--format", "html", "--no-advice", "-o", "report.html").status == 0
+    with opened(chromium, "report.html") as page:
+        assert page.inner_text("#precision dt:has-text('First overflow') + dd") == "total"
+        total = next(row for row in shown_rows(page, "#precision") if row["Layer"] == "total")
+        assert (total["Not finite %"], total["Keep its dtype"]) == ("100.0", "keep")
 
 
 def test_kept_advice_outlives_the_model(cli, dense_model, awkward_names):

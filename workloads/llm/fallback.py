@@ -63,7 +63,8 @@ def build_traced(file: Path, params: Mapping[str, Any], shard: Shard | None = No
         warnings.append(f"{sizes[2]} tokens is past the {positions} that the model was made for.")
     graph.name = file.absolute().parent.name or "llm" if file.stem.lower() == "config" else file.stem
     phase = "decode" if sizes[1] == 1 < sizes[2] else values["phase"]
-    graph.metadata.update(phase=phase, tokens=step.tokens, batch=step.batch, warnings=tuple(warnings))
+    graph.metadata.update(phase=phase, tokens=step.tokens, batch=step.batch, context=max(step.kv_lens))
+    graph.metadata.update(warnings=tuple(warnings))
     return graph
 
 

@@ -8,6 +8,7 @@ import { element, everyValue, figures, heading, section, warnings } from "./elem
 import { byTime, counted, duration, fixed, listed, lowered, percent, range, rate, size } from "./format.js";
 import { gbPerSecond, kernelTable } from "./kernels.js";
 import { memoryChart } from "./memory.js";
+import { precisionSection } from "./precision.js";
 import { rankSection } from "./ranks.js";
 import { roofline } from "./roofline.js";
 import { TIMELINE_HELP, timeline } from "./timeline.js";
@@ -44,6 +45,7 @@ export function runPage(run) {
     gains
       ? element("div.pair", {}, element("div.column", {}, time), changes)
       : [element("div.pair", {}, time), changes],
+    run.numerics.length ? precisionSection(run) : [],
     several ? rankSection(run) : [],
     section(
       "timeline",
@@ -120,7 +122,10 @@ function verdict(run) {
       {},
       `${percent(largest[1] / run.summary.latency_us, 0)} of the latency is spent ${causeMeaning(largest[0])}.`,
     ),
-    best && [` To save ${fixed(best.gain_percent)}%, ${lowered(best.title)}: `, how(best)],
+    best && [
+      ` To save ${fixed(best.gain_percent)}%, ${lowered(best.title)}${best.how.startsWith("--") ? ":" : "."} `,
+      how(best),
+    ],
   ];
 }
 
