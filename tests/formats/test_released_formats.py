@@ -1,5 +1,6 @@
 """Files saved in each released format still open, whole."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 import npusim
 from compiler.timing.cost_file import read_cost_file
 from compiler.timing.formula import Coefficients
+from npusim.batch.folder import read_batch
 
 VERSION_1 = Path(__file__).with_name("version_1")
 X = np.array([[1, 1], [2, -1]], np.float32)
@@ -44,3 +46,13 @@ def test_a_chip_file_and_its_cost_model_compile_without_a_warning():
     plan = npusim.compile("gemm", VERSION_1 / "chip.toml", partition="cost", cost_model=VERSION_1 / "cost.toml")
     assert plan.chip.cores.cube == 4
     assert plan.warnings == []
+
+
+def test_a_suite_and_a_sweep_open_and_take_a_rerun(cli, tmp_path):
+    shutil.copytree(VERSION_1.with_name("batches_version_1"), tmp_path, dirs_exist_ok=True)
+    about, rows = read_batch(tmp_path / "sweep", "sweep")
+    assert (about["vary"], [row["macs"] for row in rows]) == ({"m": [16, 32]}, [16 * 256, 32 * 256])
+    assert [item["name"] for item in cli("diff", "suite", "suite", "--json").json["workloads"]] == ["small"]
+    assert cli("export", "suite", "--format", "html", "--no-advice", "-o", "suite.html").status == 0
+    assert cli("suite", "small.toml", "--out", "suite", "--workers", 0).status == 0
+    assert [row["chips"] for row in read_batch(tmp_path / "suite", "suite")[1]] == [1]
