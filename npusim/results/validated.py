@@ -23,9 +23,8 @@ LEAST_ROWS = 3
 """Fewer measurements of a type validate nothing."""
 LEAST_ERRORS = 6
 """Fewer errors give no range."""
-KERNEL_WIDENING, NETWORK_WIDENING = 1.2, 1.7
-"""Folds hold out parameters, but mechanisms are chosen on all rows. Errors on data that came later were this much
-larger than those of the folds, and a range is widened by as much."""
+KERNEL_WIDENING, NETWORK_WIDENING = 1.2, 1.3
+"""Folds hold out parameters, but mechanisms are chosen on all rows, so new work errs more. These are judgements."""
 
 
 class Work(NamedTuple):

@@ -18,7 +18,7 @@ NOISE = 0.1
 PRIOR_WEIGHT = 0.15
 """The pull towards the starting value, per e-fold; it decides only what the data leaves open."""
 ORDER_WEIGHT = 30
-"""What keeps `ASCENDING` in order."""
+"""The pull that keeps `ASCENDING` in order."""
 PIPE_WEIGHT = 0.4
 """What a measured pipe time counts for, beside its kernel's duration. It tells a unit's rate from other costs."""
 LEAST_PIPE_US = 1.0
@@ -90,6 +90,7 @@ class Problem:
             for name, limits in BOUNDS.items()
             if name in ASCENDING or any((self.surrogate(start.changed({name: x})) != at_start).any() for x in limits)
         ]
+        self.ascending = [self.names.index(name) for name in ASCENDING]
         lower, upper = np.log([BOUNDS[name] for name in self.names]).T
         values = np.array([start.value(name) for name in self.names])
         self.start = np.where(values > 0, np.log(np.maximum(values, 1e-6)), (lower + upper) / 2)
@@ -118,6 +119,7 @@ class Problem:
         for _ in range(REWEIGHTINGS):
             scales = np.sqrt(weights * _robust_weights(self._errors(point)))
             point = least_squares(self._residuals, point, bounds=bounds, ftol=1e-4, max_nfev=6, args=(scales,)).x
+        point[self.ascending] = np.maximum.accumulate(point[self.ascending])
         return point
 
     def spreads(self, point: Array) -> Array:
@@ -148,7 +150,7 @@ class Problem:
         return np.concatenate([np.log(times[:, 0]) + self.correction - self.measured, of_pipes])
 
     def _residuals(self, point: Array, scales: Array) -> Array:
-        disorder = np.minimum(0, np.diff(point[[self.names.index(name) for name in ASCENDING]]))
+        disorder = np.minimum(0, np.diff(point[self.ascending]))
         return np.concatenate(
             [scales * self._errors(point), PRIOR_WEIGHT * (point - self.start), ORDER_WEIGHT * disorder]
         )

@@ -36,7 +36,7 @@ BOUNDS = {
     "pixel_cycles": (0.1, 8),
     "vector_issue_cycles": (5, 200),
     "unary_cycles": (0.5, 2),
-    "binary_cycles": (0.5, 2.5),
+    "binary_cycles": (0.5, 4),
     "exp_cycles": (1, 8),
     "reduce_cycles": (1, 64),
     "shuffle_cycles": (0.5, 30),
