@@ -61,7 +61,7 @@ def draw_points(path: PathLike, points: Iterable[tuple[str, float, float]], titl
     axes.plot(limits, limits, color="0.45", linewidth=0.8)
     for index, family in enumerate(dict.fromkeys(point[0] for point in points)):
         measured, predicted = zip(*(point[1:] for point in points if point[0] == family))
-        marker = _MARKERS[index % len(_MARKERS)]
+        marker = _MARKERS[(index + index // 10 * 3) % len(_MARKERS)]  # the colours come round after ten
         axes.scatter(measured, predicted, s=16, alpha=0.7, linewidths=0, marker=marker, label=_literal(family))
     axes.set(xlabel="Measured (µs)", ylabel="Predicted (µs)", title=_literal(title))
     axes.legend(loc="upper left", frameon=False)
