@@ -35,8 +35,8 @@ def _runs(folder: Path, kind: str, no_advice: bool) -> tuple[str, dict[str, Any]
     outcomes = iter(run_all(_data_of, folders, pool, shared=no_advice, description="Report"))
     runs = []
     for row in rows:
-        data, error, _ = next(outcomes) if row["error"] is None else (None, row["error"], False)
-        runs.append({**(data or {}), "name": row["name"], "error": error})
+        found, error, _ = next(outcomes) if row["error"] is None else (None, row["error"], False)
+        runs.append({**(found or {}), "name": row["name"], "error": error})
     return f"Suite {about.get('name', '')}", {"runs": runs}
 
 
