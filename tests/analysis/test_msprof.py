@@ -98,5 +98,5 @@ def test_ascends_own_tool_compares_two_exports(cli, tmp_path):
 
 
 def test_no_cell_is_empty(cli):
-    exported(cli, ["squeezenet", "--soc", "310P3"])
+    exported(cli, ["resnet18", "--soc", "310P3"])
     assert all(all(row.values()) for row in records(DETAILS))
