@@ -22,6 +22,8 @@ from compiler.target.names import nearest_preset, preset
 from compiler.target.values import values_of
 from compiler.timing.estimate import CostModel
 
+_AS_QUICK = 1.005
+"""Of kernels this close, the one with the least workspace wins, since that takes room in L2 from the others."""
 _BUFFERS = ("l0a_bytes", "l0b_bytes", "l0c_bytes", "l1_bytes", "ub_bytes")
 
 
@@ -39,7 +41,9 @@ def quickest_within(subgraph: Subgraph, chip: Chip) -> Kernel:
     for smaller, cores in [(each, cores) for each in _with_less(chip) for cores in (subgraph.cores, *limits)][1:]:
         with suppress(ChipError):
             kernels.append(from_template(replace(subgraph, cores=cores), smaller))
-    return min(kernels, key=lambda each: CostModel(chip).unplaced_us(each.program)) if kernels[1:] else kernel
+    times_us = [CostModel(chip).unplaced_us(each.program) for each in kernels]
+    quickest = (each for each, time_us in zip(kernels, times_us) if time_us <= _AS_QUICK * min(times_us))
+    return min(quickest, key=lambda each: (each.workspace_bytes, each.program.cores))
 
 
 @lru_cache(maxsize=64)

@@ -27,7 +27,7 @@ CONV_BESIDE_TOPK = Run(branches([("C", 512, 2), ("T", 512, 1)]), {}, "950PR", op
 ONCE_SLOWER = [
     (laws.memory, GEMM, {"overrides": {"l2.bandwidth_gb_s": "1.5x"}}),
     (laws.cores, BERT, {"overrides": cores(64)}),
-    (laws.cores, replace(BERT, overrides=cores(64)), {"overrides": cores(128)}),
+    (laws.cores, Run("bert_base", {}, "910B2", cores(64)), {"overrides": cores(128)}),
     (laws.buffers, Run("softmax", {"rows": 1024, "columns": 1024}, "910A"), {"overrides": {"core.ub_bytes": "4x"}}),
     (laws.batch, Run("resnet50", {"batch": 32}, "310P3"), {"params": {"batch": 31}}),
     (laws.batch, Run("conv2d", {"batch": 26}, "310P3"), {"params": {"batch": 25}}),
