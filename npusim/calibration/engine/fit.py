@@ -15,7 +15,7 @@ from npusim.serving.engine import Checked, Engine, changed
 from npusim.serving.figures import Floats, figures_of
 from npusim.serving.request_files import Request
 
-MAX_ROUNDS = 6
+MAX_ROUNDS = 15
 USUAL = {
     "host.request_us": 1000,
     "host.prompt_token_us": 1,
