@@ -1,71 +1,61 @@
-"""Measure npusim and its peers, and print the figures of docs/performance.md.
+"""The one command line of the benchmarks. From the repository's root: python -m benchmarks --help"""
 
-Run from the repository's root: python -m benchmarks --help
-"""
-
-import os
-import platform
-import re
 import tempfile
-from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 import click
 
-from benchmarks import peers, scaling, serving, speed
-from benchmarks.bench import MISSED, REPOSITORY, Bench, module
-
-PAGE = REPOSITORY / "docs" / "performance.md"
-_FIGURES = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.DOTALL)
+from benchmarks.bench import Bench
+from benchmarks.tables import TABLES, measure, write
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"]})
-@click.option("--quick", is_flag=True, help="One round, no peers, and few models in fast against exact.")
-@click.option("--peers-on-resnet", is_flag=True, help="Run the peers on ResNet-50 too: many minutes and gigabytes.")
+def _listing() -> str:
+    lines = (f"{name + ('' if table.slow else ' *'):<17}{table.about}" for name, table in TABLES.items())
+    return "\b\nTables (* by default):\n" + "\n".join(lines)
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"]}, epilog=_listing())
+@click.argument("names", metavar="[TABLE]...", nargs=-1, type=click.Choice(list(TABLES)))
+@click.option("--all", "everything", is_flag=True, help="Every table, the slow ones too.")
+@click.option("--update", is_flag=True, help="Also write each table into the page of docs/ that quotes it.")
+@click.option("--quick", is_flag=True, help="One round, and few models in `agreement`.")
+@click.option("--kernels", is_flag=True, help="agreement: list each kernel that is more than 5% off.")
+@click.option("--chip", "chips", multiple=True, help="partitioning, cost-model: this chip instead. Repeatable.")
+@click.option("--law", "laws", multiple=True, help="laws: only this one. Repeatable.")
+@click.option("--draws", type=click.IntRange(1), default=Bench.draws, show_default=True, help="laws: for each law.")
+@click.option("--first", type=int, default=Bench.first, help="laws: the first seed.")
+@click.option("--peers-on-resnet", is_flag=True, help="peers: ResNet-50 too, which takes many minutes and gigabytes.")
 @click.option("--resnet", type=click.Path(True, dir_okay=False, resolve_path=True), help="An export with a free batch.")
-@click.option("--resnet-input", default="x", show_default=True, help="The name of that export's input.")
+@click.option("--resnet-input", default=Bench.resnet_input, show_default=True, help="The name of that export's input.")
 @click.option("--scratch", type=click.Path(file_okay=False), help="Keep models and the peers' installations here.")
-@click.option("--update", is_flag=True, help="Also put the figures into docs/performance.md.")
-def main(
-    quick: bool, peers_on_resnet: bool, resnet: str | None, resnet_input: str, scratch: str | None, update: bool
-) -> None:
-    """Measure CPU time and peak memory, and print Markdown. Exits 1 if a goal is missed."""
-    if quick and (update or peers_on_resnet):
-        raise click.UsageError("--quick leaves out the peers, so it goes with neither --update nor --peers-on-resnet.")
+def main(names: tuple[str, ...], everything: bool, update: bool, scratch: str | None, **options: Any) -> None:
+    """Measure npusim and print Markdown tables. Exits 1 if a figure is over its budget, or a law is broken."""
+    if update and (options["quick"] or options["chips"] or options["laws"]):
+        raise click.UsageError("--update writes whole tables, so leave out --quick, --chip and --law.")
+    chosen = [name for name, table in TABLES.items() if everything or (name in names if names else not table.slow)]
+    if options["peers_on_resnet"] and "peers" not in chosen:
+        chosen.append("peers")
+    failed = False
     with ExitStack() as cleanup:
         folder = Path(scratch or cleanup.enter_context(tempfile.TemporaryDirectory())).resolve()
         folder.mkdir(parents=True, exist_ok=True)
-        bench, text = Bench(folder, rounds=1 if quick else 5), ""
-        bench.install()
-        for part in _parts(bench, resnet or bench.model("resnet50"), resnet_input, quick, peers_on_resnet):
-            click.echo(f"{part}\n")
-            text += f"{part}\n\n"
-    if update:
-        PAGE.write_text(_FIGURES.sub(lambda _: f"\n{text}", PAGE.read_text("utf-8")), "utf-8")
-    raise SystemExit(1 if MISSED in text else 0)
-
-
-def _parts(bench: Bench, resnet: str, input_name: str, quick: bool, peers_on_resnet: bool) -> Iterator[str]:
-    measured = speed.measure(bench, resnet, input_name)
-    yield f"## Speed\n\n{_machine()} Y is {measured.yardstick_s:.2f} s.\n\n{measured.markdown}"
-    if not quick:
-        files = {speed.GEMM: bench.model("gemm", 1024)} | ({speed.RESNET: resnet} if peers_on_resnet else {})
-        work = {label: (path, measured.costs[label]) for label, path in files.items()}
-        yield f"## Other simulators\n\n{peers.report(bench, work)}"
-    steps = "" if quick else bench.run(module("benchmarks.serving")).output.strip()
-    yield f"## Serving\n\n{serving.costs(bench)}\n\n{steps}".strip()
-    yield f"## Large graphs\n\n{scaling.growth(bench)}"
-    yield f"## Refusals\n\n{scaling.refusals(bench)}"
-    agreement = bench.run(module("benchmarks.agreement", *["--quick"] * quick)).output.strip()
-    yield f"## `fast` against `exact`\n\n{agreement}"
-
-
-def _machine() -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.+)", info.read_text() if info.exists() else "")
-    processor = found[1] if found else platform.machine()
-    return f"{processor}, {os.cpu_count()} cores, {platform.system()}, Python {platform.python_version()}."
+        bench = Bench(folder, rounds=1 if options["quick"] else 3, **options)
+        if any(TABLES[name].runs_commands for name in chosen):
+            bench.install()
+        for name in chosen:
+            # A new process has rehearsed no kernel and cached no tiling, whichever tables came before.
+            with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                report, cpu_s = process.submit(measure, name, bench).result()
+            click.echo("\n".join([f"## {name}", "", report.markdown, "", *report.notes]))
+            click.echo("\n".join([*report.faults, f"That took {cpu_s:.0f} s of CPU time.\n"]), err=True)
+            failed |= bool(report.faults)
+            if update:
+                write(name, report.markdown)
+    raise SystemExit(int(failed))
 
 
 if __name__ == "__main__":

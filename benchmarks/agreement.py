@@ -1,17 +1,13 @@
-"""How far `fast` is from `exact`: python -m benchmarks.agreement [--quick] [--kernels]
+"""How far `fast` is from `exact`. `python -m benchmarks.agreement` is `python -m benchmarks agreement`."""
 
-Prints a Markdown table. `--kernels` also lists each kernel that is more than 5% off, with the command that shows it.
-"""
-
-import argparse
 import itertools
 import statistics
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import npusim
-from benchmarks.bench import table, verdict
-from npusim.process import tune_process
+from benchmarks.bench import Bench, Report, table
 
 Cases = tuple[tuple[str, dict[str, Any]], ...]
 """Built-in workloads with their parameters."""
@@ -51,7 +47,7 @@ class Gap(NamedTuple):
 def compare(model: str, params: dict[str, Any], chip: str, streams: int) -> tuple[Gap, list[Gap]]:
     """For the whole model, and for each kernel."""
     plan = npusim.compile(model, chip, params=params, streams=streams)
-    fast, exact = (npusim.simulate(plan, fidelity=fidelity) for fidelity in ("fast", "exact"))
+    fast, exact = npusim.simulate(plan), npusim.simulate(plan, fidelity="exact")
     flags = [f"--param {key}={value}" for key, value in params.items()] + [f"--streams {streams}"] * (streams > 1)
     command = " ".join([model, "--soc", chip, *flags])
     exact_us = {row["name"]: row["duration_us"] for row in exact.rows("kernels")}
@@ -62,21 +58,20 @@ def compare(model: str, params: dict[str, Any], chip: str, streams: int) -> tupl
     return Gap(command, fast.latency_us / exact.latency_us - 1), kernels
 
 
-def report(quick: bool, list_kernels: bool) -> Iterator[str]:
-    rows, notable = [], []
+def report(bench: Bench) -> Report:
+    rows, over, notable = [], [], []
     for label, cases, streams, limit in (("One stream", ONE_STREAM, 1, 0.02), ("Four streams", FOUR_STREAMS, 4, 0.03)):
-        chosen = itertools.product(cases[:2] if quick else cases, CHIPS)
+        chosen = itertools.product(cases[:2] if bench.quick else cases, CHIPS)
         models, kernel_lists = zip(*(compare(model, params, chip, streams) for (model, params), chip in chosen))
         kernels = list(itertools.chain(*kernel_lists))
         worst = max(models, key=lambda gap: abs(gap.share))
         far = [gap for gap in kernels if abs(gap.share) > _NOTABLE]
-        notable += [gap for gap in models if abs(gap.share) > limit] + far
-        met = verdict(abs(worst.share) <= limit)
-        rows.append([f"{label}: whole models", *_spread(models), f"`{worst.where}`", f"{limit:.0%}", met])
-        rows.append([f"{label}: each kernel", *_spread(kernels), f"over {_NOTABLE:.0%}: {len(far):,} of them", "", ""])
-    yield table("Compared|>Count|>Median gap|>Worst gap|Where|>Goal|Met", rows)
-    if list_kernels:
-        yield from (f"{gap.share:+.1%} npusim run {gap.where}" for gap in notable)
+        over += [gap for gap in models if abs(gap.share) > limit]
+        notable += far if bench.kernels else []
+        rows.append([f"{label}: whole models", *_spread(models), f"`{worst.where}`"])
+        rows.append([f"{label}: each kernel", *_spread(kernels), f"over {_NOTABLE:.0%}: {len(far):,} of them"])
+    faults, notes = ([f"{gap.share:+.1%} npusim run {gap.where}" for gap in gaps] for gaps in (over, notable))
+    return Report(table("Compared|>Count|>Median gap|>Worst gap|Where", rows), faults, notes)
 
 
 def _spread(gaps: Sequence[Gap]) -> list[str]:
@@ -85,9 +80,6 @@ def _spread(gaps: Sequence[Gap]) -> list[str]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Compare the fidelities `fast` and `exact`.")
-    parser.add_argument("--quick", action="store_true", help="two models for each number of streams")
-    parser.add_argument("--kernels", action="store_true", help="list each kernel that is more than 5%% off")
-    arguments = parser.parse_args()
-    tune_process()
-    print("\n".join(report(arguments.quick, arguments.kernels)))
+    from benchmarks.__main__ import main
+
+    main(["agreement", *sys.argv[1:]])

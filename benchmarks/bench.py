@@ -1,4 +1,4 @@
-"""Running a command in a scratch folder, and reading what it cost."""
+"""What every benchmark shares: running a command in a scratch folder, reading what it cost, and Markdown."""
 
 import os
 import shlex
@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 RUN_FOLDER = "run"
-MISSED = "**no**"
 _PACKAGES = ("npusim", "compiler", "workloads", "benchmarks")
 _MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 
@@ -26,12 +25,32 @@ class Cost(NamedTuple):
     output: str
 
 
+class Report(NamedTuple):
+    markdown: str
+    """What the docs quote."""
+    faults: Sequence[str] = ()
+    """Figures over their budgets, and counter-examples."""
+    notes: Sequence[str] = ()
+
+
 @dataclass(frozen=True)
 class Bench:
-    """A child's peak memory starts from its parent's, so this process must import nothing large."""
+    """The command line's options, and a place to run commands.
+
+    A child's peak memory starts from its parent's, so a process that runs them must import nothing large.
+    """
 
     scratch: Path
     rounds: int
+    quick: bool = False
+    kernels: bool = False
+    chips: tuple[str, ...] = ()
+    laws: tuple[str, ...] = ()
+    draws: int = 300
+    first: int = 0
+    peers_on_resnet: bool = False
+    resnet: str | None = None
+    resnet_input: str = "x"
 
     def install(self) -> None:
         """Copy the source twice: as it is, and with bytecode as `pip install` leaves it. Commands run the second."""
@@ -83,6 +102,9 @@ class Bench:
             self.run(module("benchmarks.models", name, kind, *sizes))
         return name
 
+    def resnet_file(self) -> str:
+        return self.resnet or self.model("resnet50")
+
 
 def module(name: str, *arguments: object) -> list[str]:
     return [sys.executable, "-m", name, *map(str, arguments)]
@@ -98,7 +120,3 @@ def table(header: str, rows: Iterable[Sequence[str]]) -> str:
     rule = "|" + "".join("--:|" if name.startswith(">") else "---|" for name in names)
     lines = [f"| {' | '.join(cells)} |" for cells in ([name.lstrip(">") for name in names], *rows)]
     return "\n".join([lines[0], rule, *lines[1:]])
-
-
-def verdict(met: bool) -> str:
-    return "yes" if met else MISSED

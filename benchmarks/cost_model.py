@@ -1,10 +1,6 @@
-"""The calibrated cost model's accuracy on held-out families, on presets and with a chip value changed fourfold.
+"""The calibrated cost model's error on held-out families, on presets and with a chip value changed fourfold."""
 
-python -m benchmarks.cost_model [CHIP...] prints the accuracy table of docs/partitioning.md.
-"""
-
-import sys
-
+from benchmarks.bench import Bench, Report, table
 from compiler.target import load_chip
 from npusim.batch import Pool
 from npusim.calibration.partition.calibrate import SMALL_GRAPHS, calibrate, default_suite
@@ -20,17 +16,14 @@ FIGURES = {
 }
 
 
-def main() -> None:
-    print(f"| Chip | `--set` | {' | '.join(FIGURES.values())} |\n{'|---' * (2 + len(FIGURES))}|")
-    for name in sys.argv[1:] or CHANGES:
+def report(bench: Bench) -> Report:
+    rows = []
+    for name in bench.chips or CHANGES:
         for changes in CHANGES.get(name, [{}]):
             chip, small_graphs = load_chip(name, changes), 0 if changes else SMALL_GRAPHS
             tables = tables_of(calibrate(default_suite(), chip, Pool(), small_graphs=small_graphs).studied, chip)
             before, after = merits(tables, "before"), merits(tables, "after")
             cells = ["" if after[key] is None else f"{after[key]:.1%} ({before[key]:.1%})" for key in FIGURES]
             settings = ", ".join(f"`{key}={value}`" for key, value in changes.items())
-            print(f"| {name} | {settings} | {' | '.join(cells)} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+            rows.append([name, settings, *cells])
+    return Report(table("|>".join(["Chip|`--set`", *FIGURES.values()]), rows))

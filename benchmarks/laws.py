@@ -1,21 +1,16 @@
-"""The laws that timing obeys, tried on random chips and workloads: python -m benchmarks.laws [LAW...] [--draws N]
+"""The laws that timing obeys, tried on random chips and workloads. The tests try the first few draws of each."""
 
-Prints a Markdown table, and then each counter-example. The tests try the first few draws of each law.
-"""
-
-import argparse
 import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import npusim
-from benchmarks.bench import table, verdict
+from benchmarks.bench import Bench, Report, table
 from compiler.target import load_chip
 from npusim import ge
 from npusim.host import run_plan
-from npusim.process import tune_process
 
 CHIPS = ("910B2", "910B4", "310P3", "310B1", "910A", "950PR")
 BUFFERS = ("l1_bytes", "l0a_bytes", "l0b_bytes", "l0c_bytes", "ub_bytes")
@@ -35,7 +30,7 @@ class Run:
         name = self.model if isinstance(self.model, str) else self.model.graph.name
         return " ".join([name, "--soc", self.soc, *flags, *(f"--{k} {v}" for k, v in self.options.items())])
 
-    def result(self, fidelity: str = "fast") -> npusim.Result:
+    def result(self, fidelity: Literal["fast", "exact"] = "fast") -> npusim.Result:
         settings = {"params": self.params, "overrides": self.overrides, "allow_oversize": True, **self.options}
         return npusim.simulate(npusim.compile(self.model, self.soc, **settings), fidelity=fidelity)
 
@@ -169,7 +164,7 @@ def fidelities(run: Run) -> Trial:
     """The largest gap of the whole run, or of any of its kernels."""
     fast, exact = (
         {row["name"]: row["duration_us"] for row in result.rows("kernels")} | {"the run": result.latency_us}
-        for result in map(run.result, ("fast", "exact"))
+        for result in (run.result("fast"), run.result("exact"))
     )
     gap, name = max((abs(fast[name] / exact[name] - 1), name) for name in exact)
     return Trial(gap, f"{run}: {name} takes {fast[name]:.1f} us, against {exact[name]:.1f} in exact")
@@ -197,27 +192,16 @@ def trials(law: Callable[[random.Random], Trial], seeds: range) -> Iterator[Tria
     return (law(random.Random(f"{law.__name__} {seed}")) for seed in seeds)
 
 
-def report(names: list[str], seeds: range) -> Iterator[str]:
+def report(bench: Bench) -> Report:
+    names = [law.__name__ for law in LAWS]
+    if unknown := set(bench.laws) - set(names):
+        raise SystemExit(f"There is no law called {min(unknown)}. Choose from: {', '.join(names)}.")
     rows, broken = [], []
     for law, (words, limit) in LAWS.items():
-        if not names or law.__name__ in names:
-            found = sorted(trials(law, seeds), reverse=True)
+        if law.__name__ in (bench.laws or names):
+            found = sorted(trials(law, range(bench.first, bench.first + bench.draws)), reverse=True)
             over = [trial for trial in found if trial.excess > limit]
-            rows.append(
-                [f"{words} {limit:.0%}", str(len(found)), str(len(over)), f"{found[0].excess:+.1%}", verdict(not over)]
-            )
+            rows.append([f"{words} {limit:.0%}", str(len(found)), str(len(over)), f"{found[0].excess:+.1%}"])
             broken += over
-    yield table("Law|>Draws|>Broken|>Worst|Met", rows)
-    yield from (f"{trial.excess:+.1%} {trial.where}" for trial in broken)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Hunt for counter-examples to the laws of timing.")
-    parser.add_argument("laws", nargs="*", help=f"by default all: {', '.join(law.__name__ for law in LAWS)}")
-    parser.add_argument("--draws", type=int, default=300, help="for each law")
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.laws) - {law.__name__ for law in LAWS}:
-        parser.error(f"there is no law called {min(unknown)}")
-    tune_process()
-    print("\n".join(report(arguments.laws, range(arguments.first, arguments.first + arguments.draws))))
+    faults = [f"{trial.excess:+.1%} {trial.where}" for trial in broken]
+    return Report(table("Law|>Draws|>Broken|>Worst", rows), faults)

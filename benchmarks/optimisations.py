@@ -1,14 +1,13 @@
-"""What each compiler optimisation saves, as the Markdown table of docs/optimisations.md.
+"""What each compiler optimisation saves."""
 
-Run from the repository's root: python benchmarks/optimisations.py
-"""
-
+import io
 import json
 import shlex
-import subprocess
-import sys
-import tempfile
+from contextlib import redirect_stdout
 from typing import Any
+
+from benchmarks.bench import RUN_FOLDER, Bench, Report, table
+from npusim.cli import main
 
 _RESNET, _BERT = "resnet50 --soc 310P3", "bert_base --soc 310P3"
 _DECODE = "qwen3_0_6b --param phase=decode --param batch=8"
@@ -33,27 +32,25 @@ CASES = (
 )
 
 
-def run(arguments: str) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "npusim", "run", *shlex.split(arguments), "--json", "--out", f"{folder}/run"]
-        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-
-
-def table() -> str:
-    lines = [
-        "| Optimisation | `npusim run ...` | Add this to go without | Kernels with, without |"
-        " With (µs) | Without (µs) | Saves |",
-        "|---|---|---|--:|--:|--:|--:|",
-    ]
+def report(bench: Bench) -> Report:
+    rows = []
     for name, model, without in CASES:
-        runs = run(model), run(f"{model} {without}")
+        runs = _run(bench, model), _run(bench, f"{model} {without}")
         kernels = ", ".join(str(len(result["kernels"])) for result in runs)
         fast, slow = (result["latency_us"] for result in runs)
-        lines.append(
-            f"| {name} | `{model}` | `{without}` | {kernels} | {fast:,.0f} | {slow:,.0f} | {1 - fast / slow:.1%} |"
+        rows.append(
+            [name, f"`{model}`", f"`{without}`", kernels, f"{fast:,.0f}", f"{slow:,.0f}", f"{1 - fast / slow:.1%}"]
         )
-    return "\n".join(lines)
+    figures = ">Kernels with, without|>With (µs)|>Without (µs)|>Saves"
+    return Report(table(f"Optimisation|`npusim run ...`|Add this to go without|{figures}", rows))
 
 
-if __name__ == "__main__":
-    print(table())
+def _run(bench: Bench, arguments: str) -> dict[str, Any]:
+    """Through the command line, so that the table quotes the very flags that were run."""
+    with redirect_stdout(io.StringIO()) as printed:
+        try:
+            main(["run", *shlex.split(arguments), "--json", "--out", str(bench.scratch / RUN_FOLDER)])
+        except SystemExit as ending:
+            if ending.code:
+                raise
+    return json.loads(printed.getvalue())

@@ -1,13 +1,11 @@
-"""What `--partition cost` gains over `rules` on some built-in workloads, and which of its choices the gain comes from.
-
-python -m benchmarks.partitioning [CHIP...] prints the table of docs/partitioning.md.
-"""
+"""What `--partition cost` gains over `rules` on some built-in workloads, and which choices the gain comes from."""
 
 import sys
 from itertools import accumulate, pairwise
 from operator import or_
 from typing import Any
 
+from benchmarks.bench import Bench, Report, table
 from compiler.kernels import Lowering
 from compiler.partition.cost import Moves
 from compiler.target import Chip, load_chip
@@ -48,18 +46,15 @@ def _latencies(subject: Subject, allowed: list[Moves]) -> list[float]:
     return [latency_us(simulated(plan)) for plan in plans]
 
 
-def main() -> None:
+def report(bench: Bench) -> Report:
     workloads = [{"model": model, "params": params, "options": {}} for model, params in WORKLOADS.values()]
     headers = ("Speed-up", f"With barriers of {BARRIERS_US[1]:g} to {BARRIERS_US[0]:g} µs", *CAUSES.values())
-    print(f"| Chip | Workload | {' | '.join(headers)} |\n{'|---' * (2 + len(headers))}|")
-    for chip in map(load_chip, sys.argv[1:] or ["Ascend910B2", "Ascend310P3"]):
+    rows = []
+    for chip in map(load_chip, bench.chips or ["Ascend910B2", "Ascend310P3"]):
         for name, outcome in zip(WORKLOADS, run_all(latencies, workloads, Pool(), shared=chip, description=chip.name)):
             if outcome.error:
                 sys.exit(f"{name} fails on {chip.name}: {outcome.error}")
             times, (high, low) = outcome.value["steps"], outcome.value["speed_ups"]
-            steps = " | ".join(f"{before / after:.2f}" for before, after in pairwise(times))
-            print(f"| {chip.name} | {name} | **{times[0] / times[-1]:.2f}** | {low:.2f} to {high:.2f} | {steps} |")
-
-
-if __name__ == "__main__":
-    main()
+            steps = [f"{before / after:.2f}" for before, after in pairwise(times)]
+            rows.append([chip.name, name, f"**{times[0] / times[-1]:.2f}**", f"{low:.2f} to {high:.2f}", *steps])
+    return Report(table("|>".join(["Chip|Workload", *headers]), rows))

@@ -1,14 +1,14 @@
 """Other simulators on the same work, each installed from PyPI into a virtual environment of its own."""
 
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.bench import Bench, Cost, module, table, verdict
+from benchmarks.bench import Bench, Report, module, npusim_run, table
+from benchmarks.speed import gemm_arguments, resnet_arguments
 
 LEAST_SPEED_UP = 50
-"""Over SCALE-Sim, on the GEMM."""
+"""Over SCALE-Sim."""
 
 
 class Peer(NamedTuple):
@@ -39,18 +39,22 @@ get_hardware_performance_zigzag("model.onnx", chip, mapping, dump_folder="zigzag
 )
 
 
-def report(bench: Bench, work: Mapping[str, tuple[str, Cost]]) -> str:
-    """`work` gives, by label, an ONNX file and what npusim took for the same work. The first is the GEMM."""
-    rows: list[list[str]] = []
-    for label, (path, ours) in work.items():
+def report(bench: Bench) -> Report:
+    work = {"1024³ GEMM": (bench.model("gemm", 1024), gemm_arguments(1024))}
+    if bench.peers_on_resnet:
+        work["ResNet-50"] = bench.resnet_file(), resnet_arguments(bench)
+    rows, faults = [], []
+    for label, (path, arguments) in work.items():
+        ours = bench.least({label: npusim_run(arguments)})[label]
         folder = f"{Path(path).stem}_for_peers"
         bench.run(module("benchmarks.peer_inputs", path, folder))
         for peer in (SCALESIM, ZIGZAG):
             cost = bench.run([_python(bench, peer), "-c", f"import os; os.chdir({folder!r}){peer.program}"])
             ratio = cost.cpu_s / ours.cpu_s
-            goal = ["", ""] if rows else [f"{LEAST_SPEED_UP}×", verdict(ratio >= LEAST_SPEED_UP)]
-            rows.append([label, peer.name, f"{cost.cpu_s:,.1f}", f"{cost.peak_mb:,.0f}", f"{ratio:,.0f}×", *goal])
-    return table("Work|Simulator|>CPU (s)|>Peak (MB)|>npusim is faster by|>Goal|Met", rows)
+            rows.append([label, peer.name, f"{cost.cpu_s:,.1f}", f"{cost.peak_mb:,.0f}", f"{ratio:,.0f}×"])
+            if peer is SCALESIM and ratio < LEAST_SPEED_UP:
+                faults.append(f"{label}: npusim is less than {LEAST_SPEED_UP} times as fast as {peer.name}.")
+    return Report(table("Work|Simulator|>CPU (s)|>Peak (MB)|>npusim is faster by", rows), faults)
 
 
 def _python(bench: Bench, peer: Peer) -> Path:

@@ -1,4 +1,4 @@
-"""What --check-precision costs, as a multiple of a run with values: python -m benchmarks.precision"""
+"""What --check-precision costs, as a multiple of a run with values."""
 
 import time
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 import npusim
-from benchmarks.bench import table, verdict
+from benchmarks.bench import Bench, Report, table
 from npusim import ge
+from npusim.device.timer import SHARED_TIMER
 
-ROWS, WIDTH, LAYERS, ROUNDS = 256, 512, 20, 3
+ROWS, WIDTH, LAYERS = 256, 512, 20
 CHECK_LIMIT, SEARCH_LIMIT = 3, 15
 _FAULTS = {
     "sound": lambda x: ge.Neg(ge.Abs(x)),
@@ -29,25 +30,23 @@ def _chain(fault: str) -> ge.Graph:
     return graph
 
 
-def _cpu_s(model: Any, check: bool) -> tuple[float, npusim.Result]:
+def _cpu_s(model: Any, check: bool, rounds: int) -> tuple[float, npusim.Result]:
     """Of the simulation alone, which is the stricter measure."""
     plan, times = npusim.compile(model, "310P3", precision="fp16", check_precision=check), []
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
+        SHARED_TIMER.rehearse.cache_clear()
         start = time.process_time()
         result = npusim.simulate(plan, values=True)
         times.append(time.process_time() - start)
     return min(times), result
 
 
-def main() -> None:
-    rows = []
+def report(bench: Bench) -> Report:
+    rows, faults = [], []
     for label, model in {"ResNet-50": "resnet50", **{f"{LAYERS} layers, {f}": _chain(f) for f in _FAULTS}}.items():
-        (plain_s, _), (checked_s, result) = _cpu_s(model, False), _cpu_s(model, True)
+        (plain_s, _), (checked_s, result) = (_cpu_s(model, check, bench.rounds) for check in (False, True))
         kept, ratio = len(result.summary["keep_dtype"]), checked_s / plain_s
-        limit = SEARCH_LIMIT if kept else CHECK_LIMIT
-        rows.append([label, str(kept), f"{plain_s:.2f}", f"{ratio:.1f}×", f"{limit}×", verdict(ratio <= limit)])
-    print(table("Model|>Layers kept|>Values, CPU (s)|>With the check|>At most|Met", rows))
-
-
-if __name__ == "__main__":
-    main()
+        rows.append([label, str(kept), f"{plain_s:.2f}", f"{ratio:.1f}×"])
+        if ratio > (limit := SEARCH_LIMIT if kept else CHECK_LIMIT):
+            faults.append(f"{label}: {ratio:.1f}× is over its budget of {limit}×.")
+    return Report(table("Model|>Layers kept|>Values, CPU (s)|>With the check", rows), faults)

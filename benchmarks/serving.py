@@ -1,51 +1,41 @@
-"""`serve` and `capacity` against their goals, and the step timer against whole steps that are simulated directly.
-
-Run alone, it prints that agreement: python -m benchmarks.serving
-"""
+"""What `serve` and `capacity` cost, and the step timer against whole steps that are simulated directly."""
 
 import random
 import shlex
 import statistics
 from typing import Any
 
-from benchmarks.bench import RUN_FOLDER, Bench, module, table, verdict
+from benchmarks.bench import RUN_FOLDER, Bench, Report, module, table
+from benchmarks.costs import Budget, Costs
 
 _LOAD = "--random-input-len 1024 --random-output-len 256 --random-range-ratio 0.2"
 _FEW, _MANY = "`serve`: 1,000 requests, `qwen3_32b` on 4 chips", "The same with 10,000 requests"
 _SERVE = f"serve qwen3_32b --tp 4 {_LOAD} --request-rate 3"
-_GOALS = {
-    _FEW: (_SERVE, 5),
-    _MANY: (f"{_SERVE} --num-prompts 10000", None),
+_WORK = {
+    _FEW: (_SERVE, Budget(5, 500)),
+    _MANY: (f"{_SERVE} --num-prompts 10000", Budget(times=(10, _FEW))),
     "`capacity`: `qwen3_32b`, up to 16 chips": (
         f"capacity qwen3_32b {_LOAD} --request-rate 5 --ttft-ms 500 --tpot-ms 40 --max-chips 16 -j 0",
-        30,
+        Budget(30),
     ),
     "`capacity`: `deepseek_v3` in w8a8, up to 64 chips": (
         f"capacity deepseek_v3 --param quant=w8a8 {_LOAD} --request-rate 1 --ttft-ms 2000 --tpot-ms 100 -j 0",
-        60,
+        Budget(60),
     ),
 }
-_MOST_MB, _MOST_GROWTH = 500, 10
 _STEPS = 30
 _LAYOUTS: dict[str, dict[str, Any]] = {"qwen3_32b": {"tp": 4}, "deepseek_v3": {"tp": 4, "dp": 8, "ep": True}}
 
 
-def costs(bench: Bench) -> str:
-    commands = {label: module("npusim", *shlex.split(line), "--out", RUN_FOLDER) for label, (line, _) in _GOALS.items()}
-    spent = bench.least(commands | {"yardstick": module("benchmarks.probes", "yardstick")}, min(2, bench.rounds))
-    yardstick_s, rows = float(spent["yardstick"].output), []
-    for label, (_, yardsticks) in _GOALS.items():
-        cpu_s, peak_mb, _ = spent[label]
-        growth = cpu_s / spent[_FEW].cpu_s
-        goal = f"{yardsticks} Y" if yardsticks else f"{_MOST_GROWTH}× 1,000; it is {growth:.1f}×"
-        met = cpu_s <= yardsticks * yardstick_s if yardsticks else growth <= _MOST_GROWTH
-        if label == _FEW:
-            goal, met = f"{goal} and {_MOST_MB} MB", met and peak_mb <= _MOST_MB
-        rows.append([label, f"{cpu_s:.2f}", f"{cpu_s / yardstick_s:.2f}", f"{peak_mb:.0f}", goal, verdict(met)])
-    return table("Work|>CPU (s)|>In Y|>Peak (MB)|At most|Met", rows)
+def costs(bench: Bench) -> Report:
+    commands = {label: module("npusim", *shlex.split(line), "--out", RUN_FOLDER) for label, (line, _) in _WORK.items()}
+    spent, found = bench.least(commands, rounds=1), Costs(bench.probe("yardstick"))
+    for label, (_, budget) in _WORK.items():
+        found.add(label, spent[label].cpu_s, spent[label].peak_mb, budget)
+    return found.report()
 
 
-def agreement() -> str:
+def steps(_: Bench) -> Report:
     """Random prefill, decode and mixed steps."""
     import npusim
     from npusim.serving.deployment import Deployment
@@ -69,8 +59,4 @@ def agreement() -> str:
         within = sum(error <= 0.02 for error in errors)
         figures = f"{within} of {_STEPS}", f"{statistics.median(errors):.1%}", f"{max(errors):.1%}"
         rows.append([f"`{model} {deployment.layout}`", *figures])
-    return table("Steps of|>Within 2%|>Median difference|>Largest", rows)
-
-
-if __name__ == "__main__":
-    print(agreement())
+    return Report(table("Steps of|>Within 2%|>Median difference|>Largest", rows))
