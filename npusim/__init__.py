@@ -44,20 +44,25 @@ from compiler.errors import (  # noqa: E402
 
 if TYPE_CHECKING:
     from compiler.plan.file import load_plan, save_plan
+    from compiler.plan.plan import Plan
+    from compiler.target import Chip, load_chip
     from npusim.analysis.advice import advise
     from npusim.analysis.comparison import diff
     from npusim.api import compile, simulate
     from npusim.result import Result, load_run
     from npusim.serving.api import serve
     from npusim.serving.search.result import capacity
+    from npusim.studies import suite, sweep
 
 __all__ = [
+    "Chip",
     "ChipError",
     "Error",
     "FileError",
     "LimitError",
     "ModelError",
     "OptionError",
+    "Plan",
     "PlanError",
     "Result",
     "ShapeError",
@@ -66,11 +71,14 @@ __all__ = [
     "capacity",
     "compile",
     "diff",
+    "load_chip",
     "load_plan",
     "load_run",
     "save_plan",
     "serve",
     "simulate",
+    "suite",
+    "sweep",
 ]
 
 _HOMES = {
@@ -80,6 +88,11 @@ _HOMES = {
     "simulate": "npusim.api",
     "serve": "npusim.serving.api",
     "capacity": "npusim.serving.search.result",
+    "suite": "npusim.studies",
+    "sweep": "npusim.studies",
+    "Chip": "compiler.target",
+    "load_chip": "compiler.target",
+    "Plan": "compiler.plan.plan",
     "Result": "npusim.result",
     "load_run": "npusim.result",
     "load_plan": "compiler.plan.file",

@@ -99,9 +99,9 @@ def simulate(
     *,
     values: bool = False,
     input_shapes: Shapes | None = None,
-    fidelity: str = "fast",
-    launch: str = "graph",
-    cache: str = "warm",
+    fidelity: Literal["fast", "exact"] = "fast",
+    launch: Literal["graph", "eager"] = "graph",
+    cache: Literal["warm", "cold"] = "warm",
     detail: str | Sequence[str] = (),
     typical_counts: int | str | Sequence[str] | Mapping[str, int] = (),
 ) -> Result:

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from compiler.errors import OUT_OF_MEMORY, Error
+from compiler.errors import OUT_OF_MEMORY, Error, OptionError
 from npusim import __version__
 from npusim.batch.executors import Place, cluster, core_count, local
 from npusim.batch.journal import Journal, digest_of, source_digest
@@ -57,6 +57,8 @@ def run_each(
     gives it back. That is kept in `journal` under the point and `context`, plain data that must cover whatever in
     `shared` changes a result. Points that failed, or are not `still_valid`, run again in the next command.
     """
+    if pool.workers is not None and (not isinstance(pool.workers, int) or pool.workers < 0):
+        raise OptionError(f"workers must be a number from 0, or None for one a core, not {pool.workers!r}.")
     book = Journal(journal) if journal else None
     keys = [digest_of(source_digest(), function.__qualname__, context, point) for point in points] if book else []
     kept = book.read() if book and not pool.fresh else {}

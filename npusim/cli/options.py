@@ -213,6 +213,11 @@ def settings_of(options: dict[str, Any]) -> "Settings":
     """What the user typed of the groups above."""
     from npusim.settings import Settings
 
+    return Settings.of(**keywords_of(options))
+
+
+def keywords_of(options: dict[str, Any]) -> dict[str, Any]:
+    """The same, as the keywords of the Python functions."""
     keywords = atc.translated(given(options))
     for warning in atc.warnings():
         warn(warning)
@@ -220,4 +225,4 @@ def settings_of(options: dict[str, Any]) -> "Settings":
         from npusim.cli.plugins import load_plugins
 
         keywords["custom_passes"] = load_plugins(plugins)
-    return Settings.of(**keywords)
+    return keywords

@@ -64,25 +64,16 @@ def command(
     Finished points are kept, so the same command resumes. Exits 1 if any point fails.
     """
     from npusim.batch import Pool
-    from npusim.batch.sweeps.axes import key_of, parse_axes
-    from npusim.batch.sweeps.pareto import choose_objectives
-    from npusim.batch.sweeps.running import PLOT_FILE, Study, run_sweep
+    from npusim.batch.sweeps.axes import parsed
+    from npusim.batch.sweeps.running import PLOT_FILE, run_sweep
     from npusim.results.folders import folder_name
-    from npusim.serving.options import is_serving_key
+    from npusim.studies import plan_sweep
 
-    model, study, given = options.one_model(model, atc_model), Study(), options.given(rest)
-    serving_keys = [key for key in (*given, *map(key_of, vary)) if is_serving_key(key)]
-    if serve or serving_keys:
-        from npusim.serving.points import TRADED, serving_study
-
-        settings, study = serving_study(given)
-        maximise = maximise or (() if minimise else TRADED)
-    else:
-        settings = options.settings_of(rest)
-    axes = parse_axes(vary, model, settings, serving_keys)
-    objectives = choose_objectives(axes, minimise, maximise, study.figures)
+    model, varied = options.one_model(model, atc_model), [parsed(text) for text in vary]
+    sweep = plan_sweep(model, varied, options.keywords_of(rest), minimise, maximise, serve)
     folder = out or Path(RUNS_FOLDER, folder_name("sweep", Path(model).stem))
-    batch = run_sweep(model, axes, objectives, settings, Pool(workers, scheduler, fresh), folder, study)
+    batch = run_sweep(sweep, Pool(workers, scheduler, fresh), folder)
+    axes, objectives, study = sweep.axes, sweep.objectives, sweep.study
     keys = [axis.key for axis in axes]
     plot = batch.folder / PLOT_FILE if len(batch.failures) < len(batch.rows) else None
     if as_json:

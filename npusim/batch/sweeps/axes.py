@@ -1,8 +1,9 @@
 """What `--vary KEY=V1,V2,...` means."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from numbers import Number
 from typing import Any, Literal, NamedTuple
 
 from compiler.errors import ChipError, OptionError, suggestion
@@ -48,21 +49,52 @@ class Axis(NamedTuple):
         return settings.changed(**{name: None if value == "none" else value})
 
 
-def key_of(text: str) -> str:
-    return text.partition("=")[0].strip().lower().lstrip("-").replace("-", "_")
+Varied = tuple[str, list[str]]
+"""A key and its values, spelt as on the command line."""
 
 
-def parse_axes(texts: Sequence[str], model: str, settings: Settings, serving: Collection[str] = ()) -> list[Axis]:
+def parsed(text: str) -> Varied:
+    name, _, listed = text.partition("=")
+    key = _key(name)
+    values = [value.strip() for value in listed.split("|" if setting_name(key) in _SHAPES else ",") if value.strip()]
+    if not key or not values:
+        raise OptionError(f"--vary {text} is not KEY=V1,V2,... For example: --vary batch=1,8,64")
+    return key, values
+
+
+def spelled(key: str, values: Iterable[Any]) -> Varied:
+    """From Python's values. None leaves an option at its default."""
+    listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str | Mapping) else []
+    if not isinstance(key, str) or not listed:
+        raise OptionError(f"vary[{key!r}] must be a list of one or more values, not {values!r}.")
+    return _key(key), [_text(_key(key), value) for value in listed]
+
+
+def _key(name: str) -> str:
+    return name.strip().lower().lstrip("-").replace("-", "_")
+
+
+def _text(key: str, value: Any) -> str:
+    if setting_name(key) in _SHAPES and isinstance(value, Mapping):
+        return ";".join(f"{name}:{','.join(map(_size, shape))}" for name, shape in value.items())
+    if setting_name(key) in _LISTS and isinstance(value, list | tuple):
+        return "+".join(map(str, value)) or "none"
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is not None and not isinstance(value, str | Number):
+        raise OptionError(f"A value of '{key}' must be a number, text or a path, not a {type(value).__name__}.")
+    return "none" if value is None else str(value)
+
+
+def _size(size: Any) -> str:
+    return "~".join(map(str, size)) if isinstance(size, list | tuple) else str(size)
+
+
+def axes_of(varied: Sequence[Varied], model: str, settings: Settings, serving: Collection[str] = ()) -> list[Axis]:
     """A misspelt key, chip or option is refused here. A value that only some points cannot take fails those points."""
     axes: dict[str, Axis] = {}
-    chips_vary = any(setting_name(text.partition("=")[0]) == "soc" for text in texts)
-    for text in texts:
-        key, listed = key_of(text), text.partition("=")[2]
-        values = [
-            value.strip() for value in listed.split("|" if setting_name(key) in _SHAPES else ",") if value.strip()
-        ]
-        if not key or not values:
-            raise OptionError(f"--vary {text} is not KEY=V1,V2,... For example: --vary batch=1,8,64")
+    chips_vary = any(setting_name(key) == "soc" for key, _ in varied)
+    for key, values in varied:
         if key in serving:
             axis = Axis(key, "serving", _column([scalar(text) for text in values]))
         else:

@@ -35,16 +35,17 @@ class Study(NamedTuple):
     shown: tuple[str, ...] = ("samples_per_s", "dram_bytes", "bound")
 
 
-def run_sweep(
-    model: str,
-    axes: Sequence[Axis],
-    objectives: Sequence[Objective],
-    settings: Settings,
-    pool: Pool,
-    folder: Path,
-    study: Study = Study(),  # noqa: B008
-) -> Batch:
-    """The product of the axes, the last varying fastest. A varied key wins over the same one in `settings`."""
+class Sweep(NamedTuple):
+    model: str
+    axes: Sequence[Axis]
+    objectives: Sequence[Objective]
+    settings: Settings
+    study: Study
+
+
+def run_sweep(sweep: Sweep, pool: Pool, folder: Path, plot: bool = True) -> Batch:
+    """The product of the axes, the last varying fastest. A varied key wins over the same one in the settings."""
+    model, axes, objectives, settings, study = sweep
     if (count := math.prod(len(axis.values) for axis in axes)) > MAX_POINTS:
         raise LimitError(f"The sweep has {count:,} points, and the limit is {MAX_POINTS:,}. List fewer values.")
     settings.system(settings.chip())
@@ -71,7 +72,7 @@ def run_sweep(
         figures=study.figures,
         finish=lambda rows: mark_front(rows, axes, objectives),
     )
-    if succeeded := [row for row in batch.rows if row["error"] is None]:
+    if plot and (succeeded := [row for row in batch.rows if row["error"] is None]):
         from npusim.batch.sweeps.plot import plot_png
 
         write_atomically(batch.folder / PLOT_FILE, plot_png(succeeded, axes, objectives, study.headline))
