@@ -1,11 +1,12 @@
 """`serve`."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Unpack
 
 from compiler.files import PathLike
 from compiler.target import Chip
 from npusim.encoding import plain
+from npusim.keywords import ServeKeywords
 from npusim.serving.commands import run_arguments
 from npusim.serving.deployment import Deployment
 from npusim.serving.load import requests_of
@@ -16,7 +17,11 @@ from npusim.settings import Settings
 
 
 def serve(
-    model: PathLike, soc: PathLike | Chip | None = None, *, out: PathLike | None = None, **options: Any
+    model: PathLike,
+    soc: PathLike | Chip | None = None,
+    *,
+    out: PathLike | None = None,
+    **options: Unpack[ServeKeywords],
 ) -> ServingResult:
     """Simulate `vllm bench serve` against a language model: a built-in name, a config.json or its folder.
 

@@ -32,7 +32,7 @@ def test_a_sweep_and_its_command_share_a_folder(tmp_path, cli):
     assert list(table.error.notna()) == [False, True]
     assert (tmp_path / "out" / "sweep.png").exists()
     cli("sweep", "gemm", "--vary", "m=64,-1", "--maximise", "m", "-j", "0", "--out", tmp_path / "out")
-    assert len((tmp_path / "out" / "points.jsonl").read_text().splitlines()) == 1
+    assert len((tmp_path / "out" / "points.jsonl").read_text().strip().splitlines()) == 1
     pandas.testing.assert_frame_equal(table, pandas.read_parquet(tmp_path / "out" / "results.parquet"))
 
 

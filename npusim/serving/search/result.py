@@ -6,12 +6,13 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from compiler.errors import FileError, OptionError
 from compiler.files import PathLike
 from compiler.target import Chip
 from npusim.batch import Pool
+from npusim.keywords import ServeKeywords
 from npusim.results.folders import check_writable, marker, read_marker, write_folder
 from npusim.results.schema import Columns, Row
 from npusim.serving.commands import launch_line
@@ -81,7 +82,7 @@ def capacity(
     workers: int | None = 0,
     scheduler: str | None = None,
     out: PathLike | None = None,
-    **options: Any,
+    **options: Unpack[ServeKeywords],
 ) -> Capacity:
     """Find the fewest chips that serve a load within limits on the mean TTFT and TPOT, or on a `percentile` of them.
 
