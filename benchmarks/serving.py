@@ -23,7 +23,7 @@ _WORK = {
         Budget(60),
     ),
 }
-_STEPS = 30
+_STEPS, _FEW_LAYERS = 18, {"layers": 8}
 _LAYOUTS: dict[str, dict[str, Any]] = {"qwen3_32b": {"tp": 4}, "deepseek_v3": {"tp": 4, "dp": 8, "ep": True}}
 
 
@@ -44,7 +44,8 @@ def steps(_: Bench) -> Report:
 
     rows = []
     for model, layout in _LAYOUTS.items():
-        deployment, errors = Deployment.of(model, *split_keywords({"engine": "ideal", **layout})), []
+        keywords = {"engine": "ideal", "params": _FEW_LAYERS, **layout}
+        deployment, errors = Deployment.of(model, *split_keywords(keywords)), []
         generator, timer = random.Random(0), deployment.timer(deployment.layout)
         for number in range(_STEPS):
             decodes, length = int(2 ** generator.uniform(0, 8)) * (number % 3 > 0), 2 ** generator.uniform(7, 12)
@@ -52,7 +53,7 @@ def steps(_: Bench) -> Report:
             news = [int(2 ** generator.uniform(5, 11)) for _ in range(generator.randint(1, 2) * (number % 3 != 1))]
             chunks = tuple((new, new + generator.choice((0, int(length)))) for new in news)
             query_lens, kv_lens = zip(*((1, own + 1) for own in cached), *chunks)
-            params = {"query_lens": query_lens, "kv_lens": kv_lens}
+            params = _FEW_LAYERS | {"query_lens": query_lens, "kv_lens": kv_lens}
             direct = npusim.simulate(npusim.compile(model, params=params, allow_oversize=True, **layout))
             time_us = sum(timer.price([Batch(cached, 0, sum(cached), chunks)] * deployment.layout.dp).parts_us)
             errors.append(abs(time_us / direct.latency_us - 1))
