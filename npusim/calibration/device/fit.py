@@ -1,5 +1,6 @@
 """Fitting a chip's parameters to measured cases, with a robust loss, bounds and cross-validation."""
 
+import math
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -55,10 +56,14 @@ def fit(
     problem = Problem(cases, start)
     before_us = after_us = simulate(cases, start)
     advance()
+    # The loss has several minima, so the search starts from the chip's present values too.
+    firsts = [problem.start] + [problem.point(own) for own in {Parameters.of(cases[0].chip)} - {start}]
     point = problem.start
     for done in range(ROUNDS):
         problem.agree(problem.parameters(point) if done else start, after_us)
-        point = problem.solve(problem.weights, point)
+        point = min(
+            (problem.solve(problem.weights, first) for first in ([point] if done else firsts)), key=problem.loss
+        )
         after_us = simulate(cases, problem.parameters(point))
         advance()
     problem.agree(problem.parameters(point), after_us)
@@ -92,14 +97,22 @@ class Problem:
         ]
         self.ascending = [self.names.index(name) for name in ASCENDING]
         lower, upper = np.log([BOUNDS[name] for name in self.names]).T
-        values = np.array([start.value(name) for name in self.names])
-        self.start = np.where(values > 0, np.log(np.maximum(values, 1e-6)), (lower + upper) / 2)
+        self.start = self.point(start)
         self.lower, self.upper = np.minimum(lower, self.start), np.maximum(upper, self.start)
         # A large family counts for more than a small one, but not in proportion.
         sizes = Counter((case.source, case.group) for case in cases)
         weights = np.array([sizes[case.source, case.group] ** -0.5 for case in cases])
         weights *= [MODEL_WEIGHT if case.group == WHOLE_MODELS else 1 for case in cases]
         self.weights = weights / weights.sum() * max(len(cases), LEAST_WEIGHT)
+
+    def point(self, parameters: Parameters) -> Array:
+        """A value of zero stands for the middle of its limits."""
+        return np.log([parameters.value(name) or math.sqrt(math.prod(BOUNDS[name])) for name in self.names])
+
+    def loss(self, point: Array) -> float:
+        """Over the cases alone, halfway between Cauchy's loss and a soft L1."""
+        squares = 1 + ((self.estimate(point) - self.measured) / NOISE) ** 2
+        return float(self.weights @ (np.log(squares) + 2 * (np.sqrt(squares) - 1)))
 
     def parameters(self, point: Array) -> Parameters:
         values = dict(zip(self.names, np.exp(point).tolist()))
@@ -157,6 +170,6 @@ class Problem:
 
 
 def _robust_weights(errors: Array) -> Array:
-    """Of a loss halfway between Cauchy's and a soft L1."""
+    """The slopes of `Problem.loss` in the squared errors."""
     squares = 1 + (errors / NOISE) ** 2
     return (1 / squares + 1 / np.sqrt(squares)) / 2
