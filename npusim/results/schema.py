@@ -1,4 +1,4 @@
-"""The tables of a run. docs/outputs.md describes each column."""
+"""The tables of a run. docs/reference/outputs.md describes each column."""
 
 from typing import Any
 

@@ -6,9 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import tables
+
 ROOT = Path(__file__).resolve().parents[2]
 RUNNER = Path(__file__).with_name("page_runner.py")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+INDEX = ROOT / "docs" / "README.md"
 steps = runpy.run_path(str(RUNNER))["steps"]
 
 
@@ -31,13 +34,38 @@ def test_a_broken_example_is_noticed(block, tmp_path, environment):
     assert run_page(tmp_path / "page.md", tmp_path, environment).returncode == 1
 
 
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def links_in(text, page):
+    """(file, anchor) of each link within the project."""
+    found = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"`[^`\n]*`", "", text))
+    return [((page.parent / name).resolve() if name else page, anchor) for name, anchor in found]
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_resolve(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in links_in(prose_of(page), page):
+        assert target.exists() and (not anchor or anchor in anchors_of(target)), f"{target}#{anchor}"
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if page.relative_to(ROOT).as_posix() not in readme] == []
+def test_the_index_lists_every_page():
+    assert set(PAGES) - {target for target, _ in links_in(prose_of(INDEX), INDEX)} == {INDEX}
+
+
+def test_the_first_hour_is_short():
+    section = prose_of(INDEX).split("## Your first hour")[1].split("\n## ")[0]
+    pages = {INDEX, *(target for target, _ in links_in(section[section.index("|") :], INDEX))}
+    assert {ROOT / "README.md", *(ROOT / "docs" / "walk-throughs").iterdir()} <= pages
+    words = [word for page in pages for word in page.read_text(encoding="utf-8").split() if re.search(r"\w", word)]
+    assert len(words) < 5000
+
+
+def test_each_table_of_the_benchmarks_has_one_page():
+    assert {name: len(tables.pages_of(name)) for name in tables.TABLES} == dict.fromkeys(tables.TABLES, 1)

@@ -16,7 +16,7 @@ MODULES = [name for name in COMMANDS if name != "calibrate"] + [f"calibrate_{nam
 
 def documented(repository, heading):
     """The names in the first column of the table under a heading of outputs.md, each with its unit."""
-    text = (repository / "docs" / "outputs.md").read_text(encoding="utf-8")
+    text = (repository / "docs" / "reference" / "outputs.md").read_text(encoding="utf-8")
     section = re.search(rf"^#+ {re.escape(heading)}\n(.*?)(?=^#|\Z)", text, re.MULTILINE | re.DOTALL)[1]
     rows = re.findall(r"^\| (`.*?) \|(.*?)\|", section, re.MULTILINE)
     return {name: unit.strip() for names, unit in rows for name in re.findall(r"`(\w+)`", names)}
@@ -37,7 +37,7 @@ def test_every_bound_is_documented(repository):
 
 @pytest.mark.parametrize("module", MODULES)
 def test_every_flag_is_documented_and_json_is_one(repository, module):
-    manual = "".join(page.read_text(encoding="utf-8") for page in (repository / "docs").glob("*.md"))
+    manual = "".join(page.read_text(encoding="utf-8") for page in (repository / "docs").rglob("*.md"))
     command = import_module(f"npusim.cli.{module}").command
     flags = [option.opts for option in command.params if isinstance(option, click.Option) and not option.hidden]
     assert ["--json"] in flags
@@ -45,7 +45,7 @@ def test_every_flag_is_documented_and_json_is_one(repository, module):
 
 
 def test_every_public_name_is_documented_and_exists(repository):
-    manual = "".join(page.read_text(encoding="utf-8") for page in (repository / "docs").glob("*.md"))
+    manual = "".join(page.read_text(encoding="utf-8") for page in (repository / "docs").rglob("*.md"))
     for name in npusim.__all__:
         assert getattr(npusim, name)
         assert re.search(rf"`(npusim\.)?{name}\b", manual), name

@@ -87,6 +87,6 @@ def test_exports_with_dynamic_axes_and_no_weights(shared):
 
 
 def test_the_manual_lists_the_ops_that_are_missing(repository):
-    page = (repository / "docs/onnx.md").read_text()
+    page = (repository / "docs/reference/onnx.md").read_text()
     known = [op for op in coverage()[1] if onnx.defs.get_schema(op).since_version <= 29]
     assert [op for op in known if f"`{op}`" not in page] == []
