@@ -1,4 +1,4 @@
-"""The laws of docs/internals/device.md: on the first draws of benchmarks/laws.py, and on the cases that once broke them."""
+"""The laws of docs/internals/device.md: on the first draws of their benchmark, and on cases that once broke them."""
 
 from dataclasses import replace
 

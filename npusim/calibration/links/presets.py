@@ -43,7 +43,7 @@ def scored(folder: Path, set_aside: bool) -> Iterator[tuple[MeasuredCollective, 
 
 def refit(folder: Path) -> None:
     rows = [row for row in read_collectives(folder / TABLE) if not is_set_aside(row)]
-    lines = ["# Link and start-up parameters, fitted to measured collectives. Generated: see docs/reference/systems.md."]
+    lines = ["# Link and start-up parameters, fitted to measurements. Generated: see docs/reference/systems.md."]
     record = {}
     for soc in sorted({row.soc for row in rows}):
         chip, own = load_chip(soc), [row for row in rows if row.soc == soc]
