@@ -63,6 +63,15 @@ def parse_shapes(
     return {name: tuple(dimension(name, *pair) for pair in enumerate(dims)) for name, dims in ranges.items()}, gears
 
 
+def shapes_text(shapes: Mapping[str, Any]) -> str:
+    """A mapping that `parse_shapes` takes, as atc's text."""
+
+    def spelt(dim: int | _Range) -> str:
+        return "-1" if dim == _OPEN else f"{dim[0]}~{dim[1]}" if isinstance(dim, tuple) else str(dim)
+
+    return ";".join(f"{name}:{','.join(map(spelt, dims))}" for name, dims in _ranges(shapes).items())
+
+
 def items(text: str, separator: str) -> list[str]:
     """Full-width punctuation, quotes, brackets and a trailing separator all read as the plain form."""
     plain = unicodedata.normalize("NFKC", text).strip().strip("\"'[]()")

@@ -9,6 +9,7 @@ from compiler.ir import DType, Graph, Node
 from compiler.ir.dims import symbols_in
 from compiler.ops.collectives import is_collective
 from compiler.passes.aipp import MOST_IMAGE_CHANNELS
+from compiler.shapes import shapes_text
 from compiler.target import Chip
 from compiler.target.system import System
 from compiler.target.systems import PREFIX
@@ -63,7 +64,7 @@ def _launching(result: Result, settings: Settings) -> Iterator[Trial]:
     tiles_on_host = any(call["name"].startswith("tile ") for call in result.rows("host"))
     if tiles_on_host and (shapes := settings.run_shapes) and isinstance(shapes, Mapping) and not settings.params:
         static = {"launch": "graph", "input_shapes": shapes, "run_shapes": None}
-        how = f'--input-shape "{_shape_text(shapes)}"' + " --launch graph" * (settings.simulation.launch == "eager")
+        how = f'--input-shape "{shapes_text(shapes)}"' + " --launch graph" * (settings.simulation.launch == "eager")
         yield Trial("graph_mode", "option", "Compile for fixed shapes, so that one launch runs the graph", how, static)
     elif settings.simulation.launch == "eager":
         yield Trial("graph_mode", "option", "Launch the graph as a whole", "--launch graph", {"launch": "graph"})
@@ -138,7 +139,7 @@ def _batching(result: Result, graph: Graph, model: Any, settings: Settings) -> I
         inputs = {name: x.shape for name, x in graph.inputs.items()}
         shapes = {name: (larger, *shape[1:]) if shape[:1] == (batch,) else shape for name, shape in inputs.items()}
         if shapes != inputs:
-            yield Trial("batch", "option", title, f'--input-shape "{_shape_text(shapes)}"', {"input_shapes": shapes})
+            yield Trial("batch", "option", title, f'--input-shape "{shapes_text(shapes)}"', {"input_shapes": shapes})
 
 
 def _quantising(graph: Graph, model: Any, params: Mapping[str, Any], chip: Chip) -> Iterator[Trial]:
@@ -205,7 +206,3 @@ def _linking(system: System, settings: Settings) -> Iterator[Trial]:
 
 def _is_built(model: Any) -> bool:
     return isinstance(getattr(model, "graph", model), Graph)
-
-
-def _shape_text(shapes: Mapping[str, Any]) -> str:
-    return ";".join(f"{name}:{','.join(map(str, shape))}" for name, shape in shapes.items())

@@ -7,6 +7,7 @@ import pytest
 
 import npusim
 from compiler.options import Options
+from npusim.batch.sweeps.axes import spelled
 from npusim.keywords import RunKeywords, ServeKeywords
 from npusim.serving.options import Serving
 from npusim.settings import Settings, names_of
@@ -36,6 +37,11 @@ def test_a_sweep_and_its_command_share_a_folder(tmp_path, cli):
     pandas.testing.assert_frame_equal(table, pandas.read_parquet(tmp_path / "out" / "results.parquet"))
 
 
+def test_shapes_may_be_spelt_as_for_compile():
+    shapes = [{"x": (1, (2, 8)), "scale": ()}, {"x": "2,-1"}, "x:3,4"]
+    assert spelled("input_shapes", shapes)[1] == ["x:1,2~8;scale:", "x:2,-1", "x:3,4"]
+
+
 def test_a_suite_names_its_run_folders_only_if_they_are_kept(tmp_path):
     (tmp_path / "mine.toml").write_text('[[workload]]\nmodel = "gemm"\nparams = { m = 64, n = 64, k = 64 }')
     kept = npusim.suite(tmp_path / "mine.toml", "310P3", out=tmp_path / "out")
@@ -50,6 +56,7 @@ def test_a_suite_names_its_run_folders_only_if_they_are_kept(tmp_path):
         ({"vary": {"m": 64}}, "one or more values"),
         ({"vary": {"soc": "310P3"}}, "one or more values"),
         ({"vary": {"soc": [npusim.load_chip()]}}, "not a Chip"),
+        ({"vary": {"input_shapes": [{"x": 4}]}}, "sequence of sizes"),
         ({"vary": {"m": [1]}, "stream": 2}, "streams"),
         ({"vary": {"m": [1]}, "partition": len}, "in a loop"),
         ({"vary": {"m": [1]}, "inputs": {"a": 1}}, "npz"),

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from compiler.errors import ChipError, OptionError, suggestion
 from compiler.options import Options
+from compiler.shapes import shapes_text
 from compiler.target import Chip, load_chip
 from compiler.target.systems import PREFIX
 from compiler.target.values import full_key, keys_of, values_of
@@ -76,7 +77,7 @@ def _key(name: str) -> str:
 
 def _text(key: str, value: Any) -> str:
     if setting_name(key) in _SHAPES and isinstance(value, Mapping):
-        return ";".join(f"{name}:{','.join(map(_size, shape))}" for name, shape in value.items())
+        return shapes_text(value)
     if setting_name(key) in _LISTS and isinstance(value, list | tuple):
         return "+".join(map(str, value)) or "none"
     if isinstance(value, os.PathLike):
@@ -84,10 +85,6 @@ def _text(key: str, value: Any) -> str:
     if value is not None and not isinstance(value, str | Number):
         raise OptionError(f"A value of '{key}' must be a number, text or a path, not a {type(value).__name__}.")
     return "none" if value is None else str(value)
-
-
-def _size(size: Any) -> str:
-    return "~".join(map(str, size)) if isinstance(size, list | tuple) else str(size)
 
 
 def axes_of(varied: Sequence[Varied], model: str, settings: Settings, serving: Collection[str] = ()) -> list[Axis]:
