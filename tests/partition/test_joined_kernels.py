@@ -38,9 +38,17 @@ def test_cost_keeps_conv_relu_and_pool_on_chip():
 
     fused = compiled(conv_relu_pool(), [["Conv", "Relu", "MaxPool"]], "310P3")
     assert joined(fused).workspace is None
-    for before, after in zip(moved_bytes(rules), moved_bytes(fused)):
-        assert before - after == pytest.approx(relu.nbytes, rel=0.01)
-    assert sum(moved_bytes(rules)) - sum(moved_bytes(cost)) >= 1.98 * relu.nbytes
+    # Each convolution picks its own tiling, so how often it loads its own operands is counted apart.
+    own = [
+        totals(task.kernel.program, 1).loaded
+        for plan in (rules, fused)
+        for task in plan.kernel_tasks
+        if task.kernel.macs
+    ]
+    assert own[0].keys() == own[1].keys() == {0, 1}
+    (loaded, stored), reloaded = moved_bytes(rules), own[1].total() - own[0].total()
+    assert reloaded < 0.15 * relu.nbytes
+    assert moved_bytes(cost) == moved_bytes(fused) == (loaded - relu.nbytes + reloaded, stored - relu.nbytes)
 
 
 def test_a_split_chip_pays_for_the_crossing_from_cube_to_vector():

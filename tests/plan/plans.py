@@ -11,6 +11,7 @@ from compiler.ops import add_node
 from compiler.options import Log, Options
 from compiler.plan.build import build_plan
 from compiler.plan.checker import check_plan
+from compiler.plan.memory import require_fit
 from compiler.target import load_chip
 
 CHIP = load_chip("Ascend910B2")
@@ -41,6 +42,7 @@ def singly(graph):
 def plan_of(graph, chip=CHIP, subgraphs=None, **options):
     plan = build_plan(graph, subgraphs or singly(graph), Lowering(chip), Options(**options), Log())
     check_plan(plan)
+    require_fit(plan)
     return plan
 
 
