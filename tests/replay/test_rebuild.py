@@ -189,6 +189,14 @@ def test_a_refusal_gives_its_reason(type_, inputs, outputs, reason):
         rebuilt(type_, inputs, outputs)
 
 
+@pytest.mark.parametrize(
+    ("type_", "weights", "gates"), [("DynamicRNN", "192,512; 512", 4), ("DynamicGRUV2", "64,384; 128,384", 3)]
+)
+def test_a_recurrent_layer_does_the_products_of_every_step(type_, weights, gates):
+    (subgraph,) = rebuilt(type_, f"10,16,64; {weights}", "10,16,128; 10,16,128").subgraphs
+    assert Lowering(load_chip()).lower(subgraph).macs == 10 * 16 * (64 + 128) * gates * 128
+
+
 def test_every_type_that_the_compiler_emits_has_a_rebuilder():
     for op in OPS.values():
         if op.family not in (Family.VIEW, Family.CUSTOM, Family.COLLECTIVE):  # none is a library's kernel

@@ -17,12 +17,16 @@ from npusim.silicon.replay.rebuilders import (
     listed,
     matmul,
     movement,
+    recurrent,
     rows,
     topk,
     windows,
 )
 
-_MODULES = (attention, decoder, elementwise, experts, images, indexing, listed, matmul, movement, rows, topk, windows)
+_MODULES = (
+    *(attention, decoder, elementwise, experts, images, indexing, listed),
+    *(matmul, movement, recurrent, rows, topk, windows),
+)
 _BY_FAMILY = {family: rebuilder for module in _MODULES for family, rebuilder in module.BY_FAMILY.items()}
 _VERSION = re.compile(r"(v\d+)?d?$")
 _SUFFIX = re.compile(r"(_?aicore|withimplmode)+$")
