@@ -145,7 +145,8 @@ class Deployment:
         footprint, nbytes = self.check_room(layout, requests, only_prefills, working_bytes)
         if not footprint.lasting_page_bytes or self.decoder.state_bytes():
             limits = structs.replace(limits, enable_prefix_caching=False)
-        return Rules(limits, footprint, nbytes, drafts, self.serving.acceptance_length or 1, layout.pp, only_prefills)
+        accepted, spread = self.serving.acceptance_length or 1, self.engine.acceptance_spread
+        return Rules(limits, footprint, nbytes, drafts, accepted, layout.pp, only_prefills, spread)
 
     def check_room(
         self, layout: Parallelism, requests: Sequence[Request], only_prefills: bool = False, working_bytes: int = 0

@@ -61,6 +61,8 @@ class HostCosts(Section, frozen=True):
     """For each layer of a whole graph, whose attention is told the new lengths."""
     draft_us: Cost = 0.0
     """What the device waits before each pass that drafts a token."""
+    join_us: Cost = 0.0
+    """What it waits at each collective: for the hand-over to HCCL's stream and back, and for the latest rank."""
 
 
 class Checked(Section, frozen=True):
@@ -79,6 +81,8 @@ class Engine(Section, frozen=True):
     """It sets HCCL_OP_EXPANSION_MODE=AIV, which is the system's `hccl.vector`."""
     expert_spread: Annotated[float, Meta(ge=0, le=8)] = 0.0
     """How unevenly it leaves the experts loaded: the standard deviation of their tokens, over the mean."""
+    acceptance_spread: Annotated[float, Meta(ge=0, le=0.9)] = 0.0
+    """How much requests differ in the drafts that they accept. At 1, each would accept either all or none."""
     scheduler: Scheduling = Scheduling()
     graphs: Graphs = Graphs()
     host: HostCosts = HostCosts()
@@ -96,10 +100,15 @@ class Engine(Section, frozen=True):
         largest = min(sizes[-1], self.scheduler.max_num_seqs * (1 + drafts))
         return ("eager", tokens) if tokens > largest else (mode, min(largest, sizes[bisect_left(sizes, tokens)]))
 
-    def imbalance(self, experts: int, ranks: int) -> float:
-        """The tokens that the busiest of the ranks which hold whole experts can expect, as a multiple of the mean."""
+    def imbalance(self, experts: int, ranks: int, choices: int) -> float:
+        """The load that the busiest of the ranks which hold whole experts can expect, as a multiple of the mean.
+
+        Experts differ in popularity, and the fewer `choices` of an expert a step makes, the more chance adds.
+        """
+        if not self.expert_spread:
+            return 1.0
         deviations = NormalDist().inv_cdf((ranks - 0.375) / (ranks + 0.25))
-        return min(ranks, 1 + self.expert_spread * deviations * math.sqrt(ranks / experts))
+        return min(ranks, 1 + deviations * math.sqrt(ranks * (self.expert_spread**2 / experts + 1 / choices)))
 
     def asked(self, serving: Serving) -> "Engine":
         """With the user's flags in place of its defaults."""

@@ -19,6 +19,7 @@ class Rules(NamedTuple):
     acceptance_length: float = 1.0
     lanes: int = 1
     only_prefills: bool = False
+    acceptance_spread: float = 0.0
 
 
 class Batch(NamedTuple):
@@ -44,7 +45,7 @@ class Scheduler:
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.waiting: deque[Sequence] = deque()
-        self.cohorts = [Cohort(rules.acceptance_length) for _ in range(rules.lanes)]
+        self.cohorts = [Cohort() for _ in range(rules.lanes)]
         self.running = 0
         self.is_settled = True
         """The last batch left nothing waiting that time alone could let in."""
@@ -100,7 +101,7 @@ class Scheduler:
         """For how many steps a batch that only decodes can be repeated, if no request comes."""
         cohort = self.cohorts[lane]
         steps = min(most, cohort.steps_to_first_end()) if self.is_settled else 1
-        while steps > 1 and not self._fits(0, cohort.gain(steps - 1)):
+        while steps > 1 and not self._fits(0, (steps - 1) * self._width):
             steps //= 2
         return steps
 

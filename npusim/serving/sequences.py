@@ -4,13 +4,19 @@ import heapq
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from npusim.serving.request_files import Request
+
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
     index: int
     request: Request
+    acceptance_length: float = 1.0
+    """The tokens that it gains in a step, on average."""
     produced: int = 0
     """Output tokens so far. This and `computed` stand still while it is in a cohort, which counts for it."""
     computed: int = 0
@@ -33,21 +39,39 @@ class Sequence:
         return self.produced >= self.request.output_tokens
 
 
-class Cohort:
-    """Sequences that gain tokens together. One counter moves them all, so a step costs the same for any number.
+def acceptance_lengths(count: int, overall: float, drafts: int, spread: float) -> list[float]:
+    """Some answers are easier to draft than others. All their tokens over all their steps are still `overall`.
 
-    With speculation, steps gain whole tokens in a fixed pattern whose mean is the acceptance length.
+    The steps that a token takes follow a beta distribution. Its quantiles are dealt out evenly, and not at random.
+    """
+    if not (spread and 1 < overall < 1 + drafts):
+        return [overall] * count
+    from scipy.special import betaincinv
+
+    least, size = 1 / (1 + drafts), max(spread, 1e-3) ** -2 - 1
+    mean = (1 / overall - least) / (1 - least)
+    places = np.argsort(np.argsort(np.arange(count) * _GOLDEN_RATIO % 1))
+    shares = betaincinv(mean * size, (1 - mean) * size, (places + 0.5) / count)
+    steps = least + (1 - least) * np.clip(shares - shares.mean() + mean, 0, 1)
+    return list(map(float, 1 / steps))
+
+
+class Cohort:
+    """Sequences that decode together. One counter moves them all, so a step costs the same for any number.
+
+    With speculation each also gains whole drafts, in a fixed pattern whose mean is its own acceptance length.
     """
 
-    def __init__(self, acceptance_length: float) -> None:
-        self._acceptance_length = acceptance_length
-        self._steps = 0
+    def __init__(self) -> None:
         self.progress = 0
+        """The steps so far."""
         self.offsets: dict[Sequence, int] = {}
         """Oldest first. A member's cached tokens are its offset plus `progress`."""
         self._offset_sum = 0
         self._frozen: tuple[int, ...] | None = ()
         self._ends: list[tuple[int, int, Sequence]] = []
+        self._drafting: dict[Sequence, int] = {}
+        """The members that accept drafts, each with the step at which it joined."""
         self.last_token_us = 0.0
 
     @property
@@ -60,28 +84,31 @@ class Cohort:
         return self._frozen
 
     def gain(self, steps: int) -> int:
-        """The tokens that each member gains in the next steps."""
-        return int((self._steps + steps) * self._acceptance_length + 0.5) - self.progress
+        """The tokens that the mean member gains in so many steps."""
+        drafts = sum([sequence.acceptance_length - 1 for sequence in self._drafting])
+        return steps + round(steps * drafts / len(self.offsets))
 
     def steps_to_first_end(self) -> int:
-        left = self._ends[0][0] - self.progress
-        steps = max(1, math.floor(left / self._acceptance_length) - 1)
-        while self.gain(steps) < left:
-            steps += 1
-        return steps
+        return self._ends[0][0] - self.progress
 
     def join(self, sequence: Sequence) -> None:
         self.offsets[sequence] = offset = sequence.computed - self.progress
         self._offset_sum, self._frozen = self._offset_sum + offset, None
-        end = self.progress + sequence.request.output_tokens - sequence.produced
-        heapq.heappush(self._ends, (end, sequence.index, sequence))
+        steps = math.ceil((sequence.request.output_tokens - sequence.produced - 0.499) / sequence.acceptance_length)
+        heapq.heappush(self._ends, (self.progress + steps, sequence.index, sequence))
+        if sequence.acceptance_length > 1:
+            self._drafting[sequence] = self.progress
 
     def advance(self, steps: int, now_us: float) -> list[Sequence]:
         """Returns those that have ended, and left."""
-        self.progress += self.gain(steps)
-        self._steps, self.last_token_us = self._steps + steps, now_us
+        self.progress = progress = self.progress + steps
+        self.last_token_us = now_us
+        if self._drafting:
+            for each, joined in self._drafting.items():
+                self.offsets[each] = each.computed + int((progress - joined) * each.acceptance_length + 0.5) - progress
+            self._offset_sum, self._frozen = sum(self.offsets.values()), None
         ended = []
-        while self._ends and self._ends[0][0] <= self.progress:
+        while self._ends and self._ends[0][0] <= progress:
             ended.append(self._leave(heapq.heappop(self._ends)[2]))
         return ended
 
@@ -93,6 +120,7 @@ class Cohort:
 
     def _leave(self, sequence: Sequence) -> Sequence:
         offset = self.offsets.pop(sequence)
+        self._drafting.pop(sequence, None)
         self._offset_sum, self._frozen = self._offset_sum - offset, None
         gained = min(offset + self.progress - sequence.computed, sequence.request.output_tokens - sequence.produced)
         sequence.computed, sequence.produced = sequence.computed + gained, sequence.produced + gained

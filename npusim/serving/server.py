@@ -13,7 +13,7 @@ from npusim.serving.engine import HostCosts
 from npusim.serving.replica import History, Price, Replica
 from npusim.serving.request_files import Request
 from npusim.serving.scheduler import Rules
-from npusim.serving.sequences import Sequence
+from npusim.serving.sequences import Sequence, acceptance_lengths
 
 
 class Pool(NamedTuple):
@@ -135,7 +135,9 @@ def run_benchmark(
 ) -> Benchmark:
     """With two pools the first only prefills, and `transfer_us` is the time to send a cache of so many tokens."""
     server = _Server(pools, host, transfer_us, max_concurrency or len(requests))
-    sequences = [Sequence(index, request) for index, request in enumerate(requests)]
+    rules = pools[-1].rules
+    accepted = acceptance_lengths(len(requests), rules.acceptance_length, rules.drafts, rules.acceptance_spread)
+    sequences = [Sequence(index, request, accepted[index]) for index, request in enumerate(requests)]
     server.env.process(server.client(sequences))
     server.env.run()
     assert all(sequence.is_finished for sequence in sequences), "the server has stopped with requests unfinished"

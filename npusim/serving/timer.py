@@ -91,7 +91,7 @@ class StepTimer:
         """Layers that differ only in their second half have one core."""
         self._counts, self._draft_layer = Counter(firsts), firsts[-1]
         self._experts = max(getattr(layer.feed_forward, "count", 0) for layer in decoder.layers)
-        self._imbalance = engine.imbalance(self._experts, layout.tp * layout.dp) if layout.ep else 1.0
+        self._active = max(getattr(layer.feed_forward, "active", 0) for layer in decoder.layers)
         self._hop_us, self._frame = lru_cache(_CACHED)(self._hop), lru_cache(_CACHED)(self._without_cores)
 
     def price(self, batches: Sequence[Batch]) -> StepCost:
@@ -125,10 +125,16 @@ class StepTimer:
 
     def _routed(self, tokens: Sequence[int], padded: int) -> int:
         """Tokens that are sent to their experts need no padding, so the experts of each rank get the mean."""
-        prober, layout = self.device.prober, self.layout
-        ranks = layout.tp * layout.dp
-        gathers = prober.system.expert_exchange(ranks, self._experts // ranks, -(-padded // layout.tp)) == "all_gather"
-        return padded if gathers or not layout.ep else -(-sum(tokens) // layout.dp)
+        return padded if self._exchange(padded) == "all_gather" else -(-sum(tokens) // self.layout.dp)
+
+    def _exchange(self, tokens: int) -> str:
+        """How a step's tokens reach their experts. The engine dispatches no more than a full batch of decodes."""
+        system, ranks = self.device.prober.system, self.layout.tp * self.layout.dp
+        if not self.layout.ep or ranks == 1:
+            return "all_gather"
+        exchange = system.expert_exchange(ranks, self._experts // ranks, -(-tokens // self.layout.tp))
+        too_many = tokens > self.engine.scheduler.max_num_seqs * (1 + self.drafts)
+        return "all_to_all" if exchange == "dispatch" and too_many and system.experts.all_to_all else exchange
 
     def _core_us(self, batch: Batch) -> float:
         return sum(count * sum(self._cores_us(layer, batch)) for layer, count in self._counts.items())
@@ -152,13 +158,13 @@ class StepTimer:
         frame = self._frame(mode, padded, routed, decoding, prefilling, self._tokens(batch))
         stages_us, prefill_us, decode_us, link_us = [], 0.0, 0.0, 0.0
         prepare_us = host.step_us + host.sequence_us * (decoding + prefilling)
-        for layers, (prefills, decodes, links, launch_us) in zip(self._stages, frame):
+        for layers, (prefills, decodes, links, launch_us, idle_us) in zip(self._stages, frame):
             for layer, count in layers:
                 prefills, decodes = prefills + count * cores_us[layer][0], decodes + count * cores_us[layer][1]
             if drafts := self.drafts * (layers is self._stages[-1]):
                 drafting = cores_us[self._draft_layer]
                 prefills, decodes = prefills + drafting[0], decodes + self.drafts * drafting[1]
-            device_us = prefills + decodes + links + host.gap_us + host.draft_us * drafts
+            device_us = prefills + decodes + links + idle_us + host.gap_us + host.draft_us * drafts
             if self.engine.scheduler.async_scheduling:
                 stages_us.append(max(device_us, prepare_us + launch_us))
             else:
@@ -169,16 +175,24 @@ class StepTimer:
 
     def _without_cores(
         self, mode: Mode, padded: int, routed: int, decoding: int, prefilling: int, tokens: int
-    ) -> list[tuple[float, float, float, float]]:
-        """For each stage, the device's time for prefills, decodes and links, and the host's time to launch them."""
-        host, device, decode_tokens = self.engine.host, self.device, decoding * (1 + self.drafts)
+    ) -> list[tuple[float, float, float, float, float]]:
+        """For each stage: the device's prefills, decodes and links, the host's launches, and the device's waits.
 
-        def part(sample: Sample) -> tuple[float, float, float]:
+        An all-to-all needs its sizes on the host, which so cannot run ahead: it and the device take turns.
+        """
+        host, device, decode_tokens = self.engine.host, self.device, decoding * (1 + self.drafts)
+        takes_turns = mode == "eager" and self._exchange(padded) == "all_to_all"
+
+        def part(sample: Sample) -> tuple[float, float, float, float]:
             eager_us = sample.kernels * host.kernel_us + sample.collectives * host.collective_us
             launch_us = host.update_us if mode == "graph" else host.piece_us if mode == "piecewise" else eager_us
-            return sample.time_us - sample.link_us, sample.link_us, launch_us
+            idle_us = launch_us if takes_turns and sample.experts_us else 0.0
+            return sample.time_us - sample.link_us, sample.link_us + sample.collectives * host.join_us, launch_us, idle_us
 
-        parts, routed = {}, round(routed * self._imbalance)
+        parts, layout = {}, self.layout
+        if layout.ep:
+            choices = routed * layout.dp * self._active
+            routed = round(routed * self.engine.imbalance(self._experts, layout.tp * layout.dp, choices))
         for layer in self._counts:
             sample = device.layer(layer, padded)
             if routed != padded and sample.experts_us:
@@ -195,12 +209,13 @@ class StepTimer:
         frame = []
         for stage, layers in enumerate(self._stages):
             work = [(parts[layer], count) for layer, count in layers]
-            work += tail if layers is self._stages[-1] else [((0, self._hop_us(stage, padded), 0), 1)]
-            own_us, link_us, launch_us = 0.0 if stage else ends.embedding_us, 0.0, 0.0
-            for (own, link, launch), count in work:
-                own_us, link_us, launch_us = own_us + count * own, link_us + count * link, launch_us + count * launch
+            work += tail if layers is self._stages[-1] else [((0, self._hop_us(stage, padded), 0, 0), 1)]
+            own_us, link_us, launch_us, idle_us = 0.0 if stage else ends.embedding_us, 0.0, 0.0, 0.0
+            for (own, link, launch, idle), count in work:
+                own_us, link_us = own_us + count * own, link_us + count * link
+                launch_us, idle_us = launch_us + count * launch, idle_us + count * idle
             decode_us = own_us * decode_tokens / tokens
-            frame.append((own_us - decode_us, decode_us, link_us, launch_us))
+            frame.append((own_us - decode_us, decode_us, link_us, launch_us, idle_us))
         return frame
 
     def _hop(self, stage: int, tokens: int) -> float:

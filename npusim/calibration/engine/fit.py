@@ -27,14 +27,16 @@ USUAL = {
     "host.piece_us": 600,
     "host.update_us": 150,
     "host.draft_us": 700,
+    "host.join_us": 15,
     "expert_spread": 0.7,
+    "acceptance_spread": 0.25,
 }
 """The values that are fitted. One that the engine lacks starts here, since they move by factors."""
 _USUAL_ERROR = 0.05
 _PULL = 0.04
 """A time that moves by a factor of e costs as much as an error of this share. So a free one stays."""
 _MOST_FACTOR = 30
-_LIMITS = {"host.collective_us": 300, "host.draft_us": 1500, "expert_spread": 1.0}
+_LIMITS = {"host.collective_us": 300, "host.draft_us": 1500, "expert_spread": 1.0, "acceptance_spread": 0.7}
 """Past these a value would stand in for an error elsewhere, as it could for the few benchmarks that show it."""
 
 
@@ -53,6 +55,7 @@ class Measured(NamedTuple):
         """With the fitted values of this engine."""
         spread = 0.0 if self.balanced else engine.expert_spread
         own = structs.replace(self.deployment.engine, host=(host := engine.host), expert_spread=spread)
+        own = structs.replace(own, acceptance_spread=engine.acceptance_spread)
         deployment = replace(self.deployment, engine=own)
         lanes = {name: layout.pp for name, layout in deployment.layouts.items()}
         figures = figures_of(deployment.run(self.requests), host, lanes)

@@ -81,6 +81,8 @@ def _measured(rows: Sequence[Mapping[str, str]], folder: Path) -> Measured:
     keywords |= {"max_concurrency": row["concurrency"] or None, "request_rate": row["request_rate"] or None}
     keywords |= {"enforce_eager": row["graph_mode"] == "eager", "enable_chunked_prefill": "prefill off" not in note}
     keywords["params"] = {} if row["quant"] == "bf16" else {"quant": row["quant"]}
+    if "one prefill step" in note:
+        keywords["max_num_batched_tokens"] = int(row["input_len"]) * -(-int(row["num_prompts"]) // int(row["dp"]))
     if row["grade"] == "C":
         keywords["num_prompts"] = 2 * int(float(row["concurrency"]))  # further waves repeat these two
     if row["graph_mode"] == "unknown" and re.match(_PIECEWISE, row["engine"]):
@@ -113,7 +115,7 @@ def main(folder: str, *flags: str) -> None:
         save_engine(
             engine,
             FOLDER / f"{NAME}.toml",
-            f"{heading}Fitted: expert_spread, [host] and [checked], by {__spec__.name}.",
+            f"{heading}Fitted: the two spreads, [host] and [checked], by {__spec__.name}.",
         )
     for group, errors in errors_by_group(cases, engine).items():
         median, p90 = np.percentile(errors, (50, 90))
