@@ -28,8 +28,11 @@ def way_of(kind: str, on_vector_cores: bool, system: System, group: tuple[int, .
 
 
 def of_links(system: System | None, time_us: float, tasks: Iterable[TaskRecord]) -> Evidence:
-    """`time_us` is shared among the collectives of these tasks by their durations."""
-    if system is None or system.overridden or not (known := _record().get(system.name)):
+    """`time_us` is shared among the collectives of these tasks by their durations.
+
+    `hccl.vector` only chooses between ways, each of which was measured or not.
+    """
+    if system is None or set(system.overridden) - {"hccl.vector"} or not (known := _record().get(system.name)):
         return Evidence.unmeasured(time_us)
     total_us = measured_us = 0.0
     for task in tasks:

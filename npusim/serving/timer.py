@@ -187,10 +187,11 @@ class StepTimer:
             eager_us = sample.kernels * host.kernel_us + sample.collectives * host.collective_us
             launch_us = host.update_us if mode == "graph" else host.piece_us if mode == "piecewise" else eager_us
             idle_us = launch_us if takes_turns and sample.experts_us else 0.0
-            return sample.time_us - sample.link_us, sample.link_us + sample.collectives * host.join_us, launch_us, idle_us
+            link_us = sample.link_us + sample.collectives * host.join_us
+            return sample.time_us - sample.link_us, link_us, launch_us, idle_us
 
         parts, layout = {}, self.layout
-        if layout.ep:
+        if layout.ep and not device.prober.decoder.expert_skew:  # a stated skew is already in the kernels
             choices = routed * layout.dp * self._active
             routed = round(routed * self.engine.imbalance(self._experts, layout.tp * layout.dp, choices))
         for layer in self._counts:

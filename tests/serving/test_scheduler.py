@@ -17,14 +17,16 @@ from npusim.serving.steps import StepCost
 PAGE = 4
 
 
-def pool(pages=1000, ranks=1, together=False, lanes=1, drafts=0, accepted=1, prefills=False, cached_us=0, **limits):
+def pool(
+    pages=1000, ranks=1, together=False, lanes=1, drafts=0, accepted=1, prefills=False, cached_us=0, spread=0, **limits
+):
     def price(batches):
         tokens, batch = max((len(own.offsets) + sum(new for new, _ in own.chunks), own[:4]) for own in batches)
         time_us = 1000 + 10 * tokens + cached_us * max(own.cached_tokens for own in batches)
         batch = next(own for own in batches if own[:4] == batch)
         return StepCost((time_us / lanes,) * lanes, (0, time_us, 0, 0), "graph", tokens, batch)
 
-    rules = Rules(Scheduling(**limits), Footprint(PAGE, int), pages * PAGE, drafts, accepted, lanes, prefills)
+    rules = Rules(Scheduling(**limits), Footprint(PAGE, int), pages * PAGE, drafts, accepted, lanes, prefills, spread)
     return Pool("prefill" if prefills else "server", ranks, together, rules, price)
 
 
@@ -87,6 +89,22 @@ def test_speculation_gains_the_acceptance_length():
     assert figures(served([(0, 4, 101)], drafts=3, accepted=2.5))["steps"] == 1 + 40
 
 
+@pytest.mark.parametrize("count", [1, 3, 50])
+def test_requests_differ_in_acceptance_and_keep_its_mean(count):
+    benchmark = served([(0, 4, 1001)] * count, drafts=3, accepted=2.5, spread=0.4, pages=10**5)
+    checked = sum(each.decoding * each.count for each in benchmark.history.steps)
+    assert 1000 * count / checked == pytest.approx(2.5, rel=0.003)
+    assert len(set(times(benchmark, "end")[0])) > 0.8 * count
+
+
+def test_uneven_acceptance_breaks_up_the_waves_of_a_closed_loop():
+    def later_ttft_ms(spread):
+        benchmark = served([(0, 1000, 500)] * 64, 16, drafts=3, accepted=2, spread=spread, pages=10**5)
+        return sum(times(benchmark, "ttft")[0][16:]) / 48
+
+    assert later_ttft_ms(0.4) < 15 < 25 < later_ttft_ms(0)  # a prompt alone takes 11 ms
+
+
 def test_stages_overlap():
     benchmark = served([(0, 300, 1)], lanes=2, max_num_batched_tokens=100)  # three chunks, each 1 ms a stage
     assert times(benchmark, "ttft") == [[4.0]]
@@ -124,6 +142,7 @@ def random_case(seed):
         requests.append((now_us, generator.randint(1, 30), generator.randint(1, 30), prefix, 8))
     drafts = generator.choice([0, 0, 2])
     options = {"drafts": drafts, "accepted": 1 + drafts * generator.random(), "lanes": generator.choice([1, 1, 2, 3])}
+    options |= {"spread": seed % 2 * 0.6}
     options |= {"ranks": generator.choice([1, 2]), "together": generator.random() < 0.5}
     options |= {"max_num_seqs": generator.choice([2, 64]), "max_num_batched_tokens": generator.choice([5, 64])}
     options |= {"async_scheduling": generator.random() < 0.5, "concurrency": generator.choice([None, 5])}

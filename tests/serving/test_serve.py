@@ -2,6 +2,7 @@ import random
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import npusim
@@ -56,6 +57,32 @@ def test_the_hosts_time_adds_to_the_devices_or_hides_behind_it(tiny):
     assert [tpot_ms(False, 20), tpot_ms(True, 20), tpot_ms(True, 9000)] == pytest.approx(
         [device_ms + 0.02, device_ms, 9]
     )
+
+
+def test_the_device_waits_at_each_collective(tiny):
+    def step_us(join_us):
+        deployment = Deployment.of(
+            tiny, *split_keywords({"engine": "ideal", "tp": 2, "overrides": {"engine.host.join_us": join_us}})
+        )
+        return sum(deployment.timer(deployment.layout).price([Batch((64,), 0, 64)]).parts_us)
+
+    assert step_us(10) - step_us(0) == pytest.approx(10 * (2 * 4 + 2))  # two a layer, the embedding's and the head's
+
+
+def test_the_host_cannot_run_ahead_of_an_all_to_all(tiny_experts):
+    def host_us(tokens):
+        keywords = {"engine": "ideal", "soc": "Ascend910_9382", "tp": 2, "ep": True, "max_num_seqs": 64}
+        keywords |= {"enforce_eager": True, "overrides": {"engine.host.collective_us": 1}}
+        deployment = Deployment.of(tiny_experts, *split_keywords(keywords))
+        return deployment.timer(deployment.layout).price([Batch((), 0, 0, ((tokens, tokens),))]).parts_us[-1]
+
+    assert [host_us(64), host_us(65)] == pytest.approx([0, 4 * 4], abs=1e-6)  # four collectives a layer
+
+
+def test_the_busiest_rank_of_a_small_step_is_that_of_random_draws():
+    engine = load_engine("ideal", {"expert_spread": 1e-6})
+    draws = np.random.default_rng(0).multinomial(128, [1 / 8] * 8, 2000)
+    assert engine.imbalance(256, 8, 128) == pytest.approx(draws.max(axis=1).mean() / 16, rel=0.03)
 
 
 def test_one_seed_gives_one_result(tiny):

@@ -36,7 +36,13 @@ _USUAL_ERROR = 0.05
 _PULL = 0.04
 """A time that moves by a factor of e costs as much as an error of this share. So a free one stays."""
 _MOST_FACTOR = 30
-_LIMITS = {"host.collective_us": 300, "host.draft_us": 1500, "expert_spread": 1.0, "acceptance_spread": 0.7}
+_LIMITS = {
+    "host.collective_us": 300,
+    "host.draft_us": 1500,
+    "host.join_us": 25,
+    "expert_spread": 1.0,
+    "acceptance_spread": 0.4,
+}
 """Past these a value would stand in for an error elsewhere, as it could for the few benchmarks that show it."""
 
 
@@ -53,9 +59,12 @@ class Measured(NamedTuple):
 
     def predicted(self, engine: Engine) -> dict[str, float]:
         """With the fitted values of this engine."""
-        spread = 0.0 if self.balanced else engine.expert_spread
-        own = structs.replace(self.deployment.engine, host=(host := engine.host), expert_spread=spread)
-        own = structs.replace(own, acceptance_spread=engine.acceptance_spread)
+        own = structs.replace(
+            self.deployment.engine,
+            host=(host := engine.host),
+            expert_spread=0.0 if self.balanced else engine.expert_spread,
+            acceptance_spread=engine.acceptance_spread,
+        )
         deployment = replace(self.deployment, engine=own)
         lanes = {name: layout.pp for name, layout in deployment.layouts.items()}
         figures = figures_of(deployment.run(self.requests), host, lanes)
