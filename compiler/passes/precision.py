@@ -53,7 +53,7 @@ def lower_precision(context: Context) -> None:
     if lowered or choices.custom:
         _Lowering(context, lowered, choices).run()
     elif choices.kept:
-        context.warn("--keep-dtype has no effect: every layer keeps its dtype in this precision mode.")
+        context.warn("--keep-dtype has no effect: this precision mode lowers no layer, and quantised ones stay so.")
     for node in context.graph.nodes:
         if OPS[node.op].family in CUBE_FAMILIES and not context.chip.depth(dtype := node.input(0).dtype):
             if dtype.bits <= 8 and (scheme := context.graph.metadata.get("quant")):

@@ -23,6 +23,7 @@ _METRICS = {"ttft": "First token (TTFT)", "tpot": "Per token (TPOT)", "itl": "Be
 @options.parallel_options
 @options.param_option
 @click.option("--keep-dtype", metavar="NAME|FILE", multiple=True, help="As for run. A server keeps every dtype anyway.")
+@click.option("--check-precision", is_flag=True, hidden=True)
 @load_options
 @engine_options
 @pool_options

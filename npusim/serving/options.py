@@ -110,6 +110,8 @@ def split_keywords(keywords: dict[str, Any]) -> tuple[Settings, Serving]:
     """The keywords of `serve`, as those of the model and its chips, and those of the load and the engine."""
     given = {name: value for name, value in keywords.items() if value is not None}
     known = [*names_of(Serving), *(name for name in Settings.names() if name not in _NOT_SERVED)]
+    if given.pop("check_precision", False):
+        raise OptionError("A serving run computes no values. Check one step: `npusim run MODEL --check-precision`.")
     for name in given:
         if name not in known:
             raise OptionError(f"A serving run has no option '{name}'.{suggestion(name, known)}")

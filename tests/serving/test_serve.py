@@ -153,3 +153,8 @@ def test_saved_folders_and_engine_files_still_open(tiny):
     assert result.command(2).endswith("--param query_lens=1,1 --param kv_lens=18,18")
     assert Capacity.load(SAVED / "capacity").best["chips"] == 1
     assert npusim.serve(tiny, engine=SAVED / "engine.toml", **SMALL).engine["host"]["step_us"] == 2500
+
+
+def test_a_check_of_precision_is_sent_to_run(tiny, cli):
+    refused = cli("serve", tiny, "--check-precision")
+    assert refused.status == 2 and "npusim run MODEL --check-precision" in refused.err
