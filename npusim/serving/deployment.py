@@ -53,6 +53,10 @@ class Deployment:
         )
         if engine.vector_collectives and _VECTOR not in map(str.lower, overrides):
             overrides[_VECTOR] = "true"
+        if "expert_skew" in settings.params:  # the user has said how the experts are loaded
+            if "expert_spread" in serving.engine_overrides:
+                raise OptionError("Give --param expert_skew or --set engine.expert_spread, not both.")
+            engine = structs.replace(engine, expert_spread=0.0)
         settings = settings.changed(overrides=overrides)
         chip, decoder = settings.chip(), _decoder(model, settings)
         return Deployment(decoder, chip, settings.system(chip), engine, settings, serving)

@@ -191,7 +191,7 @@ class StepTimer:
             return sample.time_us - sample.link_us, link_us, launch_us, idle_us
 
         parts, layout = {}, self.layout
-        if layout.ep and not device.prober.decoder.expert_skew:  # a stated skew is already in the kernels
+        if layout.ep:
             choices = routed * layout.dp * self._active
             routed = round(routed * self.engine.imbalance(self._experts, layout.tp * layout.dp, choices))
         for layer in self._counts:

@@ -85,6 +85,11 @@ def test_the_busiest_rank_of_a_small_step_is_that_of_random_draws():
     assert engine.imbalance(256, 8, 128) == pytest.approx(draws.max(axis=1).mean() / 16, rel=0.03)
 
 
+def test_a_stated_skew_replaces_the_engines_spread(tiny_experts):
+    stated, usual = (Deployment.of(tiny_experts, *split_keywords({"params": own})) for own in ({"expert_skew": 0}, {}))
+    assert stated.engine.imbalance(8, 2, 16) == 1 < usual.engine.imbalance(8, 2, 16)
+
+
 def test_one_seed_gives_one_result(tiny):
     first, again, other = (npusim.serve(tiny, **SMALL, request_rate=200, seed=seed).summary for seed in (1, 1, 2))
     assert first == again != other

@@ -54,15 +54,13 @@ class Measured(NamedTuple):
     requests: Sequence[Request]
     figures: Mapping[str, float]
     weight: float = 1.0
-    balanced: bool = False
-    """Its tokens were forced to spread evenly over the experts."""
 
     def predicted(self, engine: Engine) -> dict[str, float]:
         """With the fitted values of this engine."""
         own = structs.replace(
             self.deployment.engine,
             host=(host := engine.host),
-            expert_spread=0.0 if self.balanced else engine.expert_spread,
+            expert_spread=0.0 if "expert_skew" in self.deployment.settings.params else engine.expert_spread,
             acceptance_spread=engine.acceptance_spread,
         )
         deployment = replace(self.deployment, engine=own)

@@ -57,9 +57,7 @@ def read_cases(folder: Path) -> list[Case]:
         group += ", piecewise graphs" * bool(group == "C" and re.match(_PIECEWISE, row["engine"]))
         set_up = ",".join(row[key] for key in (_LOAD if group == "A" else _SERVER))
         if group in _WEIGHTS:
-            measured = _measured([row, *others], folder)._replace(
-                weight=_WEIGHTS[group], balanced="forced expert balance" in row["note"]
-            )
+            measured = _measured([row, *others], folder)._replace(weight=_WEIGHTS[group])
             cases.append(Case(group, zlib.crc32(set_up.encode()) % 3 == 0, measured))
     return cases
 
@@ -81,6 +79,8 @@ def _measured(rows: Sequence[Mapping[str, str]], folder: Path) -> Measured:
     keywords |= {"max_concurrency": row["concurrency"] or None, "request_rate": row["request_rate"] or None}
     keywords |= {"enforce_eager": row["graph_mode"] == "eager", "enable_chunked_prefill": "prefill off" not in note}
     keywords["params"] = {} if row["quant"] == "bf16" else {"quant": row["quant"]}
+    if "forced expert balance" in note:
+        keywords["params"]["expert_skew"] = 0
     if "one prefill step" in note:
         keywords["max_num_batched_tokens"] = int(row["input_len"]) * -(-int(row["num_prompts"]) // int(row["dp"]))
     if row["grade"] == "C":
