@@ -30,3 +30,8 @@ def preset_tables() -> dict[str, dict[str, Any]]:
             base = tables[changes.pop("like")] if "like" in changes else shared
             tables[name] = merged(base, {"name": name, **changes})
     return tables
+
+
+def stated_timing(architecture: int) -> dict[str, float]:
+    """The timing parameters that its file takes from a source. A fit starts from these."""
+    return tomllib.loads((FOLDER / f"{architecture}.toml").read_text(encoding="utf-8")).get("timing", {})

@@ -13,7 +13,8 @@ from pathlib import Path
 import click
 
 from compiler.files import write_atomically
-from compiler.target.presets import FITTED
+from compiler.target.chip import Timing
+from compiler.target.presets import FITTED, stated_timing
 from npusim.calibration.device.cases import WHOLE_MODELS, Case
 from npusim.calibration.device.fit import Fit, fit
 from npusim.calibration.device.measurements import kernel_cases, network_cases
@@ -30,7 +31,7 @@ def refit(folder: Path) -> list[tuple[Case, float]]:
     pairs: list[tuple[Case, float]] = []
     for architecture in sorted({case.chip.architecture for case in cases}):
         own = [case for case in cases if case.chip.architecture == architecture]
-        fits[architecture] = fit(own, Parameters())
+        fits[architecture] = fit(own, Parameters(Timing(**stated_timing(architecture))))
         pairs += zip(own, fits[architecture].held_out_us or ())
         click.echo(f"Fitted {architecture} to {len(own)} measurements", err=True)
     write_atomically(FITTED, _toml(fits))
