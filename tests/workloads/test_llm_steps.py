@@ -92,7 +92,7 @@ def test_a_bad_step_is_named(params, message):
         workloads.build("gpt2", {"layers": 1, **params})
 
 
-HOST_BOUND = pytest.mark.xfail(strict=True, reason="It is 6.6% low. The measurement includes time on the host.")
+HOST_BOUND = pytest.mark.xfail(strict=True, reason="It is 6.2% low. The measurement includes time on the host.")
 
 
 @pytest.mark.parametrize("batch", [0, 1, 8, pytest.param(32, marks=HOST_BOUND)])
