@@ -32,6 +32,6 @@ def preset_tables() -> dict[str, dict[str, Any]]:
     return tables
 
 
-def stated_timing(architecture: int) -> dict[str, float]:
+def stated_timing(architecture: int) -> dict[str, Any]:
     """The timing parameters that its file takes from a source. A fit starts from these."""
     return tomllib.loads((FOLDER / f"{architecture}.toml").read_text(encoding="utf-8")).get("timing", {})
