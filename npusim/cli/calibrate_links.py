@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from compiler.errors import FileError
 from compiler.target import Chip, load_chip, save_chip
 from compiler.target.system import System
 from compiler.target.values import values_of
+from npusim.calibration.device.report import Errors
 from npusim.calibration.links.fit import BOUNDS, cross_validate, fit_links, loop_floor_us, predict_us
 from npusim.cli.output import warn
 from npusim.silicon.profiles.collectives import MeasuredCollective, read_collectives
@@ -56,6 +55,4 @@ def _own_rows(path: str, chip: Chip) -> list[MeasuredCollective]:
 
 def _errors(rows: Sequence[MeasuredCollective], times_us: Sequence[float], op: str) -> dict[str, float]:
     pairs = [(predicted_us, row.time_us) for row, predicted_us in zip(rows, times_us) if op in (row.op, "all")]
-    found = [100 * abs(predicted_us / measured_us - 1) for predicted_us, measured_us in pairs]
-    median, p90 = np.percentile(found, (50, 90)).tolist()
-    return {"rows": len(found), "median_percent": median, "p90_percent": p90, "mean_percent": float(np.mean(found))}
+    return Errors.of(pairs)._asdict()

@@ -16,14 +16,17 @@ class Errors(NamedTuple):
     p90_percent: float
     mean_percent: float
 
+    @staticmethod
+    def of(pairs: Iterable[tuple[float, float]]) -> "Errors":
+        """From (predicted, measured) times."""
+        found = [100 * abs(predicted / measured - 1) for predicted, measured in pairs]
+        return Errors(len(found), float(np.median(found)), float(np.percentile(found, 90)), float(np.mean(found)))
+
 
 def errors_by_group(
     pairs: Iterable[tuple[Case, float]], key: Callable[[Case], str] = lambda case: case.group
 ) -> dict[str, Errors]:
-    errors: dict[str, list[float]] = {}
+    groups: dict[str, list[tuple[float, float]]] = {}
     for case, predicted_us in pairs:
-        errors.setdefault(key(case), []).append(100 * abs(predicted_us / case.measured_us - 1))
-    return {
-        name: Errors(len(found), float(np.median(found)), float(np.percentile(found, 90)), float(np.mean(found)))
-        for name, found in sorted(errors.items())
-    }
+        groups.setdefault(key(case), []).append((predicted_us, case.measured_us))
+    return {name: Errors.of(own) for name, own in sorted(groups.items())}
