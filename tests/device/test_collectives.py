@@ -166,3 +166,11 @@ def test_any_collective_obeys_its_links_and_agrees_with_its_estimate(seed):
     assert max(lower(collective, system, CHIP, rank).link_bytes for rank in range(ranks)) >= 0.999 * needed
     all_links_gb_s = system.package.gb_s + system.network.gb_s + system.server.gb_s * (7 if system.mesh else 1)
     assert exact > needed / all_links_gb_s / 1000
+
+
+def test_a_collective_starts_one_gap_after_the_task_before_it():
+    chip = replace(CHIP, timing=replace(CHIP.timing, kernel_gap_us=3))
+    collective = Collective("all_gather", (0, 1), 2 * MB)
+    records = run(MESH, lambda rank: [(0, 0, collective), (0, 0, collective)], [[0, 1]], chip=chip)[0]
+    assert records[0].start_us == 3
+    assert records[1].start_us - records[0].end_us == pytest.approx(3)
