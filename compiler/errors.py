@@ -55,6 +55,11 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f" Choose from: {', '.join(by_lower_case.values())}." if 0 < len(by_lower_case) <= 24 else ""
 
 
+def reason_of(error: Exception) -> str:
+    """Why the system refused, as the end of a sentence."""
+    return (getattr(error, "strerror", None) or str(error)).lower()
+
+
 def printable(value: object) -> str:
     """Text from a user's file as one line that cannot command a terminal."""
     return "" if value is None else _CONTROL_CHARACTERS.sub("?", str(value))

@@ -12,7 +12,7 @@ from compiler.options import PARTITIONERS, Options
 from compiler.plan.plan import Plan
 from compiler.target import Chip
 from npusim.api import compile_with, simulate
-from npusim.host.values.arrays import read_npz
+from npusim.host.values.arrays import outlines_in
 from npusim.models import load_graph, workload_name
 from npusim.result import Result
 from npusim.settings import Settings, Simulation, names_of
@@ -25,7 +25,7 @@ def run_model(model: Any, settings: Settings, load: Callable[..., Graph] = load_
         if not settings.inputs or settings.input_shapes or workload_name(model):
             raise
         # The model has dynamic axes, and the inputs say how long they are.
-        sizes = {name: array.shape for name, array in read_npz(settings.inputs).items()}
+        sizes = {name: outline.shape for name, outline in outlines_in(settings.inputs).items()}
         plan = compile_with(model, settings.changed(input_shapes=sizes), load)
     return plan, simulate(
         plan, settings.inputs, values=settings.values, input_shapes=settings.run_shapes, **asdict(settings.simulation)

@@ -1,12 +1,15 @@
 """A run's result: made from a device's timeline, saved as a run folder, and read back."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from compiler.files import PathLike
 from compiler.options import Options
+from compiler.passes.dtype_files import kept_text
 from compiler.plan.plan import Plan
 from compiler.target import Chip
 from npusim.device.timeline import Timeline
@@ -14,7 +17,7 @@ from npusim.encoding import plain
 from npusim.host.run import RankRun
 from npusim.host.values.arrays import npz_bytes
 from npusim.results import activity, attribution, memory
-from npusim.results.folders import marker, write_folder
+from npusim.results.folders import Folder
 from npusim.results.kernels import kernel_rows
 from npusim.results.numerics import KEEP_DTYPE_FILE, Findings
 from npusim.results.path import critical_path
@@ -32,7 +35,18 @@ class Result(Record):
 
     def save(self, folder: PathLike) -> Path:
         """Write a run folder. An earlier run there is replaced; any other folder with files in it is refused."""
-        return write_folder(folder, "run", run_files(self))
+        saved = run_folder(self)
+        if not self._applies_the_list_in(folder):
+            return saved.save(folder)
+        if self.summary["cured_latency_us"] is None:  # it found nothing to add
+            saved = replace(saved, files={name: data for name, data in saved.files.items() if name != KEEP_DTYPE_FILE})
+        return saved.save(folder, spared=[KEEP_DTYPE_FILE])
+
+    def _applies_the_list_in(self, folder: PathLike) -> bool:
+        """Whether it was compiled with the layers to keep that an earlier run left in this folder."""
+        listed = Path(folder, KEEP_DTYPE_FILE).expanduser().resolve()
+        entries = [entry for entry in self.options.get("keep_dtype", ()) if os.path.isfile(os.path.expanduser(entry))]
+        return any(Path(entry).expanduser().resolve() == listed for entry in entries)
 
 
 def load_run(folder: PathLike) -> Result:
@@ -40,25 +54,20 @@ def load_run(folder: PathLike) -> Result:
     return Result.load(folder)
 
 
-def run_files(result: Result) -> dict[str, bytes]:
-    """The files of its run folder, by name."""
+def run_folder(result: Result) -> Folder:
     from npusim.export.chrome.trace import chrome_trace
     from npusim.results.parquet import parquet_bytes
 
-    files = {
-        "run.json": marker(
-            "run", {key: getattr(result, key) for key in (*RECORD_KEYS, "system", "ranks", "planned_ranks", "advice")}
-        )
-    }
-    files |= {f"{name}.parquet": parquet_bytes(result.rows(name), columns) for name, columns in TABLES.items()}
+    keys = ("npusim_version", *RECORD_KEYS, "system", "ranks", "planned_ranks", "advice")
+    files = {f"{name}.parquet": parquet_bytes(result.rows(name), columns) for name, columns in TABLES.items()}
     if rows := result.rows("numerics"):
         files["numerics.parquet"] = parquet_bytes(rows, NUMERICS)
     if layers := result.summary["keep_dtype"]:
-        files[KEEP_DTYPE_FILE] = "".join(f"{layer}\n" for layer in layers).encode("utf-8", "replace")
+        files[KEEP_DTYPE_FILE] = kept_text(layers).encode("utf-8", "replace")
     files["trace.json"] = chrome_trace(result)
     if result.outputs:
         files[OUTPUTS_FILE] = npz_bytes(result.outputs)
-    return files
+    return Folder("run", {key: getattr(result, key) for key in keys}, files)
 
 
 def result_of(

@@ -3,7 +3,8 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 from compiler.errors import OptionError, suggestion
@@ -12,6 +13,7 @@ from compiler.ir import DType
 
 _BY_TYPE = re.compile(r"optype\s*(:+)\s*(.*)", re.IGNORECASE)
 _CUSTOM = re.compile(r"(.+?)\s*:+\s*inputdtype\s*:(.+?)[,;]\s*outputdtype\s*:(.+)", re.IGNORECASE)
+_QUOTED = re.compile(r'\s*("(?:[^"\\]|\\.)*")[\s,;]*(#.*)?')
 _FLOATS = {
     **dict.fromkeys(("float16", "fp16"), DType.FP16),
     **dict.fromkeys(("float32", "float", "fp32"), DType.FP32),
@@ -55,6 +57,12 @@ def read_kept(path: str) -> list[Selector]:
     return [selector(text, place) for text, place in _lines(path, "keep-dtype")]
 
 
+def kept_text(layers: Iterable[str]) -> str:
+    """A keep-dtype file. A name that a bare line would not give back, such as `#total`, is written as a JSON string."""
+    lines = [layer if _entry_of(layer) == layer and layer.isprintable() else json.dumps(layer) for layer in layers]
+    return "".join(f"{line}\n" for line in lines)
+
+
 def read_custom(path: str) -> Iterator[Custom]:
     for text, place in _lines(path, "customize-dtypes"):
         if not (parts := _CUSTOM.fullmatch(unicodedata.normalize("NFKC", text))):
@@ -75,8 +83,16 @@ def _first_float(names: str, place: str) -> DType:
 
 def _lines(path: str, kind: str) -> Iterator[tuple[str, str]]:
     for number, line in enumerate(read_text(path, MAX_SETTINGS_BYTES).split("\n"), 1):
-        if text := re.sub(r"(^|\s)#.*", "", line).strip().strip(",;").strip().strip("\"'"):
+        if text := _entry_of(line):
             yield text, f"Line {number} of the {kind} file '{path}'"
+
+
+def _entry_of(line: str) -> str:
+    """What a line says, without its comment and the marks around it."""
+    if quoted := _QUOTED.fullmatch(line):
+        with suppress(ValueError):
+            return str(json.loads(quoted[1]))
+    return re.sub(r"(^|\s)#.*", "", line).strip().strip(",;").strip().strip("\"'")
 
 
 def read_mixlist(path: str) -> Iterator[MixEdit]:

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
-from compiler.files import write_atomically
+from compiler.files import write_file
 from compiler.ir import Graph
 from compiler.ir.printer import graph_text
 from compiler.ops import OPS
+
+_KIND = "a dump of a graph"
 
 
 class Dump:
@@ -30,6 +32,6 @@ class Dump:
 
     def _write(self, name: str, heading: str) -> None:
         stem = f"{self.count:02}_{''.join(letter if letter.isalnum() else '_' for letter in name)}"
-        write_atomically(self.folder / f"{stem}.txt", f"# {heading}\n{self.text}")
-        write_atomically(self.folder / f"{stem}.onnx", self.model)
+        write_file(self.folder / f"{stem}.txt", f"# {heading}\n{self.text}", _KIND)
+        write_file(self.folder / f"{stem}.onnx", self.model, _KIND)
         self.count += 1

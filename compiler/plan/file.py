@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from compiler.errors import Error, FileError, LimitError, OptionError, PlanError
-from compiler.files import FileKind, PathLike, replacing
+from compiler.files import PathLike, replacing
 from compiler.ir import DType
 from compiler.ir.constant import Absent, FileSlice, Inline, Recipe
 from compiler.ops.constants import unpack_nibbles
@@ -20,7 +20,7 @@ FORMAT_VERSION = 2
 """Version 2 added ranks and collectives. Their defaults describe a plan of version 1."""
 MAGIC = b"\x89NPUPLAN\r\n\x1a\n"
 """Its high bit and line endings show up a transfer in text mode."""
-PLAN_FILE = FileKind("a plan", r"\A\x89NPUPLAN")
+PLAN_FILE = "a plan"
 MAX_DESCRIPTION_BYTES = 2**30
 _HEADER = struct.Struct(f"<{len(MAGIC)}sIQQ")  # magic, version, description bytes, weight bytes
 _CHECKSUM = struct.Struct("<I")  # CRC-32 of all that comes before it, at the end of the file
@@ -39,6 +39,22 @@ def is_plan_file(path: PathLike) -> bool:
         return False
 
 
+def _is_intact(path: PathLike) -> bool:
+    """Whether it is a plan whose checksum holds, so that nobody has changed it."""
+    if not is_plan_file(path):
+        return False
+    with open(path, "rb") as file:
+        return _checksum_holds(file)
+
+
+def _checksum_holds(file: BinaryIO) -> bool:
+    file.seek(0)
+    checksum = 0
+    for chunk in _chunks(file, os.fstat(file.fileno()).st_size - _CHECKSUM.size):
+        checksum = zlib.crc32(chunk, checksum)
+    return file.read() == _CHECKSUM.pack(checksum)
+
+
 def save_plan(plan: Plan, path: PathLike) -> list[str]:
     """Write the plan with the weights that exist; return a warning for each file that lacked its weights.
 
@@ -49,7 +65,7 @@ def save_plan(plan: Plan, path: PathLike) -> list[str]:
     weights = _Weights()
     description = zlib.compress(encode_plan(plan, weights.store), 1)
     header = _HEADER.pack(MAGIC, FORMAT_VERSION, len(description), weights.nbytes)
-    with replacing(path, PLAN_FILE) as scratch, open(scratch, "wb") as file:
+    with replacing(path, PLAN_FILE, _is_intact) as scratch, open(scratch, "wb") as file:
         file.write(header + description)
         checksum = zlib.crc32(header + description)
         for chunk in weights.chunks():
@@ -131,10 +147,7 @@ def _read(file: BinaryIO, path: PathLike) -> Plan:
     expected, size = weights_start + weight_bytes + _CHECKSUM.size, os.fstat(file.fileno()).st_size
     if size != expected:
         raise damaged(f"it has {size:,} bytes, and should have {expected:,}")
-    checksum = zlib.crc32(header)
-    for chunk in _chunks(file, description_bytes + weight_bytes):
-        checksum = zlib.crc32(chunk, checksum)
-    if file.read() != _CHECKSUM.pack(checksum):
+    if not _checksum_holds(file):
         raise damaged("its checksum does not match")
 
     def fetch(offset: int, length: int, dtype: DType, nibbles: int | None) -> Recipe:

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from compiler.errors import ChipError
-from compiler.files import FileKind, PathLike, read_toml, write_atomically
+from compiler.files import PathLike, read_toml, write_file
 from compiler.target.chip import Chip
 from compiler.target.names import preset, preset_named
 from compiler.target.system import System
 from compiler.target.values import Values, changed, chip_of, values_of
 
 FORMAT_VERSION = 1
-CHIP_FILE = FileKind("a chip file that npusim wrote", r"(?m)^architecture = \d")
-SYSTEM_FILE = FileKind("a system file that npusim wrote", r"(?m)^chips_per_server = \d")
+CHIP_FILE = "a chip file"
+SYSTEM_FILE = "a system file"
 
 
 def read_versioned(path: PathLike) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def save_chip(chip: Chip | System, path: PathLike, comments: Mapping[str, str] |
         line = tomli_w.dumps({name: value}).rstrip() + (f" # {_one_line(comments[key])}" if key in comments else "")
         sections.setdefault(section, [f"[{section}]"]).append(line)
     text = "\n\n".join("\n".join(lines) for lines in sections.values()) + "\n"
-    write_atomically(path, text, CHIP_FILE if isinstance(chip, Chip) else SYSTEM_FILE)
+    write_file(path, text, CHIP_FILE if isinstance(chip, Chip) else SYSTEM_FILE)
 
 
 def _one_line(text: str) -> str:

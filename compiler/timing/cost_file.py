@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from compiler.errors import FileError
-from compiler.files import FileKind, PathLike, read_toml, write_atomically
+from compiler.files import PathLike, read_toml, write_file
 from compiler.target import Chip
 from compiler.target.values import flattened, values_of
 from compiler.timing.formula import Coefficients, Factor
 
 FORMAT_VERSION = 2
-COST_FILE = FileKind("a cost file", r"(?i)\[\s*coefficients\s*\]")
+COST_FILE = "a cost file"
 PRESETS = Path(__file__).with_name("presets")
 _REMEDY = "Make one with `npusim calibrate partition -o COST.toml`."
 _NOT_COMPARED = ("name", "family", "timing.", "measurement.", "host.", "dma.", "dram.size_bytes", "dram.usable_bytes")
@@ -70,12 +70,16 @@ def read_cost_file(path: PathLike) -> CostFile:
 
 
 def write_cost_file(path: PathLike, coefficients: Coefficients, chip: Mapping[str, Any]) -> None:
+    write_file(path, cost_text(coefficients, chip), COST_FILE)
+
+
+def cost_text(coefficients: Coefficients, chip: Mapping[str, Any]) -> str:
     import tomli_w
 
     table = {name: float(f"{value:.5g}") for name, value in msgspec.structs.asdict(coefficients).items()}
     document = {"format_version": FORMAT_VERSION, "coefficients": table, "chip": dict(chip)}
     heading = "# A partition cost model, fitted to npusim's simulator.\n"
-    write_atomically(path, heading + tomli_w.dumps(document), COST_FILE)
+    return heading + tomli_w.dumps(document)
 
 
 def _from_version_1(table: dict[str, Any], chip: Mapping[str, Any]) -> Coefficients:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from compiler.files import check_output, write_atomically
+from compiler.files import check_output, write_file
 from npusim.analysis.advice import advise
 from npusim.batch import Pool
 from npusim.batch.folder import read_batch
@@ -20,7 +20,7 @@ def export(run: Path, output: Path, no_advice: bool = False) -> list[str]:
     run = run.expanduser()
     kind = found if (found := kind_of(run)) in ("suite", "serve", "capacity") else "run"
     title, data = _serving(run, kind) if kind in ("serve", "capacity") else _runs(run, kind, no_advice)
-    write_atomically(output, page(kind, title, data), REPORT_FILE)
+    write_file(output, page(kind, title, data), REPORT_FILE)
     return [f"{own['name']}: {problem}" for own in data.get("runs", ()) for problem in _problems(own)]
 
 

@@ -18,8 +18,8 @@ from npusim.batch.shipping import Parcel, file_digest
 from npusim.encoding import plain
 from npusim.models import load_graph, model_file
 from npusim.pipeline import run_model
-from npusim.result import Result, load_run, run_files
-from npusim.results.folders import write_folder
+from npusim.result import Result, load_run, run_folder
+from npusim.results.folders import Folder
 from npusim.settings import Settings
 
 JOURNAL_FILE = "points.jsonl"
@@ -64,10 +64,11 @@ def run_points(
     parcel = Parcel(path for point in points.values() for path in point["files"].values() if pool.scheduler)
     positions = list(points)
 
-    def collect(index: int, value: tuple[dict[str, Any], dict[str, bytes]]) -> dict[str, Any]:
-        if runs:
-            write_folder(folder / runs[positions[index]], "run", value[1], ours=True)
-        return value[0]
+    def collect(index: int, value: tuple[dict[str, Any], Folder | None]) -> dict[str, Any]:
+        figures, run = value
+        if run:
+            run.save(folder / runs[positions[index]], nested=True)
+        return figures
 
     with closing(
         run_each(
@@ -95,14 +96,14 @@ def _is_whole(run: Path) -> bool:
     return True
 
 
-def _figures(point: Point, parcel: Parcel) -> tuple[dict[str, Any], dict[str, bytes]]:
+def _figures(point: Point, parcel: Parcel) -> tuple[dict[str, Any], Folder | None]:
     result = _simulated(point, parcel)
-    return result.summary | {"warnings": result.warnings}, {}
+    return result.summary | {"warnings": result.warnings}, None
 
 
-def _whole_run(point: Point, parcel: Parcel) -> tuple[dict[str, Any], dict[str, bytes]]:
+def _whole_run(point: Point, parcel: Parcel) -> tuple[dict[str, Any], Folder | None]:
     result = _simulated(point, parcel)
-    return result.summary | {"warnings": result.warnings}, run_files(result)
+    return result.summary | {"warnings": result.warnings}, run_folder(result)
 
 
 def unpack_point(point: Point, parcel: Parcel) -> tuple[str, Settings]:

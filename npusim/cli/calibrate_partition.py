@@ -9,7 +9,6 @@ from compiler.files import check_output
 from npusim.cli import options
 from npusim.cli.output import console, print_json, printable, table, warn
 
-KIND = "calibration"
 _FIGURES = {
     "kernel_error_median": ("Subgraph error, median", ".1%"),
     "kernel_error_p90": ("Subgraph error, p90", ".1%"),
@@ -81,12 +80,12 @@ def command(
     from npusim.batch.suites import find_suite
     from npusim.calibration.partition import report
     from npusim.calibration.partition.calibrate import calibrate, default_suite
-    from npusim.results.folders import marker, write_folder
+    from npusim.results.folders import Folder
 
     chip, found = load_chip(soc, overrides), find_suite(suite) if suite else default_suite()
     check_output(output, COST_FILE)
     about = {"soc": chip.name, "suite": found.name, "cost_model": output}
-    folder = write_folder(out or output.with_name(f"{output.stem}-{KIND}"), KIND, {f"{KIND}.json": marker(KIND, about)})
+    folder = Folder("calibration", about).save(out or output.with_name(f"{output.stem}-calibration"))
     done = calibrate(found, chip, Pool(workers, scheduler, fresh), folder / "journal.jsonl", **sizes)
     write_cost_file(output, done.coefficients, chip_values(chip))
 
@@ -98,7 +97,7 @@ def command(
     summary |= {model: report.merits(tables, model) for model in report.MODELS}
     title = f"{chip.name}, on held-out {done.held_out}" if done.held_out else f"{chip.name}, on the fitted workload"
     files = report.parquet_files(tables, done.studied) | {"fit.png": plot_png(tables, title)}
-    write_folder(folder, KIND, files | {f"{KIND}.json": marker(KIND, summary)})
+    Folder("calibration", summary, files).save(folder)
 
     for name, error in done.failures.items():
         warn(f"{printable(name)} was left out: {error}")

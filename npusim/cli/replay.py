@@ -7,6 +7,7 @@ from typing import Any
 import click
 import msgspec
 
+from compiler.errors import FileError
 from compiler.files import check_output
 from compiler.ir.ranks import MAX_CHIPS
 from compiler.target import load_chip
@@ -17,7 +18,7 @@ from npusim.silicon.profiles import read_profile
 from npusim.silicon.profiles.communication import with_communication
 from npusim.silicon.profiles.reader import HOW_TO_RECORD_SHAPES
 from npusim.silicon.replay.comparison import SLOW_RATIO, Accuracy, Comparison, compare, entries_of
-from npusim.silicon.replay.output import PREDICTIONS_FILE, draw, plot_format, write_predictions
+from npusim.silicon.replay.output import PLOT_FILE, PREDICTIONS_FILE, draw, plot_format, write_predictions
 from npusim.silicon.replay.prediction import predict
 from npusim.units import duration
 
@@ -56,6 +57,8 @@ def command(
     chip, profile = load_chip(soc, of_chip), with_communication(read_profile(profile_path))
     if out:
         check_output(out, PREDICTIONS_FILE)
+    if plot:
+        check_output(plot, PLOT_FILE)
     predictions = predict(profile.rows, chip, load_system(system, chip, of_system), ranks, profile.is_in_order)
     comparison = compare(profile, predictions, chip)
     if out:
@@ -79,7 +82,16 @@ def command(
 
 
 def _plot_beside(out: str | None) -> str | None:
-    return out[:-4] + ".png" if out and out.lower().endswith(".csv") else None
+    """The plot that goes with the table, unless a file of the user's has that name."""
+    if not (out and out.lower().endswith(".csv")):
+        return None
+    plot = out[:-4] + ".png"
+    try:
+        check_output(plot, PLOT_FILE)
+    except FileError:
+        warn(f"'{plot}' is not a plot as npusim drew it, so it stays. Name another file with --plot.")
+        return None
+    return plot
 
 
 def _report(comparison: Comparison) -> Iterator[Any]:

@@ -65,13 +65,13 @@ def command(
     """
     from npusim.batch import Pool
     from npusim.batch.sweeps.axes import parsed
-    from npusim.batch.sweeps.running import PLOT_FILE, run_sweep
+    from npusim.batch.sweeps.running import PLOT_FILE, free_folder, run_sweep
     from npusim.results.folders import folder_name
     from npusim.studies import plan_sweep
 
     model, varied = options.one_model(model, atc_model), [parsed(text) for text in vary]
     sweep = plan_sweep(model, varied, options.keywords_of(rest), minimise, maximise, serve)
-    folder = out or Path(RUNS_FOLDER, folder_name("sweep", Path(model).stem))
+    folder = out or free_folder(sweep, Path(RUNS_FOLDER, folder_name("sweep", Path(model).stem)))
     batch = run_sweep(sweep, Pool(workers, scheduler, fresh), folder)
     axes, objectives, study = sweep.axes, sweep.objectives, sweep.study
     keys = [axis.key for axis in axes]

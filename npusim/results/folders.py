@@ -1,129 +1,178 @@
-"""Folders that npusim makes. A JSON file marks each as ours, and no other folder is ever written into."""
+"""A result as a folder. Its marker, KIND.json, holds the result's record and the checksums of the other files.
 
+No folder without such a marker is written into, and no file that npusim did not write, or that was changed, is lost.
+"""
+
+from __future__ import annotations
+
+import hashlib
 import os
 import re
 import shutil
 import sys
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import msgspec
 
-from compiler.errors import Error, FileError
-from compiler.files import FileKind, PathLike, check_output, read_json, scratch_beside
+from compiler.errors import Error, FileError, reason_of
+from compiler.files import PathLike, is_input, read_bytes, read_json
+from compiler.files.writing import scratch_beside
 from npusim import __version__
 from npusim.encoding import json_bytes
+from npusim.results.locks import locked
 
+Kind = Literal["run", "suite", "sweep", "export", "calibration", "serve", "capacity"]
 FORMAT_VERSION = 1
-KINDS = ("run", "suite", "sweep", "export", "calibration", "serve", "capacity")
+MAX_FILE_BYTES = 2**35
+
+_SEAL = b'"seal": "'
+"""A marker's last key: the checksum of all that comes before it."""
+_EDITED_BY_HAND = (".cfg", ".csv")
 
 
-def marker(kind: str, content: Mapping[str, Any]) -> bytes:
-    """The content of KIND.json."""
-    header = {"format": f"npusim-{kind}", "format_version": FORMAT_VERSION, "npusim_version": __version__}
-    return msgspec.json.format(json_bytes({**header, **content}), indent=1) + b"\n"
+@dataclass(frozen=True)
+class Folder:
+    """What a folder holds, whether it is yet to be saved or has been opened."""
+
+    kind: Kind
+    record: Mapping[str, Any]
+    """The content of its marker."""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+
+    @staticmethod
+    def open(folder: PathLike, kind: Kind, names: Collection[str] = (), optional: Collection[str] = ()) -> Folder:
+        """Its marker, the files `names`, and those of `optional` that npusim wrote: all from the same save."""
+        path = Path(os.path.expanduser(folder))
+        if not os.path.isdir(path):
+            raise FileError(f"There is no folder '{folder}'. Name one that `npusim {kind}` wrote.")
+        with locked(path):
+            record = _whole_marker(path, kind)
+            if missing := [name for name in names if not (path / name).exists()]:
+                raise FileError(f"'{path / missing[0]}' is missing. Run `npusim {kind}` again.")
+            present = [name for name in optional if name in record.get("files", optional) and (path / name).exists()]
+            return Folder(kind, record, {name: read_bytes(path / name, MAX_FILE_BYTES) for name in (*names, *present)})
+
+    def save(
+        self, folder: PathLike, *, later: Collection[str] = (), spared: Collection[str] = (), nested: bool = False
+    ) -> Path:
+        """A new folder appears whole. In an earlier one, npusim's files are swapped, and the user's stay.
+
+        `later` names files that the command will add, and `spared` earlier ones that must not go. A folder that is
+        `nested` in another of npusim's is written even if its marker is lost.
+        """
+        if not nested:
+            check_writable(folder, self.kind)
+        path = Path(os.path.expanduser(folder))
+        is_new = not path.is_dir()
+        scratch = scratch_beside(path if is_new else path / self.kind)
+        digests = {name: _digest(data) for name, data in self.files.items()}
+        try:
+            scratch.mkdir(parents=True)
+            for name, data in self.files.items():
+                (scratch / name).write_bytes(data)
+            if is_new:
+                (scratch / f"{self.kind}.json").write_bytes(_marker(self.kind, self.record, digests))
+                with suppress(OSError):  # another process has made it meanwhile
+                    scratch.rename(path)
+                    return path
+            with locked(path):
+                self._swap(scratch, path, digests, later, spared)
+        except OSError as error:
+            raise FileError(f"Cannot write '{folder}': {reason_of(error)}. Choose another --out.") from None
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        return path
+
+    def _swap(
+        self, scratch: Path, path: Path, digests: dict[str, str], later: Collection[str], spared: Collection[str]
+    ) -> None:
+        """Until the last step the marker says that the folder is unfinished, so no one reads what a crash leaves."""
+        marker_name = f"{self.kind}.json"
+        wanted = {*self.files, *later}
+        ours = _unchanged_files(path, self.kind, wanted)
+        for name in sorted(wanted - ours.keys()):
+            if os.path.lexists(path / name) and not _loses_nothing(path / name, self.files.get(name, b"")):
+                raise FileError(
+                    f"npusim did not write '{path / name}' as it is now, so it stays. Move it, or choose another --out."
+                )
+        kept = {name: ours.pop(name) for name in spared if name in ours and name not in self.files}
+        for name in ours:
+            if is_input(path / name):
+                raise FileError(f"'{path / name}' is also this command's input. Choose another output path.")
+        (scratch / marker_name).write_bytes(_marker(self.kind, self.record, digests | kept))
+        unfinished = {"unfinished": True, "earlier_digests": ours}
+        (scratch / ".marker").write_bytes(_marker(self.kind, unfinished, ours | digests | kept))
+        os.replace(scratch / ".marker", path / marker_name)
+        for name in ours.keys() - self.files.keys():
+            (path / name).unlink()
+        for name in (*self.files, marker_name):
+            os.replace(scratch / name, path / name)
 
 
-def kind_of(folder: PathLike) -> str | None:
-    return next((kind for kind in KINDS if _marker_in(Path(folder), kind)), None)
+def kind_of(folder: PathLike) -> Kind | None:
+    return next((kind for kind in get_args(Kind) if marker_in(folder, kind)), None)
 
 
-def read_marker(folder: PathLike, kind: str) -> dict[str, Any]:
-    if not os.path.isdir(folder):
-        raise FileError(f"There is no folder '{folder}'. Name one that `npusim {kind}` wrote.")
-    if (content := _marker_in(Path(folder), kind)) is None:
-        other = kind_of(folder)
-        cause = f"it holds a {other}" if other else f"its {kind}.json is missing or damaged"
-        raise FileError(f"'{folder}' is not a {kind} folder: {cause}. Name one that `npusim {kind}` wrote.")
-    _check_version(folder, content)
-    if content.get("unfinished"):
-        raise FileError(f"npusim was stopped while it wrote '{folder}'. Run the command again.")
-    return content
+def marker_in(folder: PathLike, kind: Kind) -> dict[str, Any] | None:
+    """The content of the folder's marker, if it has one of this kind."""
+    try:
+        content = read_json(Path(folder, f"{kind}.json"))
+    except Error:
+        return None
+    return content if isinstance(content, dict) and content.get("format") == f"npusim-{kind}" else None
 
 
-def check_writable(folder: PathLike, kind: str) -> None:
+def check_writable(folder: PathLike, kind: Kind) -> None:
     """Accepts a folder that is absent, empty, or an earlier one of this kind, even with its marker cut short."""
     path = Path(os.path.expanduser(folder))
+    marker = path / f"{kind}.json"
     try:
         nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
         if not nearest.is_dir():
             raise FileError(f"'{nearest}' is a file, not a folder. Choose another --out.")
-        occupied = nearest is path and any(not name.endswith(".partial") for name in os.listdir(path))
+        if nearest is not path or all(name.endswith(".partial") for name in os.listdir(path)):
+            return
+        text = marker.read_bytes() if marker.is_file() else b""
     except (OSError, ValueError) as error:
-        raise FileError(f"Cannot write '{folder}': {error}. Choose another --out.") from None
-    if content := _marker_in(path, kind):
+        raise FileError(f"Cannot write '{folder}': {reason_of(error)}. Choose another --out.") from None
+    if content := marker_in(path, kind):
         _check_version(folder, content)
-    elif occupied and not FileKind(kind, rf'\A{{\s*"format": "npusim-{kind}"').matches(path / f"{kind}.json"):
+    elif not re.match(rb'{\s*"format": "npusim-%b"' % kind.encode(), text):
         raise FileError(
             f"'{folder}' is not empty and is no {kind} folder, so npusim leaves it alone. Choose another --out."
         )
+    head, sealed, tail = text.replace(b"\r\n", b"\n").rpartition(_SEAL)
+    if sealed and content and (not tail.startswith(_digest(head).encode()) or list(content)[-1] != "seal"):
+        raise FileError(f"'{marker}' was changed after npusim wrote it, so it stays. Choose another --out.")
 
 
-def write_folder(
-    folder: PathLike, kind: str, files: Mapping[str, bytes], later: Collection[str] = (), *, ours: bool = False
-) -> Path:
-    """A new folder appears whole. In an earlier one, the files that npusim wrote are swapped, and the user's stay.
-
-    `files` holds KIND.json, which gets the list of them all. `later` names files that the command has yet to write.
-    A folder that is `ours`, inside another of npusim's, is written whatever state it is in.
-    """
-    if not ours:
-        check_writable(folder, kind)
-    path, marker_name = Path(os.path.expanduser(folder)), f"{kind}.json"
-    names = sorted({*files, *later} - {marker_name})
-    files = {**files, marker_name: marker(kind, msgspec.json.decode(files[marker_name]) | {"files": names})}
-    is_new = not path.is_dir()
-    scratch = scratch_beside(path if is_new else path / kind)
-    try:
-        scratch.mkdir(parents=True)
-        for name, data in files.items():
-            (scratch / name).write_bytes(data)
-        if is_new:
-            with suppress(OSError):  # another process has made it meanwhile
-                scratch.rename(path)
-                return path
-        with locked(path):
-            _swap(scratch, path, kind, names)
-    except OSError as error:
-        raise FileError(f"Cannot write '{folder}': {(error.strerror or '').lower()}. Choose another --out.") from None
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    return path
+def folder_name(*parts: str) -> str:
+    """A name that this file system takes, and that stays inside its parent."""
+    encoding = sys.getfilesystemencoding()
+    name = "-".join(parts).encode(encoding, "replace").decode(encoding)
+    return re.sub(r"[^\w.-]", "_", name)[:60].lstrip(".")
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keeps other readers and writers of the folder waiting, where the system has locks."""
-    with ExitStack() as held:
-        with suppress(ImportError, OSError):
-            import fcntl
-
-            handle = os.open(folder, os.O_RDONLY)
-            held.callback(os.close, handle)
-            fcntl.flock(handle, fcntl.LOCK_EX)
-        yield
+def _marker(kind: Kind, record: Mapping[str, Any], digests: Mapping[str, str]) -> bytes:
+    header = {"format": f"npusim-{kind}", "format_version": FORMAT_VERSION, "npusim_version": __version__}
+    content = {**header, **record, "files": sorted(digests), "digests": dict(sorted(digests.items())), "seal": ""}
+    head, _, tail = msgspec.json.format(json_bytes(content), indent=1).rpartition(_SEAL)
+    return head + _SEAL + _digest(head).encode() + tail + b"\n"
 
 
-def _swap(scratch: Path, path: Path, kind: str, names: list[str]) -> None:
-    """Until the last step the marker says that the folder is unfinished, so a crash leaves no mixture to be read."""
-    listed = (_marker_in(path, kind) or {}).get("files")
-    present = set(os.listdir(path))
-    earlier = present.intersection(map(str, listed) if isinstance(listed, list) else names)  # 0.1.0 kept no list
-    if foreign := sorted(present.intersection(names) - earlier):
-        raise FileError(f"npusim did not write '{path / foreign[0]}', so it stays. Move it, or choose another --out.")
-    claimed = sorted({*earlier, *names})
-    for name in claimed:
-        check_output(path / name)
-    (scratch / ".marker").write_bytes(marker(kind, {"files": claimed, "unfinished": True}))
-    os.replace(scratch / ".marker", path / f"{kind}.json")
-    for name in claimed:
-        if (scratch / name).exists():
-            os.replace(scratch / name, path / name)
-        else:
-            (path / name).unlink(missing_ok=True)
-    os.replace(scratch / f"{kind}.json", path / f"{kind}.json")
+def _whole_marker(path: Path, kind: Kind) -> dict[str, Any]:
+    if (content := marker_in(path, kind)) is None:
+        other = kind_of(path)
+        cause = f"it holds a {other}" if other else f"its {kind}.json is missing or damaged"
+        raise FileError(f"'{path}' is not a {kind} folder: {cause}. Name one that `npusim {kind}` wrote.")
+    _check_version(path, content)
+    if content.get("unfinished"):
+        raise FileError(f"npusim was stopped while it wrote '{path}'. Run the command again.")
+    return content
 
 
 def _check_version(folder: PathLike, content: Mapping[str, Any]) -> None:
@@ -134,16 +183,26 @@ def _check_version(folder: PathLike, content: Mapping[str, Any]) -> None:
         )
 
 
-def folder_name(*parts: str) -> str:
-    """A name that this file system takes, and that stays inside its parent."""
-    encoding = sys.getfilesystemencoding()
-    name = "-".join(parts).encode(encoding, "replace").decode(encoding)
-    return re.sub(r"[^\w.-]", "_", name)[:60].lstrip(".")
+def _unchanged_files(path: Path, kind: Kind, wanted: Collection[str]) -> dict[str, str]:
+    """The files that are as npusim wrote them, with their checksums.
+
+    A marker from before checksums, or one that is cut short, vouches for all but those that people edit.
+    """
+    marker = marker_in(path, kind) or {}
+    listed = marker.get("files")
+    names = set(os.listdir(path)).intersection(map(str, listed) if isinstance(listed, list) else wanted)
+    found = {name: _digest((path / name).read_bytes()) for name in sorted(names) if (path / name).is_file()}
+    recorded = [marker[key] for key in ("digests", "earlier_digests") if isinstance(marker.get(key), dict)]
+    if not recorded:
+        return {name: digest for name, digest in found.items() if not name.endswith(_EDITED_BY_HAND)}
+    return {name: digest for name, digest in found.items() if any(own.get(name) == digest for own in recorded)}
 
 
-def _marker_in(folder: Path, kind: str) -> dict[str, Any] | None:
-    try:
-        content = read_json(folder / f"{kind}.json")
-    except Error:
-        return None
-    return content if isinstance(content, dict) and content.get("format") == f"npusim-{kind}" else None
+def _loses_nothing(file: Path, new: bytes) -> bool:
+    """Whether the file holds these bytes already, or is what a crash or a broken copy has left of them."""
+    old = file.read_bytes()
+    return old == new if file.name.endswith(_EDITED_BY_HAND) else new.startswith(old)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

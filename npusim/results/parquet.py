@@ -35,13 +35,13 @@ def data_frame(rows: Sequence[Row], columns: Columns) -> pandas.DataFrame:
     return frame
 
 
-def read_rows(path: Path, columns: Columns) -> list[Row]:
+def read_rows(data: bytes, columns: Columns, path: Path) -> list[Row]:
     """A column that the release which wrote the file did not have is None, or what it is for one chip."""
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        with pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)) as file:
             table = file.read(use_threads=False)
     except (OSError, pyarrow.ArrowException):
-        raise FileError(f"'{path}' is missing or damaged. Run the model again.") from None
+        raise FileError(f"'{path}' is damaged. Run the model again.") from None
     missing = {name: ONE_CHIP.get(name) for name in columns if name not in table.column_names}
     if (first := next(iter(columns))) in missing:
         raise FileError(f"'{path}' lacks the column '{first}'. Run the model again.")

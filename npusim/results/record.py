@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from compiler.errors import FileError, OptionError, suggestion
 from compiler.files import PathLike
+from npusim import __version__
 from npusim.host.values.arrays import read_npz
 from npusim.results.attribution import causes_of
-from npusim.results.folders import locked, read_marker
+from npusim.results.folders import Folder
 from npusim.results.ranks import counted
-from npusim.results.schema import ALL_TABLES, NUMERICS, ONE_CHIP, TABLES, Row
+from npusim.results.schema import ALL_TABLES, ONE_CHIP, TABLES, Row
 
 if TYPE_CHECKING:
     import numpy as np
@@ -65,6 +66,8 @@ class Record:
         make_rows: Callable[[str], list[Row]],
         outputs: Mapping[str, np.ndarray[Any, Any]] | None = None,
     ) -> None:
+        self.npusim_version: str = record.get("npusim_version", __version__)
+        """That of the release which simulated it."""
         self.summary: dict[str, Any] = record["summary"]
         self.source: dict[str, Any] = record["source"]
         self.options: dict[str, Any] = record["options"]
@@ -131,17 +134,17 @@ class Record:
         path = Path(os.path.expanduser(folder))
         if path.name == "run.json" and path.is_file():
             path = path.parent
-        with locked(path):
-            record = read_marker(path, "run")
-            damaged = [key for key, kind in RECORD_KEYS.items() if not isinstance(record.get(key), kind)]
-            if damaged := damaged or [key for key in ("model", "soc", "latency_us") if key not in record["summary"]]:
-                raise FileError(f"'{path / 'run.json'}' lacks '{damaged[0]}'. Run the model again.")
-            record["summary"] = {key: ONE_CHIP.get(key) for key in FIGURES} | record["summary"]
-            tables = {name: read_rows(path / f"{name}.parquet", columns) for name, columns in TABLES.items()}
-            checked = "numerics.parquet" in record.get("files", ())
-            tables["numerics"] = read_rows(path / "numerics.parquet", NUMERICS) if checked else []
-            has_values = OUTPUTS_FILE in record.get("files", [OUTPUTS_FILE]) and (path / OUTPUTS_FILE).exists()
-            outputs = read_npz(path / OUTPUTS_FILE) if has_values else None
+        saved = Folder.open(path, "run", [f"{name}.parquet" for name in TABLES], ["numerics.parquet", OUTPUTS_FILE])
+        record = dict(saved.record)
+        damaged = [key for key, kind in RECORD_KEYS.items() if not isinstance(record.get(key), kind)]
+        if damaged := damaged or [key for key in ("model", "soc", "latency_us") if key not in record["summary"]]:
+            raise FileError(f"'{path / 'run.json'}' lacks '{damaged[0]}'. Run the model again.")
+        record["summary"] = {key: ONE_CHIP.get(key) for key in FIGURES} | record["summary"]
+        tables: dict[str, list[Row]] = {"numerics": []}
+        for name, columns in ALL_TABLES.items():
+            if (data := saved.files.get(f"{name}.parquet")) is not None:
+                tables[name] = read_rows(data, columns, path / f"{name}.parquet")
+        outputs = read_npz(path / OUTPUTS_FILE, saved.files[OUTPUTS_FILE]) if OUTPUTS_FILE in saved.files else None
         return cls(record, tables.__getitem__, outputs)
 
     def __repr__(self) -> str:

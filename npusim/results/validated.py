@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from compiler.files import PathLike, read_toml, write_atomically
+from compiler.files import PathLike, read_toml
 from compiler.ir import DType
 from compiler.kernels import Kernel
 from npusim.results.schema import Row
@@ -149,7 +149,7 @@ def write_record(checks: Iterable[Checked], path: PathLike = RECORD) -> None:
             for key, entry in sorted(entries.items()) if isinstance(entries, dict) else [("", entries)] * bool(entries):
                 name = f"{architecture}.{section}" + f'."{key}"' * bool(key)
                 lines.append(f"{name} = {msgspec.json.format(msgspec.json.encode(entry), indent=0).decode()}")
-    write_atomically(path, "\n".join(lines) + "\n")
+    Path(path).write_text("\n".join(lines) + "\n", encoding="utf-8")
     read_record.cache_clear()
 
 

@@ -13,14 +13,14 @@ from msgspec import Meta, to_builtins
 from msgspec.structs import replace
 
 from compiler.errors import ChipError, FileError, OptionError, suggestion
-from compiler.files import FileKind, PathLike, write_atomically
+from compiler.files import PathLike, write_file
 from compiler.target.chip import Cost, Section
 from compiler.target.file import FORMAT_VERSION, read_versioned
 from compiler.target.values import given_values, struct_of, values_of
 from npusim.serving.options import MAX_SEQUENCES, MAX_STEP_TOKENS, Serving
 
 FOLDER = Path(__file__).with_name("engines")
-ENGINE_FILE = FileKind("an engine file that npusim wrote", r"(?m)^vector_collectives = ")
+ENGINE_FILE = "an engine file"
 
 Mode = Literal["graph", "piecewise", "eager"]
 
@@ -127,7 +127,7 @@ def save_engine(engine: Engine, path: PathLike, heading: str = "") -> None:
     table = {key: value for key, value in to_builtins(engine).items() if key != "name"}
     text = tomli_w.dumps({"format_version": FORMAT_VERSION, **table})
     text = re.sub(r"\[\n([\d,\s]+?),\n\]", lambda sizes: f"[{' '.join(sizes[1].split())}]", text)
-    write_atomically(path, "".join(f"# {line}\n" for line in heading.splitlines()) + text, ENGINE_FILE)
+    write_file(path, "".join(f"# {line}\n" for line in heading.splitlines()) + text, ENGINE_FILE)
 
 
 def load_engine(name: str, overrides: Mapping[str, Any] | None = None) -> Engine:

@@ -53,6 +53,6 @@ def serving_study(keywords: dict[str, Any]) -> tuple[Settings, Study]:
     )
 
 
-def _figures(point: Point, parcel: Parcel) -> tuple[dict[str, Any], dict[str, bytes]]:
+def _figures(point: Point, parcel: Parcel) -> tuple[dict[str, Any], None]:
     result = serve_with(*unpack_serving(point, parcel))
-    return result.summary | {"warnings": result.warnings}, {}
+    return result.summary | {"warnings": result.warnings}, None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from collections.abc import Callable, Mapping
 from functools import cache, cached_property
@@ -10,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from compiler.errors import FileError, OptionError
-from compiler.files import PathLike, read_bytes
-from npusim.results.folders import locked, marker, read_marker, write_folder
+from compiler.files import PathLike
+from npusim import __version__
+from npusim.results.folders import Folder
 from npusim.serving.commands import step_arguments
 from npusim.serving.steps import PARTS
 from npusim.serving.summary import FIGURES
@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 
 FILES = ("requests.parquet", "steps.parquet", "trace.json")
 _KEYS = {"summary": dict, "settings": dict, "engine": dict, "run": list, "warnings": list}
-_MAX_FILE_BYTES = 2**32
 
 
 class ServingResult:
     """`summary` has the figures of `vllm bench serve`; `requests` and `steps` are pandas tables."""
 
     def __init__(self, record: Mapping[str, Any], make_file: Callable[[str], bytes]) -> None:
+        self.npusim_version: str = record.get("npusim_version", __version__)
         self.summary: dict[str, Any] = record["summary"]
         self.settings: dict[str, Any] = record["settings"]
         self.engine: dict[str, Any] = record["engine"]
@@ -69,18 +69,16 @@ class ServingResult:
 
     def save(self, folder: PathLike) -> Path:
         """Write its folder. An earlier serving run there is replaced; any other folder with files in it is refused."""
-        files = {"serve.json": marker("serve", {key: getattr(self, key) for key in _KEYS})}
-        return write_folder(folder, "serve", files | {name: self._file(name) for name in FILES})
+        record = {key: getattr(self, key) for key in ("npusim_version", *_KEYS)}
+        return Folder("serve", record, {name: self._file(name) for name in FILES}).save(folder)
 
     @staticmethod
     def load(folder: PathLike) -> ServingResult:
-        path = Path(os.path.expanduser(folder))
-        with locked(path):
-            record = read_marker(path, "serve")
-            if damaged := [key for key, kind in _KEYS.items() if not isinstance(record.get(key), kind)]:
-                raise FileError(f"'{path / 'serve.json'}' lacks '{damaged[0]}'. Run `npusim serve` again.")
-            files = {name: read_bytes(path / name, _MAX_FILE_BYTES) for name in FILES}
-        return ServingResult(record | {"summary": dict.fromkeys(FIGURES) | record["summary"]}, files.__getitem__)
+        saved = Folder.open(folder, "serve", FILES)
+        if damaged := [key for key, kind in _KEYS.items() if not isinstance(saved.record.get(key), kind)]:
+            raise FileError(f"'{Path(folder, 'serve.json')}' lacks '{damaged[0]}'. Run `npusim serve` again.")
+        summary = dict.fromkeys(FIGURES) | saved.record["summary"]
+        return ServingResult({**saved.record, "summary": summary}, saved.files.__getitem__)
 
     def _table(self, name: str) -> pyarrow.Table:
         import pyarrow.parquet

@@ -9,6 +9,9 @@ import onnx
 import onnx.numpy_helper
 import onnx.parser
 import pytest
+from matplotlib.figure import Figure
+
+import npusim
 
 GEMM = ["gemm", "--param=m=16", "--param=n=16", "--param=k=16"]
 CONFIG = """{"model_type": "llama", "vocab_size": 64, "hidden_size": 32, "intermediate_size": 32,
@@ -99,3 +102,77 @@ def test_a_full_disk_behind_stdout_is_no_fault(environment, arguments):
         command = [sys.executable, "-m", "npusim", *arguments.split()]
         ended = subprocess.run(command, env=environment, stdout=full, stderr=subprocess.PIPE, text=True)
     assert (ended.returncode, ended.stderr) == (2, "Error: Cannot write the output: No space left on device.\n")
+
+
+def test_python_replaces_no_model_and_no_changed_plan(files, tmp_path):
+    plan = npusim.compile("gemm")
+    with open(tmp_path / "old.plan", "ab") as file:
+        file.write(b"signed by me")
+    before = files()
+    for name in ("m.onnx", "old.plan"):
+        with pytest.raises(npusim.FileError, match="left alone"):
+            npusim.save_plan(plan, tmp_path / name)
+    assert files() == before
+
+
+def test_a_replay_leaves_a_picture_that_it_did_not_draw(cli, files, tmp_path):
+    Figure().savefig(tmp_path / "results.png")
+    mine = (tmp_path / "results.png").read_bytes()
+    ended = cli("replay", "p.csv", "-o", "results.csv", "--json")
+    assert (ended.status, ended.json["plot"]) == (0, None) and "results.png" in ended.err
+    assert (tmp_path / "results.png").read_bytes() == mine
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "replay p.csv --no-plot -o mine",
+        "export run --format chrome -o mine",
+        "export run --format html --no-advice -o mine",
+        "calibrate device links.csv --folds 0 -o mine",
+    ],
+)
+def test_a_file_of_ours_is_the_users_once_they_change_it(cli, files, tmp_path, command):
+    (tmp_path / "links.csv").write_text("op,ranks,bytes,time_us\nall_reduce,8,1048576,85.5\n")
+    assert [cli(*command.split()).status for _ in range(2)] == [0, 0]
+    with open(tmp_path / "mine", "a") as file:
+        file.write("# checked\n")
+    before = files()
+    assert cli(*command.split()).status == 2
+    assert files() == before
+
+
+def test_dumps_replace_no_model(cli, files, tmp_path):
+    (tmp_path / "00_input.onnx").write_text("mine")
+    assert cli("compile", *GEMM, "--dump-passes", ".").status == 2
+    assert (tmp_path / "00_input.onnx").read_text() == "mine"
+
+
+@pytest.fixture
+def overflowing(cli, tmp_path):
+    """A run folder with a keep_dtype.cfg that names `#total`. Returns the command that wrote it, without the check."""
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        net (float[1, 64] x) => (float[1, 1] y) { sum = ReduceSum(x)  y = Log(sum) }""")
+    model.graph.node[0].name, model.graph.node[1].name = "#total", "log"
+    onnx.save(model, tmp_path / "sum.onnx")
+    np.savez(tmp_path / "x.npz", x=np.full((1, 64), 4000, np.float32))
+    command = ["run", "sum.onnx", "--soc=310P3", "--inputs=x.npz", "--out=sum", "--json"]
+    assert "#total" in cli(*command, "--check-precision").json["keep_dtype"]
+    return command
+
+
+@pytest.mark.parametrize("flags", [[], ["--check-precision"]])
+def test_the_cure_can_be_applied_in_its_own_folder(cli, overflowing, tmp_path, flags):
+    cure = (tmp_path / "sum" / "keep_dtype.cfg").read_text()
+    for _ in range(2):
+        ended = cli(*overflowing, "--keep-dtype=sum/keep_dtype.cfg", *flags)
+        assert (ended.status, ended.json["first_overflow"]) == (0, None)
+    assert npusim.load_run(tmp_path / "sum").outputs["y"] == pytest.approx(np.log(256_000), rel=1e-3)
+    assert (tmp_path / "sum" / "keep_dtype.cfg").read_text() == cure
+
+
+def test_an_edited_list_of_layers_outlives_a_rerun(cli, overflowing, tmp_path):
+    (tmp_path / "sum" / "keep_dtype.cfg").write_text("log\n")
+    assert cli(*overflowing).status == 0
+    assert cli(*overflowing, "--check-precision").status == 2
+    assert (tmp_path / "sum" / "keep_dtype.cfg").read_text() == "log\n"

@@ -10,8 +10,8 @@ import pytest
 
 import npusim
 from npusim.host.values.arrays import npz_bytes, read_npz
-from npusim.result import run_files
-from npusim.results.folders import write_folder
+from npusim.result import run_folder
+from npusim.results.folders import Folder
 from npusim.results.schema import TABLES
 
 
@@ -83,12 +83,12 @@ def test_outputs_that_the_user_added_are_theirs(plan, tmp_path):
 
 
 def test_saves_at_once_never_mix(plan, tmp_path):
-    runs = [run_files(npusim.simulate(plan, **own)) for own in ({"values": True}, {"cache": "cold"})]
-    whole = [contents(write_folder(tmp_path / f"alone{index}", "run", files)) for index, files in enumerate(runs)]
+    runs = [run_folder(npusim.simulate(plan, **own)) for own in ({"values": True}, {"cache": "cold"})]
+    whole = [contents(run.save(tmp_path / f"alone{index}")) for index, run in enumerate(runs)]
     with ThreadPoolExecutor(2) as threads:
         for attempt in range(100):
             folder = tmp_path / str(attempt // 5)
-            list(threads.map(write_folder, [folder] * 2, ["run"] * 2, runs))
+            list(threads.map(Folder.save, runs, [folder] * 2))
             assert contents(folder) in whole
 
 
@@ -156,3 +156,14 @@ def test_outputs_keep_awkward_names_and_narrow_dtypes(tmp_path):
             "a/b:0": [1.5, -2.25],
             "allow_pickle": 2,
         }
+
+
+@pytest.mark.parametrize("name", ["trace.json", "kernels.parquet", "run.json"])
+def test_a_file_that_was_changed_is_not_replaced(plan, tmp_path, name):
+    result = npusim.simulate(plan)
+    file = result.save(tmp_path) / name
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"note": "mine"}) if name == "run.json" else "mine")
+    before = contents(tmp_path)
+    with pytest.raises(npusim.FileError, match=name):
+        result.save(tmp_path)
+    assert contents(tmp_path) == before

@@ -9,6 +9,7 @@ import pytest
 import npusim
 from npusim.batch.sweeps import plot
 from npusim.batch.sweeps.pareto import front
+from npusim.results.locks import claimed
 
 SMALL = ["--param=n=256", "--param=k=256", "--workers=0", "--out=out"]
 
@@ -84,3 +85,20 @@ def test_a_misspelt_parameter_of_a_config_is_refused_before_anything_runs(cli, t
     ended = cli("sweep", "tiny", "--vary=seq_lem=8,16", "--out=out", "--workers=0")
     assert ended.status == 2 and "Did you mean 'seq_len'" in ended.err and not (tmp_path / "out").exists()
     assert cli("sweep", "tiny", "--vary=seq_len=8,16", "--out=out", "--workers=0").status == 0
+
+
+@pytest.mark.parametrize("other", [["gemm", "--vary=m=64,128"], ["gemm", "--vary=cache=cold"], ["topk", "--vary=k=4"]])
+def test_a_folder_holds_one_sweep(sweep, tmp_path, other):
+    first = ["gemm", "--vary=m=16,32", "--workers=0"]
+    folder = sweep(*first).json["out"]
+    table = (tmp_path / folder / "results.parquet").read_bytes()
+    refused = sweep(*other, "--workers=0", "--out", folder)
+    assert refused.status == 2 and "another sweep, of gemm over m=[16, 32]" in refused.err
+    assert sweep(*other, "--workers=0").json["out"] != folder
+    assert (tmp_path / folder / "results.parquet").read_bytes() == table
+
+
+def test_a_folder_takes_one_sweep_at_a_time(sweep, tmp_path):
+    with claimed(tmp_path / "out"):
+        ended = sweep("gemm", "--vary=m=16", *SMALL)
+    assert ended.status == 2 and "Another command is writing" in ended.err

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from compiler.errors import ChipError, LimitError
-from compiler.files import write_atomically
 from npusim.batch import Pool
-from npusim.batch.folder import Batch, run_batch
+from npusim.batch.folder import Batch, other_batch_in, run_batch
 from npusim.batch.points import Point, make_point
 from npusim.batch.schedule import Function
 from npusim.batch.sweeps.axes import Axis
@@ -53,30 +52,40 @@ def run_sweep(sweep: Sweep, pool: Pool, folder: Path, plot: bool = True) -> Batc
     for values in itertools.product(*(axis.values for axis in axes)):
         labels.append({axis.key: value for axis, value in zip(axes, values)})
         points.append(_point(model, settings, axes, labels[-1], study))
-    about = {
-        "model": model,
-        "settings": {**settings.keywords, **study.keywords},
-        "vary": {axis.key: axis.values for axis in axes},
-        "objectives": [objective._asdict() for objective in objectives],
-    }
-    batch = run_batch(
+
+    def draw(rows: list[Row]) -> bytes:
+        from npusim.batch.sweeps.plot import plot_png
+
+        return plot_png(rows, axes, objectives, study.headline)
+
+    return run_batch(
         "sweep",
-        about,
+        _about(sweep),
         labels,
         points,
         pool,
         folder,
         columns={**{axis.key: type(axis.values[0]) for axis in axes}, "pareto": bool},
-        later=[PLOT_FILE],
+        pictures={PLOT_FILE: draw} if plot else {},
         work=study.work,
         figures=study.figures,
         finish=lambda rows: mark_front(rows, axes, objectives),
     )
-    if plot and (succeeded := [row for row in batch.rows if row["error"] is None]):
-        from npusim.batch.sweeps.plot import plot_png
 
-        write_atomically(batch.folder / PLOT_FILE, plot_png(succeeded, axes, objectives, study.headline))
-    return batch
+
+def free_folder(sweep: Sweep, usual: Path) -> Path:
+    """The usual folder; or if that holds another sweep, the first of USUAL-2, USUAL-3, ... that does not."""
+    numbered = (usual.with_name(f"{usual.name}-{number}") for number in itertools.count(2))
+    return next(own for own in itertools.chain([usual], numbered) if not other_batch_in(own, "sweep", _about(sweep)))
+
+
+def _about(sweep: Sweep) -> dict[str, Any]:
+    return {
+        "model": sweep.model,
+        "settings": {**sweep.settings.keywords, **sweep.study.keywords},
+        "vary": {axis.key: axis.values for axis in sweep.axes},
+        "objectives": [objective._asdict() for objective in sweep.objectives],
+    }
 
 
 def _point(model: str, settings: Settings, axes: Sequence[Axis], values: Row, study: Study) -> Point | str:

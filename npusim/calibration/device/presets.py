@@ -12,7 +12,6 @@ from pathlib import Path
 
 import click
 
-from compiler.files import write_atomically
 from compiler.target.chip import Timing
 from compiler.target.presets import FITTED, stated_timing
 from npusim.calibration.device.cases import WHOLE_MODELS, Case
@@ -21,7 +20,7 @@ from npusim.calibration.device.measurements import kernel_cases, network_cases
 from npusim.calibration.device.parameters import BOUNDS, Parameters, section_of
 from npusim.calibration.device.scoring import Scored, score_set_aside, table
 from npusim.results.validated import Checked, write_record
-from npusim.silicon.replay.output import draw_points
+from npusim.silicon.replay.output import picture_of, plot_format
 
 
 def refit(folder: Path) -> list[tuple[Case, float]]:
@@ -34,7 +33,7 @@ def refit(folder: Path) -> list[tuple[Case, float]]:
         fits[architecture] = fit(own, Parameters(Timing(**stated_timing(architecture))))
         pairs += zip(own, fits[architecture].held_out_us or ())
         click.echo(f"Fitted {architecture} to {len(own)} measurements", err=True)
-    write_atomically(FITTED, _toml(fits))
+    FITTED.write_text(_toml(fits), encoding="utf-8")
     write_record(Checked(case.chip.architecture, case.works, us, case.measured_us) for case, us in pairs)
     return pairs
 
@@ -73,7 +72,7 @@ def _quote(page: Path, tables: dict[str, str]) -> None:
         text, found = re.subn(f"(<!-- {name} -->\n).*?(<!-- end -->)", f"\\1\n{lines}\n\n\\2", text, flags=re.DOTALL)
         if not found:
             raise click.ClickException(f"'{page}' has no place for the table '<!-- {name} -->'.")
-    write_atomically(page, text)
+    page.write_text(text, encoding="utf-8")
 
 
 @click.command(help=__doc__)
@@ -95,7 +94,8 @@ def main(folder: Path, score: bool, chips_only: bool, docs: Path | None, plot: P
     if docs:
         _quote(docs, tables)
     if plot:
-        draw_points(plot, [(own.group, own.measured_us, own.predicted_us) for own in scores if own.predicted_us], title)
+        points = [(own.group, own.measured_us, own.predicted_us) for own in scores if own.predicted_us]
+        plot.write_bytes(picture_of(points, title, plot_format(plot)))
     if not (score or chips_only):
         refit_the_rest(folder)
 

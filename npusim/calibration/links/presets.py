@@ -9,7 +9,6 @@ import msgspec
 import numpy as np
 import tomli_w
 
-from compiler.files import write_atomically
 from compiler.target import Chip, load_chip
 from compiler.target.system import System
 from compiler.target.systems import FITTED, load_system, system_presets
@@ -51,8 +50,8 @@ def refit(folder: Path) -> None:
         server = _SHARED_WITH.get(start.name, start.name)
         lines += ["", f"[{server}]", *_lines(fit_links(own, start, chip))]
         record[start.name] = record[server] = msgspec.to_builtins(_measured(own, start, chip))
-    write_atomically(FITTED, "\n".join(lines) + "\n")
-    write_atomically(RECORD, f"# Generated with the fitted systems.\n{tomli_w.dumps(record)}")
+    FITTED.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    RECORD.write_text(f"# Generated with the fitted systems.\n{tomli_w.dumps(record)}", encoding="utf-8")
     system_presets.cache_clear()
 
 

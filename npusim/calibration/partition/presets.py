@@ -2,7 +2,7 @@
 
 from compiler.target import load_chip
 from compiler.target.names import preset, preset_names
-from compiler.timing.cost_file import PRESETS, write_cost_file
+from compiler.timing.cost_file import PRESETS, cost_text
 from npusim.batch import Pool
 from npusim.calibration.partition.calibrate import default_suite, sample_suite
 from npusim.calibration.partition.fitting import fit
@@ -15,7 +15,8 @@ def main() -> None:
     for architecture, name in sorted(chips.items()):
         chip = load_chip(name)
         samples, failures = sample_suite(default_suite(), chip, Pool())
-        write_cost_file(PRESETS / f"{architecture}.toml", fit(list(samples.values()), chip), {"name": name})
+        text = cost_text(fit(list(samples.values()), chip), {"name": name})
+        (PRESETS / f"{architecture}.toml").write_text(text, encoding="utf-8")
         print(f"{architecture}: fitted on {name} to {len(samples)} workloads")
         for workload, error in failures.items():
             print(f"  without {workload}: {error}")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
 
-from compiler.files import FileKind, write_atomically
+from compiler.files import write_file
 from npusim.encoding import json_text
 from npusim.export.chrome import cores, counters, schedule
 from npusim.export.chrome.lanes import Lanes, merged
@@ -19,7 +19,7 @@ _PROCESSES = (
     schedule.AICPU,
     *cores.PROCESSES.values(),
 )
-TRACE_FILE = FileKind("a trace that npusim wrote", r'\A\{"displayTimeUnit":"ns","otherData":')
+TRACE_FILE = "a trace"
 _SEPARATOR = ",\n"
 _FRAME_BYTES = 8_000
 _LEAST_SLICE_BYTES = 70
@@ -35,7 +35,7 @@ def chrome_trace(result: Record, max_mb: float = DEFAULT_MAX_MB) -> bytes:
 
 def export(run: Path, output: Path, max_mb: float = DEFAULT_MAX_MB) -> list[str]:
     trace, omitted = _trace(Record.load(run), max_mb)
-    write_atomically(output, trace, TRACE_FILE)
+    write_file(output, trace, TRACE_FILE)
     return [f"To stay under {max_mb:g} MB the trace leaves out {what}. Raise --max-mb to keep it." for what in omitted]
 
 

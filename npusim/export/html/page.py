@@ -6,12 +6,11 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
-from compiler.files import FileKind
 from npusim import __version__
 from npusim.encoding import json_text
 from npusim.export.html.causes import cause_looks
 
-REPORT_FILE = FileKind("a report that npusim wrote", "npusim</title>")
+REPORT_FILE = "a report"
 _ASSETS = files(__package__) / "assets"
 
 

@@ -1,5 +1,6 @@
 """What the page shows of a serving run or a capacity search, read from its folder."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import pandas
 
 from compiler.errors import FileError
-from npusim.results.folders import locked, read_marker
+from npusim.results.folders import Folder
 
 MOST_REQUESTS = 20_000
 """In the table. The distributions count all."""
@@ -19,10 +20,10 @@ _LEVELS = ["sequences", "waiting", "kv_share"]
 
 
 def serve_data(folder: Path) -> dict[str, Any]:
-    with locked(folder):
-        about = _about(folder, "serve", ("summary", "settings", "engine", "warnings"))
-        requests = _table(folder / "requests.parquet", [*_REQUEST_COLUMNS, *_LATENCIES])
-        steps = _table(folder / "steps.parquet", ["start_ms", "duration_ms", *_LEVELS])
+    saved = Folder.open(folder, "serve", ("requests.parquet", "steps.parquet"))
+    about = _about(folder, saved, ("summary", "settings", "engine", "warnings"))
+    requests = _table(folder, saved, "requests.parquet", [*_REQUEST_COLUMNS, *_LATENCIES])
+    steps = _table(folder, saved, "steps.parquet", ["start_ms", "duration_ms", *_LEVELS])
     known = {name: values for name in _LATENCIES if len(values := requests[name].dropna())}
     return about | {
         "percentiles": _PERCENTILES,
@@ -33,23 +34,21 @@ def serve_data(folder: Path) -> dict[str, Any]:
 
 
 def capacity_data(folder: Path) -> dict[str, Any]:
-    return _about(
-        folder, "capacity", ("model", "soc", "limits", "best", "verdict", "launch", "candidates", "pruned", "warnings")
-    )
+    keys = ("model", "soc", "limits", "best", "verdict", "launch", "candidates", "pruned", "warnings")
+    return _about(folder, Folder.open(folder, "capacity"), keys)
 
 
-def _about(folder: Path, kind: str, keys: tuple[str, ...]) -> dict[str, Any]:
-    content = read_marker(folder, kind)
-    if missing := [key for key in keys if key not in content]:
-        raise FileError(f"'{folder / kind}.json' lacks '{missing[0]}'. Run `npusim {kind}` again.")
-    return {key: content[key] for key in keys}
+def _about(folder: Path, saved: Folder, keys: tuple[str, ...]) -> dict[str, Any]:
+    if missing := [key for key in keys if key not in saved.record]:
+        raise FileError(f"'{folder / saved.kind}.json' lacks '{missing[0]}'. Run `npusim {saved.kind}` again.")
+    return {key: saved.record[key] for key in keys}
 
 
-def _table(path: Path, columns: list[str]) -> pandas.DataFrame:
+def _table(folder: Path, saved: Folder, name: str, columns: list[str]) -> pandas.DataFrame:
     try:
-        return pandas.read_parquet(path, columns=columns)
+        return pandas.read_parquet(io.BytesIO(saved.files[name]), columns=columns)
     except (OSError, ValueError):
-        raise FileError(f"'{path}' is missing or damaged. Run `npusim serve` again.") from None
+        raise FileError(f"'{folder / name}' is damaged. Run `npusim serve` again.") from None
 
 
 def _levels(steps: pandas.DataFrame) -> dict[str, list[float]]:

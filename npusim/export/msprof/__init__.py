@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from compiler.files import write_atomically
+from compiler.files import write_file
 from npusim.encoding import json_bytes
 from npusim.export.msprof.communication import communication
 from npusim.export.msprof.tables import kernel_details, op_statistic, step_trace_time
 from npusim.export.msprof.trace import trace_events
-from npusim.results.folders import marker, write_folder
+from npusim.results.folders import Folder
 from npusim.results.record import Record
 from npusim.silicon.profiles.communication import FILE as COMMUNICATION_FILE
 from npusim.silicon.profiles.table import csv_text
@@ -30,8 +30,8 @@ def export(run: Path, output: Path) -> list[str]:
     files["trace_view.json"] = json_bytes(list(trace_events(result)))
     if result.system:
         files[COMMUNICATION_FILE] = json_bytes(communication(result))
-    files["export.json"] = marker("export", {key: result.summary[key] for key in ("model", "soc", "overridden")})
-    write_folder(output if output.name == FOLDER else output / FOLDER, "export", files)
+    record = {key: result.summary[key] for key in ("model", "soc", "overridden")}
+    Folder("export", record, files).save(output if output.name == FOLDER else output / FOLDER)
     if output.name != FOLDER and not any(output.expanduser().glob("profiler_info*.json")):
-        write_atomically(output / "profiler_info.json", json_bytes(_PROFILER_INFO))
+        write_file(output / "profiler_info.json", json_bytes(_PROFILER_INFO), "a profiler's settings")
     return []

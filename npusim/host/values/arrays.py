@@ -1,11 +1,13 @@
 """Named arrays in .npz files, with no pickle."""
 
 import io
+import math
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -29,18 +31,41 @@ def npz_bytes(arrays: Mapping[str, np.ndarray[Any, Any]]) -> bytes:
     return buffer.getvalue()
 
 
-def read_npz(path: PathLike) -> dict[str, np.ndarray[Any, Any]]:
+class Outline(NamedTuple):
+    """What an array's header says."""
+
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+def read_npz(path: PathLike, content: bytes | None = None) -> dict[str, np.ndarray[Any, Any]]:
+    """`content` is the file's, if that has been read already."""
+    with _opened(path, content) as members:
+        return {name: np.lib.format.read_array(member, allow_pickle=False) for name, member in members}
+
+
+def outlines_in(path: PathLike) -> dict[str, Outline]:
+    """It unpacks no data, so arrays that do not suit a model are refused at once, however large they are."""
+    outlines = {}
+    with _opened(path) as members:
+        for name, member in members:
+            major, _ = np.lib.format.read_magic(member)
+            read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+            shape, _, dtype = read_header(member)
+            outlines[name] = Outline(shape, math.prod(shape) * dtype.itemsize)
+    return outlines
+
+
+@contextmanager
+def _opened(path: PathLike, content: bytes | None = None) -> Iterator[Iterator[tuple[str, IO[bytes]]]]:
     note_input(path)
     try:
-        with zipfile.ZipFile(os.path.expanduser(path)) as archive:
+        with zipfile.ZipFile(os.path.expanduser(path) if content is None else io.BytesIO(content)) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_NPZ_BYTES:
                 raise LimitError(
                     f"'{path}' holds more than {MAX_NPZ_BYTES // 2**30} GiB of arrays. Use smaller inputs."
                 )
-            return {
-                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
-                for name in archive.namelist()
-            }
+            yield ((name.removesuffix(".npy"), archive.open(name)) for name in archive.namelist())
     except FileNotFoundError:
         raise FileError(f"There is no file '{path}'. Check the path.") from None
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:

@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,19 @@ from compiler.ir.casting import convert
 from compiler.ir.dims import bind
 from compiler.ops import Array
 from compiler.plan.steps import state_tensors
-from npusim.host.values.arrays import read_npz
+from npusim.host.values.arrays import outlines_in, read_npz
 
 _KEEPS_VALUES = ("Reshape", "Identity", "Cast", "TensorMove", "Transpose")
+_WIDEST_BYTES = 8
+"""Of an element, as numpy saves it by default."""
+_SPARE_BYTES = 2**26
+"""Up to here, a wrong array is read, and gets the error that says exactly what is wrong with it."""
 
 
-def read_inputs(inputs: Mapping[str, Any] | str | os.PathLike[str], graph: Graph) -> dict[str, Array]:
+def read_inputs(inputs: Mapping[str, Any] | str | os.PathLike[str], graph: Graph, chips: int = 1) -> dict[str, Array]:
     """Arrays in the dtypes of the graph's inputs. State, such as a KV cache, and optional ones may be left out."""
     if isinstance(inputs, str | os.PathLike):
-        inputs = _read_file(inputs, graph)
+        inputs = _read_file(inputs, graph, chips)
     if not isinstance(inputs, Mapping):
         raise OptionError(f"Inputs must be arrays by name ({_names(graph)}) or a file, not a {type(inputs).__name__}.")
     for name in inputs:
@@ -115,8 +119,20 @@ def _default_range(tensor: Tensor) -> tuple[float, float]:
     return 0, min(*tables, 2 ** (tensor.dtype.bits - 1)) if tables else 2
 
 
-def _read_file(path: str | os.PathLike[str], graph: Graph) -> dict[str, Array]:
+def read_input_file(path: str | os.PathLike[str], graphs: Iterable[Graph], chips: int = 1) -> dict[str, Array]:
+    """A file with far more in it than these graphs' inputs hold on all chips is refused before it is unpacked."""
+    inputs = {name: tensor for graph in graphs for name, tensor in graph.inputs.items()}
+    most_bytes = _SPARE_BYTES + _WIDEST_BYTES * chips * sum(tensor.elements for tensor in inputs.values())
+    outlines = outlines_in(path)
+    if sum(outline.nbytes for outline in outlines.values()) > most_bytes:
+        name = max(outlines, key=lambda own: outlines[own].nbytes)
+        wanted = ", ".join(f"{own}: {list(tensor.shape)}" for own, tensor in list(inputs.items())[:8])
+        raise ShapeError(f"'{path}' has '{name}' of shape {list(outlines[name].shape)}, and the model takes {wanted}.")
+    return read_npz(path)
+
+
+def _read_file(path: str | os.PathLike[str], graph: Graph, chips: int) -> dict[str, Array]:
     """Arrays that `numpy.savez` got without names go to the inputs in order."""
-    arrays = read_npz(path)
+    arrays = read_input_file(path, [graph], chips)
     unnamed = list(arrays) == [f"arr_{position}" for position in range(len(graph.inputs))]
     return dict(zip(graph.inputs, arrays.values())) if unnamed and "arr_0" not in graph.inputs else arrays

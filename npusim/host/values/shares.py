@@ -19,8 +19,7 @@ from compiler.ir.ranks import Shard
 from compiler.ops import Array
 from compiler.ops.rules import with_dim
 from compiler.plan.plan import Plan, Spread
-from npusim.host.values.arrays import read_npz
-from npusim.host.values.inputs import complete_inputs, read_inputs
+from npusim.host.values.inputs import complete_inputs, read_input_file, read_inputs
 
 Arrays = dict[str, Array]
 _OF_RANK = re.compile(r"(.+)@(\d+)")
@@ -40,7 +39,7 @@ class Shares:
 
     def _deal_to_replicas(self, spread: Spread, inputs: Any) -> None:
         graph, replicas = _interface(spread.plans), self._whole.dp
-        for name, array in read_inputs(inputs, graph).items():
+        for name, array in read_inputs(inputs, graph, self._whole.chips).items():
             plan = next(plan for plan in spread.plans if name in plan.graph.inputs)
             planned, batches = plan.graph.inputs[name].shape, [array] * replicas
             fixed = replicas > 1 and planned and planned[0] and not isinstance(planned[0], Symbolic)
@@ -53,7 +52,8 @@ class Shares:
             self.shapes[name] = with_dim(shape, axis, planned[axis]) if runs and axis < len(shape) else shape
 
     def _deal_by_name(self, spread: Spread, inputs: Any) -> None:
-        arrays = read_npz(inputs) if isinstance(inputs, str | PathLike) else inputs
+        graphs = [plan.graph for plan in spread.plans]
+        arrays = read_input_file(inputs, graphs, self._whole.chips) if isinstance(inputs, str | PathLike) else inputs
         if not isinstance(arrays, Mapping):
             raise OptionError(f"Inputs must be arrays by name or a file, not a {type(arrays).__name__}.")
         known = {name for plan in spread.plans for name in plan.graph.inputs}

@@ -13,7 +13,7 @@ from compiler.files import PathLike
 from compiler.target import Chip
 from npusim.batch import Pool
 from npusim.keywords import ServeKeywords
-from npusim.results.folders import check_writable, marker, read_marker, write_folder
+from npusim.results.folders import Folder, check_writable
 from npusim.results.schema import Columns, Row
 from npusim.serving.commands import launch_line
 from npusim.serving.deployment import Deployment
@@ -51,17 +51,14 @@ class Capacity:
         from npusim.results.parquet import parquet_bytes
         from npusim.serving.search.plot import plot_png
 
-        files = {
-            "capacity.json": marker("capacity", vars(self)),
-            "candidates.parquet": parquet_bytes(self.candidates, COLUMNS),
-        }
+        files = {"candidates.parquet": parquet_bytes(self.candidates, COLUMNS)}
         if any(row["output_throughput_per_user"] for row in self.candidates):
             files[PLOT_FILE] = plot_png(f"{self.model} on {self.soc}", self.candidates, self.best, self.limits)
-        return write_folder(folder, "capacity", files)
+        return Folder("capacity", vars(self), files).save(folder)
 
     @staticmethod
     def load(folder: PathLike) -> Capacity:
-        record = read_marker(os.path.expanduser(folder), "capacity")
+        record = Folder.open(folder, "capacity").record
         if missing := [field.name for field in fields(Capacity) if field.name not in record]:
             raise FileError(f"'{Path(folder, 'capacity.json')}' lacks '{missing[0]}'. Run `npusim capacity` again.")
         return Capacity(**{field.name: record[field.name] for field in fields(Capacity)})

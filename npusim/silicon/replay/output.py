@@ -1,10 +1,11 @@
 """The files that a replay writes: the profile with its predictions, and the plot."""
 
+import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from compiler.errors import OptionError
-from compiler.files import FileKind, PathLike, replacing, write_atomically
+from compiler.files import PathLike, write_file
 from npusim.silicon.profiles import Profile
 from npusim.silicon.profiles.table import column_key, csv_text
 from npusim.silicon.replay.comparison import Entry
@@ -12,8 +13,8 @@ from npusim.silicon.replay.prediction import Prediction
 
 PREDICTED, NOTE = "Predicted(us)", "Note"
 PLOT_FORMATS = ("png", "svg", "pdf")
-PREDICTIONS_FILE = FileKind("a table that a replay wrote", r"\A.*Predicted\(us\)")
-_PLOT_FILE = FileKind("a plot that a replay drew", "Matplotlib|matplotlib.org|%PDF-1.4\n%\xac\xdc \xab\xba")
+PREDICTIONS_FILE = "a table of predictions"
+PLOT_FILE = "a plot"
 _FIRST_IDEOGRAPH = "\u2e80"
 _MARKERS = "os^Dv<>PX*"
 
@@ -27,7 +28,7 @@ def write_predictions(path: PathLike, profile: Profile, predictions: Sequence[Pr
     records = ([*(record[i] for i in kept), *_cells(own)] for record, own in zip(table.records, predictions))
     text = csv_text([[*header, PREDICTED, NOTE], *records])
     needs_mark = not text.isascii() and max(text) >= _FIRST_IDEOGRAPH  # or Excel takes it for the local code page
-    write_atomically(path, "\ufeff" * needs_mark + text, PREDICTIONS_FILE)
+    write_file(path, "\ufeff" * needs_mark + text, PREDICTIONS_FILE)
 
 
 def _cells(prediction: Prediction) -> tuple[str, str]:
@@ -45,10 +46,11 @@ def plot_format(path: PathLike) -> str:
 def draw(path: PathLike, entries: Sequence[Entry], title: str) -> None:
     """At least one entry must have both times."""
     compared = (entry for entry in entries if entry.measured_us and entry.predicted_us)
-    draw_points(path, ((entry.family, entry.measured_us, entry.predicted_us) for entry in compared), title)
+    points = ((entry.family, entry.measured_us, entry.predicted_us) for entry in compared)
+    write_file(path, picture_of(points, title, plot_format(path)), PLOT_FILE)
 
 
-def draw_points(path: PathLike, points: Iterable[tuple[str, float, float]], title: str) -> None:
+def picture_of(points: Iterable[tuple[str, float, float]], title: str, file_format: str) -> bytes:
     """Predicted against measured time on logarithmic axes. A point is a family, a measured and a predicted time."""
     from matplotlib.figure import Figure
 
@@ -65,8 +67,9 @@ def draw_points(path: PathLike, points: Iterable[tuple[str, float, float]], titl
         axes.scatter(measured, predicted, s=16, alpha=0.7, linewidths=0, marker=marker, label=_literal(family))
     axes.set(xlabel="Measured (µs)", ylabel="Predicted (µs)", title=_literal(title))
     axes.legend(loc="upper left", frameon=False)
-    with replacing(path, _PLOT_FILE) as scratch:
-        figure.savefig(scratch, format=plot_format(path), dpi=130)
+    picture = io.BytesIO()
+    figure.savefig(picture, format=file_format, dpi=130)
+    return picture.getvalue()
 
 
 def _literal(text: str) -> str:
