@@ -1,17 +1,18 @@
 """Files of requests, known by their columns: Mooncake's JSON lines, and Azure's and Vidur's CSV."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import msgspec
 
 from compiler.errors import FileError, LimitError
 from compiler.files import PathLike, read_text
+from compiler.ir import ceil_div
+from npusim.serving.dates import times_us
 from npusim.serving.options import MAX_REQUESTS
-from npusim.silicon.profiles.table import Table, column_key, number, read_table
+from npusim.silicon.profiles.table import Table, column_key, is_blank, number, read_table
 
 MAX_LENGTH = 2**21
 MOONCAKE_BLOCK_TOKENS = 512
@@ -19,7 +20,7 @@ _EXPECTED = (
     "A request file is JSON lines with timestamp, input_length and output_length, or CSV with the columns TIMESTAMP, "
     "ContextTokens and GeneratedTokens, or with arrived_at, num_prefill_tokens and num_decode_tokens."
 )
-_WRITTEN_DATE = re.compile(r"(\d{1,4})[-/.](\d{1,2})[-/.](\d{1,4}),?[ T]+(\d{1,2})(:.*?)\s*([AP]M)?", re.IGNORECASE)
+_BLOCK_SIZES = tuple(2**power for power in range(15))
 
 
 class Request(NamedTuple):
@@ -62,7 +63,34 @@ def read_requests(path: PathLike) -> list[Request]:
         raise FileError(f"'{path}' holds no requests. {_EXPECTED}")
     if len(requests) > MAX_REQUESTS:
         raise _too_many(path)
-    return [request._replace(arrival_us=request.arrival_us - requests[0].arrival_us) for request in requests]
+    first_us, block_tokens = requests[0].arrival_us, _block_tokens(path, requests)
+    return [
+        request._replace(arrival_us=request.arrival_us - first_us, block_tokens=request.block_tokens or block_tokens)
+        for request in requests
+    ]
+
+
+def _block_tokens(path: PathLike, requests: Sequence[Request]) -> int:
+    """The tokens behind each of the `hash_ids`, for requests that do not say. The ids usually cover a whole prompt."""
+    unsized = [request for request in requests if request.prefix and not request.block_tokens]
+    counts = {(request.input_tokens, len(request.prefix)) for request in unsized}
+
+    def covers(size: int) -> bool:
+        return all(tokens // size <= ids <= ceil_div(tokens, size) for tokens, ids in counts)
+
+    if covers(MOONCAKE_BLOCK_TOKENS):
+        return MOONCAKE_BLOCK_TOKENS
+    sizes = list(filter(covers, _BLOCK_SIZES))
+    if len(sizes) == 1 and (sizes[0] < MOONCAKE_BLOCK_TOKENS or len({ids for _, ids in counts}) > 1):
+        return sizes[0]
+    too_many = [own for own in unsized if len(own.prefix) > ceil_div(own.input_tokens, MOONCAKE_BLOCK_TOKENS)]
+    if len(sizes) != 1 and not too_many:
+        return MOONCAKE_BLOCK_TOKENS  # the ids cover only the shared start of each prompt
+    request = (too_many or unsized)[0]
+    raise FileError(
+        f"'{path}', line {request.line}: the size of a block is unclear from {len(request.prefix):,} hash_ids for "
+        f"{request.input_tokens:,} tokens. Give each request a block_size, such as {MOONCAKE_BLOCK_TOKENS}."
+    )
 
 
 def _too_many(path: PathLike) -> LimitError:
@@ -75,11 +103,19 @@ def _json_requests(path: PathLike, text: str) -> Iterator[Request]:
         if not isinstance(record, dict):
             raise FileError(f"{where}: this is not a JSON object. {_EXPECTED}")
         record = {column_key(key): value for key, value in record.items()}
-        blocks = record.get("hashids") or []
-        if not isinstance(blocks, list) or None in (numbers := list(map(_block_number, blocks))):
-            raise FileError(f"{where}: hash_ids must be a list of whole numbers.")
-        cells = [str(record.get(column_key(name), "")).strip() for name in _MOONCAKE[:3]]
-        yield _request(where, _MOONCAKE, *cells)._replace(prefix=tuple(numbers), line=line)
+        time, *lengths = (str(record.get(column_key(name), "")).strip() for name in _MOONCAKE[:3])
+        request = _request(where, line, _MOONCAKE, _time_us(where, _MOONCAKE, time), lengths)
+        yield _with_prefix(where, request, record.get("hashids") or [], str(record.get("blocksize") or ""))
+
+
+def _with_prefix(where: str, request: Request, blocks: Any, block_size: str) -> Request:
+    """Its `block_tokens` are 0 until the whole file has shown them, unless it states a `block_size`."""
+    if not isinstance(blocks, list) or None in (numbers := list(map(_block_number, blocks))):
+        raise FileError(f"{where}: hash_ids must be a list of whole numbers.")
+    tokens = _whole(where, "block_size", block_size) if block_size else 0
+    if tokens and len(numbers) > ceil_div(request.input_tokens, tokens):
+        raise FileError(f"{where}: {len(numbers):,} hash_ids of {tokens:,} tokens each are more than its prompt has.")
+    return request._replace(prefix=tuple(numbers), block_tokens=tokens)
 
 
 def _block_number(block: Any) -> Any:
@@ -109,10 +145,17 @@ def _csv_requests(path: PathLike, text: str) -> Iterator[Request]:
             raise FileError(f"'{path}' has no column {name}. {_EXPECTED}")
     _refuse_stray_lines(table, text.split("\n"), column_key(form.input))
     times, inputs, outputs = (table.cells(column_key(name)) for name in form[:3])
+    places = [f"'{path}', line {line}" for line in table.lines]
     if form.unit_us is None:
-        times = _iso_dates(path, times)
-    for line, *cells in zip(table.lines, times, inputs, outputs):
-        yield _request(f"'{path}', line {line}", form, *map(str, cells))._replace(line=line)
+        arrivals_us = times_us(times, [f"{where}: {form.time}" for where in places])
+    else:
+        arrivals_us = [_time_us(where, form, time) for where, time in zip(places, times)]
+    prefixes = zip(table.cells("hashids"), table.cells("blocksize"))
+    for where, line, arrival_us, *lengths, (ids, size) in zip(
+        places, table.lines, arrivals_us, inputs, outputs, prefixes
+    ):
+        blocks = [] if is_blank(ids) else re.findall(r"[^\s,;|\[\]()]+", ids)
+        yield _with_prefix(where, _request(where, line, form, float(arrival_us), lengths), blocks, size)
 
 
 def _refuse_stray_lines(table: Table, lines: list[str], anchor: str) -> None:
@@ -123,19 +166,18 @@ def _refuse_stray_lines(table: Table, lines: list[str], anchor: str) -> None:
             raise FileError(f"'{table.path}', line {line}: '{text[:40]}' is no request, with a time and two lengths.")
 
 
-def _request(where: str, form: _Form, time: str, *lengths: str) -> Request:
-    counts = []
-    for name, cell in zip(form[1:], lengths):
-        if (value := _count(cell)) is None or value < 1 or value != int(value):
-            found = f"not '{cell[:40]}'" if cell else "and is missing"
-            raise FileError(f"{where}: {name} must be a whole number of 1 or more, {found}.")
-        counts.append(int(value))
-    if sum(counts) > MAX_LENGTH:
-        raise LimitError(f"{where}: a request of {sum(counts):,} tokens is past the limit of {MAX_LENGTH:,}.")
-    if (time_us := _time_us(time, form.unit_us)) is None:
-        wanted = "a number from 0 up" if form.unit_us else "a date and time such as 2023-11-16 18:15:46.68"
-        raise FileError(f"{where}: {form.time} must be {wanted}, not '{time[:40]}'.")
-    return Request(time_us, counts[0], counts[1])
+def _request(where: str, line: int, form: _Form, arrival_us: float, lengths: Sequence[Any]) -> Request:
+    input_tokens, output_tokens = _whole(where, form.input, lengths[0]), _whole(where, form.output, lengths[1])
+    if (tokens := input_tokens + output_tokens) > MAX_LENGTH:
+        raise LimitError(f"{where}: a request of {tokens:,} tokens is past the limit of {MAX_LENGTH:,}.")
+    return Request(arrival_us, input_tokens, output_tokens, line=line)
+
+
+def _whole(where: str, name: str, cell: str) -> int:
+    if (value := _count(cell)) is None or value < 1 or value != int(value):
+        found = f"not '{cell[:40]}'" if cell else "and is missing"
+        raise FileError(f"{where}: {name} must be a whole number of 1 or more, {found}.")
+    return int(value)
 
 
 def _count(cell: str) -> float | None:
@@ -147,30 +189,9 @@ def _count(cell: str) -> float | None:
     return number(cell.replace(",", "."))
 
 
-def _time_us(cell: str, unit_us: float | None) -> float | None:
-    if unit_us:
-        return value * unit_us if (value := number(cell)) is not None and 0 <= value * unit_us < 2**53 else None
-    try:
-        moment = datetime.fromisoformat(cell)
-    except ValueError:
-        return None
-    return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1e6)
-
-
-def _iso_dates(path: PathLike, cells: list[str]) -> list[str]:
-    """Dates as a spreadsheet rewrites them. Whether the day or the month comes first must show, if it matters."""
-    matches = [_WRITTEN_DATE.fullmatch(cell) for cell in cells]
-    days = {(int(match[1]), int(match[2])) for match in matches if match and len(match[1]) < 4}
-    day_first = any(first > 12 for first, _ in days)
-    if len(days) > 1 and max(map(max, days)) <= 12:
-        example = next(match[0] for match in matches if match and len(match[1]) < 4)
-        raise FileError(f"In '{path}', '{example}' may start with the day or the month. Write dates as 2023-11-16.")
-
-    def iso(match: re.Match[str]) -> str:
-        first, second, third, hour = map(int, match.groups()[:4])
-        year, month, day = (third, second, first) if day_first else (third, first, second)
-        year, month, day = (first, second, third) if len(match[1]) == 4 else (year, month, day)
-        hour = hour % 12 + 12 * (match[6].upper() == "PM") if match[6] else hour
-        return f"{year + 2000 * (year < 100)}-{month:02}-{day:02} {hour:02}{match[5]}"
-
-    return [iso(match) if match else cell for match, cell in zip(matches, cells)]
+def _time_us(where: str, form: _Form, cell: str) -> float:
+    value = number(cell)
+    if value is None or form.unit_us is None or not 0 <= value * form.unit_us < 2**53:
+        found = f"not '{cell[:40]}'" if cell else "and is missing"
+        raise FileError(f"{where}: {form.time} must be a number from 0 up, {found}.")
+    return value * form.unit_us

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -43,6 +45,11 @@ def test_every_form_reads_the_same(tmp_path, name):
         (VIDUR + "3,-5,2\n", "line 4: num_prefill_tokens .* '-5'"),
         (VIDUR + "3,many,2\n", "line 4: num_prefill_tokens .* 'many'"),
         (VIDUR + "3\n4,5,6\n", "line 4"),
+        (VIDUR + "4.3,1,396,109\n", "line 4: it has more cells"),
+        (VIDUR.replace("tokens\n", "tokens,note\n") + "4.3,1,396,109,\n", "line 4: it has more cells"),
+        (AZURE + "23/11/17 00:00:10,5,2\n", "line 4: .*'23/11/17 00:00:10' is ambiguous"),
+        (AZURE + "17-Nov-23 00:00:10.1234,5,2\n", "line 4: .* is ambiguous"),
+        (MOONCAKE.replace("[0]", "[0, 1, 2]"), "line 2: the size of a block is unclear"),
         (VIDUR + "a,b,c\n4,5,6\n", "line 4"),
         (VIDUR + "3,99999999,2\n", "line 4: .* past the limit"),
         (AZURE + "yesterday 9,5,2\n", "line 4: TIMESTAMP"),
@@ -66,3 +73,22 @@ def test_gaps_have_the_rate_and_the_spread_of_their_gamma_distribution(burstines
 def test_lengths_lie_on_both_sides_of_the_mean_after_the_prefix():
     lengths = [each.input_tokens for each in requests_of(Serving(20, 5, random_range_ratio=0.5, random_prefix_len=100))]
     assert (min(lengths), max(lengths)) == (110, 130)
+
+
+def test_hash_ids_read_the_same_from_a_table(tmp_path):
+    table = 'timestamp,input_length,output_length,hash_ids\n500,1200,7,"[0, 1, 2]"\n2000,30,9,[0]\n'
+    assert [each[:5] for each in read(tmp_path, table)] == [each[:5] for each in read(tmp_path, MOONCAKE)]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "block_tokens"),
+    [([(1024, 64), (1000, 63)], 16), ([(4000, 4), (2000, 2)], 1024), ([(4000, 2), (9000, 2)], 512)],
+)
+def test_the_size_of_a_block_follows_from_the_counts_of_ids(tmp_path, prompts, block_tokens):
+    lines = [
+        json.dumps({"timestamp": 0, "input_length": tokens, "output_length": 1, "hash_ids": list(range(ids))})
+        for tokens, ids in prompts
+    ]
+    assert {each.block_tokens for each in read(tmp_path, "\n".join(lines))} == {block_tokens}
+    stated = [line.replace("}", ', "block_size": 8}') for line in lines]
+    assert {each.block_tokens for each in read(tmp_path, "\n".join(stated))} == {8}

@@ -8,7 +8,7 @@ from compiler.ir import ceil_div
 from compiler.ir.ranks import MAX_CHIPS
 from compiler.target.system import System
 from compiler.timing.collectives.program import Collective, Kind
-from npusim.silicon.profiles.table import column_key, is_blank, number, read_table
+from npusim.silicon.profiles.table import column_key, has_column, is_blank, number, read_table
 
 MAX_ROWS = 5_000
 _KINDS: dict[str, Kind] = {
@@ -52,11 +52,7 @@ class MeasuredCollective:
 
 def is_collective_table(path: PathLike) -> bool:
     """Whether the file has a column of ranks, as no profile does."""
-    try:
-        read_table(path, ("ranks",), lambda key: False, _EXPECTED)
-    except FileError:
-        return False
-    return True
+    return has_column(path, ("ranks",))
 
 
 def read_collectives(path: PathLike) -> list[MeasuredCollective]:

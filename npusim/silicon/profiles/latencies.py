@@ -6,7 +6,7 @@ from pathlib import Path
 
 from compiler.errors import FileError
 from compiler.files import PathLike
-from npusim.silicon.profiles.table import is_blank, number, read_table
+from npusim.silicon.profiles.table import has_column, is_blank, number, read_table
 
 _MICROSECONDS = {"latencyms": 1e3, "latencyus": 1.0}
 _SUFFIXES = ("", ".onnx", ".onnx.gz", ".pt2")
@@ -30,11 +30,7 @@ class Latency:
 
 def is_latency_list(path: PathLike) -> bool:
     """Whether the file has a latency column, as no profile does."""
-    try:
-        read_table(path, _MICROSECONDS, lambda key: False, _EXPECTED)
-    except FileError:
-        return False
-    return True
+    return has_column(path, _MICROSECONDS)
 
 
 def read_latencies(path: PathLike) -> list[Latency]:

@@ -71,17 +71,36 @@ def read_table(path: PathLike, anchors: Collection[str], is_numeric: Callable[[s
         raise LimitError(f"'{path}' has more than {MAX_ROWS:,} rows. Keep one step of the profile.")
     records = _records(text, delimiter, skipped, path)
     header = next(records)[1]
+    separated = len(header)
     while not header[-1]:
         header.pop()
     table = Table(str(path), header, [], [])
     anchor = table.column(*anchors) or 0
-    for line, cells in records:
-        cells = (cells + [""] * len(header))[: len(header)]
-        if cells != header and _is_data(cells, anchor):  # joined files repeat the header
-            table.records.append(cells)
-            table.lines.append(line)
+    overfull = []
+    has_blank_ends = False
+    for line, written in records:
+        cells = (written + [""] * len(header))[: len(header)]
+        if cells == header or not _is_data(cells, anchor):  # joined files repeat the header
+            continue
+        if any(written[len(header) :]):
+            raise _too_many_cells(table, line)
+        if len(written) > separated and cells[-1]:
+            overfull.append(line)
+        has_blank_ends |= len(written) <= separated and not cells[-1]
+        table.records.append(cells)
+        table.lines.append(line)
+    if overfull and has_blank_ends:  # a cell has slid into a column that other rows leave blank
+        raise _too_many_cells(table, overfull[0])
     _use_decimal_points(table, [i for i, title in enumerate(header) if is_numeric(column_key(title))], delimiter)
     return table
+
+
+def has_column(path: PathLike, keys: Collection[str]) -> bool:
+    """Whether it is a file whose header has one of these keys."""
+    try:
+        return _find_header(read_text(path), keys) is not None
+    except FileError:
+        return False
 
 
 def csv_text(records: Iterable[Sequence[str]]) -> str:
@@ -89,6 +108,13 @@ def csv_text(records: Iterable[Sequence[str]]) -> str:
     output = io.StringIO()
     csv.writer(output, lineterminator="\n").writerows(map(_inert, record) for record in records)
     return output.getvalue()
+
+
+def _too_many_cells(table: Table, line: int) -> FileError:
+    return FileError(
+        f"'{table.path}', line {line}: it has more cells than the header's {len(table.header)}. Write numbers without "
+        "a mark between thousands, put quotes around a cell that holds the separator, and give every column a title."
+    )
 
 
 def _is_data(cells: list[str], anchor: int) -> bool:
