@@ -188,3 +188,33 @@ def test_a_published_model_gives_the_logits_of_transformers():
     outputs = npusim.simulate(plan, carried(filled, plan.graph, 5) | {"input_ids": ids[:, 5:]}).outputs
     np.testing.assert_allclose(outputs["logits"], expected[:, 5], atol=1e-3)
     assert outputs["next_token"].item() == expected[0, 5].argmax()
+
+
+def test_a_stray_checkpoint_does_not_win(tmp_path):
+    save_model(tmp_path, "llama")
+    edit_tensors(tmp_path, lambda tensors: [x.mul_(2) for x in tensors.values()])
+    (tmp_path / "model.safetensors").rename(tmp_path / "model_old.safetensors")
+    model = save_model(tmp_path, "llama")
+    np.testing.assert_allclose(outputs_of(tmp_path)["logits"], logits_of(model, IDS)[:, -1], atol=1e-4)
+    (tmp_path / "model.safetensors").rename(tmp_path / "model_new.safetensors")
+    with pytest.raises(npusim.Error, match="is in both"):
+        outputs_of(tmp_path)
+
+
+def test_random_weights_never_pass_for_a_checkpoints(cli, tmp_path):
+    save_model(tmp_path / "model", "llama")
+    command = ["run", "model", "--param=seq_len=4", "--values"]
+    assert "random" not in cli(*command).out
+    (tmp_path / "model" / "model.safetensors").rename(tmp_path / "model" / "pytorch_model.bin")
+    refused = cli(*command)
+    assert refused.status == 2 and "save_pretrained" in refused.err
+    (tmp_path / "model" / "pytorch_model.bin").unlink()
+    assert "values from random weights" in cli(*command).out.splitlines()[0]
+
+
+def test_packed_weights_with_no_scheme_are_not_timed_unquantised(tmp_path):
+    save_model(tmp_path, "llama")
+    name = "model.layers.0.mlp.up_proj."
+    edit_tensors(tmp_path, lambda tensors: tensors.update({name + "qweight": tensors.pop(name + "weight")}))
+    with pytest.raises(npusim.UnsupportedError, match=r"qweight.*--param quant="):
+        npusim.compile(tmp_path)

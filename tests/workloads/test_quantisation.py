@@ -138,7 +138,7 @@ def test_a_description_gives_each_weight_its_scheme(tmp_path, name):
     [
         ({"quantize": "w8a8sc"}, "w8a8 w8a8", "'w8a8sc' is only approximated, as quant=w8a8"),
         (section(quant_method="mxfp4", modules_to_not_convert=["model.layers.*.self_attn"]), "none mxfp4", "'mxfp4'"),
-        (section(quant_method="gptq", bits=3), "none none", "'3-bit gptq' is not known"),
+        ({"quantize": "W4A4_MXFP4_DUALSCALE"}, "mxfp4 mxfp4", "as quant=mxfp4"),
         (section(quant_method="awq", bits=4, kv_cache_scheme={"type": "float"}), "w4a16 w4a16", "'float8' is approx"),
     ],
 )
@@ -200,3 +200,37 @@ def test_parameters_take_the_place_of_what_was_shipped():
 def test_a_wrong_section_names_its_key(config, message):
     with pytest.raises(Error, match=message):
         read(config)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"quantization": {"bits": 4, "group_size": 64}},
+        section(quant_method="gptq", bits=3),
+        section(quant_method="hqq", quant_config={"weight_quant_params": {"nbits": 4}}),
+        section(**{"model.layers.1.self_attn.q_proj.weight": "W2A2"}),
+    ],
+)
+def test_an_unknown_scheme_is_refused_until_the_user_names_one(config):
+    with pytest.raises(npusim.UnsupportedError, match="--param quant="):
+        read(config)
+    assert read(config, quant="w4a16").default.name == "w4a16"
+
+
+@pytest.mark.parametrize("name", ["WFP8AFP8_DYNAMIC", "W8A8FP8_DYNAMIC"])
+def test_a_description_under_any_suffix_gives_its_floats_of_eight_bits(tmp_path, name):
+    (tmp_path / "quant_model_description_fp8.json").write_text(json.dumps({"model_quant_type": name}))
+    assert read({}, tmp_path).default.name == "fp8_dynamic"
+
+
+def test_a_cache_has_its_own_width_or_is_refused():
+    assert not read(section(kv_cache_type="float16")).int8_cache
+    assert read(section(quant_method="compressed-tensors", kv_cache_scheme={"num_bits": 8})).label == "int8 KV cache"
+    with pytest.raises(npusim.UnsupportedError, match="--param kv_quant="):
+        read(section(quant_method="awq", bits=4, kv_cache_scheme={"num_bits": 4}))
+
+
+@pytest.mark.parametrize("entry", ["re:(.*)*(.*)*(.|..)*(.|..)*[x#]$", "re:((a{999}){999}){999}"])
+def test_a_pattern_that_would_never_end_is_refused(entry):
+    with pytest.raises(npusim.LimitError, match="List the modules by name"):
+        names(read(section(quant_method="awq", bits=4, modules_to_not_convert=[entry])))

@@ -25,6 +25,11 @@ _DTYPES = {
     "U8": DType.UINT8,
 }
 _PREFIXES = ("model.", "", "model.language_model.", "language_model.model.", "language_model.", "transformer.")
+_OTHER_FORMATS = ("pytorch_model*.bin", "*.pth", "model*.pt", "*.ckpt", "*.gguf", "tf_model*.h5", "flax_model*.msgpack")
+_NO_WHOLE_MODEL = ("consolidated", "adapter_model", ".")
+_HOW_TO_CONVERT = (
+    "Convert it with transformers: AutoModelForCausalLM.from_pretrained(FOLDER).save_pretrained(NEW_FOLDER)"
+)
 _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
@@ -49,7 +54,15 @@ class Checkpoint:
     @staticmethod
     def beside(config: Path) -> "Checkpoint | None":
         folder = config.absolute().parent
-        return Checkpoint(folder) if any(folder.glob("*.safetensors*")) else None
+        has_weights = any(any(folder.glob(pattern)) for pattern in ("*.safetensors*", *_OTHER_FORMATS))
+        return Checkpoint(folder) if has_weights else None
+
+    def packed_tensor(self) -> str | None:
+        """The name of a matrix whose quantised values are packed into wider integers, if it has one."""
+        for name, (_, kind, _, _, _) in self._tensors.items():
+            if name.endswith((".qweight", ".weight_packed", ".W_q")) or (name.endswith(".weight") and kind == "U32"):
+                return name
+        return None
 
     def find(self, name: str) -> str | None:
         return next((prefix + name for prefix in _PREFIXES if prefix + name in self._tensors), None)
@@ -144,6 +157,9 @@ class Checkpoint:
                     shape = tuple(map(int, entry["shape"]))
                     if not 0 <= start <= end < 2**60 or min(shape, default=0) < 0:
                         raise ValueError
+                    if name in self._tensors:
+                        other = self._tensors[name][0].name
+                        raise Mismatch(f"'{name}' is in both '{other}' and '{file}'; move away the one not wanted")
                     self._tensors[name] = file, str(entry["dtype"]), shape, 8 + size + start, end - start
         except OSError as error:
             raise Mismatch(f"'{file}' cannot be read: {error.strerror}") from None
@@ -152,12 +168,18 @@ class Checkpoint:
 
 
 def _files(folder: Path) -> list[Path]:
-    """Those that the index lists. Mistral ships a second copy under other names, which is passed over."""
+    """Those that the model's index lists, or else model.safetensors, or else those of any other index, or else all.
+
+    Mistral ships a second copy under other names, which is passed over.
+    """
+    if (folder / "model.safetensors").exists() and not (folder / "model.safetensors.index.json").exists():
+        return [folder / "model.safetensors"]
     indexes = sorted(folder.glob("*.safetensors.index.json"), key=lambda path: not path.name.startswith("model."))
     if not indexes:
-        return [
-            file for file in sorted(folder.glob("*.safetensors")) if not file.name.startswith(("consolidated", "."))
-        ]
+        files = [file for file in sorted(folder.glob("*.safetensors")) if not file.name.startswith(_NO_WHOLE_MODEL)]
+        if not files and (other := next((own for pattern in _OTHER_FORMATS for own in folder.glob(pattern)), None)):
+            raise Mismatch(f"npusim reads weights only as safetensors, and '{other}' is none. {_HOW_TO_CONVERT}")
+        return files
     index = read_json(indexes[0], MAX_HEADER_BYTES)
     places = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(places, dict):

@@ -20,7 +20,7 @@ from workloads.llm.checkpoint import Checkpoint
 from workloads.llm.context import Context
 from workloads.llm.layouts import check_parallelism, stage_layers
 from workloads.llm.published import CONFIGS, STEP_PARAMETERS, default_parameters
-from workloads.llm.quantisation import read_quantisation
+from workloads.llm.quantisation import read_quantisation, unknown_quantisation
 from workloads.llm.reading import read_model
 from workloads.llm.stage import write_stage
 from workloads.llm.step import MAX_TOKENS, Step
@@ -195,7 +195,10 @@ def _load(
     )
     layers = tuple(_with_schemes(chosen, index) for index in range(values["layers"]))
     decoder = Decoder(**vars(replace(chosen, layers=layers)))
-    checkpoint = Checkpoint.beside(file) if file and with_checkpoint else None
+    undeclared = values["quant"] == "auto" and not quantisation.label
+    checkpoint = Checkpoint.beside(file) if file and (with_checkpoint or undeclared) else None
+    if checkpoint and undeclared and (tensor := checkpoint.packed_tensor()):
+        raise unknown_quantisation(f"The checkpoint beside {source} has the packed tensor '{tensor}', but no scheme")
     if checkpoint:
         checkpoint.expect_no_layer(stated.stored_name(f"layers.{len(stated.layers)}"))
     return decoder, values, checkpoint

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from compiler.errors import OptionError, suggestion
+from compiler.errors import OptionError, UnsupportedError, suggestion
 from compiler.ir import DType
+from workloads.llm.patterns import Matcher
 from workloads.llm.quantisation_formats import Shipped, module_key, read_shipped
 from workloads.llm.schemes import SCHEMES, UNQUANTISED, Scheme
 
@@ -27,6 +28,7 @@ class Quantisation:
     """Regular expressions for whole names. The first that matches holds."""
     int8_cache: bool = False
     warnings: tuple[str, ...] = ()
+    matcher: Matcher = field(default_factory=Matcher, compare=False)
 
     def scheme_of(self, module: str) -> Scheme:
         """`module` is its name in the checkpoint, such as model.layers.3.mlp.down_proj."""
@@ -37,7 +39,7 @@ class Quantisation:
                     return scheme
         for pattern, scheme in self.patterns:
             spellings = (module, re.sub(r"\.experts\.(?!\d)", ".experts.0.", module))
-            if any(re.match(pattern, spelling) for spelling in spellings):
+            if any(self.matcher.matches(pattern, spelling) for spelling in spellings):
                 return scheme
         return UNQUANTISED if parts[-1] in _LEFT_ALONE else self.default
 
@@ -56,6 +58,10 @@ class Quantisation:
             raise OptionError(f"Quantising ({self.label}) needs 16-bit activations; add dtype=fp16 or dtype=bf16.")
 
 
+def unknown_quantisation(cause: str) -> UnsupportedError:
+    return UnsupportedError(f"{cause}. Choose the nearest with --param quant=NAME, from: {', '.join(SCHEMES)}.")
+
+
 def read_quantisation(
     config: Mapping[str, Any], source: str, folder: Path | None = None, quant: str = "auto", kv_quant: str = "auto"
 ) -> Quantisation:
@@ -67,6 +73,13 @@ def read_quantisation(
     if quant != "auto":
         shipped = replace(shipped, default=SCHEMES[quant], named={}, patterns=[], warnings={})
         shipped.scheme(quant)
+    elif shipped.unknown:
+        raise unknown_quantisation(f"{source} has the quantisation '{shipped.unknown}', which npusim does not know")
+    if kv_quant == "auto" and shipped.unknown_cache:
+        raise UnsupportedError(
+            f"{source} keeps its cache as '{shipped.unknown_cache}', which npusim does not know. "
+            "Choose the nearest with --param kv_quant=int8 or --param kv_quant=none."
+        )
     warnings = (*shipped.warnings, *(shipped.cache_warnings if kv_quant == "auto" else ()))
     int8_cache = shipped.int8_cache if kv_quant == "auto" else kv_quant == "int8"
     return Quantisation(shipped.default, shipped.named, tuple(shipped.patterns), int8_cache, warnings)

@@ -9,13 +9,21 @@ from typing import Any
 
 from compiler.errors import ModelError
 from compiler.files import read_json
+from workloads.llm.patterns import checked_pattern
 from workloads.llm.schemes import SCHEMES, UNQUANTISED, Scheme
 from workloads.llm.settings import Settings
 
 DESCRIPTION = "quant_model_description"
 _SECTION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 MAX_DESCRIPTION_BYTES = 128 * 2**20
-_SAME = {"float": "none", "w16a16": "none", "w4a8_dynamic": "w4a8", "w4a4_dynamic": "w4a4"}
+_SAME = {
+    "float": "none",
+    "w16a16": "none",
+    "w4a8_dynamic": "w4a8",
+    "w4a4_dynamic": "w4a4",
+    "wfp8afp8_dynamic": "fp8_dynamic",
+    "w8a8fp8_dynamic": "fp8_dynamic",
+}
 _NEAREST = {
     "w8a8s": ("w8a8", "its sparsity is ignored"),
     "w8a8sc": ("w8a8", "its weights are not compressed"),
@@ -41,6 +49,7 @@ _PART_NAMES = {
     "w3": "up_proj",
     "qkv_proj": "q_proj",
 }
+_UNQUANTISED_CACHES = ("", "none", "auto", "float", "fp16", "float16", "bf16", "bfloat16")
 _OTHER_TOWERS = re.compile(r"vision|visual|audio")
 
 
@@ -60,18 +69,20 @@ class Shipped:
     int8_cache: bool = False
     warnings: dict[str, None] = field(default_factory=dict)
     cache_warnings: list[str] = field(default_factory=list)
+    unknown: str | None = None
+    """The name of a scheme that nothing stands in for. It is refused, unless the user chooses another."""
+    unknown_cache: str | None = None
 
     def scheme(self, name: str, group_size: int | None = None) -> Scheme:
         """The scheme of this name, or else the nearest, with a warning."""
-        key = name.strip().lower()
+        key = re.sub(r"^(w4a4_mxfp4)_.*", r"\1", name.strip().lower())
         key = _SAME.get(key, key)
         if key in _NEAREST:
             key, difference = _NEAREST[key]
             nearest = "" if key == name else f", as quant={key}"
             self.warnings[f"The quantisation '{name}' is only approximated{nearest}: {difference}."] = None
         elif key not in SCHEMES:
-            advice = "so its weights stay unquantised; choose the nearest with quant="
-            self.warnings[f"The quantisation '{name[:40]}' is not known, {advice}."] = None
+            self.unknown = self.unknown or name[:40] or "unnamed"
         scheme = SCHEMES.get(key, UNQUANTISED)
         in_groups = scheme.weights and not scheme.scales and (scheme.name == "w4a8" or not scheme.inputs)
         return replace(scheme, group_size=max(0, group_size)) if in_groups and group_size is not None else scheme
@@ -80,10 +91,7 @@ class Shipped:
         """`entry` is a module's name, with or without a *, or "re:" and a regular expression."""
         text = str(entry).strip()
         if text.startswith("re:"):
-            try:
-                self.patterns.append((re.compile(text[3:]).pattern, scheme))
-            except (re.error, RecursionError, OverflowError) as error:
-                raise ModelError(f"{source}: '{text[:80]}' is not a regular expression: {error}.") from None
+            self.patterns.append((checked_pattern(text[3:], source), scheme))
         elif "*" in text:
             pieces = map(re.escape, re.sub(r"^((language_model|model)\.)+", "", text).split("*"))
             self.patterns.append((rf"(.*\.)?{'.*'.join(pieces)}(\.|$)", scheme))
@@ -110,6 +118,8 @@ def read_shipped(config: Mapping[str, Any], source: str, folder: Path | None) ->
                 shipped.named[module] = shipped.scheme(str(name), _group_size(section))
     elif section.values.keys() - {"kv_quant_type", "kv_cache_type", "fa_quant_type", "group_size"}:
         _read_hugging_face(section, shipped)
+    elif mlx := outer.section("quantization").values:  # it also packs the embedding, which no scheme here does
+        shipped.unknown = f"{mlx.get('bits', 'n')}-bit MLX"
     return shipped
 
 
@@ -133,7 +143,13 @@ def _description_file(folder: Path | None, quantize: str) -> Path | None:
     """MindIE's has the scheme at the end of its name."""
     files = {file.name.lower(): file for file in folder.glob("*") if DESCRIPTION in file.name.lower()} if folder else {}
     names = (f"{DESCRIPTION}.json", f"{DESCRIPTION}_{quantize.strip().lower()}.json")
-    return next((files[name] for name in names if name in files), None)
+    others = [file for name, file in sorted(files.items()) if name.startswith(DESCRIPTION) and name.endswith(".json")]
+    named = next((files[name] for name in names if name in files), None)
+    if named or quantize or not others:
+        return named
+    if others[1:]:
+        raise ModelError(f"'{others[0]}' and '{others[1].name}' both describe the quantisation. Move one away.")
+    return others[0]
 
 
 def _group_size(section: Settings, default: int | None = None) -> int | None:
@@ -148,10 +164,14 @@ def _read_cache(section: Settings, shipped: Shipped) -> None:
     keys = ("kv_quant_type", "kv_cache_type", "fa_quant_type", "kv_cache_quant_algo")
     name = next((str(values[key]) for key in keys if values.get(key)), "")
     name = f"{scheme.get('type', 'int')}{scheme.get('num_bits', 8)}" if scheme else name
-    if name:
-        shipped.int8_cache = True
-        if name.strip().lower() not in ("c8", "int8", "kv8"):
-            shipped.cache_warnings.append(f"The cache's quantisation '{name[:40]}' is approximated as kv_quant=int8.")
+    key = name.strip().lower()
+    if key in _UNQUANTISED_CACHES:
+        return
+    if "8" not in key and key != "faquant":
+        shipped.unknown_cache = name[:40]
+    shipped.int8_cache = True
+    if key not in ("c8", "int8", "kv8"):
+        shipped.cache_warnings.append(f"The cache's quantisation '{name[:40]}' is approximated as kv_quant=int8.")
 
 
 def _read_description(description: Settings, shipped: Shipped, group_size: int | None) -> None:
@@ -181,8 +201,10 @@ def _read_hugging_face(section: Settings, shipped: Shipped) -> None:
     for entry in (*listed, *(f"re:{pattern}" for pattern in excluded)):
         shipped.assign(entry, UNQUANTISED, section.source)
     groups = section.section("config_groups")
-    if not groups.values:
-        shipped.default = shipped.scheme(_method_name(section), _group_size(section))
+    method = _method_name(section)
+    only_the_cache = shipped.int8_cache and method in ("", "compressed-tensors", "modelopt")
+    if not groups.values and not only_the_cache:
+        shipped.default = shipped.scheme(method, _group_size(section))
     for group in map(groups.section, groups.values):
         scheme = shipped.scheme(_group_name(group), _group_size(group.section("weights"), 0))
         for target in _names(group, "targets") or ["Linear"]:
