@@ -8,6 +8,7 @@ import pytest
 import npusim
 from npusim.batch.sweeps import plot
 from npusim.export.msprof.clock import _without
+from npusim.silicon.profiles.communication import _whole_group
 
 SMALL = ("--param", "layers=2", "--param", "seq_len=32")
 
@@ -138,3 +139,37 @@ def test_only_collectives_like_measured_ones_have_a_range():
     inside, across = (npusim.simulate(plan).summary for plan in plans)
     assert inside["latency_low_us"] < inside["latency_us"] < inside["latency_high_us"]
     assert (inside["validated_share"], across["validated_share"], across["latency_low_us"]) == (1, 0, None)
+
+
+def replayed_all_reduce(cli, folder, **files):
+    """The first row of `PROFILE`, which put 16.777 MB on the links."""
+    operation = {"Communication Bandwidth Info": {"HCCS": {"Transit Size(MB)": 16.777}}}
+    files["communication"] = {"step1": {"collective": {"hcom_allReduce__1_0_1@77": operation}}}
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    (folder / "kernel_details.csv").write_text(PROFILE)
+    assert cli("replay", "kernel_details.csv", "-o", "out.csv", "--no-plot").status == 0
+    return table(folder / "out.csv")[0]
+
+
+def test_replay_finds_a_group_in_the_matrix_and_aligns_its_size(cli, tmp_path):
+    links = {"allreduce-total@77": {"0-0": {}, "0-1": {}}, "allgather-total@5": {f"0-{rank}": {} for rank in range(4)}}
+    job = {"distributed_args": {"tensor_model_parallel_size": 4, "data_parallel_size": 2, "world_size": 8}}
+    row = replayed_all_reduce(
+        cli, tmp_path, communication_matrix={"step1": {"collective": links}}, profiler_metadata=job
+    )
+    assert float(row["Predicted(us)"]) == pytest.approx(collective_us("all_reduce", 2**24, 2), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("links", "ranks"), [(["0-1", "7-0"], 8), (["0-1", "0-2", "0-4"], 8), (["0-2", "0-4", "0-6"], 4)]
+)
+def test_a_group_is_whole_though_a_rank_has_links_to_only_some_of_it(links, ranks):
+    ends = sorted({int(rank) for link in links for rank in link.split("-")})
+    assert len(_whole_group(ends, [])) == ranks
+
+
+@pytest.mark.parametrize("job", [{}, {"tensor_model_parallel_size": 2, "world_size": 8}])
+def test_replay_guesses_no_group(cli, tmp_path, job):
+    row = replayed_all_reduce(cli, tmp_path, profiler_metadata={"distributed_args": job})
+    assert row["Predicted(us)"] == "" and "--ranks" in row["Note"]

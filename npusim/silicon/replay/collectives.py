@@ -10,7 +10,7 @@ from compiler.target import Chip
 from compiler.target.system import System
 from compiler.timing.collectives import Collective, lower
 from compiler.timing.collectives.program import Kind
-from npusim.silicon.profiles.communication import FILE, TRANSIT_BYTES, WORLD_SIZE
+from npusim.silicon.profiles.communication import FILE, MATRIX_FILE, PEERS, TRANSIT_BYTES, WORLD_SIZE
 from npusim.silicon.profiles.rows import Operand, Row
 from npusim.silicon.replay.operands import dtype_of
 
@@ -34,8 +34,10 @@ def collective_of(row: Row, kind: Kind, system: System, chip: Chip, ranks: int |
     """With what had to be assumed. Raises `UnsupportedError` if the row does not tell enough."""
     if row.problem:
         raise UnsupportedError(row.problem)
-    group, assumed = _group(row, kind, system, ranks)
     attributes, x, y = row.attributes, *(next(filter(None, side), None) for side in (row.inputs, row.outputs))
+    if not (x or y or "bytes" in attributes or attributes.get(TRANSIT_BYTES)):
+        raise UnsupportedError(f"what it moves between chips is neither in the profile nor in a {FILE} beside it")
+    group, assumed = _group(row, kind, ranks)
     if "bytes" in attributes:
         nbytes = _whole(attributes["bytes"], "bytes", 0, MAX_ELEMENTS)
     elif x and kind in ("dispatch", "combine"):
@@ -45,22 +47,22 @@ def collective_of(row: Row, kind: Kind, system: System, chip: Chip, ranks: int |
         nbytes = dtype_of(y if kind == "dispatch" and y else x).nbytes(choices.elements * x.shape[-1])
     elif operand := x or y:
         nbytes = _nbytes(operand) * (len(group) if kind == ("all_gather" if x else "reduce_scatter") else 1)
-    elif transit := _whole(attributes.get(TRANSIT_BYTES, 0), TRANSIT_BYTES, 0, MAX_ELEMENTS):
+    else:
+        transit = _whole(attributes[TRANSIT_BYTES], TRANSIT_BYTES, 1, MAX_ELEMENTS)
         nbytes = _buffer_bytes(Collective(kind, group, transit), system, chip)
         assumed = "; ".join(filter(None, (assumed, f"{nbytes:,} bytes, from {FILE}")))
-    else:
-        raise UnsupportedError(f"what it moves between chips is neither in the profile nor in a {FILE} beside it")
     if nbytes > MAX_ELEMENTS:
         raise UnsupportedError("a tensor of it is too large for any chip")
     return Collective(kind, group, nbytes), assumed
 
 
-def _group(row: Row, kind: Kind, system: System, ranks: int | None) -> tuple[Group, str]:
+def _group(row: Row, kind: Kind, ranks: int | None) -> tuple[Group, str]:
     attributes, x, y = row.attributes, *(next(filter(None, side), None) for side in (row.inputs, row.outputs))
-    if isinstance(listed := attributes.get("group"), list):
-        group = tuple(dict.fromkeys(_whole(rank, "group", 0, MAX_CHIPS - 1) for rank in listed))
-        if len(group) == 2 if kind == "send" else group:
-            return tuple(sorted(group)), ""
+    for key, note in (("group", ""), (PEERS, f"its group from {MATRIX_FILE}")):
+        if isinstance(listed := attributes.get(key), list):
+            group = tuple(dict.fromkeys(_whole(rank, key, 0, MAX_CHIPS - 1) for rank in listed))
+            if len(group) == 2 if kind == "send" else group:
+                return tuple(sorted(group)), note
     if kind == "send":
         return (0, 1), "its peer taken to be a neighbour"
     if "ranks" in attributes:
@@ -74,10 +76,9 @@ def _group(row: Row, kind: Kind, system: System, ranks: int | None) -> tuple[Gro
     if WORLD_SIZE in attributes:
         size = _whole(attributes[WORLD_SIZE], WORLD_SIZE, 1, MAX_CHIPS)
         return tuple(range(size)), f"its group taken as all {size} ranks of the job; --ranks gives another"
-    if kind in ("dispatch", "combine"):
-        raise UnsupportedError("it is communication among an unknown number of chips; give that with --ranks")
-    size = system.chips_per_server
-    return tuple(range(size)), f"its group taken as the {size} chips of a server; --ranks gives another"
+    raise UnsupportedError(
+        f"it is communication among an unknown number of chips; give that with --ranks, or keep {MATRIX_FILE} beside it"
+    )
 
 
 def _whole(value: Any, name: str, least: int, most: int) -> int:
@@ -91,11 +92,16 @@ def _nbytes(operand: Operand) -> int:
 
 
 def _buffer_bytes(transit: Collective, system: System, chip: Chip) -> int:
-    """The buffer for which the algorithm puts this many bytes on the links. Small ones go whole to every peer."""
+    """The buffer for which the algorithm puts this many bytes on the links. Small ones go whole to every peer.
+
+    The file's figure is rounded, so each rank's share is taken to be aligned, as a model's tensors are.
+    """
     size = len(transit.group)
+    grain = system.hccl.alignment_bytes * (1 if transit.kind in ("send", "broadcast") else size)
 
     def moved(nbytes: int) -> float:
         return lower(transit._replace(nbytes=nbytes), system, chip).link_bytes
 
     guesses = [round(transit.nbytes * guess / (moved(guess) or guess)) for guess in (1024 * size, 2**20 * 1024 * size)]
+    guesses = [round(guess / grain) * grain or guess for guess in guesses]
     return min(guesses[::-1], key=lambda nbytes: round(abs(moved(nbytes) / transit.nbytes - 1), 2))
