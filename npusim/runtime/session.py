@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from compiler.frontends.builder.spelling import to_dtype
-from compiler.ir import ND, DType, Format, Layout
+from compiler.ir import ND, DType, Format
 from compiler.options import require_choice
+from compiler.passes.formats import blocked
 from compiler.plan.file import load_plan
 from compiler.plan.plan import Plan
 from compiler.target import DEFAULT_CHIP, Chip, load_chip
@@ -72,11 +73,11 @@ class Session:
     def empty_host(
         self, shape: Sequence[int], dtype: Any, *, format: str = "ND", pinned: bool = False, name: str | None = None
     ) -> HostTensor:
-        return HostTensor(self._context, _description(shape, dtype, format), pinned, name)
+        return HostTensor(self._context, _description(shape, dtype, format, self._context.chip), pinned, name)
 
     def empty(self, shape: Sequence[int], dtype: Any, *, format: str = "ND", name: str | None = None) -> DeviceTensor:
         """A device tensor. It reads as zeros until it is written."""
-        return allocate(self._context, _description(shape, dtype, format), name)
+        return allocate(self._context, _description(shape, dtype, format, self._context.chip), name)
 
     def workspace(self, nbytes: int) -> DeviceTensor:
         return self.empty([nbytes], DType.UINT8, name="workspace")
@@ -126,7 +127,7 @@ class Session:
         )
 
 
-def _description(shape: Sequence[int], dtype: Any, format: str) -> Description:
+def _description(shape: Sequence[int], dtype: Any, format: str, chip: Chip) -> Description:
     try:
         dims = tuple(map(operator.index, shape if hasattr(shape, "__iter__") else [shape]))  # type: ignore[arg-type]
     except TypeError:
@@ -137,5 +138,6 @@ def _description(shape: Sequence[int], dtype: Any, format: str) -> Description:
     require_choice("format", format, tuple(Format))
     if format != Format.ND and len(dims) < 2:
         raise ArgumentError(f"{format} needs two axes or more, not the shape {list(dims)}.")
-    c0 = max(16, 256 // dtype.bits)
-    return Description(dtype, tuple(map(int, dims)), ND if format == Format.ND else Layout(Format(format), c0))
+    return Description(
+        dtype, tuple(map(int, dims)), ND if format == Format.ND else blocked(Format(format), dtype, chip)
+    )

@@ -99,3 +99,8 @@ def test_wrong_arguments_are_explained(call, message):
     session = Session()
     with pytest.raises(runtime.ArgumentError, match=message):
         call(session, session.executor(), session.empty([2, 3], "fp16"))
+
+
+@pytest.mark.parametrize(("soc", "c0"), [("Ascend910B2", 8), ("Ascend310P3", 16)])
+def test_fp32_fractals_are_as_wide_as_the_compilers(soc, c0):
+    assert Session(soc).empty([16, 8], "fp32", format="FRACTAL_NZ").nbytes == 16 * c0 * 4
