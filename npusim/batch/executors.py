@@ -40,13 +40,37 @@ class _Inline(Executor):
         return future
 
 
+class _Processes(ProcessPoolExecutor):
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        with _interrupt_deferred():  # a worker may start here, and cannot ignore Ctrl-C until it has imported npusim
+            return super().submit(function, *args, **kwargs)
+
+
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Ctrl-C waits for the end of the block. Processes that start in it inherit the mask, and so never get it."""
+    if not hasattr(signal, "pthread_sigmask") or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    came = []
+    handler = signal.signal(signal.SIGINT, lambda *_: came.append(True))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.signal(signal.SIGINT, handler)
+    if came:
+        signal.raise_signal(signal.SIGINT)
+
+
 @contextmanager
 def local(workers: int, shared: Any) -> Iterator[Place]:
     if not workers:
         yield Place(_Inline(), shared, 1)
         return
     others = set(active_children())
-    executor = ProcessPoolExecutor(workers, get_context("spawn"), _prepare_worker)
+    executor = _Processes(workers, get_context("spawn"), _prepare_worker)
     try:
         yield Place(executor, shared, 2 * workers)
     except BaseException:
