@@ -4,13 +4,11 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-import msgspec
-
 from compiler.errors import OptionError, ShapeError
 from compiler.ir import Graph
 from compiler.options import PARTITIONERS, Options
 from compiler.plan.plan import Plan
-from compiler.target import Chip
+from compiler.target.migration import saved_chip
 from npusim.api import compile_with, simulate
 from npusim.host.values.arrays import outlines_in
 from npusim.models import load_graph, workload_name
@@ -41,4 +39,4 @@ def settings_of(result: Result) -> Settings:
         options |= {"custom_passes": live.custom_passes, "partition": live.partition}
     elif options.get("custom_passes") or options.get("partition", "rules") not in PARTITIONERS:
         raise OptionError("A saved run holds no pass or partitioner of yours. Ask for advice when you run the model.")
-    return Settings.of(soc=msgspec.convert(result.chip, Chip), **source, **options)
+    return Settings.of(soc=saved_chip(result.chip), **source, **options)

@@ -17,6 +17,7 @@ from npusim.encoding import plain
 from npusim.host.run import RankRun
 from npusim.host.values.arrays import npz_bytes
 from npusim.results import activity, attribution, memory
+from npusim.results.evidence import chip_warnings
 from npusim.results.folders import Folder
 from npusim.results.kernels import kernel_rows
 from npusim.results.numerics import KEEP_DTYPE_FILE, Findings
@@ -121,7 +122,7 @@ def result_of(
         "source": source or {},
         "options": {**(plan.options if plan else {}), **(options or {})},
         "chip": chip,
-        "warnings": [*(plan.warnings if plan else ()), *warnings],
+        "warnings": [*chip_warnings(chip), *(plan.warnings if plan else ()), *warnings],
         "decisions": [decision._asdict() for own in plans for decision in own.decisions],
         "elided": [node._asdict() for own in plans for node in own.elided],
     }

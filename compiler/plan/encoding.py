@@ -32,8 +32,8 @@ from compiler.plan.plan import (
 )
 from compiler.plan.ranks import can_have_values
 from compiler.plan.tags import restored, tagged
+from compiler.target.migration import saved_chip
 from compiler.target.system import System
-from compiler.target.values import saved_chip
 
 _TASKS: dict[str, Any] = {"copy": CopyTask, "collective": CollectiveTask, "record": RecordTask, "wait": WaitTask}
 

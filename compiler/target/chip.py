@@ -192,10 +192,16 @@ class Chip(Section, frozen=True):
     dma: Dma = Dma()
     timing: Timing = Timing()
     measurement: Measurement = Measurement()
+    stale_fit: bool = False
+    """Its timing was fitted to an earlier simulator, so it is not calibrated for this one."""
     overridden: tuple[str, ...] = ()
     """Keys whose values differ from the preset of this name."""
 
     def __post_init__(self) -> None:
+        if self.dram.usable_bytes > self.dram.size_bytes:
+            raise ValueError(
+                "dram.usable_bytes is larger than dram.size_bytes; give one of them, and the other follows"
+            )
         if self.cores.split and not self.cores.vector:
             raise ValueError("a split chip needs at least one vector core")
 

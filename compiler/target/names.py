@@ -1,11 +1,11 @@
 """Finding a preset: by the name that a user types, or by likeness to a chip that has none."""
 
-import re
 from functools import cache
 
 import msgspec
 
 from compiler.errors import ChipError, suggestion
+from compiler.target.catalogue import bare
 from compiler.target.chip import Chip
 from compiler.target.presets import preset_tables
 from compiler.target.values import Values, values_of
@@ -25,33 +25,33 @@ def preset(name: str) -> Chip:
 
 def exact_preset(spelling: str) -> str | None:
     """Letter case, `Ascend` and punctuation do not matter."""
-    bare = _SAME_CHIP.get(_bare(spelling), _bare(spelling))
-    return next((name for name in preset_tables() if _bare(name) == bare), None)
+    short = _SAME_CHIP.get(_bare(spelling), _bare(spelling))
+    return next((name for name in preset_tables() if _bare(name) == short), None)
 
 
 def preset_named(spelling: str) -> str:
     """A family's name will do if it has one member."""
     if name := exact_preset(spelling):
         return name
-    bare = _bare(spelling)
-    if bare == "310":
+    short = _bare(spelling)
+    if short == "310":
         raise ChipError(
             "Ascend310 is an older chip than the 310P and the 310B, with two cores. npusim has no preset for it, for "
             "want of a platform file or a measured kernel. Use Ascend310P3 or Ascend310B1, or give your Ascend310.ini."
         )
-    members = [name for name in preset_tables() if bare and _bare(name).startswith(bare)]
+    members = [name for name in preset_tables() if short and _bare(name).startswith(short)]
     if len(members) > 1:
         raise ChipError(f"The chip '{spelling}' is ambiguous. Choose from: {', '.join(members)}.")
-    if members and _bare(preset(members[0]).family) == bare:
+    if members and _bare(preset(members[0]).family) == short:
         return members[0]
-    hint = suggestion(f"Ascend{bare}", preset_tables())
+    hint = suggestion(f"Ascend{short}", preset_tables())
     raise ChipError(f"There is no chip '{spelling}'.{hint} `npusim list chips` lists them; a file's path also works.")
 
 
 def differences(values: Values, name: str) -> tuple[str, ...]:
     """The keys whose values are not the preset's."""
     own = values_of(preset(name))
-    return tuple(key for key in own if key != "name" and values.get(key, own[key]) != own[key])
+    return tuple(key for key in own if key not in ("name", "stale_fit") and values.get(key, own[key]) != own[key])
 
 
 def nearest_preset(values: Values) -> str:
@@ -67,4 +67,4 @@ def nearest_preset(values: Values) -> str:
 
 
 def _bare(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name.lower()).removeprefix("ascend")
+    return bare(name).removeprefix("ascend")

@@ -13,7 +13,7 @@ from compiler.errors import ChipError
 from compiler.files import MAX_SETTINGS_BYTES, PathLike, read_text
 from compiler.target.chip import Chip
 from compiler.target.names import exact_preset, nearest_preset, preset, preset_names
-from compiler.target.values import Values, changed, values_of
+from compiler.target.values import Values, changed_chip, values_of
 
 _KEYS = {
     "socinfo.ai_core_cnt": "cores.cube",
@@ -40,12 +40,12 @@ def read_platform_file(path: PathLike) -> tuple[Values, str]:
     if "cores.cube" not in given:
         raise ChipError("It has no ai_core_cnt under [SoCInfo]. Give a file from CANN's platform_config folder.")
     name = entries.get("version.soc_version", Path(path).stem)
-    stated = changed({}, given)
+    stated = changed_chip({}, given)
     stated.pop("dram.usable_bytes", None)
     base = preset(exact_preset(name) or nearest_preset(stated | _kind(entries, name)))
     if not base.cores.split and not base.cores.vector:
         given.pop("cores.vector", None)  # these are the combined cores' own Vector units
-    values = changed(values_of(base), {**given, "name": name})
+    values = changed_chip(values_of(base), {**given, "name": name})
     core_mhz = values["cores.cube"] * values["clock_mhz"]
     values["l2.bandwidth_gb_s"] *= core_mhz / (base.cores.cube * base.clock_mhz)
     if not exact_preset(name):

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import inspect
@@ -29,13 +29,13 @@ _UNITS_BY_SUFFIX: dict[str, dict[str, float]] = {
 _QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(.*)")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _SIZE, _USABLE = "dram.size_bytes", "dram.usable_bytes"
-_CORES_TO_FILL, _CORE_PULL, _BANDWIDTH = "timing.cores_to_fill_dram", "timing.core_dram_gb_s", "dram.bandwidth_gb_s"
-_RETIRED: dict[type[Section], dict[str, inspect.Type]] = {Chip: {_CORES_TO_FILL: inspect.FloatType(ge=0, le=1e6)}}
-"""Keys of earlier releases, which files, plans and `--set` may still hold. `changed` puts them in today's terms."""
-_MOVED = {
-    f"timing.{name}": f"measurement.{name}"
-    for name in ("profiler_us", "timer_gap_us", "in_model_hit_share", "in_model_partial_share")
-}
+
+
+class Quantity(NamedTuple):
+    amount: float
+    """In the unit of its key."""
+    scaled: bool
+    """It was given with a unit, or as a multiple."""
 
 
 @cache
@@ -61,22 +61,20 @@ def values_of(data: Section) -> Values:
     return {key: value for key, value in flattened(msgspec.to_builtins(data)).items() if key in keys_of(type(data))}
 
 
-def struct_of(values: Values, kind: type[Kind]) -> Kind:
+def nested(values: Values) -> dict[str, Any]:
+    """The inverse of `flattened`."""
     table: dict[str, Any] = {}
     for key, value in values.items():
         section, _, name = key.rpartition(".")
         (table.setdefault(section, {}) if section else table)[name] = value
+    return table
+
+
+def struct_of(values: Values, kind: type[Kind]) -> Kind:
     try:
-        return msgspec.convert(table, kind)
+        return msgspec.convert(nested(values), kind)
     except msgspec.ValidationError as error:
         raise ChipError(f"The {_noun(kind)} is not valid: {str(error).replace('$.', '')}.") from None
-
-
-def chip_of(values: Values) -> Chip:
-    chip = struct_of(values, Chip)
-    if chip.dram.usable_bytes > chip.dram.size_bytes:
-        raise ChipError(f"{_USABLE} is larger than {_SIZE}. Give only one of them, and the other follows.")
-    return chip
 
 
 def given_values(values: Values, changes: Mapping[str, Any], kind: type[Section]) -> Values:
@@ -86,18 +84,13 @@ def given_values(values: Values, changes: Mapping[str, Any], kind: type[Section]
         key = full_key(spelling, kind)
         if key in given:
             raise ChipError(f"The {_noun(kind)} value '{key}' is given twice. Keep one.")
-        given[key] = _parsed(key, keys_of(kind).get(key) or _RETIRED[kind][key], value, values.get(key))
+        given[key] = _parsed(key, keys_of(kind)[key], value, values.get(key))
     return given
 
 
-def changed(values: Values, changes: Mapping[str, Any]) -> Values:
+def changed_chip(values: Values, changes: Mapping[str, Any]) -> Values:
     """Memory's size and its usable part move together, unless both are given."""
-    implied = {_CORES_TO_FILL: values[_BANDWIDTH] / values[_CORE_PULL]} if _CORE_PULL in values else {}
-    given = given_values(values | implied, changes, Chip)
-    if (cores := given.pop(_CORES_TO_FILL, None)) is not None and (bandwidth := (values | given).get(_BANDWIDTH)):
-        if _CORE_PULL in given:
-            raise ChipError(f"{_CORES_TO_FILL} is an older way to give {_CORE_PULL}. Keep one.")
-        given[_CORE_PULL] = min(1e12, bandwidth / (cores or 1e-12))
+    given = given_values(values, changes, Chip)
     if _SIZE in given and _USABLE not in given:
         given[_USABLE] = max(1, given[_SIZE] * values.get(_USABLE, 1) // values.get(_SIZE, 1))
     elif _SIZE not in given and _SIZE in values and given.get(_USABLE, 0) > values[_SIZE]:
@@ -105,19 +98,15 @@ def changed(values: Values, changes: Mapping[str, Any]) -> Values:
     return values | given
 
 
-def saved_chip(table: Mapping[str, Any]) -> Chip:
-    """A chip as a plan of any release holds it."""
-    values = {_MOVED.get(key, key): value for key, value in flattened(table).items()}
-    retired = {key: values.pop(key) for key in _RETIRED[Chip] if key in values}
-    return chip_of(changed(values, retired))
+def key_spelling(spelling: str) -> str:
+    """Letter case and hyphens do not matter in a key."""
+    return spelling.strip().lower().replace("-", "_")
 
 
 def full_key(spelling: str, kind: type[Section] = Chip) -> str:
-    """The key as the chip or the system has it. Letter case and hyphens do not matter."""
-    key, keys = spelling.strip().lower().replace("-", "_"), keys_of(kind)
-    if _MOVED.get(key) in keys:
-        return _MOVED[key]
-    if key in keys or key in _RETIRED.get(kind, ()):
+    """The key as the chip, the system or the engine has it."""
+    key, keys = key_spelling(spelling), keys_of(kind)
+    if key in keys:
         return key
     near = [own for own in keys if own.startswith((f"{key}.", f"{key}_")) or own.endswith(f".{key}")]
     if len(near) > 1:
@@ -139,7 +128,7 @@ def _parsed(key: str, type_: inspect.Type, value: Any, current: Any) -> Any:
         return _TRUTH[text.lower()]
     if not isinstance(type_, inspect.IntType | inspect.FloatType):
         return value
-    amount, scaled = _quantity(key, text, current)
+    amount, scaled = quantity(key, text, current)
     if (type_.ge is not None and amount < type_.ge) or (type_.le is not None and amount > type_.le):
         limits = [
             f"at {word} {limit:g}" for word, limit in (("least", type_.ge), ("most", type_.le)) if limit is not None
@@ -152,13 +141,13 @@ def _parsed(key: str, type_: inspect.Type, value: Any, current: Any) -> Any:
     return round(amount)
 
 
-def _quantity(key: str, text: str, current: Any) -> tuple[float, bool]:
-    """The amount in the key's own unit, and whether the text had a unit."""
+def quantity(key: str, text: str, current: Any) -> Quantity:
+    """What the text says for this key, whose value so far is `current`."""
     units = next((units for suffix, units in _UNITS_BY_SUFFIX.items() if key.endswith(suffix)), {})
     scales = {"": 1, **units, **({} if current is None else {"x": current})}
     match = _QUANTITY.fullmatch(text.lower())
     if match and match[2] in scales and math.isfinite(amount := float(match[1].replace("_", "")) * scales[match[2]]):
-        return amount, bool(match[2])
+        return Quantity(amount, bool(match[2]))
     example = {"b": "96MiB", "mb/s": "1.6TB/s", "mhz": "1.8GHz"}.get(next(iter(units), ""))
     forms = f"a number, an amount such as {example}," if example else "a number,"
     raise ChipError(f"{key} cannot be '{text}'. Give {forms} or a multiple such as 2x.")

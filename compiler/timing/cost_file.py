@@ -1,5 +1,6 @@
 """Cost files: coefficients, and the chip that they were fitted for. Each architecture ships with one."""
 
+import tomllib
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from compiler.errors import FileError
-from compiler.files import PathLike, read_toml, write_file
+from compiler.files import PathLike, write_file
+from compiler.files.toml import read_versioned, toml_text
 from compiler.target import Chip
-from compiler.target.values import flattened, values_of
+from compiler.target.values import flattened, nested, values_of
 from compiler.timing.formula import Coefficients, Factor
 
 FORMAT_VERSION = 2
@@ -53,11 +55,9 @@ def chip_values(chip: Chip) -> dict[str, Any]:
 
 
 def read_cost_file(path: PathLike) -> CostFile:
-    document = {key.strip().lower(): value for key, value in read_toml(path).items()}
-    version, table, chip = document.get("format_version"), document.get("coefficients"), document.get("chip", {})
-    if type(version) is int and version > FORMAT_VERSION:
-        raise FileError(f"'{path}' has format version {version}, and this npusim reads {FORMAT_VERSION}. Upgrade it.")
-    if version not in (1, FORMAT_VERSION) or not isinstance(table, dict) or not isinstance(chip, dict):
+    version, document = read_versioned(path, FORMAT_VERSION)
+    table, chip = document.get("coefficients"), document.get("chip", {})
+    if not table or not isinstance(table, dict) or not isinstance(chip, dict):
         raise FileError(f"'{path}' is not a cost file, which has a format_version and [coefficients]. {_REMEDY}")
     table, chip = {key.strip().lower(): value for key, value in table.items()}, flattened(chip)
     try:
@@ -74,12 +74,9 @@ def write_cost_file(path: PathLike, coefficients: Coefficients, chip: Mapping[st
 
 
 def cost_text(coefficients: Coefficients, chip: Mapping[str, Any]) -> str:
-    import tomli_w
-
     table = {name: float(f"{value:.5g}") for name, value in msgspec.structs.asdict(coefficients).items()}
-    document = {"format_version": FORMAT_VERSION, "coefficients": table, "chip": dict(chip)}
-    heading = "# A partition cost model, fitted to npusim's simulator.\n"
-    return heading + tomli_w.dumps(document)
+    document = {"format_version": FORMAT_VERSION, "coefficients": table, "chip": nested(dict(chip))}
+    return toml_text(document, "A partition cost model, fitted to npusim's simulator.")
 
 
 def _from_version_1(table: dict[str, Any], chip: Mapping[str, Any]) -> Coefficients:
@@ -95,7 +92,8 @@ def _from_version_1(table: dict[str, Any], chip: Mapping[str, Any]) -> Coefficie
 @cache
 def _shipped(architecture: int) -> Coefficients:
     path = PRESETS / f"{architecture}.toml"
-    return read_cost_file(path).coefficients if path.is_file() else Coefficients()
+    table = tomllib.loads(path.read_text(encoding="utf-8"))["coefficients"] if path.is_file() else {}
+    return msgspec.convert(table, Coefficients)
 
 
 def _listed(keys: list[str]) -> str:

@@ -39,6 +39,8 @@ def diff(a: Result | PathLike, b: Result | PathLike) -> dict[str, Any]:
     return {
         **_times(before, after),
         "change_percent": 100 * (after / before - 1) if before else None if after else 0.0,
+        "a_version": runs[0].npusim_version,
+        "b_version": runs[1].npusim_version,
         "figures": [{"name": key, "a": runs[0].summary[key], "b": runs[1].summary[key]} for key in FIGURES],
         "settings": _changed(*(_settings(run, all(each.system for each in runs)) for run in runs)),
         "causes": _by_cause(*(run.attribution for run in runs)),
@@ -69,6 +71,8 @@ def _diff_serving(*given: Any) -> dict[str, Any]:
     return {
         **_times(a["latency_us"], b["latency_us"]),
         "change_percent": 100 * (b["latency_us"] / a["latency_us"] - 1),
+        "a_version": a.npusim_version,
+        "b_version": b.npusim_version,
         "figures": [{"name": key, "a": a[key], "b": b[key]} for key in SERVING_FIGURES],
         "settings": _changed(*settings),
         "causes": _largest_first({"cause": key, **_times(us, b.attribution[key])} for key, us in a.attribution.items()),

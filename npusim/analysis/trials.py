@@ -1,11 +1,12 @@
 """The changes that are worth simulating for a run. Whether one helps is for the simulation to say."""
 
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, Literal
 
-from compiler.ir import DType, Graph, Node
+from compiler.ir import DType, Graph, Node, Shape
 from compiler.ir.dims import symbols_in
 from compiler.ops.collectives import is_collective
 from compiler.passes.aipp import MOST_IMAGE_CHANNELS
@@ -64,7 +65,7 @@ def _launching(result: Result, settings: Settings) -> Iterator[Trial]:
     tiles_on_host = any(call["name"].startswith("tile ") for call in result.rows("host"))
     if tiles_on_host and (shapes := settings.run_shapes) and isinstance(shapes, Mapping) and not settings.params:
         static = {"launch": "graph", "input_shapes": shapes, "run_shapes": None}
-        how = f'--input-shape "{shapes_text(shapes)}"' + " --launch graph" * (settings.simulation.launch == "eager")
+        how = _input_shape(shapes) + " --launch graph" * (settings.simulation.launch == "eager")
         yield Trial("graph_mode", "option", "Compile for fixed shapes, so that one launch runs the graph", how, static)
     elif settings.simulation.launch == "eager":
         yield Trial("graph_mode", "option", "Launch the graph as a whole", "--launch graph", {"launch": "graph"})
@@ -139,7 +140,7 @@ def _batching(result: Result, graph: Graph, model: Any, settings: Settings) -> I
         inputs = {name: x.shape for name, x in graph.inputs.items()}
         shapes = {name: (larger, *shape[1:]) if shape[:1] == (batch,) else shape for name, shape in inputs.items()}
         if shapes != inputs:
-            yield Trial("batch", "option", title, f'--input-shape "{shapes_text(shapes)}"', {"input_shapes": shapes})
+            yield Trial("batch", "option", title, _input_shape(shapes), {"input_shapes": shapes})
 
 
 def _quantising(graph: Graph, model: Any, params: Mapping[str, Any], chip: Chip) -> Iterator[Trial]:
@@ -206,3 +207,9 @@ def _linking(system: System, settings: Settings) -> Iterator[Trial]:
 
 def _is_built(model: Any) -> bool:
     return isinstance(getattr(model, "graph", model), Graph)
+
+
+def _input_shape(shapes: Mapping[str, Shape]) -> str:
+    """The option as atc's users write it, unless a shell would read something in the inputs' names."""
+    text = shapes_text(shapes)
+    return f"--input-shape {shlex.quote(text)}" if set(text) & set('"$`\\!') else f'--input-shape "{text}"'

@@ -19,22 +19,16 @@ IGNORED = """ac_parallel_enable allow_hf32 atomic_clean_policy auto_tune_mode ch
     optypelist_for_implmode quant_dumpable raw_ge_options raw_ge_options_ignore_unsupported save_original_model
     shape_generalized_build_mode shard_model_dir singleop sparsity static_model_ops_lower_limit status_check
     tiling_schedule_optimize topo_sorting_mode virtual_type weight""".split()  # noqa: SIM905
-STAND_INS = {"mixed_hif8": "mixed_float16", "cube_hif8": "allow_fp32_to_fp16"}
-"""For the precision modes whose dtype npusim lacks."""
-_IGNORED, _NOTES = "npusim.atc.ignored", "npusim.atc.notes"
+_IGNORED = "npusim.atc.ignored"
 _FORMATS = ["NCHW", "NHWC", "ND", "NCDHW", "NDHWC"]
 _BUFFER_MODES = ["l2_optimize", "l1_optimize", "off_optimize"]
-
-
-def note(warning: str) -> None:
-    click.get_current_context().meta.setdefault(_NOTES, []).append(warning)
 
 
 def warnings() -> list[str]:
     """Of the command that is running."""
     meta = click.get_current_context().meta
     names = ", ".join(meta.get(_IGNORED, ()))
-    return [*meta.get(_NOTES, ()), *[f"These options of atc are ignored: {names}."] * bool(names)]
+    return [f"These options of atc are ignored: {names}."] if names else []
 
 
 def ignored(name: str) -> Callable[[Function], Function]:

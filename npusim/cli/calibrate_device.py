@@ -1,13 +1,13 @@
 """`npusim calibrate device`: fit a chip's timing parameters to measurements."""
 
+import shlex
 from typing import Any
 
 import click
 
 from compiler.errors import FileError, OptionError
 from compiler.files import check_output
-from compiler.target import Chip, load_chip, save_chip
-from compiler.target.file import CHIP_FILE
+from compiler.target import CHIPS, Chip, load_chip
 from compiler.target.systems import load_system, split_overrides
 from npusim.batch.progress import progress
 from npusim.calibration.device.cases import Case, of_latency, of_profile
@@ -62,12 +62,11 @@ def _calibrate_chip(paths: tuple[str, ...], out: str, chip: Chip, folds: int) ->
         raise FileError(f"No row has both a duration and shapes that can be modelled. {HOW_TO_RECORD_SHAPES}")
     if len(cases) > MAX_CASES:
         raise FileError(f"The files hold {len(cases):,} distinct kernels; the limit is {MAX_CASES:,}. Give fewer.")
-    check_output(out, CHIP_FILE)
+    check_output(out, CHIPS.file_kind)
     with progress("Fitting", 0, ROUNDS + 2) as advance:
         found = fit(cases, Parameters.of(chip), folds, advance)
     comments = {f"{section_of(name)}.{name}": found.remark(name) for name in BOUNDS if found.remark(name)}
-    comments[""] = f"{chip.name}, fitted to {len(cases)} measurements."
-    save_chip(found.parameters.on(chip), out, comments)
+    CHIPS.save(found.parameters.on(chip), out, f"{chip.name}, fitted to {len(cases)} measurements.", comments)
     return _report(cases, found, chip)
 
 
@@ -124,5 +123,6 @@ def _print(report: dict[str, Any], out: str) -> None:
     screen.print()
     screen.print(table(("Parameter", ">Before", ">After", ""), parameters))
     screen.print(
-        printable(f"Wrote {out}. Use it with --{'system' if 'system' in report else 'soc'} {out}"), soft_wrap=True
+        printable(f"Wrote {out}. Use it with --{'system' if 'system' in report else 'soc'} {shlex.quote(out)}"),
+        soft_wrap=True,
     )

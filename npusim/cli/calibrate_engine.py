@@ -1,5 +1,6 @@
 """`npusim calibrate engine`: fit an engine's host times to measured benchmarks."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,14 @@ from npusim.cli import options
 from npusim.cli.output import console, print_json, printable, shortened, table, warn
 from npusim.cli.serving_options import engine_options, pool_options
 from npusim.serving.deployment import Deployment
-from npusim.serving.engine import ENGINE_FILE, load_engine, save_engine
+from npusim.serving.engine import Checked
+from npusim.serving.engines import ENGINES
 from npusim.serving.options import split_keywords
 
 MAX_RESULTS = 200
 _POOR_FIT = 0.15
+_MOST_POOR_SHARE = 0.1
+"""With more figures than this left poorly fitted, the engine does not describe the server."""
 
 
 @click.command("engine")
@@ -42,18 +46,23 @@ def command(model: str, paths: tuple[str, ...], out: str, as_json: bool, **rest:
     benchmarks = [own for path in paths for own in read_results(path, deployment)]
     if len(benchmarks) > MAX_RESULTS:
         raise LimitError(f"The files hold {len(benchmarks):,} results; the limit is {MAX_RESULTS}. Give fewer.")
-    check_output(out, ENGINE_FILE)
-    start = load_engine(deployment.serving.engine, deployment.serving.engine_overrides)
+    check_output(out, ENGINES.file_kind)
+    start = ENGINES.load(deployment.serving.engine, deployment.serving.engine_overrides)
     with progress("Fitting", 0, MAX_ROUNDS) as advance:
         found = fit(benchmarks, replace(start, name=Path(out).stem), advance)
-    save_engine(found.engine, out, f"Fitted to {len(benchmarks)} benchmarks on {deployment.chip.name}.")
     figures: list[dict[str, Any]] = [
         {"result": own.name, "figure": key, "measured": value, "before": before[key], "after": after[key]}
         for own, before, after in zip(benchmarks, found.before, found.after)
         for key, value in own.figures.items()
     ]
     times = {name: {"before": values_of(start)[name], "after": values_of(found.engine)[name]} for name in USUAL}
-    if poor := sum(abs(row["after"] / row["measured"] - 1) > _POOR_FIT for row in figures):
+    errors = [abs(row["after"] / row["measured"] - 1) for row in figures]
+    poor = sum(error > _POOR_FIT for error in errors)
+    engine = found.engine
+    if poor > _MOST_POOR_SHARE * len(errors):
+        engine = replace(engine, checked=Checked(misfit_percent=round(100 * max(errors), 1)))
+    ENGINES.save(engine, out, f"Fitted to {len(benchmarks)} benchmarks on {deployment.chip.name}.")
+    if poor:
         warn(f"{poor} of {len(figures)} figures are still more than {_POOR_FIT:.0%} off. Check the server's options.")
     if as_json:
         print_json({"out": out, "figures": figures, "parameters": times, "undetermined": found.undetermined})
@@ -80,4 +89,4 @@ def command(model: str, paths: tuple[str, ...], out: str, as_json: bool, **rest:
     screen.print(table(("Result", "Figure", ">Measured", ">Error before", ">After"), rows))
     screen.print()
     screen.print(table(("Parameter", ">Before", ">After", ""), parameters))
-    screen.print(printable(f"Wrote {out}. Use it with --engine {out}"), soft_wrap=True)
+    screen.print(printable(f"Wrote {out}. Use it with --engine {shlex.quote(out)}"), soft_wrap=True)

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from compiler.errors import FileError
-from compiler.target import Chip, load_chip, save_chip
+from compiler.files import check_output
+from compiler.target import Chip, load_chip
 from compiler.target.system import System
+from compiler.target.systems import SYSTEMS
 from compiler.target.values import values_of
 from npusim.calibration.device.report import Errors
 from npusim.calibration.links.fit import BOUNDS, cross_validate, fit_links, loop_floor_us, predict_us
@@ -18,12 +20,13 @@ def calibrate_links(paths: Sequence[str], out: str, chip: Chip, start: System, f
     rows = [row for path in paths for row in _own_rows(path, chip)]
     if not rows:
         raise FileError(f"No collective was measured on a chip like {chip.name}. Name the right one with --soc.")
+    check_output(out, SYSTEMS.file_kind)
     found = fit_links(rows, start, chip)
     undetermined = [name for name in BOUNDS if name not in found.fitted]
     comments = dict.fromkeys(undetermined, "the data does not determine it") | dict.fromkeys(
         found.at_bound, "at its limit"
     )
-    save_chip(found.system, out, comments | {"": f"{start.name}, fitted to {len(rows)} measured collectives."})
+    SYSTEMS.save(found.system, out, f"{start.name}, fitted to {len(rows)} measured collectives.", comments)
     stages = {
         "before": predict_us(rows, start, chip, loop_floor_us(rows)),
         "after": predict_us(rows, found.system, chip, found.floor_us),

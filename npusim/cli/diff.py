@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from npusim.cli.options import json_option
-from npusim.cli.output import console, print_json, printable, shortened, table
+from npusim.cli.output import console, print_json, printable, shortened, table, warn
 from npusim.units import duration, labelled
 
 _MOST_SETTINGS = 8
@@ -51,6 +51,12 @@ def command(run_a: Path, run_b: Path, fail_above: float | None, top: int, as_jso
     else:
         difference, lost = diff(run_a, run_b), []
         compared = {"The latency": difference}
+    for before, after in dict.fromkeys((row["a_version"], row["b_version"]) for row in compared.values()):
+        if before != after:
+            warn(
+                f"A is from npusim {before}, and B from {after}. Releases differ in their timing, so this is not only "
+                "your change. Run A again with this release."
+            )
     failures = []
     if fail_above is not None:
         failures = lost + [

@@ -44,9 +44,6 @@ class _Alias(click.Choice):
         self.aliases = aliases
 
     def convert(self, value: Any, parameter: click.Parameter | None, context: click.Context | None) -> Any:
-        if stand_in := atc.STAND_INS.get(str(value).lower()):
-            atc.note(f"npusim has no HiFloat8, so {value} is timed as {stand_in}.")
-        value = stand_in or value
         return super().convert(self.aliases.get(str(value).lower(), value), parameter, context)
 
 

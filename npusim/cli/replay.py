@@ -14,6 +14,7 @@ from compiler.target import load_chip
 from compiler.target.systems import load_system, split_overrides
 from npusim.cli.options import chip_options, json_option, system_option
 from npusim.cli.output import console, print_json, printable, shortened, table, warn
+from npusim.results.evidence import chip_warnings
 from npusim.silicon.profiles import read_profile
 from npusim.silicon.profiles.communication import with_communication
 from npusim.silicon.profiles.reader import HOW_TO_RECORD_SHAPES
@@ -55,6 +56,8 @@ def command(
         plot_format(plot)
     of_chip, of_system = split_overrides(overrides)
     chip, profile = load_chip(soc, of_chip), with_communication(read_profile(profile_path))
+    for warning in chip_warnings(chip):
+        warn(warning)
     if out:
         check_output(out, PREDICTIONS_FILE)
     if plot:

@@ -1,5 +1,6 @@
 """`npusim serve`."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -83,8 +84,12 @@ def _print_summary(result: "ServingResult", folder: Path) -> None:
         f"\nWrote {folder}. Open its trace.json in Perfetto, make a report, or look into the slowest step:",
         soft_wrap=True,
     )
-    terminal.print(f"  npusim export {folder} --format html -o report.html", style="dim", soft_wrap=True)
-    terminal.print(f"  npusim serve {folder} --step {summary['slowest_step']}", style="dim", soft_wrap=True)
+    terminal.print(
+        f"  npusim export {shlex.quote(str(folder))} --format html -o report.html", style="dim", soft_wrap=True
+    )
+    terminal.print(
+        f"  npusim serve {shlex.quote(str(folder))} --step {summary['slowest_step']}", style="dim", soft_wrap=True
+    )
 
 
 def serving_figures(summary: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:

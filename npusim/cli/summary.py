@@ -1,5 +1,6 @@
 """The summary of a run, for a terminal."""
 
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -27,6 +28,8 @@ def print_summary(result: Result, folder: Path, top: int) -> None:
     summary, options = result.summary, result.options
     how = f"batch {summary['batch']}, {options['fidelity']} fidelity, {options['launch']} launch, {options['cache']} L2"
     how = f"{summary['quant']}, {how}" if summary["quant"] else how
+    if result.outputs and summary["random_weights"]:
+        how = f"values from random weights, {how}"
     chips = f"{summary['chips']:,} x " * (summary["chips"] > 1) + summary["soc"]
     print_figures(f"{summary['model']} on {chips}", how, _figures(result))
     if top and summary["kernel_count"]:
@@ -36,7 +39,9 @@ def print_summary(result: Result, folder: Path, top: int) -> None:
     if result.advice:
         print_advice(result.advice)
     terminal.print(f"\nWrote {folder}. Open its trace.json in Perfetto, or make a report:", soft_wrap=True)
-    terminal.print(f"  npusim export {folder} --format html -o report.html", style="dim", soft_wrap=True)
+    terminal.print(
+        f"  npusim export {shlex.quote(str(folder))} --format html -o report.html", style="dim", soft_wrap=True
+    )
 
 
 def _figures(result: Result) -> Iterator[tuple[str, str, str]]:

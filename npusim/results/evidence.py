@@ -110,7 +110,19 @@ def _of_kernel(work: Work, time_us: float, known: Measured, as_network: Errors |
     return Evidence.unmeasured(time_us)
 
 
+def chip_warnings(chip: Chip) -> list[str]:
+    """What every result on this chip must say."""
+    if not chip.stale_fit:
+        return []
+    return [
+        f"The timing of this {chip.name} was fitted to an earlier simulator, so it is not calibrated for this one. Fit "
+        "it again with `npusim calibrate device PROFILE.csv --soc OLD.toml -o NEW.toml`, or compile for a preset."
+    ]
+
+
 def _unlike_silicon(chip: Chip) -> str | None:
+    if chip.stale_fit:
+        return "its timing was fitted to an earlier simulator, and needs `npusim calibrate device` again"
     if keys := [key for key in dict.fromkeys(chip.overridden) if not key.startswith(_NOT_TIMED)]:
         return f"no chip with this {', '.join(keys[:3])}{', ...' * (len(keys) > 3)} was measured"
     if (name := exact_preset(chip.name)) and preset(name).timing != chip.timing:

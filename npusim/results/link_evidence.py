@@ -1,12 +1,12 @@
 """How far to trust time in collectives: which were measured on each system, and the held-out errors there."""
 
+import tomllib
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
 import msgspec
 
-from compiler.files import read_toml
 from compiler.target.system import System
 from npusim.device.timeline import TaskRecord
 from npusim.results.evidence import Evidence
@@ -47,4 +47,4 @@ def of_links(system: System | None, time_us: float, tasks: Iterable[TaskRecord])
 
 @cache
 def _record() -> dict[str, MeasuredLinks]:
-    return msgspec.convert(read_toml(RECORD), dict[str, MeasuredLinks])
+    return msgspec.convert(tomllib.loads(RECORD.read_text(encoding="utf-8")), dict[str, MeasuredLinks])

@@ -139,6 +139,8 @@ class Record:
         damaged = [key for key, kind in RECORD_KEYS.items() if not isinstance(record.get(key), kind)]
         if damaged := damaged or [key for key in ("model", "soc", "latency_us") if key not in record["summary"]]:
             raise FileError(f"'{path / 'run.json'}' lacks '{damaged[0]}'. Run the model again.")
+        if record.get("npusim_version") == "0.1.0" and "chips" not in record["summary"]:
+            record["npusim_version"] = "0.1.0, early"  # two releases had this number
         record["summary"] = {key: ONE_CHIP.get(key) for key in FIGURES} | record["summary"]
         tables: dict[str, list[Row]] = {"numerics": []}
         for name, columns in ALL_TABLES.items():

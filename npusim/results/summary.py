@@ -4,7 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from compiler.ir import Graph
+from compiler.ir.constant import Seeded
 from compiler.ir.program import Engine
+from compiler.ops.constants import sources
 from compiler.plan.data_sizes import kernels_at_bound
 from compiler.plan.plan import Plan
 from compiler.target import Chip
@@ -60,6 +63,7 @@ FIGURES: Columns = {
     "aicpu_kernel_count": int,
     "aicpu_us": float,
     "upper_bound_share": float,
+    "random_weights": bool,
     "first_overflow": str,
     "output_error": float,
     "keep_dtype": [str],
@@ -103,6 +107,7 @@ def summarise(
     )
     if plan:
         summary.update(region_sizes(plan), peak_memory_bytes=plan.peak_memory_bytes, fits=plan.fits)
+        summary["random_weights"] = any(_has_random_weights(own.graph) for own in plan.rank_plans)
         at_bound = {(own.rank, name) for own in plan.rank_plans for name in kernels_at_bound(own)}
         bound_us = sum(row["duration_us"] for row in kernels if (row["rank"], row["name"]) in at_bound)
         summary["upper_bound_share"] = min(1.0, bound_us / chip_us)
@@ -134,6 +139,11 @@ def _rates(plan: Plan, latency_us: float, period_us: float) -> dict[str, Any]:
     if key := {"prefill": "ttft_us", "decode": "tpot_us"}.get(metadata.get("phase", "")):
         rates[key] = latency_us
     return rates
+
+
+def _has_random_weights(graph: Graph) -> bool:
+    recipes = (source.recipe for x in graph.tensors() if x.constant for source in sources(x.constant))
+    return any(isinstance(recipe, Seeded) and recipe.low != recipe.high for recipe in recipes)
 
 
 def _shared_first_dimension(plan: Plan) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import tomllib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -13,7 +14,8 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from compiler.files import PathLike, read_toml
+from compiler.files import PathLike
+from compiler.files.toml import toml_text
 from compiler.ir import DType
 from compiler.kernels import Kernel
 from npusim.results.schema import Row
@@ -133,23 +135,22 @@ class Checked(NamedTuple):
 
 @cache
 def read_record(path: Path) -> dict[int, Measured]:
-    return msgspec.convert(read_toml(path), dict[int, Measured], str_keys=True)
+    return msgspec.convert(tomllib.loads(path.read_text(encoding="utf-8")), dict[int, Measured], str_keys=True)
 
 
 def write_record(checks: Iterable[Checked], path: PathLike = RECORD) -> None:
     by_architecture: dict[int, list[Checked]] = defaultdict(list)
     for check in checks:
         by_architecture[check.architecture].append(check)
-    lines = [
-        "# Generated with the fitted presets. Sizes: least and most bytes, least and most multiply-accumulates a byte.",
-        "# Errors: the range of measured / predicted, and the median error in percent.",
-    ]
+    heading = (
+        "Generated with the fitted presets. Sizes: least and most bytes, least and most multiply-accumulates a byte.\n"
+        "Errors: the range of measured / predicted, and the median error in percent."
+    )
+    tables = {}
     for architecture, own in sorted(by_architecture.items()):
-        for section, entries in msgspec.to_builtins(_summarised(own)).items():
-            for key, entry in sorted(entries.items()) if isinstance(entries, dict) else [("", entries)] * bool(entries):
-                name = f"{architecture}.{section}" + f'."{key}"' * bool(key)
-                lines.append(f"{name} = {msgspec.json.format(msgspec.json.encode(entry), indent=0).decode()}")
-    Path(path).write_text("\n".join(lines) + "\n", encoding="utf-8")
+        sections = msgspec.json.decode(msgspec.json.encode(_summarised(own), order="sorted"))
+        tables[str(architecture)] = {name: entries for name, entries in sections.items() if entries}
+    Path(path).write_text(toml_text(tables, heading), encoding="utf-8")
     read_record.cache_clear()
 
 

@@ -9,13 +9,14 @@ from typing import Any
 from msgspec import structs
 
 from compiler.errors import LimitError, ModelError, OptionError
-from compiler.ir.ranks import Parallelism, Shard
+from compiler.ir.ranks import MAX_CHIPS, Parallelism, Shard
 from compiler.options import Options
 from compiler.target import Chip
 from compiler.target.system import System
 from compiler.timing.collectives import Collective, estimate_us
 from npusim.models import model_file, workload_name
-from npusim.serving.engine import Engine, load_engine
+from npusim.serving.engine import Engine
+from npusim.serving.engines import ENGINES
 from npusim.serving.options import MAX_STEP_TOKENS, Serving
 from npusim.serving.pages import Footprint
 from npusim.serving.probes import Prober
@@ -29,6 +30,9 @@ from workloads.llm import Decoder, check_parallelism, load_decoder
 from workloads.llm.published import CONFIGS
 
 _VECTOR = "system.hccl.vector"
+_SMALL_BUDGET = 128
+_MOST_SMALL_STEPS = 30_000
+"""Each step that prefills is simulated by itself, so a tiny budget of tokens makes a small load take minutes."""
 
 
 class NoRoom(LimitError):
@@ -48,7 +52,7 @@ class Deployment:
     @staticmethod
     def of(model: Any, settings: Settings, serving: Serving) -> "Deployment":
         engine, overrides = (
-            load_engine(serving.engine, serving.engine_overrides).asked(serving),
+            ENGINES.load(serving.engine, serving.engine_overrides).asked(serving),
             dict(settings.overrides),
         )
         if engine.vector_collectives and _VECTOR not in map(str.lower, overrides):
@@ -71,6 +75,16 @@ class Deployment:
         limits, longest = self.engine.scheduler, max(requests, key=lambda request: request.input_tokens)
         if limits.max_num_batched_tokens <= self.serving.num_speculative_tokens:
             raise OptionError("--max-num-batched-tokens must be more than --num-speculative-tokens.")
+        steps = sum(request.input_tokens for request in requests) // limits.max_num_batched_tokens
+        if (
+            limits.enable_chunked_prefill
+            and limits.max_num_batched_tokens < _SMALL_BUDGET
+            and steps > _MOST_SMALL_STEPS
+        ):
+            raise LimitError(
+                f"With --max-num-batched-tokens {limits.max_num_batched_tokens} the prompts take {steps:,} steps, past "
+                f"the limit of {_MOST_SMALL_STEPS:,}. Raise it to {_SMALL_BUDGET} or more, or lower --num-prompts."
+            )
         if limits.enable_chunked_prefill or longest.input_tokens <= limits.max_num_batched_tokens:
             return self
         if self.serving.max_num_batched_tokens or longest.input_tokens > MAX_STEP_TOKENS:
@@ -89,6 +103,8 @@ class Deployment:
         """Of each pool, in the order in which a request meets them."""
         prefill = self.serving.prefill_pool(self.layout)
         layouts = {"prefill": prefill, "decode": self.layout} if prefill else {"server": self.layout}
+        if (chips := sum(layout.chips for layout in layouts.values())) > MAX_CHIPS:
+            raise LimitError(f"The two pools take {chips:,} chips, and npusim simulates at most {MAX_CHIPS:,}.")
         for layout in layouts.values():
             check_parallelism(self.decoder, layout)
         return layouts
@@ -108,6 +124,11 @@ class Deployment:
         options = replace(self.settings.options, tp=1, pp=1, dp=1, ep=False, keep_dtype=())
         device = _device_timer(self.decoder, self.chip, self.system, options, self.probed(layout))
         return StepTimer(device, self.engine, layout, self.serving.num_speculative_tokens)
+
+    def compiler_warnings(self) -> list[str]:
+        """Those of the steps that have been timed so far."""
+        probers = (self.timer(layout).device.prober for layout in self.layouts.values())
+        return list(dict.fromkeys(warning for prober in probers for warning in prober.warnings))
 
     def run(self, requests: Sequence[Request]) -> Benchmark:
         pools = [self._pool(name, layout, requests) for name, layout in self.layouts.items()]

@@ -1,26 +1,15 @@
 """An inference engine as data: its scheduler's defaults, its graphs, and the host's time. It knows no chip or model."""
 
 import math
-import os
-import re
 from bisect import bisect_left
-from collections.abc import Mapping
-from pathlib import Path
 from statistics import NormalDist
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from msgspec import Meta, to_builtins
+from msgspec import Meta
 from msgspec.structs import replace
 
-from compiler.errors import ChipError, FileError, OptionError, suggestion
-from compiler.files import PathLike, write_file
 from compiler.target.chip import Cost, Section
-from compiler.target.file import FORMAT_VERSION, read_versioned
-from compiler.target.values import given_values, struct_of, values_of
 from npusim.serving.options import MAX_SEQUENCES, MAX_STEP_TOKENS, Serving
-
-FOLDER = Path(__file__).with_name("engines")
-ENGINE_FILE = "an engine file"
 
 Mode = Literal["graph", "piecewise", "eager"]
 
@@ -73,6 +62,8 @@ class Checked(Section, frozen=True):
     linked_low: Cost = 0.0
     """The same for servers of several chips."""
     linked_high: Cost = 0.0
+    misfit_percent: Cost = 0.0
+    """How far off its worst figure stayed, where a fit failed. Such an engine has no range."""
 
 
 class Engine(Section, frozen=True):
@@ -115,45 +106,3 @@ class Engine(Section, frozen=True):
         given = {name: value for name in Scheduling.__struct_fields__ if (value := getattr(serving, name)) is not None}
         graphs = Graphs(decode="eager", prefill="eager") if serving.enforce_eager else self.graphs
         return replace(self, scheduler=replace(self.scheduler, **given), graphs=graphs)
-
-
-def engine_names() -> list[str]:
-    return sorted(path.stem for path in FOLDER.glob("*.toml"))
-
-
-def save_engine(engine: Engine, path: PathLike, heading: str = "") -> None:
-    import tomli_w
-
-    table = {key: value for key, value in to_builtins(engine).items() if key != "name"}
-    text = tomli_w.dumps({"format_version": FORMAT_VERSION, **table})
-    text = re.sub(r"\[\n([\d,\s]+?),\n\]", lambda sizes: f"[{' '.join(sizes[1].split())}]", text)
-    write_file(path, "".join(f"# {line}\n" for line in heading.splitlines()) + text, ENGINE_FILE)
-
-
-def load_engine(name: str, overrides: Mapping[str, Any] | None = None) -> Engine:
-    """A built-in engine or a file. The keys of `overrides` have no prefix."""
-    path = _built_in(name) or name
-    if not (os.path.exists(os.path.expanduser(path)) or Path(path).suffix):
-        raise OptionError(f"There is no engine '{name}'.{suggestion(name, engine_names())} A file's path also works.")
-    try:
-        table = {"name": Path(path).stem} | read_versioned(path)
-        if (base := table.pop("base", None)) is not None and not _built_in(str(base)):
-            raise FileError(f"In the engine file '{path}': base must be one of {', '.join(engine_names())}.")
-        engine = changed(load_engine(base) if base else Engine(""), table)
-    except ChipError as error:
-        raise FileError(f"In the engine file '{path}': {error}") from None
-    return changed(engine, overrides or {})
-
-
-def engine_file(name: str) -> str | None:
-    return None if _built_in(name) or not os.path.isfile(os.path.expanduser(name)) else name
-
-
-def _built_in(name: str) -> Path | None:
-    name = name.lower().replace("_", "-")
-    return FOLDER / f"{name}.toml" if name in engine_names() else None
-
-
-def changed(engine: Engine, changes: Mapping[str, Any]) -> Engine:
-    values = values_of(engine)
-    return struct_of(values | given_values(values, changes, Engine), Engine)

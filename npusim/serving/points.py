@@ -10,7 +10,7 @@ from npusim.batch.sweeps.running import Study
 from npusim.encoding import plain
 from npusim.results.schema import Row
 from npusim.serving.api import serve_with
-from npusim.serving.engine import engine_file
+from npusim.serving.engines import ENGINES
 from npusim.serving.options import ENGINE_PREFIX, Serving, is_serving_key, split_keywords
 from npusim.serving.summary import FIGURES
 from npusim.settings import Settings, names_of
@@ -20,7 +20,7 @@ TRADED = ("output_throughput_per_chip", "output_throughput_per_user")
 
 def serving_point(model: str, settings: Settings, serving: Serving) -> Point:
     point = make_point(model, settings)
-    named = {"requests": serving.requests, "engine": engine_file(serving.engine)}
+    named = {"requests": serving.requests, "engine": serving.engine if ENGINES.is_file(serving.engine) else None}
     files = {name: os.path.abspath(os.path.expanduser(path)) for name, path in named.items() if path}
     point["files"] |= files
     point["digests"] += [file_digest(path) for path in files.values()]

@@ -57,6 +57,8 @@ class Prober:
         self._fits_in_l2 = decoder.weight_bytes(Shard(layout)) <= chip.l2_capacity_bytes
         self.layer, self.ends, self.core_us = cache(self._layer), cache(self._ends), cache(self._core_us)
         self.evidence = cache(self._evidence)
+        self.warnings: dict[str, None] = {}
+        """The compiler's, as an ordered set."""
 
     def _evidence(self, layer: int | None, step: Step) -> Evidence:
         """For a layer, or with None for the ends."""
@@ -84,14 +86,20 @@ class Prober:
         """The time of the work that depends on the sequences' lengths."""
         graph = self._graph(layer, step)
         _keep_only_the_core(graph, caches_are_old=step.reads_history)
-        return sum(time_us for _, time_us in self._timed(self._run(self._compiler.rank(graph, estimates=False))))
+        return sum(time_us for _, time_us in self._timed(self._run(self._compiled(graph))))
 
     def _graph(self, layer: int | None, step: Step) -> Graph:
         ends, layers = layer is None, [] if layer is None else [layer]
         return build_step(self._unbounded, step, Shard(self.layout), self.system, layers, embedding=ends, head=ends)
 
     def _plan(self, layer: int | None, step: Step) -> Plan:
-        return self._compiler.rank(self._graph(layer, step), estimates=False)
+        return self._compiled(self._graph(layer, step))
+
+    def _compiled(self, graph: Graph) -> Plan:
+        graph.metadata["warnings"] = ()  # they are about the probe's sizes, and not the user's
+        plan = self._compiler.rank(graph, estimates=False)
+        self.warnings |= dict.fromkeys(plan.warnings)
+        return plan
 
     def _sample(self, plan: Plan) -> Sample:
         records = self._run(plan)

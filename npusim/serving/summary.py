@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from npusim.results.evidence import Evidence, Trust
+from npusim.results.evidence import Evidence, Trust, chip_warnings
 from npusim.results.schema import Columns
 from npusim.serving.deployment import Deployment
 from npusim.serving.figures import METRICS, STATISTICS, figures_of, queue_growth, request_times_ms
@@ -71,7 +71,7 @@ def ranges(deployment: Deployment, benchmark: Benchmark, summary: dict[str, Any]
 
 def warnings_of(deployment: Deployment, benchmark: Benchmark, summary: dict[str, Any]) -> list[str]:
     decoder, requests = deployment.decoder, [each.request for each in benchmark.sequences]
-    warnings = list(decoder.warnings)
+    warnings = [*chip_warnings(deployment.chip), *decoder.warnings, *deployment.compiler_warnings()]
     if deployment.settings.options.keep_dtype:
         warnings.append("--keep-dtype changes nothing here: a server lowers no layer, and quantised ones stay so.")
     if growth := queue_growth(request_times_ms(benchmark)):
@@ -107,8 +107,9 @@ def _widened(trust: Trust, deployment: Deployment) -> Trust:
     if trust.low is None or trust.high is None:
         return trust
     if not high:
-        reason = (
-            f"the engine {deployment.engine.name} was never measured on {'several chips' if linked else 'one chip'}"
-        )
+        name = deployment.engine.name
+        reason = f"the engine {name} was never measured with these costs on {'several chips' if linked else 'one chip'}"
+        if checked.misfit_percent:
+            reason = f"the fit of the engine {name} left it up to {checked.misfit_percent:.0f}% off its own benchmarks"
         return trust._replace(low=None, high=None, reason=reason)
     return trust._replace(low=min(trust.low, low), high=max(trust.high, high))

@@ -64,7 +64,7 @@ def test_a_profile_without_durations_is_refused(cli, tmp_path):
 
 def test_values_that_describe_measuring_load_under_their_older_keys(tmp_path):
     (tmp_path / "chip.toml").write_text('base = "910B2"\n[timing]\nprofiler_us = 3\nin_model_hit_share = 0.5\n')
-    chip = load_chip(tmp_path / "chip.toml", {"timing.timer_gap_us": 7})
+    chip = load_chip(tmp_path / "chip.toml", {"measurement.timer_gap_us": 7})
     own = chip.measurement
     assert (own.profiler_us, own.in_model_hit_share, own.timer_gap_us) == (3, 0.5, 7)
     assert chip.timing == load_chip("910B2").timing

@@ -55,13 +55,17 @@ def test_options_with_other_names_here(command):
     line = "run m.onnx --input_shape=x:-1,3,8,8 --input_shape_range=x:[1~4,3,8,8]"
     line += " --buffer_optimize=off_optimize --aicore_num=2|3 -o run"
     status, report, _ = command(
-        *line.split(), "--multi_stream_parallel_mode=LoadBalance:2", "--precision_mode_v2=mixed_hif8"
+        *line.split(), "--multi_stream_parallel_mode=LoadBalance:2", "--precision_mode_v2=mixed_float16"
     )
     options = npusim.load_run("run").options
     assert (status, report["batch"], options["disable_passes"], options["streams"]) == (0, 4, ["l2_fusion"], 2)
     assert max(row["cube_cores"] for row in report["kernels"]) == 2
     assert max(row["vector_cores"] for row in report["kernels"] if not row["cube_cores"]) == 3
-    assert "HiFloat8" in report["warnings"][0]
+
+
+def test_a_precision_whose_dtype_npusim_lacks_is_refused(cli):
+    ended = cli("run", "gemm", "--precision_mode_v2=mixed_hif8")
+    assert ended.status == 2 and "mixed_hif8" in ended.err
 
 
 @pytest.mark.parametrize(

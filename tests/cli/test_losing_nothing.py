@@ -1,8 +1,12 @@
 """Commands keep the user's files, and fail with a message where the machine is at fault."""
 
+import multiprocessing
 import os
+import shlex
+import signal
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import onnx
@@ -12,6 +16,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import npusim
+from npusim.batch.executors import local
 
 GEMM = ["gemm", "--param=m=16", "--param=n=16", "--param=k=16"]
 CONFIG = """{"model_type": "llama", "vocab_size": 64, "hidden_size": 32, "intermediate_size": 32,
@@ -176,3 +181,27 @@ def test_an_edited_list_of_layers_outlives_a_rerun(cli, overflowing, tmp_path):
     assert cli(*overflowing).status == 0
     assert cli(*overflowing, "--check-precision").status == 2
     assert (tmp_path / "sum" / "keep_dtype.cfg").read_text() == "log\n"
+
+
+def test_inputs_of_the_wrong_shape_are_refused_before_they_are_unpacked(cli, files, tmp_path):
+    with zipfile.ZipFile(tmp_path / "huge.npz", "w") as archive, archive.open("x.npy", "w") as member:
+        np.lib.format.write_array_header_1_0(member, {"descr": "<f4", "fortran_order": False, "shape": (2**28,)})
+    ended = cli(
+        "run", "m.onnx", "--inputs", "huge.npz"
+    )  # the array's data is absent, so reading it would fail otherwise
+    assert ended.status == 2 and "[268435456], and the model takes x: [4, 32]" in ended.err
+
+
+def test_a_printed_command_can_be_pasted(cli):
+    printed = cli("run", *GEMM, "--out", "my runs").out.splitlines()[-1]
+    assert cli(*shlex.split(printed)[1:], "--no-advice").status == 0
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_sigmask"), reason="processes inherit no mask of signals here")
+def test_a_worker_that_is_still_starting_does_not_see_ctrl_c(capfd):
+    with local(1, None) as place:
+        future = place.executor.submit(abs, -1)
+        for worker in multiprocessing.active_children():
+            os.kill(worker.pid, signal.SIGINT)
+        assert future.result() == 1
+    assert not capfd.readouterr().err

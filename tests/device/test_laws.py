@@ -61,12 +61,3 @@ def test_a_few_cores_fill_a_slow_dram():
     chip = load_chip("910B2", cores(3) | {"dram.bandwidth_gb_s": 34, "l2.size_bytes": "2MiB"})
     result = npusim.simulate(npusim.compile("gemm", chip, params={"m": 1, "transpose_b": True}))
     assert 0.65 * 34 < 2 * 4096**2 / result.latency_us / 1000 < 34
-
-
-def test_the_older_key_for_a_cores_pull_still_sets_it():
-    older = {"timing.cores_to_fill_dram": 8, "dram.bandwidth_gb_s": 400}
-    assert load_chip("910B2", older).timing.core_dram_gb_s == 50
-    halved = load_chip("910B2", {"timing.cores_to_fill_dram": "2x"}).timing.core_dram_gb_s
-    assert halved == pytest.approx(load_chip("910B2").timing.core_dram_gb_s / 2)
-    with pytest.raises(npusim.ChipError, match="Keep one"):
-        load_chip("910B2", older | {"timing.core_dram_gb_s": 9})

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import npusim
 from compiler.timing.cost_file import read_cost_file
@@ -46,6 +47,38 @@ def test_a_chip_file_and_its_cost_model_compile_without_a_warning():
     plan = npusim.compile("gemm", VERSION_1 / "chip.toml", partition="cost", cost_model=VERSION_1 / "cost.toml")
     assert plan.chip.cores.cube == 4
     assert plan.warnings == []
+
+
+def test_an_early_chip_file_is_converted_and_not_called_calibrated():
+    chip = npusim.load_chip(VERSION_1 / "chip.toml")
+    assert (chip.l2.bandwidth_gb_s, chip.timing.l2_efficiency) == (2 * 967, 1.5 / 2)
+    assert chip.timing.core_dram_gb_s == pytest.approx(204 / 9.662)
+    assert (chip.timing.cube_start_us, chip.measurement.profiler_us) == (2.263, 0.1291)
+    assert chip.features.decoder_attention
+    for result in (npusim.simulate(npusim.compile("gemm", chip)), npusim.simulate(VERSION_1 / "layer.plan")):
+        assert "calibrate device" in result.summary["no_range_reason"] and "not calibrated" in result.warnings[0]
+
+
+def test_a_later_chip_file_of_version_1_is_the_chip_that_it_was():
+    chip = npusim.load_chip(VERSION_1.with_name("chip_version_1_late") / "chip.toml")
+    assert (chip.cores.cube, chip.l2.bandwidth_gb_s, chip.stale_fit) == (4, 1934, False)
+    assert npusim.load_chip(VERSION_1.with_name("chip_version_2") / "chip.toml") == chip
+
+
+def test_older_keys_hold_in_older_files_alone(tmp_path):
+    (tmp_path / "old.toml").write_text('base = "910B2"\ndram.bandwidth_gb_s = 400\ntiming.cores_to_fill_dram = 8')
+    assert npusim.load_chip(tmp_path / "old.toml").timing.core_dram_gb_s == 50
+    for key in ("timing.cores_to_fill_dram", "timing.profiler_us"):
+        with pytest.raises(npusim.ChipError, match="has no value"):
+            npusim.load_chip("910B2", {key: 1})
+
+
+def test_diff_says_when_runs_come_from_different_releases(cli):
+    assert cli("run", VERSION_1 / "layer.plan", "--out", "now").status == 0
+    assert (
+        f"A is from npusim 0.1.0, early, and B from {npusim.__version__}" in cli("diff", VERSION_1 / "run", "now").err
+    )
+    assert not cli("diff", "now", "now").err
 
 
 def test_a_suite_and_a_sweep_open_and_take_a_rerun(cli, tmp_path):

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import npusim
-from npusim.serving.engine import load_engine
+from npusim.serving.engines import ENGINES
 from workloads.llm import layouts_of, load_decoder
 
 LOAD = {"random_input_len": 64, "random_output_len": 8, "num_prompts": 48, "engine": "ideal"}
@@ -51,7 +51,7 @@ def test_calibration_recovers_an_engine_from_its_benchmarks(tiny, cli, tmp_path)
             result = npusim.serve(tiny, max_concurrency=count, **load, **slower).summary
             print(json.dumps(result | {"request_rate": "inf", "max_concurrency": count}), file=file)
     assert cli("calibrate", "engine", tiny, "results.json", "-o", "mine.toml").status == 0
-    assert load_engine("mine.toml").name == "mine"
+    assert ENGINES.load("mine.toml").name == "mine"
     usual, fitted, true = (
         npusim.serve(tiny, max_concurrency=4, **load, **own) for own in ({}, {"engine": "mine.toml"}, slower)
     )

@@ -7,7 +7,7 @@ import pytest
 
 import npusim
 from npusim.serving.deployment import Deployment
-from npusim.serving.engine import load_engine
+from npusim.serving.engines import ENGINES
 from npusim.serving.options import split_keywords
 from npusim.serving.result import ServingResult
 from npusim.serving.scheduler import Batch
@@ -43,7 +43,7 @@ def test_interpolated_steps_are_within_two_percent_of_simulated_ones():
 
 
 def test_graphs_pad_and_larger_steps_run_eagerly():
-    engine = load_engine("vllm-ascend")
+    engine = ENGINES.load("vllm-ascend")
     launches = [engine.launch(*step) for step in ((3, False, 0), (41, True, 0), (257, True, 0), (257, False, 1))]
     assert launches == [("graph", 4), ("piecewise", 48), ("eager", 257), ("graph", 272)]
 
@@ -80,7 +80,7 @@ def test_the_host_cannot_run_ahead_of_an_all_to_all(tiny_experts):
 
 
 def test_the_busiest_rank_of_a_small_step_is_that_of_random_draws():
-    engine = load_engine("ideal", {"expert_spread": 1e-6})
+    engine = ENGINES.load("ideal", {"expert_spread": 1e-6})
     draws = np.random.default_rng(0).multinomial(128, [1 / 8] * 8, 2000)
     assert engine.imbalance(256, 8, 128) == pytest.approx(draws.max(axis=1).mean() / 16, rel=0.03)
 

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compiler.errors import ChipError, Error
-from compiler.target import load_chip, preset_names, save_chip
+from compiler.target import CHIPS, load_chip, preset_names
 from compiler.target.values import keys_of, values_of
 
 MIB = 2**20
@@ -139,7 +139,7 @@ def test_any_override_is_applied_or_refused(key, value):
 @pytest.mark.parametrize("name", ["910B4", "310B1", "950PR"])
 def test_a_saved_chip_loads_as_it_was(tmp_path, name):
     chip = load_chip(name, {"dram.bandwidth_gb_s": 1234.5})
-    save_chip(chip, tmp_path / "mine.toml", {"": "Two\nlines", "clock_mhz": "as\nrated = 1"})
+    CHIPS.save(chip, tmp_path / "mine.toml", "Two\nlines", {"clock_mhz": "as\nrated = 1"})
     assert load_chip(tmp_path / "mine.toml") == chip
     assert "# as rated = 1" in (tmp_path / "mine.toml").read_text()
 
@@ -155,7 +155,7 @@ def test_a_file_may_change_a_preset(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('format_version = 2\nbase = "910B2"', "version is 2"),
+        ('format_version = 3\nbase = "910B2"', "version 3"),
         ('base = "910B2"\n[l2]\nsize_byte = 1', "chip.toml.*Did you mean 'l2.size_bytes'"),
         ("clock_mhz = 1000", "missing.*base ="),
         ("clock_mhz 1000", "not valid TOML"),

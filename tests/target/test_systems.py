@@ -1,8 +1,8 @@
 import pytest
 
-from compiler.errors import ChipError
-from compiler.target import load_chip, preset_names, save_chip
-from compiler.target.systems import load_system, split_overrides, system_presets
+from compiler.errors import ChipError, FileError
+from compiler.target import load_chip, preset_names
+from compiler.target.systems import SYSTEMS, load_system, split_overrides, system_presets
 from compiler.target.values import values_of
 from compiler.timing.collectives import Collective, estimate_us
 
@@ -42,7 +42,7 @@ def test_values_are_overridden_as_people_spell_them():
 
 @pytest.mark.parametrize("name", system_presets())
 def test_a_saved_system_reads_back(name, tmp_path):
-    save_chip(system := load_system(name, A2), tmp_path / "system.toml")
+    SYSTEMS.save(system := load_system(name, A2), tmp_path / "system.toml")
     assert values_of(load_system(tmp_path / "system.toml", A2)) == values_of(system)
 
 
@@ -75,7 +75,7 @@ def test_version_1_opens(repository):
 )
 def test_a_bad_file_is_named_with_its_fault(text, message, tmp_path):
     (tmp_path / "bad.toml").write_text(text)
-    with pytest.raises(ChipError, match=f"bad.toml.*{message}"):
+    with pytest.raises((ChipError, FileError), match=f"bad.toml.*{message}"):
         load_system(tmp_path / "bad.toml", A2)
 
 

@@ -67,7 +67,7 @@ class Parameters(NamedTuple):
         return Parameters(chip.timing, chip.measurement)
 
     def on(self, chip: Chip) -> Chip:
-        return replace(chip, timing=self.timing, measurement=self.measurement)
+        return replace(chip, timing=self.timing, measurement=self.measurement, stale_fit=False)
 
     def value(self, name: str) -> float:
         return float(getattr(getattr(self, section_of(name)), name))

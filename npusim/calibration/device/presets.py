@@ -12,6 +12,7 @@ from pathlib import Path
 
 import click
 
+from compiler.files.toml import toml_text
 from compiler.target.chip import Timing
 from compiler.target.presets import FITTED, stated_timing
 from npusim.calibration.device.cases import WHOLE_MODELS, Case
@@ -46,14 +47,14 @@ def refit_the_rest(folder: Path) -> None:
 
 
 def _toml(fits: dict[int, Fit]) -> str:
-    lines = ["# Fitted parameters of each architecture. Generated: see docs/accuracy.md."]
+    tables: dict[str, dict[str, dict[str, float]]] = {}
+    remarks = {}
     for architecture, found in fits.items():
-        for section in Parameters._fields:
-            lines += ["", f"[{architecture}.{section}]"]
-            for name in (name for name in BOUNDS if section_of(name) == section):
-                remark = found.remark(name) and f" # {found.remark(name)}"
-                lines.append(f"{name} = {float(f'{found.parameters.value(name):.4g}')}{remark}")
-    return "\n".join(lines) + "\n"
+        sections = tables[str(architecture)] = {section: {} for section in Parameters._fields}
+        for name in BOUNDS:
+            sections[section_of(name)][name] = float(f"{found.parameters.value(name):.4g}")
+            remarks[f"{architecture}.{section_of(name)}.{name}"] = found.remark(name)
+    return toml_text(tables, "Fitted parameters of each architecture. Generated: see docs/accuracy.md.", remarks)
 
 
 def _fold_tables(pairs: list[tuple[Case, float]]) -> dict[str, str]:

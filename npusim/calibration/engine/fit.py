@@ -11,7 +11,8 @@ from scipy.optimize import least_squares
 from compiler.target.values import values_of
 from npusim.results.validated import LEAST_ERRORS, Errors
 from npusim.serving.deployment import Deployment
-from npusim.serving.engine import Checked, Engine, changed
+from npusim.serving.engine import Checked, Engine
+from npusim.serving.engines import ENGINES
 from npusim.serving.figures import Floats, figures_of
 from npusim.serving.request_files import Request
 
@@ -84,7 +85,7 @@ def fit(benchmarks: Sequence[Measured], start: Engine, advance: Callable[[], Non
     most = np.array([_LIMITS.get(name, value * _MOST_FACTOR) for name, value in zip(USUAL, first)])
 
     def engine_of(factors: Floats) -> Engine:
-        return changed(start, {name: f"{value:.4g}" for name, value in zip(USUAL, first * np.exp(factors))})
+        return ENGINES.overridden(start, {name: f"{value:.4g}" for name, value in zip(USUAL, first * np.exp(factors))})
 
     known: dict[Engine, Floats] = {}
 
@@ -121,7 +122,7 @@ def fit(benchmarks: Sequence[Measured], start: Engine, advance: Callable[[], Non
 
 
 def _checked(earlier: Checked, benchmarks: Sequence[Measured], predicted: Sequence[Mapping[str, float]]) -> Checked:
-    """From the errors that are left, widened since the fit has seen them. With too few, the earlier range stays."""
+    """From the errors that are left, widened since the fit has seen them. Too few only widen the earlier range."""
     for prefix, linked in (("", False), ("linked_", True)):
         pairs = [
             (theirs, ours[key]) if key.endswith("throughput") else (ours[key], theirs)
@@ -129,7 +130,12 @@ def _checked(earlier: Checked, benchmarks: Sequence[Measured], predicted: Sequen
             for key, theirs in own.figures.items()
             if (own.deployment.chips > 1) == linked
         ]
+        low, high = getattr(earlier, f"{prefix}low"), getattr(earlier, f"{prefix}high")
         if len(pairs) >= LEAST_ERRORS:
             errors = Errors.of(pairs)
-            earlier = structs.replace(earlier, **{f"{prefix}low": errors.low, f"{prefix}high": errors.high})
+            low, high = errors.low, errors.high
+        elif pairs and high:
+            ratios = [round(measured / ours, 3) for ours, measured in pairs]
+            low, high = min(low, *ratios), max(high, *ratios)
+        earlier = structs.replace(earlier, misfit_percent=0.0, **{f"{prefix}low": low, f"{prefix}high": high})
     return earlier

@@ -5,8 +5,6 @@
 About a third of the benchmarks are set aside by a fixed rule. `--score` fits nothing, and gives the errors on those.
 """
 
-import csv
-import io
 import re
 import sys
 import zlib
@@ -17,12 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from compiler.files import read_text
 from npusim.calibration.engine.fit import USUAL, Measured, fit
 from npusim.serving.deployment import Deployment
-from npusim.serving.engine import FOLDER, Engine, changed, load_engine, save_engine
+from npusim.serving.engine import Engine
+from npusim.serving.engines import ENGINES, FOLDER
 from npusim.serving.load import requests_of
 from npusim.serving.options import split_keywords
+from npusim.silicon.profiles.table import read_table
 
 NAME = "vllm-ascend"
 _SERVER = ("engine", "soc", "model", "quant", "chips", "tp", "dp", "ep", "pp", "graph_mode")
@@ -49,7 +48,8 @@ class Case(NamedTuple):
 def read_cases(folder: Path) -> list[Case]:
     """A set-up is a server. Grade A has just two, so there it is a load, and is set aside for both."""
     benchmarks = defaultdict(list)
-    for row in csv.DictReader(io.StringIO(read_text(folder / "serving.csv"))):
+    table = read_table(folder / "serving.csv", ("metric",), lambda key: False, "It lists serving benchmarks.")
+    for row in (dict(zip(table.header, record)) for record in table.records):
         benchmarks[tuple(row[key] for key in (*_SERVER, *_LOAD, "num_prompts", "request_rate", "note"))].append(row)
     cases = []
     for row, *others in benchmarks.values():
@@ -107,16 +107,13 @@ def _figure(row: Mapping[str, str]) -> str:
 
 
 def main(folder: str, *flags: str) -> None:
-    engine, scoring = load_engine(NAME), "--score" in flags
+    engine, scoring = ENGINES.load(NAME), "--score" in flags
     cases = [case for case in read_cases(Path(folder)) if case.set_aside == scoring]
     if not scoring:
-        engine = fit([case.measured for case in cases], changed(engine, USUAL)).engine
+        engine = fit([case.measured for case in cases], ENGINES.overridden(engine, USUAL)).engine
         heading = "vLLM with its Ascend plug-in, as recent releases start by default.\n"
-        save_engine(
-            engine,
-            FOLDER / f"{NAME}.toml",
-            f"{heading}Fitted: the two spreads, [host] and [checked], by {__spec__.name}.",
-        )
+        heading += f"Fitted: the two spreads, [host] and [checked], by {__spec__.name}."
+        (FOLDER / f"{NAME}.toml").write_text(ENGINES.text(engine, heading), encoding="utf-8")
     for group, errors in errors_by_group(cases, engine).items():
         median, p90 = np.percentile(errors, (50, 90))
         print(

@@ -49,7 +49,8 @@ def _measured(name: str, result: Any, deployment: Deployment) -> Measured:
     if not isinstance(result, dict):
         raise FileError(f"it holds no JSON object. {_EXPECTED}")
     count = int(_number(result, "completed"))
-    if result.get("failed") or _number(result, "num_prompts", count) != count:
+    failed = str(result.get("failed") or 0).strip().lower() not in ("0", "0.0", "", "false")
+    if failed or _number(result, "num_prompts", count) != count:
         raise FileError("some of its requests failed, which a simulation cannot repeat. Leave it out.")
     if result.get("ramp_up_strategy"):
         raise FileError("its request rate ramps up, which npusim does not simulate. Leave it out.")

@@ -7,14 +7,14 @@ from pathlib import Path
 import click
 import msgspec
 import numpy as np
-import tomli_w
 
+from compiler.files.toml import toml_text
 from compiler.target import Chip, load_chip
 from compiler.target.system import System
 from compiler.target.systems import FITTED, load_system, system_presets
-from compiler.target.values import values_of
+from compiler.target.values import nested, values_of
 from compiler.timing.collectives import lower
-from npusim.calibration.links.fit import LinkFit, cross_validate, fit_links, loop_floor_us, predict_us
+from npusim.calibration.links.fit import cross_validate, fit_links, loop_floor_us, predict_us
 from npusim.results.link_evidence import RECORD, MeasuredLinks, way_of
 from npusim.results.validated import Errors
 from npusim.silicon.profiles.collectives import MeasuredCollective, read_collectives
@@ -42,16 +42,19 @@ def scored(folder: Path, set_aside: bool) -> Iterator[tuple[MeasuredCollective, 
 
 def refit(folder: Path) -> None:
     rows = [row for row in read_collectives(folder / TABLE) if not is_set_aside(row)]
-    lines = ["# Link and start-up parameters, fitted to measurements. Generated: see docs/reference/systems.md."]
-    record = {}
+    tables, record = {}, {}
+    remarks: dict[str, str] = {}
     for soc in sorted({row.soc for row in rows}):
         chip, own = load_chip(soc), [row for row in rows if row.soc == soc]
         start = system_presets(fitted=False)[load_system(None, chip).name].system
         server = _SHARED_WITH.get(start.name, start.name)
-        lines += ["", f"[{server}]", *_lines(fit_links(own, start, chip))]
+        found = fit_links(own, start, chip)
+        tables[server] = nested({key: float(f"{values_of(found.system)[key]:.4g}") for key in found.fitted})
+        remarks |= {f"{server}.{key}": "at its limit" for key in found.at_bound}
         record[start.name] = record[server] = msgspec.to_builtins(_measured(own, start, chip))
-    FITTED.write_text("\n".join(lines) + "\n", encoding="utf-8")
-    RECORD.write_text(f"# Generated with the fitted systems.\n{tomli_w.dumps(record)}", encoding="utf-8")
+    heading = "Link and start-up parameters, fitted to measurements. Generated: see docs/reference/systems.md."
+    FITTED.write_text(toml_text(tables, heading, remarks), encoding="utf-8")
+    RECORD.write_text(toml_text(record, "Generated with the fitted systems."), encoding="utf-8")
     system_presets.cache_clear()
 
 
@@ -66,13 +69,6 @@ def _measured(rows: Sequence[MeasuredCollective], system: System, chip: Chip) ->
             )
             pairs.append((predicted_us, row.time_us))
     return MeasuredLinks(max(row.ranks for row in rows), tuple(sorted(ways)), Errors.of(pairs))
-
-
-def _lines(found: LinkFit) -> list[str]:
-    values = values_of(found.system)
-    return [
-        f"{key} = {float(f'{values[key]:.4g}')}" + " # at its limit" * (key in found.at_bound) for key in found.fitted
-    ]
 
 
 @click.command(help=__doc__)

@@ -20,6 +20,7 @@ def run_data(result: Record) -> dict[str, Any]:
         **{key: getattr(result, key) for key in _RECORDED},
         "params": result.source.get("params", {}),
         "causes": result.attribution,
+        "has_values": bool(result.outputs),
         "numerics": result.rows("numerics"),
         "token": token_parts(result),
         "outside": summed_causes(row for row in result.rows("critical_path") if not row["in_latency"]),

@@ -84,7 +84,7 @@ export function runPage(run) {
   ];
 }
 
-function tags({ summary, options, params }) {
+function tags({ summary, options, params, has_values: hasValues }) {
   const sizes = Object.entries({ batch: summary.batch, ...params }).filter(([, value]) => value !== null);
   const modes = [
     ["precision", "precision"],
@@ -94,6 +94,7 @@ function tags({ summary, options, params }) {
     ["fidelity", "fidelity"],
   ];
   return [
+    ...(hasValues && summary.random_weights ? ["values from random weights"] : []),
     ...(summary.chips > 1 ? [summary.layout] : []),
     ...sizes.map((pair) => pair.join(" ").slice(0, 60)),
     ...modes.filter(([key]) => options[key]).map(([key, noun]) => `${options[key]} ${noun}`),
