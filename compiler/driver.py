@@ -17,10 +17,10 @@ from compiler.partition.pipeline import MAX_STAGES, Pipeline
 from compiler.passes import optimise
 from compiler.plan.binding import input_elements
 from compiler.plan.build import build_plan
-from compiler.plan.checker import check_plan
+from compiler.plan.checker import check_rank
 from compiler.plan.estimates import add_estimates
 from compiler.plan.memory import require_fit
-from compiler.plan.plan import Plan, Spread
+from compiler.plan.plan import Plan, RankPlan, Source
 from compiler.plan.ranks import joined
 from compiler.plan.sizes import bind_graph
 from compiler.target import Chip
@@ -65,16 +65,17 @@ class Compiler:
         elif any(map(is_collective, model.nodes)):
             plan = self._of_one_graph(model)
         elif self.options.parallelism == Parallelism():
-            plan = self.rank(model)
+            plan = joined(Plan([self.rank(model)]))
         else:
             plan = self._in_stages(model)
+        plan.source = Source(plan.graph.name)
         require_fit(plan)
         return plan
 
-    def rank(self, graph: Graph, rank: int = 0, estimates: bool = True) -> Plan:
+    def rank(self, graph: Graph, rank: int = 0, estimates: bool = True) -> RankPlan:
         """One rank's plan, whether or not it fits. Run alone, it finds its peers ready at each collective."""
         graph = graph.copy()
-        graph.metadata["rank"] = rank
+        graph.info.rank = rank
         return self._plan(graph, *self._partitioned(graph), estimates)
 
     def dumping_to(self, folder: str | None) -> "Compiler":
@@ -88,10 +89,10 @@ class Compiler:
         log.warnings += self._log.warnings
         return partition(graph, self.lowering, self._model, self.options, log), log
 
-    def _plan(self, graph: Graph, subgraphs: Sequence[Subgraph], log: Log, estimates: bool = True) -> Plan:
+    def _plan(self, graph: Graph, subgraphs: Sequence[Subgraph], log: Log, estimates: bool = True) -> RankPlan:
         linked = self.options.parallelism.chips > 1 or any(map(is_collective, graph.nodes))
         plan = build_plan(graph, subgraphs, self.lowering, self.options, log, self.system if linked else None)
-        check_plan(plan)
+        check_rank(plan)
         if estimates:
             add_estimates(plan, self._model)
         return plan
@@ -101,7 +102,7 @@ class Compiler:
         ranks = [whole.rank(pp=stage) for stage in range(whole.pp)] if model.one_model else range(whole.chips)
         compilers = [self.dumping_to(f"rank_{rank}") if len(ranks) > 1 else self for rank in ranks]
         plans = [compiler.rank(model.graph_of(rank), rank) for compiler, rank in zip(compilers, ranks)]
-        return joined(Spread(whole, plans, model.one_model, self._value_plans(model.graph_of, range(whole.chips))))
+        return joined(Plan(plans, whole, model.one_model, self._value_plans(model.graph_of, range(whole.chips))))
 
     def _of_one_graph(self, graph: Graph) -> Plan:
         """It is rank 0's, and every rank runs it with its own groups. By default there are as many as it names."""
@@ -111,10 +112,10 @@ class Compiler:
         plan, graph = self.rank(graph), graph.copy()  # the caller may go on building its own
         if whole.chips == 1:
             whole = Parallelism(tp=1 + max(max(task.collective.group) for task in plan.collective_tasks))
-        return joined(Spread(whole, [plan], False, self._value_plans(lambda _: graph, [0])))
+        return joined(Plan([plan], whole, False, self._value_plans(lambda _: graph, [0])))
 
-    def _value_plans(self, graph_of: Callable[[int], Graph], ranks: Sequence[int]) -> Callable[[], list[Plan]]:
-        def plan(rank: int) -> Plan:
+    def _value_plans(self, graph_of: Callable[[int], Graph], ranks: Sequence[int]) -> Callable[[], list[RankPlan]]:
+        def plan(rank: int) -> RankPlan:
             graph = graph_of(rank).copy()
             make_room_for_any_routing(graph)
             return self.dumping_to(None).rank(graph, rank)
@@ -131,7 +132,7 @@ class Compiler:
                 f"For this model, --pp {chips} cuts it into stages and --dp {chips} repeats it."
             )
         if whole.pp == 1:
-            return joined(Spread(whole, [self.rank(graph)]))
+            return joined(Plan([self.rank(graph)], whole))
         if whole.pp > MAX_STAGES:
             raise LimitError(
                 f"A graph is cut into at most {MAX_STAGES} stages, not {whole.pp:,}. Use --dp for more chips."
@@ -148,7 +149,7 @@ class Compiler:
             if cuts != (cuts := pipeline.cuts(whole.pp, work_us, link_us)):
                 logs = [Log(list(log.decisions), log.warnings), *(Log() for _ in cuts)]
                 plans = [self._plan(*stage, own) for stage, own in zip(pipeline.stages(cuts), logs)]
-        return joined(Spread(whole, plans))
+        return joined(Plan(plans, whole))
 
 
 def _with_gears(model: Graph | RankGraphs, compiler: Compiler) -> Plan:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from compiler.errors import printable
 from compiler.kernels.staging import NEXT_STAGE
 from compiler.options import Decision
-from compiler.plan.plan import CollectiveTask, KernelTask, Plan
+from compiler.plan.plan import CollectiveTask, KernelTask, Plan, RankPlan
 
 _EXAMPLES = 3
 
@@ -15,12 +15,12 @@ def explain(plan: Plan, simulated_us: Mapping[tuple[int, str], float] | None = N
     """`simulated_us` holds each kernel's duration by rank and name, if the plan has been run."""
     heading = f"{plan.graph.name} on {plan.chip.name}" + f", the largest of {len(plan.gears)} gears" * bool(plan.gears)
     return "\n".join(
-        _of_rank(own, heading + f", rank {own.rank} of {plan.parallelism}" * bool(plan.spread), simulated_us or {})
-        for own in plan.rank_plans
+        _of_rank(own, heading + f", rank {own.rank} of {plan.parallelism}" * bool(plan.system), simulated_us or {})
+        for own in plan.ranks
     )
 
 
-def _of_rank(plan: Plan, heading: str, simulated_us: Mapping[tuple[int, str], float]) -> str:
+def _of_rank(plan: RankPlan, heading: str, simulated_us: Mapping[tuple[int, str], float]) -> str:
     times = {name: time_us for (rank, name), time_us in simulated_us.items() if rank == plan.rank}
     sections = {
         "Passes": _passes(plan.decisions),
@@ -77,7 +77,7 @@ def _collective(task: CollectiveTask, simulated_us: Mapping[str, float]) -> str:
     )
 
 
-def _elided(plan: Plan) -> Iterator[str]:
+def _elided(plan: RankPlan) -> Iterator[str]:
     groups = defaultdict(list)
     for node, op, reason in plan.elided:
         groups[op, reason].append(node)

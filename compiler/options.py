@@ -30,7 +30,7 @@ def require_choice(option: str, value: object, choices: tuple[str, ...]) -> None
 @dataclass(frozen=True, slots=True)
 class Options:
     precision: Precision = "auto"
-    """`auto` follows the graph's `auto_precision` metadata: "fp16", or "keep" for its own dtypes."""
+    """`auto` follows the graph's `info.auto_precision`."""
     keep_dtype: tuple[str, ...] = ()
     """Layers, or files that list them."""
     customize_dtypes: str | None = None

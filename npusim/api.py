@@ -15,10 +15,9 @@ from compiler.ir import Graph
 from compiler.ir.program import instructions
 from compiler.options import Options, Precision
 from compiler.plan.binding import bind_plan
-from compiler.plan.checker import check_plan
 from compiler.plan.file import is_plan_file, load_plan
 from compiler.plan.memory import TooLarge
-from compiler.plan.plan import Origin, Plan
+from compiler.plan.plan import Origin, Plan, Source
 from compiler.shapes import parse_shapes
 from compiler.target import Chip
 from compiler.target.systems import PREFIX, load_system, split_overrides
@@ -120,14 +119,15 @@ def simulate(
         if not _is_saved_plan(plan):
             raise OptionError("simulate takes a plan, or a plan file. Make one first: plan = npusim.compile(model).")
         plan = compile(plan)
-    source, origin = dict(plan.graph.metadata.get("source", {})), plan.origin
+    origin = plan.origin
+    source = {"model": plan.source.model, **plan.source.keywords}
     if shapes := parse_shapes(input_shapes)[0]:
         plan = bind_plan(plan, shapes)
     _limit_detail(plan, settings)
     values = values or bool(plan.options.get("check_precision"))
     execution = run_plan(plan, inputs=inputs, values=values, **asdict(settings))
     run_shapes = {name: tensor.shape for name, tensor in execution.plan.inputs.items()}
-    if execution.plan.host_tiling or plan.gears or shapes:
+    if execution.plan.ranks[0].host_tiling or plan.gears or shapes:
         source["run_shapes"] = run_shapes
     settings = replace(settings, typical_counts=execution.typical_counts)
 
@@ -139,7 +139,7 @@ def simulate(
         execution.runs,
         plan.chip,
         execution.plan,
-        name=source.pop("name", plan.graph.name),
+        name=plan.source.name,
         simulation_events=execution.simulation_events,
         outputs=execution.outputs,
         options=asdict(settings),
@@ -170,8 +170,8 @@ def compile_with(model: Any, settings: Settings, load: Callable[..., Graph] = lo
         sizes["overrides"] = overrides
     if (overrides or options.system) and not plan.system:
         plan.warnings.append("One chip uses no links, so the system changes nothing. Add --tp, --pp or --dp.")
-    plan.graph.metadata["source"] = plain({"name": model_name(model, plan.graph), "model": _locator(model), **sizes})
-    if options.check_precision and (plan.spread or not isinstance(graphs, Graph)):
+    plan.source = Source(*plain((model_name(model, plan.graph), _locator(model), sizes)))
+    if options.check_precision and (plan.system or not isinstance(graphs, Graph)):
         raise OptionError("--check-precision runs on one chip, and this model has several ranks.")
     plan.origin = Origin(options, graphs.copy() if options.check_precision and isinstance(graphs, Graph) else None)
     return plan
@@ -192,9 +192,7 @@ def _saved_plan(model: Any, settings: Settings) -> Plan:
     plan = model
     if not isinstance(plan, Plan):
         plan = load_plan(model)
-        check_plan(plan)
-        name = plan.graph.metadata.get("source", {}).get("name", plan.graph.name)
-        plan.graph.metadata["source"] = {"name": name, "model": _locator(model), "saved_plan": True}
+        plan.source = Source(plan.source.name, _locator(model), {"saved_plan": True})
     if settings.changed(soc=settings.keywords.get("soc", plan.chip)).chip() != plan.chip:
         raise OptionError(f"This plan is tiled for its own {plan.chip.name}. Compile the model again for another chip.")
     overrides = split_overrides(settings.overrides)[1]
@@ -210,23 +208,22 @@ def _saved_plan(model: Any, settings: Settings) -> Plan:
             )
     if not shapes:
         return plan
-    bound = bind_plan(plan, parse_shapes(shapes)[0])
-    bound.graph.metadata["source"] = {**plan.graph.metadata.get("source", {}), "input_shapes": plain(shapes)}
-    return bound
+    source = plan.source._replace(keywords={**plan.source.keywords, "input_shapes": plain(shapes)})
+    return replace(bind_plan(plan, parse_shapes(shapes)[0]), source=source)
 
 
 def _limit_detail(plan: Plan, settings: Simulation) -> None:
     """`fast` counts one core of each class, since a trace that runs out of room keeps the first core alone."""
     count = sum(
         times * (blocks.count if settings.fidelity == "exact" else 1)
-        for own in (plan.rank_plans if settings.detail else ())
+        for own in (plan.ranks if settings.detail else ())
         for task in own.kernel_tasks
         if is_chosen(task, settings.detail)
         for phase in task.kernel.program.phases
         for blocks in phase.blocks
         for _, times in instructions(blocks.body)
     )
-    count *= plan.parallelism.chips // len(plan.rank_plans) if settings.fidelity == "exact" else 1
+    count *= plan.parallelism.chips // len(plan.ranks) if settings.fidelity == "exact" else 1
     if count > MAX_DETAIL_INSTRUCTIONS:
         raise LimitError(
             f"The kernels chosen for detail run {count:,} instructions, and a trace holds {MAX_DETAIL_INSTRUCTIONS:,}. "

@@ -56,7 +56,7 @@ def load_ranks(
 
 def _placed(graph: Graph, shard: Shard) -> Graph:
     """A PyTorch program only names its groups."""
-    if "group_names" not in graph.metadata:
+    if not graph.info.group_of_node:
         return graph
     from compiler.frontends.torch.converters.collectives import chips_named, place_groups
 
@@ -115,9 +115,9 @@ def layouts_that_fit(
     """For a plan that is too large, a sentence that names layouts with room for it. Empty if none is known."""
     if name := language_model(model):
         return _shardings_that_fit(decoder, plan, system) if (decoder := _decoder(name, params)) else ""
-    if not isinstance(graphs, Graph) or (plan.spread and not plan.spread.one_model):
+    if not isinstance(graphs, Graph) or not plan.one_model:
         return ""
-    weights = sum(own.region_bytes[Region.WEIGHTS] for own in plan.rank_plans)
+    weights = sum(own.region_bytes[Region.WEIGHTS] for own in plan.ranks)
     others = sum(plan.fullest.region_bytes.values()) - plan.fullest.region_bytes[Region.WEIGHTS]
     if (room := plan.chip.dram.usable_bytes - others - system.buffer_bytes) <= 0:
         return ""
@@ -136,7 +136,7 @@ def _shardings_that_fit(decoder: Decoder, plan: Plan, system: System) -> str:
     from workloads.llm.layouts import nearest
 
     sizes, now = plan.fullest.region_bytes, Shard(plan.parallelism, plan.fullest.rank)
-    batch = int(plan.graph.metadata["batch"])
+    batch = int(plan.graph.info.batch or 1)
     tokens = max(1, sizes[Region.STATE] // max(1, batch * decoder.cache_bytes(1, now)))
     drafts = sizes[Region.WEIGHTS] > _MARGIN * decoder.weight_bytes(now)
     passing = sum(sizes.values()) - sizes[Region.WEIGHTS] - sizes[Region.STATE]

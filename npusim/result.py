@@ -85,11 +85,11 @@ def result_of(
 ) -> Result:
     """Only the tables behind the summary are made at once, so a caller that wants figures alone pays for no other."""
     figures, warnings, numerics = findings or Findings({}, [], [])
-    runs = [RankRun([0], plan, _so_far(ran))] if isinstance(ran, Timeline) else ran
+    runs = [RankRun([0], None, _so_far(ran))] if isinstance(ran, Timeline) else ran
     kernels = joined_rows(runs, lambda run: kernel_rows(run.timeline, chip, run.plan))
     kernels.sort(key=lambda row: (row["start_us"], row["task"]))
     tasks, host = (_of_timelines(runs, rows) for rows in (activity.task_rows, activity.host_rows))
-    path, plans = critical_path(kernels, tasks, host), plan.rank_plans if plan else []
+    path, plans = critical_path(kernels, tasks, host), plan.ranks if plan else []
     planned = [own.rank for own in plans] or [0]
 
     @cache

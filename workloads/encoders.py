@@ -9,7 +9,8 @@ _VOCABULARY, _POSITIONS, _PATCH = 30522, 512, 16
 
 
 def bert(builder: Builder, batch: int, seq_len: int, layers: int) -> None:
-    builder.metadata.update(auto_precision="fp16", tokens=batch * seq_len)
+    builder.info.auto_precision = "fp16"
+    builder.info.tokens = batch * seq_len
     ids = builder.input("input_ids", (batch, seq_len), "int64", values=(0, _VOCABULARY))
     attended = builder.input("attention_mask", (batch, seq_len), "int64", values=(1, 2))
     types = builder.input("token_type_ids", (batch, seq_len), "int64", values=(0, 2))

@@ -26,7 +26,7 @@ def gemm(
         b = builder.weight(shape, dtype, values=layers.spread(k) if a.dtype.is_float else (-8, 8), name="b")
     else:
         b = builder.input("b", shape, dtype)
-    builder.metadata["batch"] = batch
+    builder.info.batch = batch
     out_dtype = "fp16" if dtype == "fp8" else None
     builder.output(c=apply("MatMul", a, b, transpose_a=transpose_a, transpose_b=transpose_b, out_dtype=out_dtype))
 
@@ -107,7 +107,7 @@ def transpose(builder: Builder, rows: int, columns: int, dtype: str) -> None:
 
 def gather(builder: Builder, tokens: int, rows: int, columns: int, dtype: str) -> None:
     indices = builder.input("indices", (tokens,), "int32", values=(0, int(rows)))
-    builder.metadata["batch"] = 1
+    builder.info.batch = 1
     builder.output(y=apply("Gather", builder.weight((int(rows), columns), dtype, values=(-2, 2)), indices))
 
 
@@ -117,7 +117,7 @@ def topk(builder: Builder, k: int, axis: int, rows: int, columns: int, dtype: st
 
 
 def _matrix(builder: Builder, rows: int, columns: int, dtype: str, name: str = "x") -> Handle:
-    builder.metadata["batch"] = 1
+    builder.info.batch = 1
     return builder.input(name, (rows, columns), dtype)
 
 

@@ -10,7 +10,7 @@ _CLASSES = 1000
 def image_input(builder: Builder, batch: int, image_size: int, multiple: int = 1) -> Handle:
     if image_size % multiple:
         raise OptionError(f"image_size must be a multiple of {multiple} for this network, not {image_size}.")
-    builder.metadata["auto_precision"] = "fp16"
+    builder.info.auto_precision = "fp16"
     return builder.input("image", (batch, 3, image_size, image_size), "fp32")
 
 

@@ -5,6 +5,7 @@ from compiler.ir.dims import Shape, Symbolic, ceil_div, round_up, symbol
 from compiler.ir.dtype import DType
 from compiler.ir.graph import Attributes, Graph, Node, Tensor, TensorType
 from compiler.ir.layout import ND, Format, Layout
+from compiler.ir.roles import NodeRole, TensorRole
 
 __all__ = [
     "ND",
@@ -15,9 +16,11 @@ __all__ = [
     "Graph",
     "Layout",
     "Node",
+    "NodeRole",
     "Shape",
     "Symbolic",
     "Tensor",
+    "TensorRole",
     "TensorType",
     "ceil_div",
     "round_up",

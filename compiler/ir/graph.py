@@ -11,8 +11,10 @@ from compiler.errors import LimitError, ModelError
 from compiler.ir.constant import Constant
 from compiler.ir.dims import Shape
 from compiler.ir.dtype import DType
+from compiler.ir.info import GraphInfo
 from compiler.ir.layout import ND, Layout, storage_shape
 from compiler.ir.outputs import Outputs
+from compiler.ir.roles import NodeRole, TensorRole
 
 MAX_NODES = 200_000
 
@@ -37,6 +39,12 @@ class Tensor:
     producer: Node | None = None
     uses: dict[tuple[Node, int], None] = field(default_factory=dict)
     """An ordered set of (consumer, input position)."""
+    role: TensorRole | None = None
+
+    @property
+    def is_state(self) -> bool:
+        """Whether it is an input that stays on the device between runs."""
+        return self.role is TensorRole.STATE or self.role is TensorRole.KV_CACHE
 
     @property
     def type(self) -> TensorType:
@@ -82,6 +90,22 @@ class Node:
     """The most cube and vector cores that it may use."""
     keep: bool = False
     """Passes may neither fold nor remove it."""
+    role: NodeRole | None = None
+
+    def twin(self, inputs: list[Tensor | None], outputs: list[Tensor]) -> Node:
+        """A node like this one on other tensors, with no control edges."""
+        return Node(
+            self.name,
+            self.op,
+            inputs,
+            outputs,
+            self.attributes,
+            self.layers,
+            stream_label=self.stream_label,
+            core_limit=self.core_limit,
+            keep=self.keep,
+            role=self.role,
+        )
 
     def input(self, position: int) -> Tensor:
         """An input that the op requires."""
@@ -117,8 +141,7 @@ class Graph:
         self.name = name
         self.inputs: dict[str, Tensor] = {}
         self._outputs = Outputs({})
-        self.metadata: dict[str, Any] = {}
-        """Plain data about the model: `batch`, `phase`, `tokens`, `state` (inputs that stay on the device), ..."""
+        self.info = GraphInfo()
         self._nodes: dict[Node, None] = {}
         self._touched: dict[Node, None] = {}
         self._node_names = _Names()
@@ -155,10 +178,19 @@ class Graph:
     def new_tensor(self, name: str, dtype: DType, shape: Shape, layout: Layout = ND) -> Tensor:
         return Tensor(self._tensor_names.take(name), dtype, tuple(shape), layout)
 
-    def add_input(self, name: str, dtype: DType, shape: Shape, layout: Layout = ND) -> Tensor:
+    def twin(self, tensor: Tensor) -> Tensor:
+        """A tensor of this graph that is like one of another, but has no producer and no uses yet."""
+        twin = self.new_tensor(tensor.name, tensor.dtype, tensor.shape, tensor.layout)
+        twin.constant, twin.role = tensor.constant, tensor.role
+        return twin
+
+    def add_input(
+        self, name: str, dtype: DType, shape: Shape, layout: Layout = ND, role: TensorRole | None = None
+    ) -> Tensor:
         if name in self.inputs:
             raise ModelError(f"The graph has two inputs named '{name}'.")
         self.inputs[name] = self.new_tensor(name, dtype, shape, layout)
+        self.inputs[name].role = role
         return self.inputs[name]
 
     def add_constant(self, name: str, constant: Constant, layout: Layout = ND) -> Tensor:
@@ -232,22 +264,17 @@ class Graph:
     def copy(self) -> Graph:
         """A graph that can be edited without touching this one. Names are kept and constants shared."""
         graph = Graph(self.name)
-        twins = {}
-        for tensor in self.tensors():
-            twins[tensor] = graph.new_tensor(tensor.name, tensor.dtype, tensor.shape, tensor.layout)
-            twins[tensor].constant = tensor.constant
+        twins = {tensor: graph.twin(tensor) for tensor in self.tensors()}
         nodes = {}
         for old in self._nodes:
             inputs = [tensor and twins[tensor] for tensor in old.inputs]
-            new = Node(old.name, old.op, inputs, [twins[tensor] for tensor in old.outputs], old.attributes, old.layers)
-            new.stream_label, new.core_limit, new.keep = old.stream_label, old.core_limit, old.keep
-            nodes[old] = graph.append(new)
+            nodes[old] = graph.append(old.twin(inputs, [twins[tensor] for tensor in old.outputs]))
         for old, new in nodes.items():
             for other in old.after:
                 graph.order(nodes[other], new)
         graph.inputs = {name: twins[tensor] for name, tensor in self.inputs.items()}
         graph.outputs = {name: twins[tensor] for name, tensor in self.outputs.items()}
-        graph.metadata = dict(self.metadata)
+        graph.info = self.info.copy()
         return graph
 
 

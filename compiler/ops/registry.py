@@ -130,7 +130,7 @@ def add_node(
     layers: tuple[str, ...] = (),
     like: Node | None = None,
 ) -> Node:
-    """Append a node with inferred ND outputs. `like` lends its name, layers, stream label and core limit."""
+    """Append a node with inferred ND outputs. `like` lends its name, layers, role, stream label and core limit."""
     name = name or (like.name if like else op)
     attributes = {**lookup(op).defaults, **(attributes or {})}
     try:
@@ -147,6 +147,7 @@ def add_node(
     node.layers = layers or (like.layers if like else (node.name,))
     if like:
         node.stream_label, node.core_limit = like.stream_label, like.core_limit
+        node.role = like.role
     return node
 
 

@@ -17,7 +17,7 @@ from compiler.partition.streams import on_streams
 from compiler.passes.context import layers_of
 from compiler.passes.selection import enabled_passes
 from compiler.plan.estimates import add_estimates
-from compiler.plan.plan import Plan
+from compiler.plan.plan import RankPlan
 from compiler.timing.estimate import CostModel
 
 STREAMS = 4
@@ -81,7 +81,7 @@ def partition(flow: Flow, model: CostModel, options: Options, log: Log, moves: M
     return subgraphs
 
 
-def _estimated_us(plan: Plan, model: CostModel) -> float:
+def _estimated_us(plan: RankPlan, model: CostModel) -> float:
     add_estimates(plan, model)
     return plan.estimated_us or 0.0
 

@@ -19,7 +19,7 @@ from compiler.passes.context import same_scope
 from compiler.passes.selection import enabled_passes
 from compiler.plan.aliases import Aliases
 from compiler.plan.build import build_plan
-from compiler.plan.plan import Plan
+from compiler.plan.plan import RankPlan
 
 Nodes = tuple[Node, ...]
 
@@ -75,12 +75,12 @@ class Flow:
         groups = (tuple(node for node in subgraph.nodes if not is_view(node)) for subgraph in self.by_rules)
         return [group for group in groups if group]
 
-    def plan(self, subgraphs: Sequence[Subgraph]) -> Plan:
+    def plan(self, subgraphs: Sequence[Subgraph]) -> RankPlan:
         """With streams and addresses, from which follows what L2 holds."""
         return build_plan(self.graph, subgraphs, self.lowering, self._options, Log())
 
     @cached_property
-    def plan_by_rules(self) -> Plan:
+    def plan_by_rules(self) -> RankPlan:
         return self.plan(self.by_rules)
 
     def apart(self, first: Node, second: Node) -> str | None:

@@ -86,8 +86,7 @@ class Pipeline:
 
         def twin(tensor: Tensor) -> Tensor:
             if tensor not in twins:
-                twins[tensor] = graph.new_tensor(tensor.name, tensor.dtype, tensor.shape, tensor.layout)
-                twins[tensor].constant = tensor.constant
+                twins[tensor] = graph.twin(tensor)
             return twins[tensor]
 
         transfers = []
@@ -98,7 +97,7 @@ class Pipeline:
         for subgraph in self.subgraphs[start:end]:
             for old in subgraph.nodes:
                 inputs, outputs = [x and twin(x) for x in old.inputs], list(map(twin, old.outputs))
-                nodes[old] = graph.append(replace(old, inputs=inputs, outputs=outputs, after={}, before={}))
+                nodes[old] = graph.append(old.twin(inputs, outputs))
                 for other in filter(nodes.__contains__, old.after):
                     graph.order(nodes[other], nodes[old])
             reads, writes = tuple(map(twin, subgraph.inputs)), tuple(map(twin, subgraph.outputs))
@@ -114,7 +113,9 @@ class Pipeline:
             name: twin(y) for name, y in whole.outputs.items() if y.producer in nodes or not (y.producer or start)
         }
         graph.inputs = {name: twin(x) for name, x in whole.inputs.items() if x in twins or not (x.uses or start)}
-        graph.metadata = whole.metadata | {"rank": rank, "output_order": tuple(whole.outputs)}
+        graph.info = whole.info.copy()
+        graph.info.rank = rank
+        graph.info.output_order = tuple(whole.outputs)
         return graph, subgraphs
 
     def _alive_at(self, place: int) -> list[Tensor]:

@@ -21,7 +21,7 @@ def decompose_attention(context: Context) -> None:
     for node in context.graph.nodes if not features.flash_attention else ():
         if node.op == "Attention":
             attributes = node.attributes
-            if features.decoder_attention and (attributes["paged"] or "tokens" in context.graph.metadata):
+            if features.decoder_attention and (attributes["paged"] or context.graph.info.tokens is not None):
                 continue
             if any(node.inputs[SINKS:]) or any(map(attributes.get, _ONLY_FUSED)):
                 lacking = True

@@ -31,8 +31,7 @@ def take_frames(context: Context, path: str) -> None:
         if channels_last:
             node = context.add("Transpose", node.outputs, node, perm=(0, 2, 3, 1))
         graph.replace_uses(image, node.outputs[0])
-        ranges = graph.metadata.get("input_ranges", {})
-        graph.metadata["input_ranges"] = {key: limits for key, limits in ranges.items() if key != name}
+        graph.info.input_ranges.pop(name, None)
 
 
 def _input_name(block: Block, names: list[str]) -> str:

@@ -33,7 +33,7 @@ def _lowered_dtypes(context: Context) -> dict[DType, DType]:
     mode, chip = context.options.precision, context.chip
     if mode == "origin":
         return {}
-    if mode == "auto" and context.graph.metadata.get("auto_precision", "fp16") == "keep":
+    if mode == "auto" and context.graph.info.auto_precision == "keep":
         used = {node.input(0).dtype for node in context.graph.nodes if OPS[node.op].family in CUBE_FAMILIES}
         if not chip.depth(DType.BF16):
             used |= {tensor.dtype for tensor in context.graph.tensors()} & {DType.BF16}
@@ -48,7 +48,7 @@ def _lowered_dtypes(context: Context) -> dict[DType, DType]:
 
 def lower_precision(context: Context) -> None:
     lowered, choices = _lowered_dtypes(context), Choices(context)
-    if lowered and context.options.precision == "auto" and context.graph.metadata.get("auto_precision") == "keep":
+    if lowered and context.options.precision == "auto" and context.graph.info.auto_precision == "keep":
         context.warn(f"{context.chip.name} has no {' or '.join(lowered)} on its Cube, so fp16 is used instead.")
     if lowered or choices.custom:
         _Lowering(context, lowered, choices).run()
@@ -56,7 +56,7 @@ def lower_precision(context: Context) -> None:
         context.warn("--keep-dtype has no effect: this precision mode lowers no layer, and quantised ones stay so.")
     for node in context.graph.nodes:
         if OPS[node.op].family in CUBE_FAMILIES and not context.chip.depth(dtype := node.input(0).dtype):
-            if dtype.bits <= 8 and (scheme := context.graph.metadata.get("quant")):
+            if dtype.bits <= 8 and (scheme := context.graph.info.quant):
                 raise UnsupportedError(
                     f"The model is quantised as {scheme}, by its config or by quant=, but the Cube of "
                     f"{context.chip.name} has no {dtype}. Add --param quant=w8a8 to time it in int8, or choose "
@@ -84,11 +84,10 @@ class _Lowering:
         self.casts: dict[tuple[Tensor, DType, str | None], Tensor] = {}
 
     def run(self) -> None:
-        graph, state = self.graph, set()
-        for name in graph.metadata.get("state", ()):
-            if tensor := graph.inputs.get(name):
-                tensor.dtype = self.lowered.get(tensor.dtype, tensor.dtype)
-                state.add(tensor)
+        graph = self.graph
+        state = {tensor for tensor in graph.inputs.values() if tensor.is_state}
+        for tensor in state:
+            tensor.dtype = self.lowered.get(tensor.dtype, tensor.dtype)
         for node in self.context.sorted_nodes():
             if (is_view(node) or mutates(node)) and node.input(0) in state:
                 state.add(node.outputs[0])

@@ -45,7 +45,7 @@ def _refusal(context: Context, copy: Node, owner: Tensor, returned_owners: set[T
         return "it is marked to be kept"
     if owner.constant and (written or returned):
         return "its source is a constant, and its result is overwritten or returned"
-    if any(graph.inputs.get(name) is owner for name in graph.metadata.get("state", ())):
+    if owner.is_state:
         if written or returned:
             return "its source is a variable, and its result is overwritten or returned"
     elif not owner.constant and not owner.producer:

@@ -11,7 +11,7 @@ from compiler.kernels import Lowering
 from compiler.plan.collectives import collective_of
 from compiler.plan.estimates import estimate_again
 from compiler.plan.memory import require_fit, with_workspaces
-from compiler.plan.plan import CollectiveTask, Elided, KernelTask, Plan, Region, Spread, Task
+from compiler.plan.plan import CollectiveTask, Elided, KernelTask, Plan, RankPlan, Region, Task
 from compiler.plan.ranks import joined
 from compiler.plan.sizes import bind_graph, learn_sizes
 
@@ -25,20 +25,21 @@ def bind_plan(plan: Plan, input_shapes: Mapping[str, Shape] | None = None) -> Pl
         if symbols_in(shape):
             raise ShapeError(f"A run needs real sizes for '{name}', not a range. Ranges are given when compiling.")
     if plan.gears:
-        return _pick_gear(plan, shapes)
+        return replace(_pick_gear(plan, shapes), source=plan.source)
     if not (sizes := _sizes(plan.inputs, shapes)):
         return plan
-    bound = joined(_bound_spread(plan.spread, sizes)) if plan.spread else retile(plan, sizes)
+    bound = joined(retiled(plan, sizes))
     bound.warnings = list(plan.warnings)
     if plan.fits:
         require_fit(bound)
     return bound
 
 
-def _bound_spread(spread: Spread, sizes: Mapping[str, int]) -> Spread:
-    bound = replace(spread, plans=[retile(plan, sizes) for plan in spread.plans])
-    if unbound := spread.value_plans:
-        bound.value_plans = cache(lambda: [retile(plan, sizes) for plan in unbound()])
+def retiled(plan: Plan, sizes: Mapping[str, int], on_host: bool = True) -> Plan:
+    """With these symbols replaced on every rank. `on_host` says that the host tiles each kernel as it runs."""
+    bound = replace(plan, ranks=[_retile(own, sizes, on_host) for own in plan.ranks])
+    if unbound := plan.value_plans:
+        bound.value_plans = cache(lambda: [_retile(own, sizes, on_host) for own in unbound()])
     return bound
 
 
@@ -85,7 +86,7 @@ def _sizes(inputs: Mapping[str, Tensor], shapes: Mapping[str, Shape]) -> dict[st
     return sizes
 
 
-def retile(plan: Plan, sizes: Mapping[str, int], on_host: bool = True) -> Plan:
+def _retile(plan: RankPlan, sizes: Mapping[str, int], on_host: bool) -> RankPlan:
     """Fusion, streams and offsets stay as they were at the bound."""
     bound = replace(plan, graph=bind_graph(plan.graph, sizes), elided=list(plan.elided), host_tiling=on_host)
     tensors = {tensor.name: tensor for tensor in bound.graph.tensors()}

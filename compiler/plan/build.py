@@ -18,7 +18,17 @@ from compiler.passes.selection import enabled_passes
 from compiler.plan.aliases import Aliases
 from compiler.plan.collectives import buffer_bytes, collective_of
 from compiler.plan.memory import plan_memory, with_workspaces
-from compiler.plan.plan import CollectiveTask, CopyTask, Elided, KernelTask, Plan, RecordTask, Region, Task, WaitTask
+from compiler.plan.plan import (
+    CollectiveTask,
+    CopyTask,
+    Elided,
+    KernelTask,
+    RankPlan,
+    RecordTask,
+    Region,
+    Task,
+    WaitTask,
+)
 from compiler.plan.steps import Step, make_steps
 from compiler.plan.streams import assign_streams, place_events
 from compiler.target.system import System
@@ -31,16 +41,16 @@ def build_plan(
     options: Options,
     log: Log,
     system: System | None = None,
-) -> Plan:
+) -> RankPlan:
     """Lower each subgraph, give it a stream, order the streams with events, and plan the memory."""
     _check_partition(graph, subgraphs)
-    rank = graph.metadata.get("rank", 0)
+    rank = graph.info.rank
     aliases = Aliases(graph, subgraphs, "task_free_concat" in enabled_passes(options), log)
     steps = assign_streams(make_steps(graph, subgraphs, aliases, lowering), options.streams, lowering.chip)
     place_events(steps)
     addresses, region_bytes = plan_memory(graph, steps, aliases)
     tasks, region_bytes[Region.WORKSPACE] = with_workspaces(_tasks(steps, rank))
-    plan = Plan(
+    plan = RankPlan(
         lowering.chip,
         {field.name: _plain(getattr(options, field.name)) for field in fields(options)},
         graph,
@@ -49,7 +59,7 @@ def build_plan(
         region_bytes,
         [Elided(node.name, node.op, reason) for node, reason in aliases.elided.items()],
         list(log.decisions),
-        list(dict.fromkeys([*graph.metadata.get("warnings", ()), *log.warnings])),
+        list(dict.fromkeys([*graph.info.warnings, *log.warnings])),
         system=system,
         rank=rank,
     )

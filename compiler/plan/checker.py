@@ -11,7 +11,17 @@ from compiler.ops.sharing import is_view, mutates
 from compiler.plan.aliases import needs_stride, whole_and_pieces, why_not_contiguous
 from compiler.plan.collectives import collective_of
 from compiler.plan.meetings import meetings
-from compiler.plan.plan import Address, CollectiveTask, CopyTask, KernelTask, Plan, RecordTask, Region, WaitTask
+from compiler.plan.plan import (
+    Address,
+    CollectiveTask,
+    CopyTask,
+    KernelTask,
+    Plan,
+    RankPlan,
+    RecordTask,
+    Region,
+    WaitTask,
+)
 from compiler.plan.steps import state_tensors
 from compiler.plan.streams import MAX_STREAMS
 from compiler.plan.usage import Usage, Use
@@ -22,16 +32,20 @@ _SHOWN = 5
 def check_plan(plan: Plan) -> None:
     """Raise `PlanError`, with the first few problems, unless the plan and all its gears and ranks are sound."""
     for whole in [gear for _, gear in plan.gears] or [plan]:
-        for each in whole.rank_plans:
-            found = list(islice(_structure_problems(each), _SHOWN)) or list(islice(_Checker(each).problems(), _SHOWN))
-            if found:
-                listed = "".join(f"\n  - {problem}" for problem in dict.fromkeys(found))
-                raise PlanError(f"The plan fails the plan checker. Compile the model again.{listed}")
-        if whole.spread:
-            meetings(whole.spread)
+        for each in whole.ranks:
+            check_rank(each)
+        if whole.system:
+            meetings(whole)
 
 
-def _structure_problems(plan: Plan) -> Iterator[str]:
+def check_rank(plan: RankPlan) -> None:
+    found = list(islice(_structure_problems(plan), _SHOWN)) or list(islice(_Checker(plan).problems(), _SHOWN))
+    if found:
+        listed = "".join(f"\n  - {problem}" for problem in dict.fromkeys(found))
+        raise PlanError(f"The plan fails the plan checker. Compile the model again.{listed}")
+
+
+def _structure_problems(plan: RankPlan) -> Iterator[str]:
     """What must hold before the tasks can be followed at all."""
     tensors = {tensor.name: tensor for tensor in plan.graph.tensors()}
     pending = {node.name for node in plan.graph.nodes}
@@ -61,12 +75,12 @@ def _structure_problems(plan: Plan) -> Iterator[str]:
             yield f"The workspace of '{task.name}' is too small, or reaches outside its region."
 
 
-def _inside(plan: Plan, address: Address) -> bool:
+def _inside(plan: RankPlan, address: Address) -> bool:
     return 0 <= address.offset <= plan.region_bytes.get(address.region, 0) - address.nbytes
 
 
 class _Checker:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RankPlan) -> None:
         self.plan = plan
         self.usage = {region: Usage() for region in Region}
         self.families: dict[str, str] = {}

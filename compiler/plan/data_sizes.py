@@ -1,20 +1,22 @@
 """Sizes that the data decides. Memory is planned for their bounds, but a run can be timed at other sizes."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from compiler.errors import OptionError, suggestion
 from compiler.ir.dims import is_data_size, symbols_in
-from compiler.plan.binding import retile
-from compiler.plan.plan import Plan
+from compiler.plan.binding import retiled
+from compiler.plan.plan import Plan, RankPlan
+from compiler.plan.ranks import joined
 
 
-def data_sizes(plan: Plan) -> dict[str, int]:
+def data_sizes(plan: RankPlan) -> dict[str, int]:
     """Those that are still open, with their upper bounds."""
     limits = symbols_in([y.shape for node in plan.graph.nodes for y in node.outputs])
     return {name: upper for name, (_, upper) in limits.items() if is_data_size(name)}
 
 
-def typical_sizes(plan: Plan, counts: Sequence[str]) -> dict[str, int]:
+def typical_sizes(plan: RankPlan, counts: Sequence[str]) -> dict[str, int]:
     """From the user's `N`, for all of them, and `LAYER=N`."""
     bounds, sizes = data_sizes(plan), dict[str, int]()
     owners = {name: name.partition(":")[2] for name in bounds}
@@ -33,7 +35,7 @@ def typical_sizes(plan: Plan, counts: Sequence[str]) -> dict[str, int]:
     return sizes
 
 
-def kept_boxes(plan: Plan, found: Mapping[str, int]) -> dict[str, int]:
+def kept_boxes(plan: RankPlan, found: Mapping[str, int]) -> dict[str, int]:
     """Of the sizes that values gave, those of NMS. Its bound alone lies so far off that it would say nothing."""
     counts = symbols_in([node.outputs[0].shape for node in plan.graph.nodes if node.op == "NonMaxSuppression"])
     return {name: size for name, size in found.items() if name in counts and is_data_size(name)}
@@ -41,11 +43,13 @@ def kept_boxes(plan: Plan, found: Mapping[str, int]) -> dict[str, int]:
 
 def at_sizes(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     """For timing only. An op that finds nothing has still looked, so no size is less than 1."""
-    bounds = data_sizes(plan)
-    return retile(plan, {name: min(max(size, 1), bounds[name]) for name, size in sizes.items()}, plan.host_tiling)
+    (own,) = plan.ranks
+    bounds = data_sizes(own)
+    within = {name: min(max(size, 1), bounds[name]) for name, size in sizes.items()}
+    return replace(joined(retiled(plan, within, own.host_tiling)), warnings=plan.warnings)
 
 
-def kernels_at_bound(plan: Plan) -> set[str]:
+def kernels_at_bound(plan: RankPlan) -> set[str]:
     """The names of the kernels that work on a size which is still open."""
     if not (names := data_sizes(plan).keys()):
         return set()

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from compiler.ir import Constant, DType, Graph, Layout, Node
+from compiler.ir import Constant, DType, Graph, Layout, Node, NodeRole, TensorRole
 from compiler.ir.constant import Absent, Derived, Dims, FileSlice, Inline, Recipe, Seeded
+from compiler.ir.info import GraphInfo, Part
 from compiler.ir.ranks import Parallelism
 from compiler.kernels.kernel import Kernel
 from compiler.ops import lookup
 from compiler.ops.constants import sources
 from compiler.options import Decision
+from compiler.plan.migration import from_version_2
 from compiler.plan.plan import (
     Address,
     CollectiveTask,
@@ -24,30 +26,57 @@ from compiler.plan.plan import (
     Elided,
     KernelTask,
     Plan,
+    RankPlan,
     RecordTask,
     Region,
-    Spread,
+    Source,
     Task,
     WaitTask,
 )
 from compiler.plan.ranks import can_have_values
 from compiler.plan.tags import restored, tagged
+from compiler.target import Chip
 from compiler.target.migration import saved_chip
 from compiler.target.system import System
 
 _TASKS: dict[str, Any] = {"copy": CopyTask, "collective": CollectiveTask, "record": RecordTask, "wait": WaitTask}
 
 
+class _Tensor(Struct, array_like=True):
+    name: str
+    dtype: DType
+    shape: Any
+    layout: Layout
+    constant: int | None
+    role: TensorRole | None = None
+
+
+class _Node(Struct, array_like=True):
+    """Tensors and other nodes go by their numbers in the graph."""
+
+    name: str
+    op: str
+    inputs: list[int | None]
+    outputs: list[int]
+    attributes: Any
+    layers: tuple[str, ...]
+    after: list[int]
+    stream_label: str | None
+    core_limit: Any
+    keep: bool
+    role: NodeRole | None = None
+
+
 class _Graph(Struct):
     name: str
-    tensors: list[tuple[str, DType, Any, Layout, int | None]]
-    nodes: list[tuple[str, str, list[int | None], list[int], Any, tuple[str, ...], list[int], str | None, Any, bool]]
+    tensors: list[_Tensor]
+    nodes: list[_Node]
     inputs: dict[str, int]
     outputs: dict[str, int]
-    metadata: Any
+    info: Any
 
 
-class _Plan(Struct):
+class _RankPlan(Struct):
     options: Any
     graph: _Graph
     tasks: list[tuple[str, dict[str, Any]]]
@@ -57,22 +86,21 @@ class _Plan(Struct):
     decisions: list[Decision]
     warnings: list[str]
     estimated_us: float | None
-    gears: list[tuple[dict[str, int], _Plan]]
     host_tiling: bool
     rank: int = 0
     hccl_bytes: int = 0
-    spread: _Spread | None = None
 
 
-class _Spread(Struct):
-    """The plans of the other ranks. The first rank's is the one that holds this."""
-
+class _Plan(Struct):
+    ranks: list[_RankPlan]
     parallelism: Parallelism
-    first_estimated_us: float | None
-    others: list[_Plan]
     one_model: bool
-    value_plans: list[_Plan] | None
+    value_plans: list[_RankPlan] | None
     """Empty where the model is too large for values."""
+    estimated_us: float | None
+    warnings: list[str]
+    gears: list[tuple[dict[str, int], _Plan]]
+    source: Any
 
 
 class _Document(Struct):
@@ -93,8 +121,10 @@ def encode_plan(plan: Plan, store: Callable[[Inline | FileSlice], Absent | tuple
     )
 
 
-def decode_plan(data: bytes, fetch: Callable[[int, int, DType, int | None], Recipe]) -> Plan:
+def decode_plan(data: bytes, version: int, fetch: Callable[[int, int, DType, int | None], Recipe]) -> Plan:
     """`fetch(offset, length, dtype, nibbles)` gives back stored bytes; `nibbles` counts values packed two to a byte."""
+    if version < 3:
+        data = msgspec.msgpack.encode(from_version_2(msgspec.msgpack.decode(data)))
     document = msgspec.msgpack.decode(data, type=_Document)
     constants: list[Constant] = []
     for dtype, shape, kind, details in document.constants:
@@ -122,7 +152,24 @@ class _Encoder:
         self.numbers: dict[int, int] = {}
 
     def plan(self, plan: Plan) -> _Plan:
+        ranks, value_plans = plan.ranks, None
+        if plan.value_plans and not plan.system:
+            ranks = plan.value_plans()  # one chip's takes the same time, so it serves for both
+        elif plan.value_plans:
+            value_plans = list(map(self.rank, plan.value_plans())) if can_have_values(plan) else []
         return _Plan(
+            list(map(self.rank, ranks)),
+            plan.parallelism,
+            plan.one_model,
+            value_plans,
+            plan.estimated_us,
+            plan.warnings,
+            [(sizes, self.plan(gear)) for sizes, gear in plan.gears],
+            tagged(tuple(plan.source)),
+        )
+
+    def rank(self, plan: RankPlan) -> _RankPlan:
+        return _RankPlan(
             tagged(plan.options),
             self.graph(plan.graph),
             list(map(self.task, plan.tasks)),
@@ -132,25 +179,16 @@ class _Encoder:
             plan.decisions,
             plan.warnings,
             plan.estimated_us,
-            [(sizes, self.plan(gear)) for sizes, gear in plan.gears],
             plan.host_tiling,
             plan.rank,
             plan.hccl_bytes,
-            self.spread(plan.spread) if plan.spread else None,
         )
 
-    def spread(self, spread: Spread) -> _Spread:
-        first, *others = spread.plans
-        own = None
-        if spread.value_plans:
-            own = list(map(self.plan, spread.value_plans())) if can_have_values(spread) else []
-        return _Spread(spread.parallelism, first.estimated_us, list(map(self.plan, others)), spread.one_model, own)
-
     def task(self, task: Task) -> tuple[str, dict[str, Any]]:
-        fields = {name: getattr(task, name) for name in task.__slots__}
+        members = {name: getattr(task, name) for name in task.__slots__}
         if isinstance(task, KernelTask):
-            return "kernel", {**fields, "kernel": self.kernels.setdefault(task.kernel, len(self.kernels))}
-        return next(kind for kind, cls in _TASKS.items() if isinstance(task, cls)), fields
+            return "kernel", {**members, "kernel": self.kernels.setdefault(task.kernel, len(self.kernels))}
+        return next(kind for kind, cls in _TASKS.items() if isinstance(task, cls)), members
 
     def graph(self, graph: Graph) -> _Graph:
         tensors = {tensor: number for number, tensor in enumerate(graph.tensors())}
@@ -158,11 +196,18 @@ class _Encoder:
         return _Graph(
             graph.name,
             [
-                (x.name, x.dtype, tagged(x.shape), x.layout, self.constant(x.constant) if x.constant else None)
+                _Tensor(
+                    x.name,
+                    x.dtype,
+                    tagged(x.shape),
+                    x.layout,
+                    self.constant(x.constant) if x.constant else None,
+                    x.role,
+                )
                 for x in tensors
             ],
             [
-                (
+                _Node(
                     node.name,
                     node.op,
                     [tensors[x] if x else None for x in node.inputs],
@@ -173,12 +218,13 @@ class _Encoder:
                     node.stream_label,
                     node.core_limit,
                     node.keep,
+                    node.role,
                 )
                 for node in nodes
             ],
             {name: tensors[x] for name, x in graph.inputs.items()},
             {name: tensors[y] for name, y in graph.outputs.items()},
-            tagged(graph.metadata),
+            tagged({field.name: getattr(graph.info, field.name) for field in fields(GraphInfo)}),
         )
 
     def constant(self, constant: Constant) -> int:
@@ -205,55 +251,77 @@ class _Encoder:
         return "inline" if isinstance(recipe, Inline) else "packed", stored
 
 
-def _decode(plan: _Plan, document: _Document, constants: list[Constant]) -> Plan:
-    tasks: list[Task] = []
-    for kind, fields in plan.tasks:
-        if kind == "kernel":
-            tasks.append(msgspec.convert({**fields, "kernel": document.kernels[fields["kernel"]]}, KernelTask))
-        else:
-            tasks.append(msgspec.convert(fields, _TASKS[kind]))
-    decoded = Plan(
-        saved_chip(document.chip),
-        restored(plan.options),
-        _decode_graph(plan.graph, constants),
-        tasks,
-        plan.addresses,
-        plan.region_bytes,
-        plan.elided,
-        plan.decisions,
-        plan.warnings,
-        plan.estimated_us,
-        [(sizes, _decode(gear, document, constants)) for sizes, gear in plan.gears],
-        plan.host_tiling,
-        document.system,
-        plan.rank,
-        plan.hccl_bytes,
+def _decode(saved: _Plan, document: _Document, constants: list[Constant]) -> Plan:
+    chip = saved_chip(document.chip)
+
+    def ranks(plans: list[_RankPlan]) -> list[RankPlan]:
+        return [_decode_rank(own, chip, document, constants) for own in plans]
+
+    return Plan(
+        ranks(saved.ranks),
+        saved.parallelism,
+        saved.one_model,
+        None if saved.value_plans is None else ranks(saved.value_plans).copy,
+        saved.estimated_us,
+        saved.warnings,
+        [(sizes, _decode(gear, document, constants)) for sizes, gear in saved.gears],
+        Source(*restored(saved.source)),
     )
-    if saved := plan.spread:
-        first = replace(decoded, estimated_us=saved.first_estimated_us, gears=[])
-        others = [_decode(each, document, constants) for each in saved.others]
-        decoded.spread = Spread(saved.parallelism, [first, *others], saved.one_model)
-        if saved.value_plans is not None:
-            decoded.spread.value_plans = [_decode(each, document, constants) for each in saved.value_plans].copy
-    return decoded
+
+
+def _decode_rank(saved: _RankPlan, chip: Chip, document: _Document, constants: list[Constant]) -> RankPlan:
+    tasks: list[Task] = []
+    for kind, members in saved.tasks:
+        if kind == "kernel":
+            tasks.append(msgspec.convert({**members, "kernel": document.kernels[members["kernel"]]}, KernelTask))
+        else:
+            tasks.append(msgspec.convert(members, _TASKS[kind]))
+    return RankPlan(
+        chip,
+        restored(saved.options),
+        _decode_graph(saved.graph, constants),
+        tasks,
+        saved.addresses,
+        saved.region_bytes,
+        saved.elided,
+        saved.decisions,
+        saved.warnings,
+        saved.estimated_us,
+        saved.host_tiling,
+        document.system,
+        saved.rank,
+        saved.hccl_bytes,
+    )
 
 
 def _decode_graph(saved: _Graph, constants: list[Constant]) -> Graph:
     graph = Graph(saved.name)
     tensors = []
-    for name, dtype, shape, layout, constant in saved.tensors:
-        tensors.append(graph.new_tensor(name, dtype, restored(shape), layout))
-        tensors[-1].constant = None if constant is None else constants[constant]
+    for x in saved.tensors:
+        tensor = graph.new_tensor(x.name, x.dtype, restored(x.shape), x.layout)
+        tensor.constant = None if x.constant is None else constants[x.constant]
+        tensor.role = x.role
+        tensors.append(tensor)
     nodes: list[Node] = []
-    for name, op, inputs, outputs, attributes, layers, after, label, core_limit, keep in saved.nodes:
-        operands = [None if x is None else tensors[x] for x in inputs]
-        attributes = {**lookup(op).defaults, **restored(attributes)}  # an op may have gained some since it was saved
-        node = Node(name, lookup(op).name, operands, [tensors[y] for y in outputs], attributes, layers)
-        node.stream_label, node.core_limit, node.keep = label, restored(core_limit), keep
+    for own in saved.nodes:
+        op = lookup(own.op)
+        node = Node(
+            own.name,
+            op.name,
+            [None if x is None else tensors[x] for x in own.inputs],
+            [tensors[y] for y in own.outputs],
+            {**op.defaults, **restored(own.attributes)},  # an op may have gained some since it was saved
+            own.layers,
+            stream_label=own.stream_label,
+            core_limit=restored(own.core_limit),
+            keep=own.keep,
+            role=own.role,
+        )
         nodes.append(graph.append(node))
-        for other in after:
+        for other in own.after:
             graph.order(nodes[other], node)
     graph.inputs = {name: tensors[x] for name, x in saved.inputs.items()}
     graph.outputs = {name: tensors[y] for name, y in saved.outputs.items()}
-    graph.metadata = restored(saved.metadata)
+    graph.info = GraphInfo(**restored(saved.info))
+    graph.info.input_parts = {name: Part(*part) for name, part in graph.info.input_parts.items()}
     return graph

@@ -6,7 +6,17 @@ from dataclasses import replace
 
 from compiler.errors import FileError
 from compiler.ir.program import TileProgram
-from compiler.plan.plan import Address, CollectiveTask, CopyTask, KernelTask, Plan, RecordTask, Region, Task, WaitTask
+from compiler.plan.plan import (
+    Address,
+    CollectiveTask,
+    CopyTask,
+    KernelTask,
+    RankPlan,
+    RecordTask,
+    Region,
+    Task,
+    WaitTask,
+)
 from compiler.timing.collectives import lower
 from compiler.timing.collectives.estimate import program_us
 from compiler.timing.cost_file import coefficients_for
@@ -18,7 +28,7 @@ from compiler.timing.traffic import Traffic
 _BASES = {region: number << 60 for number, region in enumerate(Region)}
 
 
-def plan_residencies(plan: Plan) -> list[Residency]:
+def plan_residencies(plan: RankPlan) -> list[Residency]:
     """What L2 does for each kernel task, in a run that follows another."""
     spans = {name: _span(address) for name, address in plan.addresses.items()}
     visits, l2 = [_visit(task, spans) for task in plan.tasks], L2Cache(plan.chip)
@@ -42,7 +52,7 @@ def _span(address: Address | None) -> Span:
     return Span(_BASES[address.region] + address.offset, address.nbytes) if address else Span(0, 0)
 
 
-def estimate_again(plan: Plan) -> None:
+def estimate_again(plan: RankPlan) -> None:
     """For a plan bound to new shapes. If its cost file has gone since it was compiled, the shipped model stands in."""
     try:
         coefficients = coefficients_for(plan.chip, plan.options.get("cost_model"))[0]
@@ -51,7 +61,7 @@ def estimate_again(plan: Plan) -> None:
     add_estimates(plan, CostModel(plan.chip, coefficients))
 
 
-def add_estimates(plan: Plan, model: CostModel) -> None:
+def add_estimates(plan: RankPlan, model: CostModel) -> None:
     """Fill in each kernel task's `estimate_us`, and the plan's `estimated_us`."""
     known: dict[tuple[TileProgram, Residency], tuple[dict[str, float], Demand]] = {}
     states, queued = iter(plan_residencies(plan)), dict[int, Queued]()

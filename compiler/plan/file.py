@@ -16,8 +16,7 @@ from compiler.plan.checker import check_plan
 from compiler.plan.encoding import decode_plan, encode_plan
 from compiler.plan.plan import Plan
 
-FORMAT_VERSION = 2
-"""Version 2 added ranks and collectives. Their defaults describe a plan of version 1."""
+FORMAT_VERSION = 3
 MAGIC = b"\x89NPUPLAN\r\n\x1a\n"
 """Its high bit and line endings show up a transfer in text mode."""
 PLAN_FILE = "a plan"
@@ -165,7 +164,7 @@ def _read(file: BinaryIO, path: PathLike) -> Plan:
         description = decompressor.decompress(file.read(description_bytes), MAX_DESCRIPTION_BYTES)
         if decompressor.unconsumed_tail:
             raise LimitError(f"The plan '{path}' describes more than 1 GiB of tasks, which is the limit.")
-        plan = decode_plan(description, fetch)
+        plan = decode_plan(description, version, fetch)
         check_plan(plan)
     except (Error, OSError, MemoryError):
         raise

@@ -12,7 +12,7 @@ from compiler.errors import PlanError
 from compiler.ir import Node
 from compiler.ir.ranks import Group, Shard
 from compiler.plan.collectives import is_pair
-from compiler.plan.plan import CollectiveTask, Plan, RecordTask, Spread, WaitTask
+from compiler.plan.plan import CollectiveTask, Plan, RankPlan, RecordTask, WaitTask
 from compiler.timing.collectives import Collective
 
 Meeting = dict[int, CollectiveTask]
@@ -40,19 +40,19 @@ class Turns:
         return Turn(*channel, self._counts[channel])
 
 
-def meetings(spread: Spread) -> list[Meeting]:
+def meetings(whole: Plan) -> list[Meeting]:
     """In an order in which they can take place. Raises `PlanError` if there is none, or if some do not match."""
     found: dict[Turn, Meeting] = defaultdict(dict)
     order: TopologicalSorter[Turn] = TopologicalSorter()
-    for plan in spread.plans:
+    for plan in whole.ranks:
         for turn, task, earlier in _in_turn(plan):
             found[turn][plan.rank] = task
             order.add(turn, *earlier)
-    nodes = {(plan.rank, node.name): node for plan in spread.plans for node in plan.graph.nodes}
+    nodes = {(plan.rank, node.name): node for plan in whole.ranks for node in plan.graph.nodes}
     expected: dict[tuple[Group, bool], set[int]] = {}
     for turn, meeting in found.items():
         if turn[:2] not in expected:
-            expected[turn[:2]] = _stand_ins(spread, *next(iter(meeting.items())))
+            expected[turn[:2]] = _stand_ins(whole, *next(iter(meeting.items())))
         if absent := expected[turn[:2]] - meeting.keys():
             raise PlanError(
                 f"{_named(meeting)} would wait for ever: rank {min(absent)} has no collective to match it. "
@@ -70,7 +70,7 @@ def meetings(spread: Spread) -> list[Meeting]:
         ) from None
 
 
-def _in_turn(plan: Plan) -> Iterator[tuple[Turn, CollectiveTask, frozenset[Turn]]]:
+def _in_turn(plan: RankPlan) -> Iterator[tuple[Turn, CollectiveTask, frozenset[Turn]]]:
     """Each collective, with the latest of those that streams and events put before it."""
     turns = Turns()
     latest: dict[int, frozenset[Turn]] = defaultdict(frozenset)
@@ -86,16 +86,16 @@ def _in_turn(plan: Plan) -> Iterator[tuple[Turn, CollectiveTask, frozenset[Turn]
             latest[task.stream] = frozenset([turn])
 
 
-def _stand_ins(spread: Spread, rank: int, task: CollectiveTask) -> set[int]:
+def _stand_ins(whole: Plan, rank: int, task: CollectiveTask) -> set[int]:
     """The plans that must take part. Where one plan serves several ranks, its groups must look alike from each."""
-    group, parallelism = task.collective.group, spread.parallelism
+    group, parallelism = task.collective.group, whole.parallelism
     if max(group) >= parallelism.chips:
         raise PlanError(
             f"'{task.name}' of rank {rank} needs rank {max(group)}, but {parallelism} ends at rank "
             f"{parallelism.chips - 1}."
         )
-    stand_ins = {spread.plan_of(member).rank for member in group}
-    if len(spread.plans) < parallelism.chips:
+    stand_ins = {whole.plan_of(member).rank for member in group}
+    if len(whole.ranks) < parallelism.chips:
         shard = Shard(parallelism, rank)
         if is_pair(task.collective):
             alike = len(stand_ins) == 2 and set(group) <= set(shard.group("pp"))
@@ -147,10 +147,10 @@ def _named(meeting: Meeting) -> str:
     return f"'{task.name}' of rank {rank}"
 
 
-def estimate_spread(spread: Spread) -> float:
+def estimate_ranks(whole: Plan) -> float:
     """The latency, from each plan's own estimate. Whoever comes early to a collective is late by as much thereafter."""
-    delays_us = {plan.rank: 0.0 for plan in spread.plans}
-    for meeting in meetings(spread):
+    delays_us = {plan.rank: 0.0 for plan in whole.ranks}
+    for meeting in meetings(whole):
         met_us = max(task.estimated_start_us + delays_us[rank] for rank, task in meeting.items())
         delays_us |= {rank: met_us - task.estimated_start_us for rank, task in meeting.items()}
-    return round(max((plan.estimated_us or 0.0) + delays_us[plan.rank] for plan in spread.plans), 4)
+    return round(max((plan.estimated_us or 0.0) + delays_us[plan.rank] for plan in whole.ranks), 4)

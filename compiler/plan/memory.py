@@ -103,7 +103,7 @@ def require_fit(plan: Plan) -> None:
     usable = plan.chip.dram.usable_bytes
     sizes = [*plan.fullest.region_bytes.items(), ("HCCL buffers", plan.fullest.hccl_bytes)]
     parts = ", ".join(f"{name} {size_text(nbytes)}" for name, nbytes in sizes if nbytes)
-    who = f"With {plan.parallelism}, rank {plan.fullest.rank}" if plan.spread else "The model"
+    who = f"With {plan.parallelism}, rank {plan.fullest.rank}" if plan.system else "The model"
     message = (
         f"{who} needs {size_text(plan.peak_memory_bytes)} ({parts}), which is "
         f"{size_text(plan.peak_memory_bytes - usable)} more than the {size_text(usable)} usable on {plan.chip.name}."

@@ -1,7 +1,8 @@
-"""The execution plan, as plain data."""
+"""The execution plan, as plain data: what each rank does, and the whole."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -125,25 +126,39 @@ class Elided(NamedTuple):
     reason: str
 
 
+class ChipMemory(NamedTuple):
+    """What one chip holds."""
+
+    weights_bytes: int = 0
+    kv_cache_bytes: int = 0
+    """With any other state."""
+    activations_bytes: int = 0
+    workspace_bytes: int = 0
+    hccl_bytes: int = 0
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self)
+
+    @property
+    def working_bytes(self) -> int:
+        """What a run needs only while it runs."""
+        return self.activations_bytes + self.workspace_bytes
+
+
+class Source(NamedTuple):
+    """How the user named and sized the model, so that it can be compiled again."""
+
+    name: str
+    model: str | None = None
+    """A built-in workload or an absolute path; None for an object."""
+    keywords: Mapping[str, Any] = {}
+    """Those that shaped it and are no options of the compiler, such as `params`."""
+
+
 @dataclass(slots=True)
-class Spread:
-    """The plans of several ranks."""
-
-    parallelism: Parallelism
-    plans: list[Plan]
-    """One for each rank; or one for each pipeline stage, that of its first rank, as all its ranks do the same work."""
-    one_model: bool = True
-    """The ranks hold parts of one model, with one set of inputs and outputs. If not, each rank has its own."""
-    value_plans: Callable[[], list[Plan]] | None = None
-    """Makes a plan for every rank, with its own share of the weights. Values need that, unless it is a cut graph."""
-
-    def plan_of(self, rank: int) -> Plan:
-        return self.plans[rank if len(self.plans) == self.parallelism.chips else Shard(self.parallelism, rank).pp_rank]
-
-
-@dataclass(slots=True)
-class Plan:
-    """One rank's plan. With a `spread` it is the first rank's, but its estimate and warnings are those of them all."""
+class RankPlan:
+    """What one chip does."""
 
     chip: Chip
     options: dict[str, Any]
@@ -157,8 +172,7 @@ class Plan:
     decisions: list[Decision] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     estimated_us: float | None = None
-    gears: list[tuple[dict[str, int], Plan]] = field(default_factory=list)
-    """Static plans by symbol sizes, of which a run picks one."""
+    """If it never had to wait for another rank."""
     host_tiling: bool = False
     """It was bound from a shape range, so the host tiles each kernel before launching it."""
     system: System | None = None
@@ -166,22 +180,6 @@ class Plan:
     rank: int = 0
     hccl_bytes: int = 0
     """The buffers of the collective library."""
-    spread: Spread | None = None
-    origin: Origin | None = None
-    """It is not saved."""
-
-    @property
-    def parallelism(self) -> Parallelism:
-        return self.spread.parallelism if self.spread else Parallelism()
-
-    @property
-    def rank_plans(self) -> list[Plan]:
-        return self.spread.plans if self.spread else [self]
-
-    @property
-    def inputs(self) -> dict[str, Tensor]:
-        """Those of all ranks."""
-        return {name: x for plan in self.rank_plans for name, x in plan.graph.inputs.items()}
 
     @property
     def collective_tasks(self) -> list[CollectiveTask]:
@@ -198,13 +196,79 @@ class Plan:
         return {task.name: task.subgraph(nodes, tensors) for task in self.kernel_tasks}
 
     @property
-    def fullest(self) -> Plan:
+    def memory(self) -> ChipMemory:
+        """Its peak. The model's inputs and outputs count as activations."""
+        sizes = defaultdict(int, self.region_bytes)
+        return ChipMemory(
+            weights_bytes=sizes[Region.WEIGHTS],
+            kv_cache_bytes=sizes[Region.STATE],
+            activations_bytes=sizes[Region.ACTIVATIONS] + sizes[Region.IO],
+            workspace_bytes=sizes[Region.WORKSPACE],
+            hccl_bytes=self.hccl_bytes,
+        )
+
+
+@dataclass(slots=True)
+class Plan:
+    """A model compiled for its chips. One chip is a list of one rank."""
+
+    ranks: list[RankPlan]
+    """One for each rank; or one for each pipeline stage, that of its first rank, as all its ranks do the same work."""
+    parallelism: Parallelism = field(default_factory=Parallelism)
+    one_model: bool = True
+    """The ranks hold parts of one model, with one set of inputs and outputs. If not, each rank has its own."""
+    value_plans: Callable[[], list[RankPlan]] | None = None
+    """Makes a plan for every rank, with all its own weights. It is None where `ranks` can compute values as it is."""
+    estimated_us: float | None = None
+    warnings: list[str] = field(default_factory=list)
+    gears: list[tuple[dict[str, int], Plan]] = field(default_factory=list)
+    """Static plans by symbol sizes, of which a run picks one."""
+    source: Source = field(default_factory=lambda: Source("model"))
+    origin: Origin | None = None
+    """It is not saved."""
+
+    def plan_of(self, rank: int) -> RankPlan:
+        return self.ranks[rank if len(self.ranks) == self.parallelism.chips else Shard(self.parallelism, rank).pp_rank]
+
+    @property
+    def chip(self) -> Chip:
+        return self.ranks[0].chip
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.ranks[0].options
+
+    @property
+    def system(self) -> System | None:
+        """None for a chip on its own."""
+        return self.ranks[0].system
+
+    @property
+    def graph(self) -> Graph:
+        """This, `addresses` and `kernel_tasks` are the first rank's."""
+        return self.ranks[0].graph
+
+    @property
+    def addresses(self) -> dict[str, Address]:
+        return self.ranks[0].addresses
+
+    @property
+    def kernel_tasks(self) -> list[KernelTask]:
+        return self.ranks[0].kernel_tasks
+
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        """Those of all ranks."""
+        return {name: x for own in self.ranks for name, x in own.graph.inputs.items()}
+
+    @property
+    def fullest(self) -> RankPlan:
         """The plan of the chip that needs the most memory."""
-        return max(self.rank_plans, key=lambda plan: sum(plan.region_bytes.values()) + plan.hccl_bytes)
+        return max(self.ranks, key=lambda own: own.memory.total_bytes)
 
     @property
     def peak_memory_bytes(self) -> int:
-        return sum(self.fullest.region_bytes.values()) + self.fullest.hccl_bytes
+        return self.fullest.memory.total_bytes
 
     @property
     def fits(self) -> bool:

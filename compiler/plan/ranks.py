@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from compiler.ir.ranks import Group, Parallelism, Shard
 from compiler.plan.collectives import is_pair
-from compiler.plan.meetings import estimate_spread
-from compiler.plan.plan import Plan, Spread
+from compiler.plan.meetings import estimate_ranks
+from compiler.plan.plan import Plan
 from compiler.timing.collectives import Collective
 
 MAX_VALUE_CHIPS = 64
@@ -15,18 +15,24 @@ MAX_VALUE_BYTES = 8 * 2**30
 """The device memory, of all chips together, that a run with values may hold on this computer."""
 
 
-def value_bytes(spread: Spread) -> int:
-    return sum(sum(spread.plan_of(rank).region_bytes.values()) for rank in range(spread.parallelism.chips))
+def value_bytes(plan: Plan) -> int:
+    return sum(sum(plan.plan_of(rank).region_bytes.values()) for rank in range(plan.parallelism.chips))
 
 
-def can_have_values(spread: Spread) -> bool:
-    return spread.parallelism.chips <= MAX_VALUE_CHIPS and value_bytes(spread) <= MAX_VALUE_BYTES
+def can_have_values(plan: Plan) -> bool:
+    return plan.parallelism.chips <= MAX_VALUE_CHIPS and value_bytes(plan) <= MAX_VALUE_BYTES
 
 
-def joined(spread: Spread) -> Plan:
-    """The first rank's plan, standing for the whole. Raises `PlanError` if the collectives do not fit together."""
-    warnings = dict.fromkeys(warning for plan in spread.plans for warning in plan.warnings)
-    return replace(spread.plans[0], spread=spread, warnings=list(warnings), estimated_us=estimate_spread(spread))
+def for_values(plan: Plan) -> Plan:
+    """The same plan, with each rank's own weights in it."""
+    return replace(plan, ranks=plan.value_plans(), value_plans=None) if plan.value_plans else plan
+
+
+def joined(plan: Plan) -> Plan:
+    """With the warnings and the estimate of all its ranks. Raises `PlanError` if their collectives do not fit."""
+    warnings = dict.fromkeys(warning for own in plan.ranks for warning in own.warnings)
+    estimated_us = estimate_ranks(plan) if plan.system else plan.ranks[0].estimated_us
+    return replace(plan, warnings=list(warnings), estimated_us=estimated_us)
 
 
 def as_seen_by(rank: int, collective: Collective, owner: int, parallelism: Parallelism) -> Collective:
@@ -49,15 +55,12 @@ def _moved(group: Group, pair: bool, whole: Parallelism, owner: int, rank: int) 
 
 def classes_of(plan: Plan) -> list[list[int]]:
     """Ranks that share a plan and take the same time. A replica that straddles two servers differs from the rest."""
-    if not plan.spread:  # one rank, whose peers keep pace with it
-        peers = {member for task in plan.collective_tasks for member in task.collective.group}
-        return [[plan.rank, *sorted(peers - {plan.rank})]]
-    spread, system, whole = plan.spread, plan.system, plan.spread.parallelism
-    if not system or len(spread.plans) == whole.chips:
+    system, whole = plan.system, plan.parallelism
+    if not system or len(plan.ranks) == whole.chips:
         return [[rank] for rank in range(whole.chips)]
     inner = [
         group
-        for each in spread.plans
+        for each in plan.ranks
         for group in dict.fromkeys(task.collective.group for task in each.collective_tasks)
         if max(group) < whole.tp * whole.pp
     ]

@@ -12,6 +12,7 @@ from compiler.errors import ShapeError
 from compiler.ir import Constant, Graph, Shape, Symbolic, symbol
 from compiler.ir.constant import Derived, Dims
 from compiler.ir.dims import Atom, Polynomial, bind, dim_max, dim_min, symbols_in
+from compiler.ir.info import Part
 from compiler.ops import infer
 from compiler.ops.constants import sources
 
@@ -73,7 +74,10 @@ def bind_graph(graph: Graph, sizes: Mapping[str, int]) -> Graph:
         return constants[id(constant)]
 
     result = graph.copy()
-    result.metadata = bound(result.metadata)
+    info = result.info
+    info.batch, info.tokens, info.context_tokens = bound((info.batch, info.tokens, info.context_tokens))
+    info.input_ranges = bound(info.input_ranges)
+    info.input_parts = {name: Part(part.axis, bound(part.runs)) for name, part in info.input_parts.items()}
     for tensor in result.tensors():
         tensor.shape = bound(tensor.shape)
         tensor.constant = tensor.constant and bound_constant(tensor.constant)

@@ -33,7 +33,7 @@ class Step:
 
 def state_tensors(graph: Graph) -> set[Tensor]:
     """The inputs that stay on the device between runs."""
-    return {graph.inputs[name] for name in graph.metadata.get("state", ()) if name in graph.inputs}
+    return {tensor for tensor in graph.inputs.values() if tensor.is_state}
 
 
 def make_steps(graph: Graph, subgraphs: Sequence[Subgraph], aliases: Aliases, lowering: Lowering) -> list[Step]:

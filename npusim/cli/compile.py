@@ -26,7 +26,6 @@ def command(
     """Compile MODEL to a plan, which `npusim run PLAN` simulates. Without -o, the plan is only described."""
     from compiler.plan.file import save_plan
     from npusim.api import compile_with
-    from npusim.results.memory import region_sizes
 
     model = options.one_model(model, atc_model)
     plan = compile_with(model, options.settings_of(rest))
@@ -44,16 +43,16 @@ def command(
         {"name": task.name, "type": task.kernel.type, "ops": task.kernel.ops, "engine": task.kernel.engine}
         | {"stream": task.stream, "layers": task.layers, "tiling": task.kernel.tiling, "cut_reason": task.reason}
         | {"rank": own.rank}
-        for own in plan.rank_plans
+        for own in plan.ranks
         for task in own.kernel_tasks
     ]
     summary = {
-        "model": plan.graph.metadata["source"]["name"],
+        "model": plan.source.name,
         "soc": plan.chip.name,
         "chips": plan.parallelism.chips,
         "plan": output,
         "peak_memory_bytes": plan.peak_memory_bytes,
-        **region_sizes(plan),
+        **plan.fullest.memory._asdict(),
         "fits": plan.fits,
         "estimated_us": plan.estimated_us,
         "gears": [sizes for sizes, _ in plan.gears],
@@ -61,7 +60,7 @@ def command(
         "kernels": kernels,
     }
     if as_json:
-        decisions = [decision._asdict() for decision in plan.decisions]
+        decisions = [decision._asdict() for decision in plan.ranks[0].decisions]
         print_json(summary | ({"decisions": decisions, "explanation": explanation} if explain else {}))
         return
     if explanation:
@@ -71,7 +70,7 @@ def command(
     chips = f"{plan.parallelism.chips:,} x " * (plan.parallelism.chips > 1) + plan.chip.name
     click.secho(printable(f"{summary['model']} for {chips}{gears}"), bold=True)
     if plan.system:
-        collectives = sum(len(own.collective_tasks) for own in plan.rank_plans)
+        collectives = sum(len(own.collective_tasks) for own in plan.ranks)
         click.echo(printable(f"  Layout   {plan.parallelism} on {plan.system.name}, with {collectives:,} collectives"))
     click.echo(f"  Kernels  {len(kernels):,}: {types}")
     click.echo(f"  Memory   {size(plan.peak_memory_bytes)}: {memory_parts(summary)}")

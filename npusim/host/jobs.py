@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 from compiler.ir import round_up
-from compiler.plan.plan import CollectiveTask, CopyTask, KernelTask, Plan, RecordTask, Region, Task
+from compiler.plan.plan import CollectiveTask, CopyTask, KernelTask, RankPlan, RecordTask, Region, Task
 from compiler.timing.l2 import Span
 from npusim.device import Process
 from npusim.device.jobs import CollectiveJob, CopyJob, Job, KernelJob, RecordJob, WaitJob
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 PAGE_BYTES = 2**21
 
 
-def region_bases(plan: Plan) -> dict[Region, int]:
+def region_bases(plan: RankPlan) -> dict[Region, int]:
     """The regions one after another from address 0, each on a page of its own."""
     bases, address = {}, 0
     for region in Region:
@@ -28,7 +28,7 @@ def region_bases(plan: Plan) -> dict[Region, int]:
     return bases
 
 
-def tensor_spans(plan: Plan, bases: Mapping[Region, int]) -> dict[str, Span]:
+def tensor_spans(plan: RankPlan, bases: Mapping[Region, int]) -> dict[str, Span]:
     return {name: Span(bases[region] + offset, nbytes) for name, (region, offset, nbytes) in plan.addresses.items()}
 
 
@@ -61,7 +61,7 @@ def make_job(
     return KernelJob(task.name, task.kernel.program, operands, detailed, task, on_start, on_end)
 
 
-def issue(host: Host, plan: Plan, jobs: Sequence[tuple[int, Job]], eager: bool) -> Process:
+def issue(host: Host, plan: RankPlan, jobs: Sequence[tuple[int, Job]], eager: bool) -> Process:
     """Launch a plan's jobs on their streams: as one graph, or op by op. A plan bound from ranges goes op by op."""
     if eager or plan.host_tiling:
         for stream, job in jobs:

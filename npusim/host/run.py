@@ -12,8 +12,8 @@ from compiler.ops import Array
 from compiler.options import require_choice
 from compiler.plan.binding import bind_plan
 from compiler.plan.data_sizes import at_sizes, kept_boxes, typical_sizes
-from compiler.plan.plan import Plan, Spread
-from compiler.plan.ranks import MAX_VALUE_CHIPS, as_seen_by, classes_of, value_bytes
+from compiler.plan.plan import Plan, RankPlan
+from compiler.plan.ranks import MAX_VALUE_CHIPS, as_seen_by, classes_of, for_values, value_bytes
 from compiler.timing.l2 import Span
 from npusim.device import Cluster, KernelTimer, Process
 from npusim.device.jobs import CollectiveJob, Job
@@ -33,7 +33,7 @@ Jobs = list[tuple[int, Job]]
 class RankRun(NamedTuple):
     ranks: Sequence[int]
     """The rank that ran, and then those that it stands for."""
-    plan: Plan | None
+    plan: RankPlan | None
     timeline: Timeline
 
 
@@ -76,22 +76,23 @@ def run_plan(
     require_choice("cache state", cache, ("warm", "cold"))
     runner = _Runner(fidelity == "exact", launch == "eager", cache == "warm", timer)
     values, detail = values or inputs is not None, (detail,) if isinstance(detail, str) else detail
-    if plan.spread:
+    if plan.system:
         if typical_counts:
             raise OptionError("--typical-count goes with one chip. Leave out --tp, --pp and --dp.")
-        return _run_ranks(plan, Shares(plan.spread, inputs) if values else None, runner, detail, seed)
+        return _run_ranks(plan, Shares(plan, inputs) if values else None, runner, detail, seed)
     given = None if inputs is None else read_inputs(inputs, plan.graph)
     plan = bind_plan(plan, {name: array.shape for name, array in (given or {}).items()})
     _check_detail(plan, detail)
-    typical, computed, arrays = typical_sizes(plan, typical_counts) if typical_counts else {}, None, {}
+    typical, computed, arrays = typical_sizes(plan.ranks[0], typical_counts) if typical_counts else {}, None, {}
 
-    def run(own: Plan, computed: PlanValues | None) -> tuple[list[RankRun], int]:
-        return runner.run(classes_of(own), [own], [_jobs(own, own, own.rank, computed, detail)])
+    def run(whole: Plan, computed: PlanValues | None) -> tuple[list[RankRun], int]:
+        return runner.run([[0]], whole.ranks, [_jobs(whole.ranks[0], whole, 0, computed, detail)])
 
     if values:
         require_room(plan.peak_memory_bytes)
-        computed = _values(plan, arrays := complete_inputs(plan.graph, given, seed))
-        ran, typical = run(plan, computed), kept_boxes(plan, computed.nodes.sizes) | typical
+        plan = for_values(plan)
+        computed = _values(plan.ranks[0], arrays := complete_inputs(plan.graph, given, seed))
+        ran, typical = run(plan, computed), kept_boxes(plan.ranks[0], computed.nodes.sizes) | typical
     if typical:  # values need the memory and the kernels of the bounds, so the time comes from a run of its own
         plan = at_sizes(plan, typical)
     runs, events = ran if computed and not typical else run(plan, None)
@@ -105,7 +106,9 @@ class _Runner(NamedTuple):
     warm: bool
     timer: KernelTimer
 
-    def run(self, classes: list[list[int]], plans: Sequence[Plan], jobs: Sequence[Jobs]) -> tuple[list[RankRun], int]:
+    def run(
+        self, classes: list[list[int]], plans: Sequence[RankPlan], jobs: Sequence[Jobs]
+    ) -> tuple[list[RankRun], int]:
         """Each class has a plan and its jobs. Also returns the number of events."""
         chip, system = plans[0].chip, plans[0].system
         cluster = Cluster(simpy.Environment(), chip, system, classes, "exact" if self.exact else "fast", self.timer)
@@ -113,7 +116,7 @@ class _Runner(NamedTuple):
         timelines = [device.timeline for device in cluster.devices]
         return list(map(RankRun, classes, plans, timelines)), cluster.simulation_events
 
-    def _host(self, host: Host, plan: Plan, jobs: Jobs) -> Process:
+    def _host(self, host: Host, plan: RankPlan, jobs: Jobs) -> Process:
         if self.warm:
             host.device.warm([job for _, job in jobs])
             host.cache.update(task.kernel.program for task in plan.kernel_tasks)
@@ -124,31 +127,26 @@ class _Runner(NamedTuple):
 def _run_ranks(plan: Plan, shares: Shares | None, runner: _Runner, detail: Sequence[str], seed: int) -> Execution:
     """Values come from a run of their own, of every rank with its own weights, so they never change the timing."""
     plan = bind_plan(plan, shares.shapes if shares else None)
-    assert plan.spread is not None
     chips = plan.parallelism.chips
     if runner.exact and chips > MAX_EXACT_CHIPS:
         raise LimitError(f"--fidelity exact runs every chip, and at most {MAX_EXACT_CHIPS}. Use fast for {chips:,}.")
     _check_detail(plan, detail)
-    outputs, overflow = (
-        _compute(plan, plan.spread, shares, runner._replace(exact=False), seed) if shares else ({}, None)
-    )
+    outputs, overflow = _compute(plan, shares, runner._replace(exact=False), seed) if shares else ({}, None)
     classes = [[rank] for rank in range(chips)] if runner.exact else classes_of(plan)
-    plans = [plan.spread.plan_of(ranks[0]) for ranks in classes]
+    plans = [plan.plan_of(ranks[0]) for ranks in classes]
     jobs = [_jobs(own, plan, ranks[0], None, detail) for own, ranks in zip(plans, classes)]
     runs, events = runner.run(classes, plans, jobs)
     return Execution(plan, runs, outputs, events, overflow)
 
 
-def _compute(
-    plan: Plan, spread: Spread, shares: Shares, runner: _Runner, seed: int
-) -> tuple[dict[str, Array], Overflow | None]:
-    ranks = range(spread.parallelism.chips)
+def _compute(plan: Plan, shares: Shares, runner: _Runner, seed: int) -> tuple[dict[str, Array], Overflow | None]:
+    ranks = range(plan.parallelism.chips)
     if len(ranks) > MAX_VALUE_CHIPS:
         raise LimitError(f"Values are computed on at most {MAX_VALUE_CHIPS} chips, not {len(ranks):,}. Time it only.")
-    require_room(value_bytes(spread))
-    spread = replace(spread, plans=spread.value_plans()) if spread.value_plans else spread
-    require_room(value_bytes(spread))
-    plans, exchange = list(map(spread.plan_of, ranks)), Exchange()
+    require_room(value_bytes(plan))
+    plan = for_values(plan)
+    require_room(value_bytes(plan))
+    plans, exchange = list(map(plan.plan_of, ranks)), Exchange()
     values = list(map(_values, plans, shares.inputs(plans, seed)))
     jobs = []
     for rank, own, computed in zip(ranks, plans, values):
@@ -159,14 +157,14 @@ def _compute(
 
 
 def _check_detail(plan: Plan, detail: Sequence[str]) -> None:
-    tasks = [task for own in plan.rank_plans for task in own.kernel_tasks] if detail else []
+    tasks = [task for own in plan.ranks for task in own.kernel_tasks] if detail else []
     for glob in detail:
         if not any(is_chosen(task, [glob]) for task in tasks):
             names = [task.name for task in tasks]
             raise OptionError(f"No kernel's name, type or layer matches '{glob}'.{suggestion(glob, names)}")
 
 
-def _values(plan: Plan, inputs: Mapping[str, Array]) -> PlanValues:
+def _values(plan: RankPlan, inputs: Mapping[str, Array]) -> PlanValues:
     bases, memory = region_bases(plan), Memory()
     for region, nbytes in plan.region_bytes.items():
         memory.map(Span(bases[region], nbytes))
@@ -176,7 +174,7 @@ def _values(plan: Plan, inputs: Mapping[str, Array]) -> PlanValues:
     return values
 
 
-def _jobs(plan: Plan, whole: Plan, rank: int, values: PlanValues | None, detail: Sequence[str]) -> Jobs:
+def _jobs(plan: RankPlan, whole: Plan, rank: int, values: PlanValues | None, detail: Sequence[str]) -> Jobs:
     """The plan may be that of another rank of the same class."""
     bases = region_bases(plan)
     spans, jobs = tensor_spans(plan, bases), []

@@ -6,7 +6,7 @@ from compiler.ir import DType, Node, Tensor
 from compiler.ir.program import Compute, Engine, Unit, instructions
 from compiler.kernels.kernel import Kernel
 from compiler.ops.registry import OPS
-from compiler.plan.plan import CollectiveTask, KernelTask, Plan
+from compiler.plan.plan import CollectiveTask, KernelTask, RankPlan
 from compiler.target import Chip
 from npusim.device.timeline import CollectiveStats, TaskRecord, Timeline
 from npusim.encoding import json_text
@@ -17,7 +17,7 @@ from npusim.results.structure import describe, needs_description
 _MOVERS = {"sdma": "SDMA", "vector": "vector cores"}
 
 
-def kernel_rows(timeline: Timeline, chip: Chip, plan: Plan | None) -> list[Row]:
+def kernel_rows(timeline: Timeline, chip: Chip, plan: RankPlan | None) -> list[Row]:
     """A kernel's `tag` may be its plan task or its `Kernel`. What is not known stays None."""
     nodes = {node.name: node for node in plan.graph.nodes} if plan else {}
     tensors = {tensor.name: tensor for tensor in plan.graph.tensors()} if plan else {}

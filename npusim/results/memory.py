@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from compiler.plan.plan import CollectiveTask, KernelTask, Plan, Region
+from compiler.plan.plan import CollectiveTask, KernelTask, RankPlan, Region
 from npusim.device.timeline import Timeline
 from npusim.results.activity import finished, finished_kernels
 from npusim.results.schema import Row
@@ -20,19 +20,7 @@ class _Usage:
     producer: str | None = None
 
 
-def region_sizes(plan: Plan) -> dict[str, int]:
-    """The parts of the fullest chip's peak memory. The model's inputs and outputs count as activations."""
-    sizes = defaultdict(int, plan.fullest.region_bytes)
-    return {
-        "weights_bytes": sizes[Region.WEIGHTS],
-        "kv_cache_bytes": sizes[Region.STATE],
-        "activations_bytes": sizes[Region.ACTIVATIONS] + sizes[Region.IO],
-        "workspace_bytes": sizes[Region.WORKSPACE],
-        "hccl_bytes": plan.fullest.hccl_bytes,
-    }
-
-
-def tensor_rows(timeline: Timeline, plan: Plan) -> list[Row]:
+def tensor_rows(timeline: Timeline, plan: RankPlan) -> list[Row]:
     usages = _usages(timeline, plan)
     rows = []
     for tensor in plan.graph.tensors():
@@ -58,7 +46,7 @@ def tensor_rows(timeline: Timeline, plan: Plan) -> list[Row]:
     return rows
 
 
-def memory_rows(timeline: Timeline, plan: Plan, tensors: Sequence[Row]) -> list[Row]:
+def memory_rows(timeline: Timeline, plan: RankPlan, tensors: Sequence[Row]) -> list[Row]:
     """An activation is in use from its kernel's start to its last reader's end; a workspace while its kernel runs."""
     spans = [
         (row["first_us"], row["last_us"], ("activations_bytes", row["offset_bytes"], row["size_bytes"]))
@@ -70,7 +58,7 @@ def memory_rows(timeline: Timeline, plan: Plan, tensors: Sequence[Row]) -> list[
             spans.append((start_us, end_us, ("workspace_bytes", workspace.offset, workspace.nbytes)))
     changes = sorted([(start, 1, block) for start, _, block in spans] + [(end, -1, block) for _, end, block in spans])
 
-    limits = region_sizes(plan)
+    limits = plan.memory._asdict()
     in_use = {"activations_bytes": plan.region_bytes.get(Region.IO, 0), "workspace_bytes": 0}
     samples = {0.0: {"time_us": 0.0, **limits, **in_use}}
     holders: Counter[tuple[str, int, int]] = Counter()  # an in-place result shares its input's block
@@ -83,7 +71,7 @@ def memory_rows(timeline: Timeline, plan: Plan, tensors: Sequence[Row]) -> list[
     return list(samples.values())
 
 
-def _usages(timeline: Timeline, plan: Plan) -> dict[str, _Usage]:
+def _usages(timeline: Timeline, plan: RankPlan) -> dict[str, _Usage]:
     usages: dict[str, _Usage] = defaultdict(_Usage)
     nodes = {node.name: node for node in plan.graph.nodes}
     for record, start_us, end_us in finished(timeline):

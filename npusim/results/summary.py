@@ -18,7 +18,6 @@ from npusim.results.activity import finished
 from npusim.results.attribution import cube_busy_us, cube_useful_us
 from npusim.results.evidence import of_run
 from npusim.results.link_evidence import of_links
-from npusim.results.memory import region_sizes
 from npusim.results.ranks import counted, period_us
 from npusim.results.schema import CAUSE_COLUMNS, COLLECTIVE_ENGINE, PATH_COLUMNS, Columns, Row
 
@@ -85,8 +84,8 @@ def summarise(
     latency_us = max((row["start_us"] + row["duration_us"] for row in every), default=0.0) - first_us
     spans = [(call.start_us, call.end_us) for run in runs for call in run.timeline.host]
     spans += [task[1:] for run in runs for task in finished(run.timeline)]
-    kernels = counted(every, [own.rank for own in plan.rank_plans] if plan else [0])
-    chips, plans = (plan.parallelism.chips, len(plan.rank_plans)) if plan else (1, 1)
+    kernels = counted(every, [own.rank for own in plan.ranks] if plan else [0])
+    chips, plans = (plan.parallelism.chips, len(plan.ranks)) if plan else (1, 1)
     on_aicpu = [row["duration_us"] for row in kernels if row["engine"] == Engine.AI_CPU]
     chip_us = plans * latency_us or math.inf
     summary: dict[str, Any] = dict.fromkeys(FIGURES)
@@ -106,9 +105,9 @@ def summarise(
         simulation_events=simulation_events,
     )
     if plan:
-        summary.update(region_sizes(plan), peak_memory_bytes=plan.peak_memory_bytes, fits=plan.fits)
-        summary["random_weights"] = any(_has_random_weights(own.graph) for own in plan.rank_plans)
-        at_bound = {(own.rank, name) for own in plan.rank_plans for name in kernels_at_bound(own)}
+        summary.update(plan.fullest.memory._asdict(), peak_memory_bytes=plan.peak_memory_bytes, fits=plan.fits)
+        summary["random_weights"] = any(_has_random_weights(own.graph) for own in plan.ranks)
+        at_bound = {(own.rank, name) for own in plan.ranks for name in kernels_at_bound(own)}
         bound_us = sum(row["duration_us"] for row in kernels if (row["rank"], row["name"]) in at_bound)
         summary["upper_bound_share"] = min(1.0, bound_us / chip_us)
         if plan.parallelism.pp > 1:
@@ -127,16 +126,16 @@ def causes_us(kernels: Sequence[Row]) -> dict[str, float]:
 
 def _rates(plan: Plan, latency_us: float, period_us: float) -> dict[str, Any]:
     """Each replica finishes a batch in each period."""
-    metadata = plan.graph.metadata
-    batch = int(metadata.get("batch") or _shared_first_dimension(plan))
-    rates: dict[str, Any] = {"batch": batch, "quant": metadata.get("quant") or None}
-    rates["context_tokens"] = metadata.get("context") and int(metadata["context"])
+    info = plan.graph.info
+    batch = int(info.batch or _shared_first_dimension(plan))
+    rates: dict[str, Any] = {"batch": batch, "quant": info.quant or None}
+    rates["context_tokens"] = info.context_tokens and int(info.context_tokens)
     if latency_us:
         batches_per_s = plan.parallelism.dp * 1e6 / period_us
         rates["samples_per_s"] = batch * batches_per_s
-        if metadata.get("tokens"):
-            rates["tokens_per_s"] = int(metadata["tokens"]) * batches_per_s
-    if key := {"prefill": "ttft_us", "decode": "tpot_us"}.get(metadata.get("phase", "")):
+        if info.tokens:
+            rates["tokens_per_s"] = int(info.tokens) * batches_per_s
+    if key := {"prefill": "ttft_us", "decode": "tpot_us"}.get(info.phase or ""):
         rates[key] = latency_us
     return rates
 

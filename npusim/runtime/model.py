@@ -10,7 +10,8 @@ from compiler.errors import suggestion
 from compiler.ir.dims import symbols_in
 from compiler.options import require_choice
 from compiler.plan.binding import bind_plan
-from compiler.plan.plan import Plan, Region
+from compiler.plan.plan import Plan, RankPlan, Region
+from compiler.plan.ranks import for_values
 from compiler.plan.steps import state_tensors
 from compiler.timing.l2 import Span
 from npusim.device.jobs import CopyJob
@@ -33,15 +34,15 @@ class Model:
             raise ArgumentError("A session is one chip, and this plan is for several. Run it with npusim.simulate.")
         self.name = plan.graph.name
         self._context = context
-        self._plan = plan
-        self._bound: dict[Hashable, Plan] = {}
+        self._plan = plan = for_values(plan) if context.memory else plan
+        self._bound: dict[Hashable, RankPlan] = {}
         self._residents: dict[int, Resident] = {}
         self._regions: dict[Region, Span] = {}
         self._spans: list[Span] = []
         self._views: list[DeviceTensor] = []
         self._freed = False
         try:
-            self._prepare(plan)
+            self._prepare(plan.ranks[0])
         except BaseException:
             self.free()
             raise
@@ -67,7 +68,7 @@ class Model:
         sources = self._sources(inputs)
         key = tuple((name, tensor.shape) for name, tensor in sources.items())
         if key not in self._bound:
-            self._bound[key] = bind_plan(self._plan, dict(key))
+            self._bound[key] = bind_plan(self._plan, dict(key)).ranks[0]
         plan = self._bound[key]
         targets = dict(self._named(outputs or {}, plan.graph.outputs, "output"))
         for name, tensor in sources.items():
@@ -114,15 +115,15 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.name}>"
 
-    def _prepare(self, plan: Plan) -> Resident:
+    def _prepare(self, plan: RankPlan) -> Resident:
         """Each gear brings its own weights when it is first used. All share the other regions."""
-        compiled = plan if self._plan.gears else self._plan
+        compiled = plan if self._plan.gears else self._plan.ranks[0]
         if id(compiled.graph) not in self._residents:
             self._residents[id(compiled.graph)] = Resident(self._context, compiled)
             self._spans.append(self._residents[id(compiled.graph)].weights)
         resident = self._residents[id(compiled.graph)]
         for region in Region:
-            nbytes = max(each.region_bytes[region] for each in [plan, *(gear for _, gear in self._plan.gears)])
+            nbytes = max(each.region_bytes[region] for each in [plan, *(gear.ranks[0] for _, gear in self._plan.gears)])
             if region is not Region.WEIGHTS and (region not in self._regions or self._regions[region].nbytes < nbytes):
                 self._regions[region] = resident.allocate(region, nbytes)
                 self._spans.append(self._regions[region])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from compiler.errors import ModelError
 from compiler.ir import DType, Tensor
 from compiler.ir.layout import ND
-from compiler.plan.plan import Address, CopyTask, KernelTask, Plan, RecordTask, Region
+from compiler.plan.plan import Address, CopyTask, KernelTask, RankPlan, RecordTask, Region
 from compiler.plan.sizes import depends_on_sizes
 from compiler.timing.l2 import Span
 from npusim.device.jobs import CopyJob, Job, KernelJob, RecordJob, WaitJob
@@ -31,7 +31,7 @@ def raw_bytes(nbytes: int) -> Description:
 
 
 class Resident:
-    def __init__(self, context: Context, plan: Plan) -> None:
+    def __init__(self, context: Context, plan: RankPlan) -> None:
         self.context = context
         self.plan = plan
         self.weights = self.allocate(Region.WEIGHTS, plan.region_bytes[Region.WEIGHTS])
@@ -81,7 +81,7 @@ class Resident:
 class Binding:
     """Where one launch finds its tensors. The caller's own take the place of whole inputs and outputs, with no copy."""
 
-    def __init__(self, context: Context, plan: Plan, bases: Mapping[Region, int]) -> None:
+    def __init__(self, context: Context, plan: RankPlan, bases: Mapping[Region, int]) -> None:
         self.context = context
         self.plan = plan
         self.bases = bases

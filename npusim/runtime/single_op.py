@@ -33,7 +33,7 @@ def load_op(context: Context, name: str, operands: Sequence[Any], given: Mapping
         if signature not in context.single_ops:
             graph = _graph(op.name, inputs, attributes)
             plan = compile_graph(graph, context.chip, Options(precision="origin"))
-            context.single_ops[signature] = Resident(context, plan)
+            context.single_ops[signature] = Resident(context, plan.ranks[0])
     except ModelError as error:
         raise ArgumentError(str(error)) from None
     return context.single_ops[signature]

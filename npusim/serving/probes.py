@@ -1,7 +1,6 @@
 """Compiling and simulating one part of a step on one rank: a layer, its attention alone, or the model's two ends."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -9,11 +8,11 @@ from typing import NamedTuple
 import simpy
 
 from compiler.driver import Compiler
-from compiler.ir import Graph
+from compiler.ir import Graph, NodeRole, TensorRole
 from compiler.ir.ranks import Parallelism, Shard
 from compiler.kernels import Lowering
 from compiler.options import Options
-from compiler.plan.plan import CopyTask, KernelTask, Plan, Region, Task
+from compiler.plan.plan import CopyTask, KernelTask, RankPlan, Region, Task
 from compiler.target import Chip
 from compiler.target.system import System
 from compiler.timing.l2 import Span
@@ -27,7 +26,6 @@ from npusim.results.validated import Work
 from workloads.llm import Decoder, Step, build_step
 from workloads.llm.step import MAX_TOKENS
 
-_CORE, _EXPERTS, _EMBEDDING = (re.compile(rf"(^|\.){scope}([./]|$)") for scope in ("core", "experts", "embed_tokens"))
 _MOST_EARLIER_LAYERS = 4
 
 
@@ -92,32 +90,34 @@ class Prober:
         ends, layers = layer is None, [] if layer is None else [layer]
         return build_step(self._unbounded, step, Shard(self.layout), self.system, layers, embedding=ends, head=ends)
 
-    def _plan(self, layer: int | None, step: Step) -> Plan:
+    def _plan(self, layer: int | None, step: Step) -> RankPlan:
         return self._compiled(self._graph(layer, step))
 
-    def _compiled(self, graph: Graph) -> Plan:
-        graph.metadata["warnings"] = ()  # they are about the probe's sizes, and not the user's
+    def _compiled(self, graph: Graph) -> RankPlan:
+        graph.info.warnings = ()  # they are about the probe's sizes, and not the user's
         plan = self._compiler.rank(graph, estimates=False)
         self.warnings |= dict.fromkeys(plan.warnings)
         return plan
 
-    def _sample(self, plan: Plan) -> Sample:
+    def _sample(self, plan: RankPlan) -> Sample:
         records = self._run(plan)
         timed = self._timed(records)
 
-        def total(scope: re.Pattern[str]) -> float:
-            return sum(time_us for record, time_us in timed if _is_in(scope, record.tag))
+        roles = {node.name: node.role for node in plan.graph.nodes}
+
+        def total(role: NodeRole, kinds: Collection[str] = ("kernel", "collective")) -> float:
+            return sum(time_us for record, time_us in timed if record.kind in kinds and roles[record.name] is role)
 
         links_us = [time_us for record, time_us in timed if record.kind == "collective"]
         return Sample(
-            max(record.end_us or 0.0 for record in records) - total(_CORE),
+            max(record.end_us or 0.0 for record in records) - total(NodeRole.MIXING),
             sum(links_us),
-            total(_EXPERTS),
-            sum(time_us for record, time_us in timed if record.kind == "collective" and _is_in(_EXPERTS, record.tag)),
-            total(_EMBEDDING),
+            total(NodeRole.EXPERTS),
+            total(NodeRole.EXPERTS, ["collective"]),
+            total(NodeRole.EMBEDDING),
             len(timed) - len(links_us),
             len(links_us),
-            sum(plan.region_bytes.get(region, 0) for region in (Region.ACTIVATIONS, Region.WORKSPACE, Region.IO)),
+            plan.memory.working_bytes,
         )
 
     def _timed(self, records: Sequence[TaskRecord]) -> list[tuple[TaskRecord, float]]:
@@ -125,11 +125,11 @@ class Prober:
         gap_us, working = self.chip.timing.kernel_gap_us, ("kernel", "collective")
         return [(each, (each.end_us or 0) - (each.start_us or 0) + gap_us) for each in records if each.kind in working]
 
-    def _run(self, plan: Plan) -> list[TaskRecord]:
+    def _run(self, plan: RankPlan) -> list[TaskRecord]:
         """L2 starts as earlier layers leave it, which have the same activations and other weights and caches."""
         cluster = Cluster(simpy.Environment(), self.chip, self.system, [range(self.layout.chips)])
         (device,), bases = cluster.devices, region_bases(plan)
-        spans, state = tensor_spans(plan, bases), set(plan.graph.metadata.get("state", ()))
+        spans = tensor_spans(plan, bases)
         own = {name for name, place in plan.addresses.items() if place.region in (Region.WEIGHTS, Region.STATE)}
         own_bytes = max(1, sum(plan.region_bytes.get(region, 0) for region in (Region.WEIGHTS, Region.STATE)))
         tasks = [task for task in plan.tasks if not isinstance(task, CopyTask)]
@@ -137,10 +137,8 @@ class Prober:
             shift = 0 if self._fits_in_l2 else earlier * 2**48
             moved = spans | {name: Span(spans[name].address + shift, spans[name].nbytes) for name in own}
             device.warm(make_job(task, moved, bases) for task in tasks)
-        fresh = [
-            spans[name] for name in plan.graph.inputs if name not in state
-        ]  # the layer before has just written them
-        device.warm(CopyJob("", span, span) for span in fresh)
+        fresh = [spans[name] for name, x in plan.graph.inputs.items() if not x.is_state]
+        device.warm(CopyJob("", span, span) for span in fresh)  # the layer before has just written them
         jobs = [(task, make_job(task, spans, bases)) for task in tasks]
         cluster.run(_whole(device, jobs))
         return device.timeline.tasks
@@ -152,10 +150,6 @@ def _lowering(chip: Chip) -> Lowering:
     return Lowering(chip)
 
 
-def _is_in(scope: re.Pattern[str], task: object) -> bool:
-    return bool(scope.search(getattr(task, "name", "")))
-
-
 def _whole(device: Device, jobs: Sequence[tuple[Task, Job]]) -> Process:
     records = [device.submit(task.stream, job) for task, job in jobs]
     for record in records:
@@ -165,16 +159,15 @@ def _whole(device: Device, jobs: Sequence[tuple[Task, Job]]) -> Process:
 
 def _keep_only_the_core(graph: Graph, caches_are_old: bool) -> None:
     """What the core reads becomes inputs, and what it makes outputs. An old cache is not in L2."""
-    core = [node for node in graph.nodes if _is_in(_CORE, node)]
+    core = [node for node in graph.nodes if node.role is NodeRole.MIXING]
     core += [node for node in graph.nodes if node.op == "Assign" and node.input(1).producer in core]
-    others, state = [node for node in graph.nodes if node not in core], set(graph.metadata.get("state", ()))
+    others = [node for node in graph.nodes if node not in core]
     made = [y for node in core for y in node.outputs if any(reader in others for reader in y.consumers)]
     for x in dict.fromkeys(x for node in core for x in node.operands if x.producer in others):
         graph.replace_uses(x, twin := graph.add_input(f"{x.name}.given", x.dtype, x.shape))
         if caches_are_old and x.producer and x.producer.op == "ScatterUpdate":
-            state.add(twin.name)
+            twin.role = TensorRole.KV_CACHE
     for node in others:
         graph.remove(node)
     graph.inputs = {name: x for name, x in graph.inputs.items() if x.uses}
     graph.outputs = {y.name: y for y in made}
-    graph.metadata["state"] = tuple(name for name in graph.inputs if name in state)

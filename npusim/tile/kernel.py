@@ -14,7 +14,7 @@ from compiler.ir import Attributes, Graph, Shape
 from compiler.ops import add_node
 from compiler.ops.custom import TILE_KERNEL
 from compiler.options import Decision, Options
-from compiler.plan.plan import Plan
+from compiler.plan.plan import Plan, Source
 from compiler.target import Chip, load_chip
 from compiler.tile import custom
 from compiler.tile.analysis.checks import Roles
@@ -102,24 +102,24 @@ class Kernel:
         chip = self._chip()
         traced, attributes, roles = self._checked(call)
         graph = Graph(traced.name)
-        graph.metadata.update(auto_precision="keep", warnings=list(roles.warnings))
+        graph.info.auto_precision = "keep"
+        graph.info.warn(*roles.warnings)
         inputs = [graph.add_input(x.name, x.dtype, x.shape) for x in roles.inputs]
         node = add_node(graph, TILE_KERNEL, inputs, attributes, name=traced.name)
         graph.outputs = {x.name: tensor for x, tensor in zip(roles.outputs, node.outputs)}
         oversize = bool(self._settings.get("allow_oversize"))
         plan = compile_graph(graph, chip, Options(precision="origin", allow_oversize=oversize))
-        (subgraph,) = plan.subgraphs().values()
+        (subgraph,) = plan.ranks[0].subgraphs().values()
         schedule = custom.schedule_of(subgraph, chip)
-        plan.decisions += _decisions(schedule)
+        plan.ranks[0].decisions += _decisions(schedule)
         tasks = sum(task_count(group) for phase in schedule.phases for group in phase)
-        plan.graph.metadata["source"] = {"name": traced.name, "tasks": tasks}
+        plan.source = Source(traced.name, keywords={"tasks": tasks})
         return plan, roles
 
     def _add_to_graph(self, call: Call) -> Any:
         builder = next(value.builder for value in call.given.values() if isinstance(value, Handle))
         traced, _, roles = self._checked(call)
-        warnings = builder.metadata.get("warnings", ())
-        builder.metadata["warnings"] = [*warnings, *(text for text in roles.warnings if text not in warnings)]
+        builder.info.warn(*roles.warnings)
         attributes, roles = custom.checked(custom.with_copies(traced, roles), {}, call.blank)
         arrays, inputs = {x.name: x.array for x in call.arguments}, []
         for x in roles.inputs:

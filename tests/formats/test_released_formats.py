@@ -14,6 +14,8 @@ from npusim.batch.folder import read_batch
 VERSION_1 = Path(__file__).with_name("version_1")
 X = np.array([[1, 1], [2, -1]], np.float32)
 Y = np.maximum(X @ np.array([[1, -2], [3, 4]], np.float32), 0)
+LOGITS = [0.5151, -1.7197]
+"""What the release that saved decoder.plan computed from it."""
 
 
 def test_a_plan_runs_with_its_weights_and_its_range():
@@ -26,6 +28,15 @@ def test_a_plan_of_two_ranks_runs_on_its_own_system():
     np.testing.assert_array_equal(result.outputs["y"], 5 * np.maximum(X, 0))
     np.testing.assert_array_equal(result.outputs["negated"], -5 * np.maximum(X, 0))
     assert (result.summary["chips"], result.system["server"]["gb_s"]) == (2, 10)
+
+
+@pytest.mark.parametrize("version", ["version_2", "version_3"])
+def test_a_sharded_language_model_keeps_its_step_its_caches_and_its_values(version):
+    """Its caches and noise may be left out, and its two sequences given back to back."""
+    result = npusim.simulate(VERSION_1.with_name(version) / "decoder.plan", inputs={"input_ids": [[3, 5]]})
+    assert (result.summary["chips"], result.summary["batch"], result.summary["context_tokens"]) == (2, 2, 8)
+    assert result.summary["model"] == "decoder" and result.summary["tpot_us"] and result.summary["kv_cache_bytes"]
+    np.testing.assert_allclose(result.outputs["logits"][:, 0].astype(float), LOGITS, atol=1e-3)
 
 
 def test_a_run_folder_loads_and_exports(cli, tmp_path, read_trace):

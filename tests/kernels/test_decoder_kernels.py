@@ -186,7 +186,7 @@ def test_the_delta_rule_moves_its_state_once_and_takes_long_prompts_to_the_cube(
 @pytest.mark.parametrize("soc", ["910B2", "310P3", "950PR"])
 def test_a_layer_of_every_kind_keeps_its_values_through_a_plan(soc):
     with Builder() as graph:
-        graph.metadata["tokens"] = 20
+        graph.info.tokens = 20
         x, lengths = graph.input("x", (20, 64)), {"query_lens": (1, 19)}
         states = graph.input("line", (2, 3, 64), state=True), graph.input("memory", (2, 2, 16, 16), "fp32", state=True)
         _, x = apply("CausalConv", states[0], x, graph.weight((64, 4), values=(-1, 1)), **lengths)

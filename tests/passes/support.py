@@ -19,7 +19,7 @@ COUPLED_FP32 = load_chip("Ascend310P3", {"cube_depth.fp32": 8})
 
 
 def random_inputs(graph, seed=0):
-    generator, ranges = np.random.default_rng(seed), graph.metadata.get("input_ranges", {})
+    generator, ranges = np.random.default_rng(seed), graph.info.input_ranges
     return {
         name: generator.uniform(*ranges.get(name, (-2, 2)), tuple(map(int, x.shape))).astype(x.dtype.numpy)
         for name, x in graph.inputs.items()
@@ -74,4 +74,6 @@ def kernels(plan):
 
 
 def refusals(plan, rule):
-    return " | ".join(decision.detail for decision in plan.decisions if decision.rule == rule and not decision.applied)
+    return " | ".join(
+        decision.detail for decision in plan.ranks[0].decisions if decision.rule == rule and not decision.applied
+    )

@@ -12,6 +12,7 @@ from compiler.options import Log, Options
 from compiler.plan.build import build_plan
 from compiler.plan.checker import check_plan
 from compiler.plan.memory import require_fit
+from compiler.plan.plan import Plan
 from compiler.target import load_chip
 
 CHIP = load_chip("Ascend910B2")
@@ -26,7 +27,7 @@ def op(graph, kind, *inputs, name=None, stream=None, **attributes):
 
 def start(shape=SHAPE):
     graph = Graph()
-    graph.metadata["auto_precision"] = "keep"
+    graph.info.auto_precision = "keep"
     return graph, graph.add_input("x", DType.FP32, shape)
 
 
@@ -40,7 +41,7 @@ def singly(graph):
 
 
 def plan_of(graph, chip=CHIP, subgraphs=None, **options):
-    plan = build_plan(graph, subgraphs or singly(graph), Lowering(chip), Options(**options), Log())
+    plan = Plan([build_plan(graph, subgraphs or singly(graph), Lowering(chip), Options(**options), Log())])
     check_plan(plan)
     require_fit(plan)
     return plan

@@ -7,7 +7,7 @@ import pytest
 
 import npusim
 from compiler.errors import LimitError, PlanError
-from compiler.ir import DType, Format, Layout
+from compiler.ir import DType, Format, Layout, TensorRole
 from compiler.plan import packing
 from compiler.plan.checker import check_plan
 from compiler.plan.plan import CopyTask, Elided, Region, WaitTask
@@ -21,7 +21,7 @@ BLOCK_BYTES = 8 * 256 * 4 + 512
 
 def largest_live_bytes(plan):
     """From the graph alone: the most bytes of intermediate results that are live during one kernel, each once."""
-    elided, parts = {entry.node for entry in plan.elided}, {}
+    elided, parts = {entry.node for entry in plan.ranks[0].elided}, {}
     for node in plan.graph.nodes:
         if (node.name in elided and node.op != "Split") or node.op in ("Assign", "ScatterUpdate"):
             sources = node.operands if node.op == "Concat" else node.operands[:1]
@@ -44,7 +44,7 @@ def test_a_chain_takes_turns_in_two_blocks():
     for _ in range(9):
         y = op(graph, "Sin", y)
     graph.outputs["y"] = y
-    assert plan_of(graph).region_bytes[Region.ACTIVATIONS] == 2 * BLOCK_BYTES
+    assert plan_of(graph).ranks[0].region_bytes[Region.ACTIVATIONS] == 2 * BLOCK_BYTES
 
 
 def test_the_most_recently_freed_block_is_reused():
@@ -64,13 +64,13 @@ def test_unordered_streams_share_no_block_but_each_reuses_its_own():
         for _ in range(6):
             y = op(graph, "Sin", y, stream=stream)
         graph.outputs[stream] = y
-    assert plan_of(graph).region_bytes[Region.ACTIVATIONS] == 4 * BLOCK_BYTES
+    assert plan_of(graph).ranks[0].region_bytes[Region.ACTIVATIONS] == 4 * BLOCK_BYTES
 
 
 @pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2", "bert_base", "vit_b_16", "unet", "llama3_2_1b"])
 def test_peak_activations_are_near_the_largest_live_set(name):
     plan = npusim.compile(name)
-    assert plan.region_bytes[Region.ACTIVATIONS] <= 1.1 * largest_live_bytes(plan)
+    assert plan.ranks[0].region_bytes[Region.ACTIVATIONS] <= 1.1 * largest_live_bytes(plan)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -106,7 +106,7 @@ def moved(plan, name, **changes):
 
 
 def swapped(plan, i, j):
-    plan.tasks[i], plan.tasks[j] = plan.tasks[j], plan.tasks[i]
+    plan.ranks[0].tasks[i], plan.ranks[0].tasks[j] = plan.ranks[0].tasks[j], plan.ranks[0].tasks[i]
 
 
 @pytest.mark.parametrize(
@@ -116,16 +116,19 @@ def swapped(plan, i, j):
         (lambda plan: moved(plan, "b:0", offset=2**30), "reaches outside"),
         (lambda plan: moved(plan, "b:0", nbytes=64), "does not match"),
         (lambda plan: plan.addresses.pop("b:0"), "no address"),
-        (lambda plan: plan.tasks.pop(0), "reads 'x' before it is written"),
-        (lambda plan: plan.tasks.pop(), "No task copies the output 'y'"),
-        (lambda plan: plan.tasks.pop(2), "No task runs the node 'b'"),
+        (lambda plan: plan.ranks[0].tasks.pop(0), "reads 'x' before it is written"),
+        (lambda plan: plan.ranks[0].tasks.pop(), "No task copies the output 'y'"),
+        (lambda plan: plan.ranks[0].tasks.pop(2), "No task runs the node 'b'"),
         (lambda plan: swapped(plan, 2, 3), "reads 'b:0' before it is written"),
-        (lambda plan: plan.tasks.insert(0, WaitTask(0, 7)), "no earlier task records"),
-        (lambda plan: plan.elided.append(Elided(plan.tasks.pop(2).name, "Tanh", "")), "has work to do"),
-        (lambda plan: setattr(plan, "chip", load_chip(overrides={"core.ub_bytes": 64})), "tiles take"),
+        (lambda plan: plan.ranks[0].tasks.insert(0, WaitTask(0, 7)), "no earlier task records"),
         (
-            lambda plan: plan.tasks.__setitem__(
-                1, replace(plan.tasks[1], kernel=plan_of(residual(shape=(8, 8))).tasks[1].kernel)
+            lambda plan: plan.ranks[0].elided.append(Elided(plan.ranks[0].tasks.pop(2).name, "Tanh", "")),
+            "has work to do",
+        ),
+        (lambda plan: setattr(plan.ranks[0], "chip", load_chip(overrides={"core.ub_bytes": 64})), "tiles take"),
+        (
+            lambda plan: plan.ranks[0].tasks.__setitem__(
+                1, replace(plan.ranks[0].tasks[1], kernel=plan_of(residual(shape=(8, 8))).ranks[0].tasks[1].kernel)
             ),
             "it loads",
         ),
@@ -160,7 +163,7 @@ def concatenated(shape, axis, **options):
 
 def test_views_and_contiguous_concats_need_no_task():
     plan = concatenated((1, 4, 8), 1)
-    assert [entry.op for entry in plan.elided] == ["Concat", "Reshape"]
+    assert [entry.op for entry in plan.ranks[0].elided] == ["Concat", "Reshape"]
     assert len(plan.kernel_tasks) == 3
     assert len(concatenated((1, 4, 8), 1, disable_passes=("task_free_concat",)).kernel_tasks) == 4
 
@@ -169,7 +172,7 @@ def test_views_and_contiguous_concats_need_no_task():
 def test_other_concats_keep_their_task_and_say_why(shape, reason):
     plan = concatenated(shape, 1)
     assert len(plan.kernel_tasks) == 4
-    assert reason in plan.decisions[0].detail
+    assert reason in plan.ranks[0].decisions[0].detail
 
 
 @pytest.mark.parametrize(("channels", "elided"), [(32, True), (24, False)])
@@ -181,7 +184,7 @@ def test_a_blocked_concat_is_free_unless_its_channels_are_padded(channels, elide
         tensor.layout = Layout(Format.NC1HWC0, 16)
     graph.outputs["y"] = op(graph, "TransData", joined)
     plan, values = plan_of(graph), data(x.shape)
-    assert bool(plan.elided) == elided
+    assert bool(plan.ranks[0].elided) == elided
     expected = np.concatenate([np.sin(values), np.cos(values)], 1)
     np.testing.assert_allclose(run_plan(plan, inputs={"x": values}).outputs["y"], expected, atol=1e-6)
 
@@ -189,11 +192,11 @@ def test_a_blocked_concat_is_free_unless_its_channels_are_padded(channels, elide
 def test_state_is_updated_in_place_and_never_crosses_pcie():
     graph, x = start((1, 16))
     cache = graph.add_input("cache", DType.FP32, (64, 16))
-    graph.metadata["state"] = ("cache",)
+    graph.inputs["cache"].role = TensorRole.STATE
     graph.outputs["updated"] = op(graph, "ScatterUpdate", cache, constant(graph, [5]), x)
     plan, old = plan_of(graph), data((64, 16))
     assert plan.addresses["ScatterUpdate:0"] == plan.addresses["cache"] == (Region.STATE, 0, 4096)
-    assert [task.name for task in plan.tasks if isinstance(task, CopyTask)] == ["x"]
+    assert [task.name for task in plan.ranks[0].tasks if isinstance(task, CopyTask)] == ["x"]
     updated = run_plan(plan, inputs={"x": np.ones((1, 16)), "cache": old}).outputs["updated"]
     old[5] = 1
     np.testing.assert_array_equal(updated, old)
@@ -231,6 +234,6 @@ def test_convolutions_join_and_split_channels_with_a_stride(soc, shared):
     if shared:
         graph.output(z=conv(pieces[0], 16, 3))
     free, copied = (npusim.compile(graph, soc, disable_passes=off) for off in ([], ["task_free_concat"]))
-    assert [entry.op for entry in free.elided if "stride" in entry.reason] == ["Split", "Concat"][: 2 - shared]
+    assert [entry.op for entry in free.ranks[0].elided if "stride" in entry.reason] == ["Split", "Concat"][: 2 - shared]
     outputs = [run_plan(plan, values=True).outputs["y"] for plan in (free, copied)]
     assert outputs[0].any() and (outputs[0] == outputs[1]).all()

@@ -12,6 +12,7 @@ from compiler.ir.constant import FileSlice
 from compiler.options import Options
 from compiler.plan import file
 from compiler.plan.file import MAGIC, is_plan_file, load_plan, save_plan
+from compiler.plan.plan import Source
 from compiler.shapes import parse_shapes
 from npusim.host import run_plan
 from tests.plan.plans import CHIP, data, op, plan_of, random_graph, residual, start
@@ -31,12 +32,13 @@ def reloaded(plan, path):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_plan_reads_back_the_same(seed, path):
     graph, x, expected = random_graph(seed)
-    graph.metadata = {"source": {"params": {"big": 2**70}, "list": [1, (2.5, None)]}, "dtype": DType.BF16}
+    graph.info.input_ranges["x"] = (0, 0.5)
     plan = plan_of(graph, streams=2)
+    plan.source = Source("mine", None, {"params": {"big": 2**70}, "list": [1, (2.5, None)], "dtype": DType.BF16})
     loaded = reloaded(plan, path)
     for part in ("chip", "options", "tasks", "addresses", "region_bytes", "elided", "decisions"):
-        assert getattr(loaded, part) == getattr(plan, part)
-    assert loaded.graph.metadata == graph.metadata
+        assert getattr(loaded.ranks[0], part) == getattr(plan.ranks[0], part)
+    assert (loaded.graph.info, loaded.source) == (graph.info, plan.source)
     np.testing.assert_allclose(run_plan(loaded, inputs={"x": x}).outputs["y0"], expected["y0"], atol=1e-5)
     assert is_plan_file(path) and not is_plan_file(__file__)
 

@@ -13,7 +13,7 @@ from tests.plan.plans import CHIP, constant, data, op, plan_of, random_graph, re
 
 
 def count(plan, kind):
-    return sum(isinstance(task, kind) for task in plan.tasks)
+    return sum(isinstance(task, kind) for task in plan.ranks[0].tasks)
 
 
 def kernels(execution):
@@ -38,7 +38,7 @@ def towers(length=6):
 
 def test_a_chain_stays_on_one_stream_however_many_are_allowed():
     plan = plan_of(residual(), streams=4)
-    assert {task.stream for task in plan.tasks} == {0}
+    assert {task.stream for task in plan.ranks[0].tasks} == {0}
     assert count(plan, RecordTask) == count(plan, WaitTask) == 0
 
 
@@ -116,7 +116,7 @@ def test_random_graphs_give_numpys_values_and_need_every_wait(seed):
 
 def implied_waits(plan):
     """By plain reachability: the waits whose event comes before their stream's next task even without them."""
-    tasks, found = plan.tasks, []
+    tasks, found = plan.ranks[0].tasks, []
     records = {task.event: i for i, task in enumerate(tasks) if isinstance(task, RecordTask)}
     for skipped, wait in enumerate(tasks):
         if isinstance(wait, WaitTask):
@@ -137,7 +137,7 @@ def implied_waits(plan):
 def test_a_missing_wait_is_caught_and_gives_wrong_values():
     plan, x = plan_of(residual(stream="side")), data()
     right = run_plan(plan, inputs={"x": x}).outputs["y"]
-    plan.tasks.remove([task for task in plan.tasks if isinstance(task, WaitTask)][-1])
+    plan.ranks[0].tasks.remove([task for task in plan.ranks[0].tasks if isinstance(task, WaitTask)][-1])
     with pytest.raises(PlanError, match=r"'d' on stream 0 reads 'c:0', and 'c' on stream 1 writes"):
         check_plan(plan)
     assert not np.allclose(run_plan(plan, inputs={"x": x}).outputs["y"], right, atol=0.1)

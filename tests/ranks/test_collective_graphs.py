@@ -76,7 +76,7 @@ def test_collectives_are_neither_folded_merged_dropped_nor_reordered(options):
         return second * 2 + first + ones
 
     plan = npusim.compile(graph_of(layer), **options)
-    assert [task.name for task in plan.collective_tasks] == ["of_a_constant", "unread", "first", "twin"]
+    assert [task.name for task in plan.ranks[0].collective_tasks] == ["of_a_constant", "unread", "first", "twin"]
     np.testing.assert_allclose(npusim.simulate(plan, {"x": X[0]}).outputs["y@1"], 6 * X[0] + 2, atol=0.02)
 
 
@@ -142,8 +142,8 @@ def test_ranks_that_take_turns_swap_their_values():
 
 def test_the_checker_finds_a_task_that_moves_too_little():
     plan = npusim.compile(reduce())
-    (task,) = plan.collective_tasks
-    plan.tasks[plan.tasks.index(task)] = replace(task, collective=task.collective._replace(nbytes=4))
+    (task,) = plan.ranks[0].collective_tasks
+    plan.ranks[0].tasks[plan.ranks[0].tasks.index(task)] = replace(task, collective=task.collective._replace(nbytes=4))
     with pytest.raises(npusim.PlanError, match="does not move what its node asks for"):
         check_plan(plan)
 

@@ -107,7 +107,7 @@ def listed(tensors):
 def test_the_compilers_own_kernels_rebuild_with_their_type_and_work(model, soc):
     chip = load_chip(soc)
     plan = compile_graph(build(model, {"layers": 1}), chip)
-    subgraphs = plan.subgraphs()
+    subgraphs = plan.ranks[0].subgraphs()
     for task in plan.kernel_tasks:
         row = Row(task.kernel.type, listed(subgraphs[task.name].inputs), listed(subgraphs[task.name].outputs))
         (kernel,) = map(Lowering(chip).lower, rebuild(row, chip).subgraphs)

@@ -5,7 +5,7 @@ import pytest
 
 import npusim
 from compiler.driver import compile_graph
-from compiler.ir import DType
+from compiler.ir import DType, TensorRole
 from compiler.options import Options
 from compiler.shapes import parse_shapes
 from npusim import runtime
@@ -71,7 +71,7 @@ def test_queued_launches_may_differ_in_size(geared):
 def test_state_outlives_a_launch():
     graph, x = start((8,))
     total = graph.add_input("total", DType.FP32, (8,))
-    graph.metadata["state"] = ("total",)
+    graph.inputs["total"].role = TensorRole.STATE
     graph.outputs["sum"] = op(graph, "Assign", total, op(graph, "Add", total, x))
     session = Session()
     model, stream = session.load(plan_of(graph)), session.stream()

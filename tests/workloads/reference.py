@@ -26,7 +26,7 @@ def with_state(graph):
 def carried(outputs, graph, tokens):
     """The state inputs of `graph`, after a prompt of so many tokens. A cache shorter than that is a ring or a chunk."""
     inputs = {}
-    for name in graph.metadata["state"]:
+    for name in [name for name, x in graph.inputs.items() if x.is_state]:
         inputs[name] = np.zeros(graph.inputs[name].shape) if "cache" in name else outputs[name]
         for position in range(tokens if "cache" in name else 0):
             inputs[name][:, position % inputs[name].shape[1]] = outputs[name][:, position]

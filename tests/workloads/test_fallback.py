@@ -47,8 +47,8 @@ def test_a_decode_step_updates_its_cache_in_place(config, model_type, keys, cach
         plan.graph,
         transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder)),
     )
-    assert graph.metadata["parameters"] == model.num_parameters()
-    assert sum(math.prod(graph.inputs[name].shape) for name in graph.metadata["state"]) == 3 * cached
+    assert graph.info.parameters == model.num_parameters()
+    assert sum(math.prod(x.shape) for x in graph.inputs.values() if x.is_state) == 3 * cached
     assert not any(node.op in ("Concat", "TensorMove") and node.outputs[0].elements >= cached for node in graph.nodes)
     result = npusim.simulate(plan)
     assert result.summary["tpot_us"] > 0 and "times the code of transformers" in result.warnings[0]
@@ -59,7 +59,7 @@ def test_a_prompt_is_causal_and_quantised_as_its_config_says(config):
     graph = workloads.from_config(config("stablelm", quantize="w8a8"), {"seq_len": 40, "layers": 2})
     assert [node.attributes["causal"] for node in graph.nodes if node.op == "Attention"] == [True, True]
     assert sum(node.op == "QuantMatMul" for node in graph.nodes) == 2 * 7
-    assert graph.outputs["logits"].shape == (1, 96) and graph.metadata["quant"] == "w8a8"
+    assert graph.outputs["logits"].shape == (1, 96) and graph.info.quant == "w8a8"
 
 
 def test_code_beside_a_config_is_never_run(config):
@@ -69,7 +69,7 @@ def test_code_beside_a_config_is_never_run(config):
     with pytest.raises(UnsupportedError, match="is never run"):
         workloads.from_config(config("own", **remote))
     graph = workloads.from_config(config("phi", **remote, _attn_implementation="someone/kernel"), {"seq_len": 4})
-    assert graph.metadata["tokens"] == 4
+    assert graph.info.tokens == 4
 
 
 @pytest.mark.parametrize(

@@ -93,8 +93,8 @@ def test_decode_takes_at_least_the_time_to_read_its_weights_and_cache():
 def test_a_nested_config_takes_its_class_defaults_and_the_outer_dtype(config):
     nested = {"model_type": "llava", "torch_dtype": "bfloat16", "text_config": {"model_type": "llama"}}
     graph = workloads.from_config(config(base=nested).parent)
-    assert (graph.metadata["parameters"], graph.outputs["logits"].dtype) == (PARAMETERS["llama2_7b"], "bf16")
-    assert "Only the language model" in graph.metadata["warnings"][0]
+    assert (graph.info.parameters, graph.outputs["logits"].dtype) == (PARAMETERS["llama2_7b"], "bf16")
+    assert "Only the language model" in graph.info.warnings[0]
 
 
 def test_a_quantised_checkpoint_sets_the_default_scheme(config):
@@ -103,11 +103,11 @@ def test_a_quantised_checkpoint_sets_the_default_scheme(config):
 
 
 def test_a_config_as_people_save_it_reads_the_same(config):
-    expected = workloads.from_config(path := config()).metadata
+    expected = workloads.from_config(path := config()).info
     path.write_text(
         json.dumps({key.upper(): str(value) for key, value in TINY.items()}, indent=1), "utf-16", newline="\r\n"
     )
-    assert workloads.from_config(path).metadata == expected
+    assert workloads.from_config(path).info == expected
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def test_a_classifier_or_an_embedder_has_no_language_model_head(kind, tmp_path):
         expected = model(torch.as_tensor(IDS))[0]
     (found,) = outputs_of(tmp_path).values()
     np.testing.assert_allclose(found, expected, atol=1e-4)
-    assert workloads.from_config(tmp_path).metadata["parameters"] == sum(x.numel() for x in model.parameters())
+    assert workloads.from_config(tmp_path).info.parameters == sum(x.numel() for x in model.parameters())
 
 
 @pytest.mark.parametrize("stored", ["fp8", "int8", "mxfp4"])

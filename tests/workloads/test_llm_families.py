@@ -31,7 +31,7 @@ def test_a_family_matches_transformers(family, tmp_path):
     np.testing.assert_allclose(result.outputs["logits"], expected[:, 7], atol=1e-4)
     assert not {"TensorMove", "Assign"} & set(result.kernels.type)
     assert not plan.warnings
-    held = sum(plan.graph.inputs[name].nbytes for name in plan.graph.metadata["state"])
+    held = sum(x.nbytes for x in plan.inputs.values() if x.is_state)
     assert held == 2 * (decoder.cache_bytes(8) + decoder.state_bytes())
 
 
@@ -65,7 +65,7 @@ def test_a_ragged_step_gives_each_sequence_its_own_logits(family, tmp_path):
         filled = run_graph(earlier, zeros(earlier) | {"input_ids": ids[:, : max(total - new, 1)]})
         state.append(carried(filled, alone, total - new))
     inputs = {"input_ids": np.hstack([ids[:, -new:] for ids, new in zip(texts, news)])}
-    for name in graph.metadata["state"]:
+    for name in [name for name, x in graph.inputs.items() if x.is_state]:
         apart = f"{name}.prompts" in graph.inputs
         owners = state[::2] if name.endswith(".prompts") else state[1::2] if apart else state
         inputs[name] = np.concatenate([each[name.removesuffix(".prompts")] for each in owners], int("cache" in name))
@@ -78,7 +78,7 @@ def test_a_speculative_step_scores_every_token_that_it_brings(tmp_path):
     prompt = with_state(workloads.from_config(tmp_path, {"batch": 2, "seq_len": 5}))
     filled = run_graph(prompt, zeros(prompt) | {"input_ids": IDS[:, :5]})
     step = workloads.from_config(tmp_path, {"phase": "decode", "batch": 2, "kv_len": 8, "draft_tokens": 2, "top_k": 0})
-    assert "no layer that drafts" in step.metadata["warnings"][0]
+    assert "no layer that drafts" in step.info.warnings[0]
     logits = run_graph(step, carried(filled, step, 5) | {"input_ids": IDS[:, 5:]})["logits"]
     np.testing.assert_allclose(logits, logits_of(model, IDS)[:, 5:].reshape(6, -1), atol=1e-4)
 

@@ -55,7 +55,7 @@ def test_a_step_takes_as_long_as_its_ends_and_its_layers():
 @pytest.mark.parametrize("spelling", ["1,1,512", " [1, 1, 512] ", (1, 1, 512), np.array([1, 1, 512])])
 def test_lengths_may_be_text_or_lists(spelling):
     graph = workloads.build("qwen3_0_6b", {"query_lens": spelling, "kv-lens": [900, 4000, 512], "layers": 1})
-    assert (graph.metadata["batch"], graph.metadata["tokens"], graph.metadata["phase"]) == (3, 514, "mixed")
+    assert (graph.info.batch, graph.info.tokens, graph.info.phase) == (3, 514, "mixed")
     assert graph.inputs["key_cache.0"].shape == (1, 5412, 8, 128)
 
 

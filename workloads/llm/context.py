@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 
 from compiler.frontends.builder import Builder, Handle, apply
-from compiler.ir import Constant, DType, Shape
+from compiler.ir import Constant, DType, NodeRole, Shape, TensorRole
+from compiler.ir.info import Part
 from compiler.ir.ranks import Shard
 from workloads.llm import recipes
 from workloads.llm.blocks import Model, Norm, Rope
@@ -57,10 +58,10 @@ class Context:
 
     def core(self) -> AbstractContextManager[None]:
         """The scope of the nodes whose work depends on the sequences' lengths, and not just on the count of tokens."""
-        return self.builder.scope("core")
+        return self.builder.scope("core", NodeRole.MIXING)
 
     def hold(self, name: str, constant: Constant) -> Handle:
-        return self.builder.const(constant, name=f"{self.builder.layer}.{name}".lstrip("."))
+        return self.builder.parameter(constant, f"{self.builder.layer}.{name}".lstrip("."))
 
     def linear(self, name: str, features: int, depth: int = 0, bias: bool = False, gain: float = 1.0) -> Linear:
         """A whole projection, by default from the hidden states."""
@@ -135,13 +136,15 @@ class Context:
         waves = self.once((rope, self.step, "heads"), lambda: [wave[:, None] for wave in self.rotation(rope)])
         return apply("Rotary", x, *waves, interleaved=rope.interleaved)
 
-    def state(self, name: str, shape: Shape, dtype: DType, axis: int = 0, runs: Runs = ()) -> Handle:
+    def state(
+        self, name: str, shape: Shape, dtype: DType, axis: int = 0, runs: Runs = (), role: TensorRole = TensorRole.STATE
+    ) -> Handle:
         """An input that stays on the device. This rank has the `runs` of what one chip would hold along `axis`."""
-        while name in self.builder.metadata.get("state", ()):  # the predictor's later passes regroup the sequences
+        while self.builder.has_input(name):  # the predictor's later passes regroup the sequences
             name += ".later"
         if runs and self.tp.parts > 1:
-            self.builder.metadata.setdefault("input_parts", {})[name] = (axis, runs)
-        return self.builder.input(name, shape, dtype, state=True)
+            self.builder.info.input_parts[name] = Part(axis, runs)
+        return self.builder.input(name, shape, dtype, role=role)
 
     def cache(self, name: str, fresh: Handle, step: Step, held: Runs, dtype: DType, heads: Runs = ()) -> Handle:
         """Write tokens, of one head or more, into a cache. `held` has each sequence's first slot and its length.
@@ -153,7 +156,10 @@ class Context:
 
         def write() -> Handle:
             runs = tuple((start + slot, new) for start, (slot, _), new in zip(starts, held, step.query_lens))
-            cache, rows = self.state(name, shape, dtype, 2, heads), cached(fresh, dtype).reshape(*step.grid, *token)
+            cache, rows = (
+                self.state(name, shape, dtype, 2, heads, TensorRole.KV_CACHE),
+                cached(fresh, dtype).reshape(*step.grid, *token),
+            )
             return apply("ScatterUpdate", cache, self.counting(runs), rows, axis=1)
 
         return self.once((name, shape), write)

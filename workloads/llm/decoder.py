@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from compiler.errors import LimitError, OptionError
 from compiler.files import MAX_SETTINGS_BYTES, PathLike, read_json
 from compiler.frontends.builder import Builder
-from compiler.ir import DType, Graph
+from compiler.ir import DType, Graph, TensorRole
 from compiler.ir.ranks import Shard
 from workloads.llm.blocks import Attention, Experts, Layer, Model
 from workloads.llm.checkpoint import Checkpoint
@@ -100,12 +100,11 @@ class Decoder(Model):
         write_stage(context, layers, first, last, linked=False)
         graph = context.builder.finish()
 
-        def held(kind: str) -> int:
-            return sum(tensor.nbytes for name, tensor in graph.inputs.items() if f"_{kind}." in name)
+        def held(role: TensorRole) -> int:
+            return sum(tensor.nbytes for tensor in graph.tensors() if tensor.role is role)
 
-        named = (tensor for tensor in graph.tensors() if "/" not in tensor.name)  # the others are positions and such
-        weights = sum(tensor.nbytes for tensor in named if tensor.constant)
-        return _Census(sum(context.weights.sizes.values()), weights, held("cache"), held("state"))
+        parameters = sum(context.weights.sizes.values())
+        return _Census(parameters, held(TensorRole.PARAMETER), held(TensorRole.KV_CACHE), held(TensorRole.STATE))
 
 
 def load_decoder(model: PathLike, params: Mapping[str, Any] | None = None) -> Decoder:
@@ -121,9 +120,9 @@ def build_model(model: PathLike, params: Mapping[str, Any], shard: Shard | None,
     step = Step.from_parameters(values, {spelt(key) for key in params})
     graph = build_step(decoder, step, shard or ONE_CHIP, system, checkpoint=checkpoint)
     if not values["query_lens"] and not values["kv_lens"]:
-        graph.metadata["phase"] = values["phase"]
+        graph.info.phase = values["phase"]
     if step.draft_tokens and not decoder.predictor:
-        graph.metadata["warnings"] += (f"{decoder.name} has no layer that drafts, so making the drafts is not timed.",)
+        graph.info.warn(f"{decoder.name} has no layer that drafts, so making the drafts is not timed.")
     return graph
 
 
@@ -149,8 +148,10 @@ def build_step(
         write_stage(context, layers, embedding, head, linked)
     if faults := context.weights.faults:
         warnings.append(f"Values cannot be computed, because {faults[0]}. The timing follows the config.")
-    builder.metadata.update(phase=step.phase, batch=step.batch, tokens=step.tokens, parameters=decoder.parameters)
-    builder.metadata.update(quant=decoder.quantisation.label, context=max(step.kv_lens), warnings=tuple(warnings))
+    step.describe(builder.info)
+    builder.info.parameters = decoder.parameters
+    builder.info.quant = decoder.quantisation.label
+    builder.info.warn(*warnings)
     return builder.finish()
 
 

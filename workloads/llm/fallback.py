@@ -9,7 +9,7 @@ from warnings import catch_warnings
 
 from compiler.errors import LimitError, ModelError, OptionError, UnsupportedError
 from compiler.files import MAX_SETTINGS_BYTES, read_json
-from compiler.ir import DType, Graph, Symbolic
+from compiler.ir import DType, Graph, Symbolic, TensorRole
 from compiler.ir.ranks import Shard
 from workloads.llm.published import default_parameters
 from workloads.llm.quantisation import read_quantisation
@@ -55,16 +55,17 @@ def build_traced(file: Path, params: Mapping[str, Any], shard: Shard | None = No
         f"npusim has no decoder of its own for '{config.model_type}', so it times the code of transformers. Serving "
         "engines fuse more kernels, and may be faster.",
         *quantisation.warnings,
-        *graph.metadata["warnings"],
+        *graph.info.warnings,
     ]
     if config.model_type != str(shipped.get("model_type")).strip().lower():
         warnings.append(f"Only the language model of {source} is simulated.")
     if 0 < positions < sizes[2]:
         warnings.append(f"{sizes[2]} tokens is past the {positions} that the model was made for.")
     graph.name = file.absolute().parent.name or "llm" if file.stem.lower() == "config" else file.stem
-    phase = "decode" if sizes[1] == 1 < sizes[2] else values["phase"]
-    graph.metadata.update(phase=phase, tokens=step.tokens, batch=step.batch, context=max(step.kv_lens))
-    graph.metadata.update(warnings=tuple(warnings))
+    step.describe(graph.info)
+    graph.info.phase = "decode" if sizes[1] == 1 < sizes[2] else values["phase"]
+    graph.info.warnings = tuple(warnings)
+    graph.inputs["input_ids"].role = TensorRole.TOKENS
     return graph
 
 

@@ -50,7 +50,9 @@ def trace(config: Any, quantisation: Quantisation, dtype: DType, sizes: tuple[in
                 message = f"transformers cannot run this '{config.model_type}' without weights. {reason}"
                 raise UnsupportedError(message) from error
     label = quantisation.label.removesuffix("int8 KV cache").removesuffix(", ")
-    graph.metadata.update(parameters=parameters, quant=label, warnings=(*graph.metadata.get("warnings", ()), *notes))
+    graph.info.parameters = parameters
+    graph.info.quant = label
+    graph.info.warn(*notes)
     return graph
 
 

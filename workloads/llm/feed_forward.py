@@ -1,7 +1,7 @@
 """A decoder layer's second half: one MLP, or a mixture of experts."""
 
 from compiler.frontends.builder import Handle, apply
-from compiler.ir import DType, ceil_div
+from compiler.ir import DType, NodeRole, ceil_div
 from workloads.llm.blocks import Experts, Mlp
 from workloads.llm.context import Context
 from workloads.llm.projections import Quantised, Routing, project_experts
@@ -57,7 +57,7 @@ def _gathered(context: Context, x: Handle, logits: Handle, block: Experts) -> Ha
     local, sliced = (mine, WHOLE) if context.shard.parallelism.ep else (WHOLE, mine)
     first, count = local.run(block.count)
     x, shares, chosen = _choose(context, x, logits, block)
-    with context.builder.scope("experts"):
+    with context.builder.scope("experts", NodeRole.EXPERTS):
         rows, places, sizes = apply("MoeRoute", x, chosen, count=count, first=first, experts=block.count)
         rows = _apply_experts(context, rows, sizes, block, tokens, local, sliced)
         y = apply("MoeUnpermute", rows, places, *shares, local_share=1 / local.parts)
@@ -73,7 +73,7 @@ def _dispatched(context: Context, x: Handle, logits: Handle, block: Experts, sha
     x, shares, chosen = _choose(context, x, logits, block)
     local = Cut(group.index(context.shard.rank), len(group))
     count, routed = block.count // len(group), share * len(group)
-    with context.builder.scope("experts"):
+    with context.builder.scope("experts", NodeRole.EXPERTS):
         sent_as = context.model.scheme_of(context.name("0.gate_proj")).inputs
         if exchange == "dispatch":
             rows, sizes, *scales = apply("MoeDispatch", x, chosen, group=group, count=count, sent_as=sent_as)

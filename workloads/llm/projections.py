@@ -83,7 +83,7 @@ def _statically(x: Handle, dtype: DType) -> Handle:
 
 
 def _held(x: Handle, name: str, constant: Constant | None) -> Handle | None:
-    return None if constant is None else x.builder.const(constant, name=f"{x.builder.layer}.{name}")
+    return None if constant is None else x.builder.parameter(constant, f"{x.builder.layer}.{name}")
 
 
 def _trimmed(operands: list[Handle | None]) -> list[Handle | None]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from compiler.errors import LimitError, OptionError
 from compiler.ir import Symbolic
+from compiler.ir.info import GraphInfo, Phase
 
 MAX_TOKENS = 2**22
 MAX_DRAFT_TOKENS = 15
@@ -84,9 +85,16 @@ class Step:
         return any(new != total for new, total in self.sequences)
 
     @property
-    def phase(self) -> str:
+    def phase(self) -> Phase:
         decoding = {self.decodes(new, total) for new, total in self.sequences}
         return "mixed" if len(decoding) > 1 else "decode" if True in decoding else "prefill"
+
+    def describe(self, info: GraphInfo) -> None:
+        """Record its sizes in its graph's `info`."""
+        info.phase = self.phase
+        info.batch = self.batch
+        info.tokens = self.tokens
+        info.context_tokens = max(self.kv_lens)
 
     def decodes(self, new: int, total: int) -> bool:
         return new != total and new <= 1 + self.draft_tokens

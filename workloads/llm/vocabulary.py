@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from compiler.frontends.builder import Handle, apply
-from compiler.ir import Constant, ceil_div
+from compiler.ir import Constant, NodeRole, TensorRole, ceil_div
 from workloads.layers import spread
 from workloads.llm import recipes
 from workloads.llm.context import Context
@@ -13,14 +13,16 @@ from workloads.llm.weights import SMALL, Linear
 def input_ids(context: Context) -> Handle:
     return context.once(
         "input_ids",
-        lambda: context.builder.input("input_ids", context.step.grid, "int32", values=(0, context.model.vocabulary)),
+        lambda: context.builder.input(
+            "input_ids", context.step.grid, "int32", values=(0, context.model.vocabulary), role=TensorRole.TOKENS
+        ),
     )
 
 
 def embed(context: Context, ids: Handle) -> Handle:
     """[tokens, hidden]. A rank gives zeros for the tokens that it does not hold."""
     model, table, ids = context.model, _table(context), ids.reshape(-1)
-    with context.builder.scope("embed_tokens"):
+    with context.builder.scope("embed_tokens", NodeRole.EMBEDDING):
         if context.tp.parts == 1:
             x = apply("Gather", table, ids)
         else:
@@ -65,8 +67,9 @@ def sample(context: Context, logits: Handle, top_k: int) -> Handle:
             return apply("ArgMax", logits, axes=-1, keepdims=True).to("int32")
         logits = logits.to("fp16") if logits.dtype.bits == 16 else logits  # not every chip's AI Cores sort bf16
         scores, tokens = apply("TopK", logits, k=min(top_k, logits.shape[1]), indices_dtype="int32")
-        noise = context.builder.input("sampling_noise", scores.shape, scores.dtype, values=(0.01, 2))
-        context.builder.metadata["optional_inputs"] = ("sampling_noise",)
+        noise = context.builder.input(
+            "sampling_noise", scores.shape, scores.dtype, values=(0.01, 2), role=TensorRole.OPTIONAL
+        )
         winner = apply("ArgMax", apply("Softmax", scores) / noise, axes=-1, keepdims=True)
         return apply("GatherElements", tokens, winner, axis=1)
 
@@ -74,7 +77,7 @@ def sample(context: Context, logits: Handle, top_k: int) -> Handle:
 def _table(context: Context) -> Handle:
     model, name = context.model, "embed_tokens.weight"
     whole = context.weights.tensor(name, (model.vocabulary, model.hidden), spread(model.hidden))
-    return context.once(name, lambda: context.builder.const(_share(context, whole), name=name))
+    return context.once(name, lambda: context.builder.parameter(_share(context, whole), name))
 
 
 def _share(context: Context, whole: Constant) -> Constant:

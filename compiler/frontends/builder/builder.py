@@ -15,7 +15,7 @@ from compiler.errors import LimitError, ModelError, ShapeError
 from compiler.frontends.builder.handle import Handle
 from compiler.frontends.builder.literals import operand_constant, to_constant
 from compiler.frontends.builder.spelling import find_op, positional_attribute, resolve_attributes, to_dtype
-from compiler.ir import Attributes, Constant, Graph, Node, Shape, Tensor
+from compiler.ir import Attributes, Constant, Graph, Node, NodeRole, Shape, Tensor, TensorRole
 from compiler.ir.constant import Seeded
 from compiler.ir.graph import check_node_count
 from compiler.ops import OPS, Family, Trait, add_node
@@ -26,12 +26,13 @@ _OPEN: ContextVar[tuple[Builder, ...]] = ContextVar("open_builders", default=())
 
 
 @dataclass(frozen=True, slots=True)
-class _Context:
+class _Placement:
     """What the enclosing `with` blocks put on new nodes."""
 
     layer: str = ""
     stream_label: str | None = None
     core_limit: tuple[int, int] | None = None
+    role: NodeRole | None = None
 
 
 class Builder:
@@ -39,14 +40,14 @@ class Builder:
 
     def __init__(self, name: str = "graph") -> None:
         self._graph = Graph(name)
-        self._graph.metadata["auto_precision"] = "keep"
-        self.metadata = self._graph.metadata
-        self._context = _Context()
+        self.info = self._graph.info
+        self.info.auto_precision = "keep"
+        self._placement = _Placement()
         self._names: dict[str, int] = {}
         self._weights = 0
         self._last_collectives: dict[object, Node] = {}
         self._input_of: dict[Handle, Tensor] = {}
-        self._written: dict[Tensor, tuple[Tensor, _Context]] = {}
+        self._written: dict[Tensor, tuple[Tensor, _Placement]] = {}
 
     def __enter__(self) -> Builder:
         _OPEN.set((*_OPEN.get(), self))
@@ -54,6 +55,9 @@ class Builder:
 
     def __exit__(self, *exception: object) -> None:
         _OPEN.set(_OPEN.get()[:-1])
+
+    def has_input(self, name: str) -> bool:
+        return name in self._graph.inputs
 
     @property
     def node_count(self) -> int:
@@ -67,15 +71,17 @@ class Builder:
         *,
         state: bool = False,
         values: tuple[float, float] | None = None,
+        role: TensorRole | None = None,
     ) -> Handle:
         """A `state` input stays on the device between runs. Random inputs are drawn from the range `values`."""
         dtype, shape = to_dtype(dtype), _checked_shape(name, shape)
-        tensor = self._graph.add_input(self._take_name(name, ""), dtype, shape)
-        self.metadata.setdefault("batch", shape[0] if shape else 1)
-        if state:
-            self.metadata["state"] = (*self.metadata.get("state", ()), name)
+        role = TensorRole.STATE if state else role
+        tensor = self._graph.add_input(self._take_name(name, ""), dtype, shape, role=role)
+        if self.info.batch is None:
+            self.info.batch = shape[0] if shape else 1
         if values is not None:
-            self.metadata.setdefault("input_ranges", {})[name] = tuple(values)
+            low, high = values
+            self.info.input_ranges[name] = low, high
         handle = Handle(self, tensor)
         self._input_of[handle] = tensor
         return handle
@@ -85,6 +91,12 @@ class Builder:
             raise ModelError(f"A constant needs numbers, but {value} is a graph tensor; use it as it is.")
         constant = to_constant(value, None if dtype is None else to_dtype(dtype))
         return Handle(self, self._graph.add_constant(self._take_name(name, "Const"), constant))
+
+    def parameter(self, constant: Constant, name: str) -> Handle:
+        """A constant that counts among the model's weights."""
+        handle = self.const(constant, name=name)
+        handle.tensor.role = TensorRole.PARAMETER
+        return handle
 
     def weight(
         self,
@@ -134,7 +146,7 @@ class Builder:
         """Make `target` stand for `value` from here on. If it is a graph input, its buffer ends up holding that."""
         target.tensor = value.tensor
         if target in self._input_of:
-            self._written[self._input_of[target]] = value.tensor, self._context
+            self._written[self._input_of[target]] = value.tensor, self._placement
 
     def output(self, /, *unnamed: Handle, **named: Handle) -> None:
         """Declare results. Those without a name are called `output`, `output_1`, ..."""
@@ -148,11 +160,12 @@ class Builder:
     @property
     def layer(self) -> str:
         """The name that the enclosing scopes add up to."""
-        return self._context.layer
+        return self._placement.layer
 
-    def scope(self, name: str) -> AbstractContextManager[None]:
-        """Nodes made inside belong to the layer `name`. Nested scopes are joined by dots."""
-        return self._within(layer=".".join(filter(None, (self._context.layer, name))))
+    def scope(self, name: str, role: NodeRole | None = None) -> AbstractContextManager[None]:
+        """Nodes made inside belong to the layer `name`, and have its `role`. Nested scopes are joined by dots."""
+        layer = ".".join(filter(None, (self._placement.layer, name)))
+        return self._within(layer=layer, role=role or self._placement.role)
 
     def stream(self, label: str) -> AbstractContextManager[None]:
         """Nodes made inside run on the stream with this label."""
@@ -172,7 +185,7 @@ class Builder:
 
     def warn(self, message: str) -> None:
         """Have every run of the graph say this, once."""
-        self.metadata["warnings"] = tuple(dict.fromkeys((*self.metadata.get("warnings", ()), message)))
+        self.info.warn(message)
 
     def drop_unused(self) -> None:
         """Remove the nodes that no output and no written input depends on."""
@@ -195,9 +208,9 @@ class Builder:
         graph = self._graph.copy() if copy else self._graph
         twins = {tensor.name: tensor for tensor in graph.tensors()}
         writes = []
-        for target, (value, context) in self._written.items():
+        for target, (value, placement) in self._written.items():
             source = twins.get(value.name) or graph.add_constant(value.name, value.constant)  # type: ignore[arg-type]
-            writes.append(_place(add_node(graph, "Assign", [twins[target.name], source]), context))
+            writes.append(_place(add_node(graph, "Assign", [twins[target.name], source]), placement))
         for write in writes:
             _finish_reading_first(graph, write)
         graph.sort()
@@ -205,11 +218,11 @@ class Builder:
 
     @contextmanager
     def _within(self, **changes: Any) -> Iterator[None]:
-        outer, self._context = self._context, replace(self._context, **changes)
+        outer, self._placement = self._placement, replace(self._placement, **changes)
         try:
             yield
         finally:
-            self._context = outer
+            self._placement = outer
 
     def _earlier_collectives(self, node: Node) -> list[Node | None]:
         """Ranks pair their collectives by launch order, so those of a stream or a group keep the order as written."""
@@ -222,7 +235,7 @@ class Builder:
 
     def _add(self, op: str, inputs: Sequence[Tensor | None], attributes: Attributes, name: str) -> Node:
         check_node_count(len(self._graph) + 1)
-        return _place(add_node(self._graph, op, inputs, attributes, name=name), self._context)
+        return _place(add_node(self._graph, op, inputs, attributes, name=name), self._placement)
 
     def _tensor(self, handle: Any, role: str) -> Tensor:
         if not isinstance(handle, Handle):
@@ -237,7 +250,7 @@ class Builder:
             raise ModelError(f"A name must be text and not blank, but got {explicit!r}.")
         if explicit in self._names:
             raise ModelError(f"The name '{explicit}' is already taken in this graph; choose another.")
-        name = stem = explicit or (f"{self._context.layer}/{kind}" if self._context.layer else kind)
+        name = stem = explicit or (f"{self._placement.layer}/{kind}" if self._placement.layer else kind)
         while name in self._names:
             self._names[stem] += 1
             name = f"{stem}_{self._names[stem]}"
@@ -274,9 +287,10 @@ def _checked_shape(name: str, shape: Any) -> Shape:
     return tuple(dim if isinstance(dim, int) else int(dim) for dim in shape)
 
 
-def _place(node: Node, context: _Context) -> Node:
-    node.layers = (context.layer or node.name,)
-    node.stream_label, node.core_limit = context.stream_label, context.core_limit
+def _place(node: Node, placement: _Placement) -> Node:
+    node.layers = (placement.layer or node.name,)
+    node.stream_label, node.core_limit = placement.stream_label, placement.core_limit
+    node.role = placement.role
     return node
 
 

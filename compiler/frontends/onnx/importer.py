@@ -63,10 +63,9 @@ class Importer:
             graph.outputs[name] = self.emitter.at_run_time(value)
         self.emitter.drop_absorbed()
         graph.sort()
-        graph.metadata["auto_precision"] = "fp16"
-        graph.metadata["warnings"] = list(self._warnings)
+        graph.info.warn(*self._warnings)
         if leading := [x.shape[0] for x in graph.inputs.values() if len(x.shape) > 1]:
-            graph.metadata["batch"] = leading[0]
+            graph.info.batch = leading[0]
         return graph
 
     def inline_graph(self, call: Call, body: GraphProto, inputs: Sequence[Any] = (), label: str = "") -> list[Any]:

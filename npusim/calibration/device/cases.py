@@ -137,4 +137,4 @@ def _fold_key(row: Row, family: str) -> str:
 
 
 def _warm_launches(plan: Plan) -> list[Launch]:
-    return list(zip((task.kernel.program for task in plan.kernel_tasks), plan_residencies(plan)))
+    return list(zip((task.kernel.program for task in plan.kernel_tasks), plan_residencies(plan.ranks[0])))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from compiler.ir.program import TileProgram
 from compiler.partition.cost import Moves
 from compiler.plan.estimates import plan_residencies
-from compiler.plan.plan import Plan
+from compiler.plan.plan import RankPlan
 from compiler.target import Chip
 from compiler.timing.estimate import CostModel
 from compiler.timing.l2 import Residency
@@ -46,7 +46,7 @@ def sample(workload: Mapping[str, Any], chip: Chip) -> dict[str, Any]:
     return {"kernels": kernels, "partitions": list(partitions.values())}
 
 
-def _plans(subject: Subject, count: int, draw: random.Random) -> Iterator[tuple[str, Plan]]:
+def _plans(subject: Subject, count: int, draw: random.Random) -> Iterator[tuple[str, RankPlan]]:
     """A random partition is what the cost partitioner makes of wrong beliefs about launches and barriers."""
     chip = subject.chip
     yield "rules", subject.plan(subject.flow.by_rules)

@@ -14,7 +14,7 @@ from compiler.ops import OPS, Trait
 from compiler.partition.flow import Flow, Lane, Launch, Nodes, Stage
 from compiler.partition.pricing import Pricer
 from compiler.partition.siblings import Siblings
-from compiler.plan.plan import Plan
+from compiler.plan.plan import RankPlan
 from compiler.timing.estimate import CostModel
 from npusim.calibration.partition.subjects import Subject
 
@@ -38,7 +38,7 @@ def small_graphs(subject: Subject, draw: random.Random) -> Iterator[Subject]:
                 yield Subject(_cut_out(window), subject.lowering)
 
 
-def every_partition(subject: Subject, model: CostModel) -> list[Plan] | None:
+def every_partition(subject: Subject, model: CostModel) -> list[RankPlan] | None:
     """Every grouping, order, pairing side by side and row of cuts, at each core share; None if there are too many.
 
     Groups side by side divide the cores as `model` says. Kernels that can overlap are also tried on two streams.

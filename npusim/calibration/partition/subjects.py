@@ -10,7 +10,7 @@ from compiler.partition import cost
 from compiler.partition.flow import Flow
 from compiler.plan.binding import bind_plan
 from compiler.plan.build import build_plan
-from compiler.plan.plan import Plan
+from compiler.plan.plan import Plan, RankPlan
 from compiler.target import Chip
 from compiler.timing.estimate import CostModel
 from npusim.api import compile_with
@@ -34,15 +34,15 @@ class Subject:
         settings = Settings.of(**options).changed(params=workload["params"], soc=chip, allow_oversize=True)
         return Subject(bind_plan(compile_with(workload["model"], settings)).graph, Lowering(chip))
 
-    def plan(self, subgraphs: Sequence[Subgraph], streams: int = 1) -> Plan:
+    def plan(self, subgraphs: Sequence[Subgraph], streams: int = 1) -> RankPlan:
         return build_plan(self.graph, subgraphs, self.lowering, Options(allow_oversize=True, streams=streams), Log())
 
-    def by_cost(self, model: CostModel, moves: cost.Moves = cost.Moves.ALL) -> Plan:
+    def by_cost(self, model: CostModel, moves: cost.Moves = cost.Moves.ALL) -> RankPlan:
         return self.plan(cost.partition(self.flow, model, _OPTIONS, Log(), moves))
 
 
-def simulated(plan: Plan) -> list[TaskRecord]:
-    return run_plan(plan).timeline.tasks
+def simulated(plan: RankPlan) -> list[TaskRecord]:
+    return run_plan(Plan([plan])).timeline.tasks
 
 
 def kernels_of(records: Sequence[TaskRecord]) -> list[TaskRecord]:

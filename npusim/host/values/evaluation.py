@@ -11,7 +11,7 @@ from compiler.kernels.kernel import Subgraph
 from compiler.ops import Array
 from compiler.ops.constants import materialise
 from compiler.plan.aliases import is_view, mutates, needs_stride, whole_and_pieces
-from compiler.plan.plan import CopyTask, KernelTask, Plan
+from compiler.plan.plan import CopyTask, KernelTask, RankPlan
 from compiler.plan.sizes import depends_on_sizes
 from compiler.plan.steps import state_tensors
 from compiler.timing.l2 import Span
@@ -25,7 +25,7 @@ Callback = Callable[[], None]
 class PlanValues:
     """One run's values. `inputs` are the host's arrays."""
 
-    def __init__(self, plan: Plan, memory: Memory, spans: Mapping[str, Span], inputs: Mapping[str, Array]) -> None:
+    def __init__(self, plan: RankPlan, memory: Memory, spans: Mapping[str, Span], inputs: Mapping[str, Array]) -> None:
         self._graph = plan.graph
         self._subgraphs = plan.subgraphs()
         self._memory = memory

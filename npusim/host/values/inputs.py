@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import OptionError, ShapeError, suggestion
-from compiler.ir import DType, Graph, Tensor
+from compiler.ir import DType, Graph, Tensor, TensorRole
 from compiler.ir.casting import convert
 from compiler.ir.dims import bind
 from compiler.ops import Array
-from compiler.plan.steps import state_tensors
 from npusim.host.values.arrays import outlines_in, read_npz
 
 _KEEPS_VALUES = ("Reshape", "Identity", "Cast", "TensorMove", "Transpose")
@@ -32,18 +31,17 @@ def read_inputs(inputs: Mapping[str, Any] | str | os.PathLike[str], graph: Graph
         if name not in graph.inputs:
             hint = suggestion(str(name), graph.inputs) or f" Its inputs are: {_names(graph)}."
             raise OptionError(f"The model has no input '{name}'.{hint}")
-    state, optional = state_tensors(graph), graph.metadata.get("optional_inputs", ())
     for name, tensor in graph.inputs.items():
-        if name not in inputs and tensor not in state and name not in optional:
+        if name not in inputs and not tensor.is_state and tensor.role is not TensorRole.OPTIONAL:
             raise OptionError(
                 f"The input '{name}' ({tensor.dtype}{list(tensor.shape)}) is missing. "
                 "Give every input, or none to have seeded random ones."
             )
     arrays = {name: as_dtype(value, graph.inputs[name].dtype, f"The input '{name}'") for name, value in inputs.items()}
-    if "phase" in graph.metadata and (ids := arrays.get("input_ids")) is not None:
-        tokens = graph.inputs["input_ids"]  # a language model's sequences may always come back to back
-        if ids.shape in ((tokens.elements,), (1, tokens.elements)):
-            arrays["input_ids"] = ids.reshape(bind(tokens.shape, {}))
+    for name, array in arrays.items():
+        tensor = graph.inputs[name]
+        if tensor.role is TensorRole.TOKENS and array.shape in ((tensor.elements,), (1, tensor.elements)):
+            arrays[name] = array.reshape(bind(tensor.shape, {}))
     return arrays
 
 
@@ -56,7 +54,7 @@ def random_input(graph: Graph, name: str, seed: int = 0) -> Array:
     """The values do not depend on the graph's other inputs."""
     tensor = graph.inputs[name]
     generator = np.random.default_rng([seed, zlib.crc32(name.encode("utf-8", "replace"))])
-    low, high = graph.metadata.get("input_ranges", {}).get(name) or _default_range(tensor)
+    low, high = graph.info.input_ranges.get(name) or _default_range(tensor)
     shape = bind(tensor.shape, {})
     if tensor.dtype.is_float:
         drawn = generator.random(shape, np.float32) * np.float32(high - low) + np.float32(low)

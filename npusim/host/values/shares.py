@@ -15,10 +15,11 @@ import numpy as np
 
 from compiler.errors import OptionError, ShapeError
 from compiler.ir import Graph, Shape, Symbolic, Tensor
+from compiler.ir.info import Part
 from compiler.ir.ranks import Shard
 from compiler.ops import Array
 from compiler.ops.rules import with_dim
-from compiler.plan.plan import Plan, Spread
+from compiler.plan.plan import Plan, RankPlan
 from npusim.host.values.inputs import complete_inputs, read_input_file, read_inputs
 
 Arrays = dict[str, Array]
@@ -26,21 +27,21 @@ _OF_RANK = re.compile(r"(.+)@(\d+)")
 
 
 class Shares:
-    def __init__(self, spread: Spread, inputs: Mapping[str, Any] | str | PathLike[str] | None) -> None:
-        self._whole, self._one_model = spread.parallelism, spread.one_model
-        self._order: Sequence[str] = spread.plans[0].graph.metadata.get("output_order", ())
+    def __init__(self, whole: Plan, inputs: Mapping[str, Any] | str | PathLike[str] | None) -> None:
+        self._whole, self._one_model = whole.parallelism, whole.one_model
+        self._order: Sequence[str] = whole.ranks[0].graph.info.output_order
         self._given: list[Arrays] = [{} for _ in range(self._whole.chips)]
         self._split = False
         """Each replica has a batch of its own."""
         self.shapes: dict[str, Shape] = {}
         """Those of the given inputs, as a rank holds them."""
         if inputs is not None:
-            (self._deal_to_replicas if spread.one_model else self._deal_by_name)(spread, inputs)
+            (self._deal_to_replicas if whole.one_model else self._deal_by_name)(whole, inputs)
 
-    def _deal_to_replicas(self, spread: Spread, inputs: Any) -> None:
-        graph, replicas = _interface(spread.plans), self._whole.dp
+    def _deal_to_replicas(self, whole: Plan, inputs: Any) -> None:
+        graph, replicas = _interface(whole.ranks), self._whole.dp
         for name, array in read_inputs(inputs, graph, self._whole.chips).items():
-            plan = next(plan for plan in spread.plans if name in plan.graph.inputs)
+            plan = next(plan for plan in whole.ranks if name in plan.graph.inputs)
             planned, batches = plan.graph.inputs[name].shape, [array] * replicas
             fixed = replicas > 1 and planned and planned[0] and not isinstance(planned[0], Symbolic)
             if fixed and array.shape[:1] == (replicas * planned[0],):
@@ -51,12 +52,12 @@ class Shares:
             shape = batches[0].shape
             self.shapes[name] = with_dim(shape, axis, planned[axis]) if runs and axis < len(shape) else shape
 
-    def _deal_by_name(self, spread: Spread, inputs: Any) -> None:
-        graphs = [plan.graph for plan in spread.plans]
+    def _deal_by_name(self, whole: Plan, inputs: Any) -> None:
+        graphs = [plan.graph for plan in whole.ranks]
         arrays = read_input_file(inputs, graphs, self._whole.chips) if isinstance(inputs, str | PathLike) else inputs
         if not isinstance(arrays, Mapping):
             raise OptionError(f"Inputs must be arrays by name or a file, not a {type(arrays).__name__}.")
-        known = {name for plan in spread.plans for name in plan.graph.inputs}
+        known = {name for plan in whole.ranks for name in plan.graph.inputs}
         own: list[dict[str, Any]] = [{} for _ in self._given]
         common = {}
         for name, array in arrays.items():
@@ -66,12 +67,12 @@ class Shares:
                 raise OptionError(f"The input '{name}' is for rank {match[2]}, but the last rank is {len(own) - 1}.")
             else:
                 own[int(match[2])][match[1]] = array
-        for rank, graph in enumerate(spread.plan_of(rank).graph for rank in range(len(own))):
+        for rank, graph in enumerate(whole.plan_of(rank).graph for rank in range(len(own))):
             shared = {name: array for name, array in common.items() if name in graph.inputs or name not in known}
             self._given[rank] = read_inputs(shared | own[rank], graph)
-        self.shapes = {name: array.shape for name, array in self._given[0].items() if len(spread.plans) == 1}
+        self.shapes = {name: array.shape for name, array in self._given[0].items() if len(whole.ranks) == 1}
 
-    def inputs(self, plans: Sequence[Plan], seed: int) -> list[Arrays]:
+    def inputs(self, plans: Sequence[RankPlan], seed: int) -> list[Arrays]:
         """For each rank's plan, its part of what was given, and of what one chip would draw for the rest."""
         graph = _interface(plans)
         drawn: dict[int, Arrays] = {}
@@ -101,22 +102,16 @@ class Shares:
         }
 
 
-def _parts(plan: Plan, name: str) -> tuple[int, Sequence[tuple[int, int]]]:
-    """An axis, and the start and size of each run of it that the rank holds. With no runs, it holds all."""
-    return plan.graph.metadata.get("input_parts", {}).get(name, (0, ()))
+def _parts(plan: RankPlan, name: str) -> Part:
+    """What the rank holds of this input. With no runs, it holds all."""
+    return plan.graph.info.input_parts.get(name, Part(0, ()))
 
 
-def _interface(plans: Sequence[Plan]) -> Graph:
-    """The inputs of all these ranks, each as long as their parts reach, and what their metadata says of them."""
+def _interface(plans: Sequence[RankPlan]) -> Graph:
+    """The inputs of all these ranks, each as long as their parts reach, with the ranges of their random values."""
     graph = Graph()
     for plan in plans:
-        for key, value in plan.graph.metadata.items():
-            before = graph.metadata.get(key)
-            if isinstance(value, dict) and isinstance(before, dict):
-                value = before | value
-            elif isinstance(value, tuple) and isinstance(before, tuple):
-                value = tuple(dict.fromkeys(before + value))
-            graph.metadata[key] = value
+        graph.info.input_ranges |= plan.graph.info.input_ranges
         for name, x in plan.graph.inputs.items():
             whole: Tensor = graph.inputs.setdefault(name, x)
             axis, runs = _parts(plan, name)
@@ -125,7 +120,7 @@ def _interface(plans: Sequence[Plan]) -> Graph:
     return graph
 
 
-def _share(array: Array, name: str, plan: Plan, interface: Graph) -> Array:
+def _share(array: Array, name: str, plan: RankPlan, interface: Graph) -> Array:
     axis, runs = _parts(plan, name)
     expected = interface.inputs[name].shape if runs else plan.graph.inputs[name].shape
     if array.shape != expected:

@@ -21,13 +21,14 @@ _REDUCTIONS = {"sum": "sum", "avg": "mean", "max": "max", "min": "min", "product
 
 def chips_named(graph: Graph) -> int:
     """The size of the largest group whose size the program gives away, or 1."""
-    return max(map(len, graph.metadata.get("process_groups", {}).values()), default=1) or 1
+    return max(map(len, graph.info.process_groups.values()), default=1) or 1
 
 
 def place_groups(graph: Graph, shard: Shard) -> Graph:
     """The default group is all ranks. Any other is the tensor- or data-parallel group that is most like it."""
     graph, layout = graph.copy(), shard.parallelism
-    names, seen = graph.metadata.pop("group_names"), graph.metadata.pop("process_groups")
+    names, seen = graph.info.group_of_node, graph.info.process_groups
+    graph.info.group_of_node, graph.info.process_groups = {}, {}
     for node in (node for node in graph.nodes if node.name in names):
         like = seen[names[node.name]]
         offers = [shard.group("tp"), shard.group("dp")] * (names[node.name] != WORLD) + [tuple(range(layout.chips))]
@@ -63,10 +64,10 @@ def _members(name: str) -> Group:
 
 def _in_group(y: Handle, name: object, size: int = 0) -> Handle:
     supported(isinstance(name, str), "A process group that is an input of the program")
-    metadata, name = y.builder.metadata, str(name)
+    info, name = y.builder.info, str(name)
     assert y.tensor.producer is not None
-    metadata.setdefault("group_names", {})[y.tensor.producer.name] = name
-    groups = metadata.setdefault("process_groups", {})
+    info.group_of_node[y.tensor.producer.name] = name
+    groups = info.process_groups
     members = groups.get(name) or _members(name)
     groups[name] = members if len(members) == size or not size else tuple(range(size))
     return y
