@@ -11,7 +11,7 @@ from compiler.ops.registry import OPS, Array, Family, Mix, Op, register
 PLANES = {"RGB888_U8": 3, "XRGB8888_U8": 4, "YUV420SP_U8": 1, "YUV400_U8": 1}
 
 
-class Steps(NamedTuple):
+class PixelOps(NamedTuple):
     """In the order in which they are taken. A frame is [images, planes, rows, columns]."""
 
     input_format: str
@@ -44,7 +44,7 @@ class Steps(NamedTuple):
 
 
 def _preprocess(attributes: Attributes, frame: Array) -> Array:
-    steps, x = Steps(*attributes["steps"]), frame.astype(np.float32)
+    steps, x = PixelOps(*attributes["steps"]), frame.astype(np.float32)
     if steps.is_subsampled:
         luma, chroma = np.split(x, [x.shape[2] * 2 // 3], 2)
         x = np.concatenate([luma, *(chroma[..., first::2].repeat(2, 2).repeat(2, 3) for first in (0, 1))], 1)
@@ -65,7 +65,7 @@ def _preprocess(attributes: Attributes, frame: Array) -> Array:
 
 
 def _infer(attributes: Attributes, frame: TensorType) -> TensorType:
-    return TensorType(attributes.get("to", DType.FP32), Steps(*attributes["steps"]).result_shape(frame.shape))
+    return TensorType(attributes.get("to", DType.FP32), PixelOps(*attributes["steps"]).result_shape(frame.shape))
 
 
 register(
@@ -74,7 +74,7 @@ register(
         Family.ELEMENTWISE,
         _infer,
         _preprocess,
-        mix=lambda attributes: Mix(unary=2, binary=3 * bool(Steps(*attributes["steps"]).matrix)),
+        mix=lambda attributes: Mix(unary=2, binary=3 * bool(PixelOps(*attributes["steps"]).matrix)),
     )
 )
 # A convolution that takes those steps as it loads the frame into L1.

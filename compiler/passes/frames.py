@@ -3,7 +3,7 @@
 from compiler.errors import suggestion
 from compiler.ir import DType, Shape, Tensor
 from compiler.ops import add_node
-from compiler.ops.pixels import Steps
+from compiler.ops.pixels import PixelOps
 from compiler.passes.aipp import MOST_IMAGE_CHANNELS
 from compiler.passes.aipp_file import Block, read_blocks
 from compiler.passes.context import Context
@@ -52,7 +52,7 @@ def _as_planes(block: Block, name: str, image: Tensor) -> tuple[bool, Shape]:
     return last, (image.shape[0], image.shape[3], *image.shape[1:3]) if last else image.shape
 
 
-def _steps(context: Context, block: Block, shape: Shape) -> tuple[Steps, Shape]:
+def _steps(context: Context, block: Block, shape: Shape) -> tuple[PixelOps, Shape]:
     """With the shape of the frame."""
     values, channels = block.values, shape[1]
     if values.get("aipp_mode") == "dynamic":
@@ -85,7 +85,7 @@ def _steps(context: Context, block: Block, shape: Shape) -> tuple[Steps, Shape]:
         matrix += tuple(values.get(f"{side}_bias_{channel}", usual) for channel, usual in enumerate(_BIASES))
     shifts = tuple(values.get(f"mean_chn_{i}", 0.0) + values.get(f"min_chn_{i}", 0.0) for i in range(channels))
     gains = tuple(values.get(f"var_reci_chn_{i}", 1.0) for i in range(channels))
-    steps = Steps(kind, crop, size, order, matrix, shifts, gains, pads, values.get("padding_value", 0.0))
+    steps = PixelOps(kind, crop, size, order, matrix, shifts, gains, pads, values.get("padding_value", 0.0))
     return steps, steps.frame_shape(shape[0], *source)
 
 

@@ -15,6 +15,7 @@ from compiler.kernels.stages import stages_of
 from compiler.options import Log, Options
 from compiler.passes.context import layers_of
 from compiler.passes.selection import enabled_passes
+from compiler.plan.actions import Action, make_actions
 from compiler.plan.aliases import Aliases
 from compiler.plan.collectives import buffer_bytes, collective_of
 from compiler.plan.memory import plan_memory, with_workspaces
@@ -29,7 +30,6 @@ from compiler.plan.plan import (
     Task,
     WaitTask,
 )
-from compiler.plan.steps import Step, make_steps
 from compiler.plan.streams import assign_streams, place_events
 from compiler.target.system import System
 
@@ -46,10 +46,10 @@ def build_plan(
     _check_partition(graph, subgraphs)
     rank = graph.info.rank
     aliases = Aliases(graph, subgraphs, "task_free_concat" in enabled_passes(options), log)
-    steps = assign_streams(make_steps(graph, subgraphs, aliases, lowering), options.streams, lowering.chip)
-    place_events(steps)
-    addresses, region_bytes = plan_memory(graph, steps, aliases)
-    tasks, region_bytes[Region.WORKSPACE] = with_workspaces(_tasks(steps, rank))
+    actions = assign_streams(make_actions(graph, subgraphs, aliases, lowering), options.streams, lowering.chip)
+    place_events(actions)
+    addresses, region_bytes = plan_memory(graph, actions, aliases)
+    tasks, region_bytes[Region.WORKSPACE] = with_workspaces(_tasks(actions, rank))
     plan = RankPlan(
         lowering.chip,
         {field.name: _plain(getattr(options, field.name)) for field in fields(options)},
@@ -86,34 +86,34 @@ def _check_partition(graph: Graph, subgraphs: Sequence[Subgraph]) -> None:
         raise PlanError(f"The partition leaves out the node '{missing.name}'. It must cover every node.")
 
 
-def _tasks(steps: Sequence[Step], rank: int) -> Iterator[Task]:
-    awaited = {other for step in steps for other in step.waits}
-    events: dict[Step, int] = {}
-    for step in steps:
-        for other in reversed(step.waits):
-            yield WaitTask(step.stream, events[other])
-        reads, writes = (tuple(tensor.name for tensor in side) for side in (step.reads, step.writes))
-        if step.subgraph and step.kernel:
+def _tasks(actions: Sequence[Action], rank: int) -> Iterator[Task]:
+    awaited = {other for action in actions for other in action.waits}
+    events: dict[Action, int] = {}
+    for action in actions:
+        for other in reversed(action.waits):
+            yield WaitTask(action.stream, events[other])
+        reads, writes = (tuple(tensor.name for tensor in side) for side in (action.reads, action.writes))
+        if action.subgraph and action.kernel:
             yield KernelTask(
-                step.name,
-                step.stream,
-                step.kernel,
-                tuple(node.name for node in step.subgraph.nodes),
-                layers_of(step.subgraph.nodes),
+                action.name,
+                action.stream,
+                action.kernel,
+                tuple(node.name for node in action.subgraph.nodes),
+                layers_of(action.subgraph.nodes),
                 reads,
                 writes,
-                core_limit=step.subgraph.cores,
-                reason=step.subgraph.reason,
-                stages=stages_of(step.subgraph),
+                core_limit=action.subgraph.cores,
+                reason=action.subgraph.reason,
+                stages=stages_of(action.subgraph),
             )
-        elif step.subgraph:
-            (node,) = step.subgraph.nodes
-            yield CollectiveTask(step.name, step.stream, collective_of(node, rank), node.layers, reads, writes)
+        elif action.subgraph:
+            (node,) = action.subgraph.nodes
+            yield CollectiveTask(action.name, action.stream, collective_of(node, rank), node.layers, reads, writes)
         else:
-            yield CopyTask(step.name, step.stream, (reads or writes)[0], bool(writes))
-        if step in awaited:
-            events[step] = len(events)
-            yield RecordTask(step.stream, events[step])
+            yield CopyTask(action.name, action.stream, (reads or writes)[0], bool(writes))
+        if action in awaited:
+            events[action] = len(events)
+            yield RecordTask(action.stream, events[action])
 
 
 def _plain(value: Any) -> Any:

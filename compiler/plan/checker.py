@@ -8,6 +8,7 @@ from compiler.ir import Node
 from compiler.kernels import checks
 from compiler.ops.collectives import is_collective
 from compiler.ops.sharing import is_view, mutates
+from compiler.plan.actions import state_tensors
 from compiler.plan.aliases import needs_stride, whole_and_pieces, why_not_contiguous
 from compiler.plan.collectives import collective_of
 from compiler.plan.meetings import meetings
@@ -22,7 +23,6 @@ from compiler.plan.plan import (
     Region,
     WaitTask,
 )
-from compiler.plan.steps import state_tensors
 from compiler.plan.streams import MAX_STREAMS
 from compiler.plan.usage import Usage, Use
 

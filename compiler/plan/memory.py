@@ -6,10 +6,10 @@ from itertools import pairwise
 
 from compiler.errors import LimitError
 from compiler.ir import Graph, Tensor, round_up
+from compiler.plan.actions import Action, state_tensors
 from compiler.plan.aliases import Aliases
 from compiler.plan.packing import BLOCK_ALIGNMENT_BYTES, Block, Life, Piece, pack
 from compiler.plan.plan import Address, KernelTask, Plan, Region, Task
-from compiler.plan.steps import Step, state_tensors
 
 GUARD_BYTES = 32
 _MOST_PIECES = 32
@@ -29,11 +29,13 @@ def block_bytes(nbytes: int) -> int:
     return round_up(nbytes + GUARD_BYTES, BLOCK_ALIGNMENT_BYTES) if nbytes else 0
 
 
-def plan_memory(graph: Graph, steps: Sequence[Step], aliases: Aliases) -> tuple[dict[str, Address], dict[Region, int]]:
+def plan_memory(
+    graph: Graph, actions: Sequence[Action], aliases: Aliases
+) -> tuple[dict[str, Address], dict[Region, int]]:
     """Addresses by tensor name, and the size of each region. Only activations share bytes over time."""
-    of_steps = (tensor for step in steps for tensor in (*step.reads, *step.writes))
+    of_actions = (tensor for action in actions for tensor in (*action.reads, *action.writes))
     of_elided = (tensor for node in aliases.elided for tensor in (*node.operands, *node.outputs))
-    tensors = dict.fromkeys([*graph.inputs.values(), *of_steps, *of_elided, *graph.outputs.values()])
+    tensors = dict.fromkeys([*graph.inputs.values(), *of_actions, *of_elided, *graph.outputs.values()])
     state = state_tensors(graph)
     boundary = {aliases.root(tensor) for tensor in (*graph.inputs.values(), *graph.outputs.values())}
     region_bytes = dict.fromkeys(Region, 0)
@@ -44,7 +46,7 @@ def plan_memory(graph: Graph, steps: Sequence[Step], aliases: Aliases) -> tuple[
             places[root] = region, region_bytes[region]
             region_bytes[region] += block_bytes(root.nbytes)
 
-    blocks = _activation_blocks(steps, aliases, places)
+    blocks = _activation_blocks(actions, aliases, places)
     region_bytes[Region.ACTIVATIONS] = pack(list(blocks.values()))
     places |= {root: (Region.ACTIVATIONS, block.offset) for root, block in blocks.items()}
 
@@ -57,25 +59,25 @@ def plan_memory(graph: Graph, steps: Sequence[Step], aliases: Aliases) -> tuple[
     return addresses, region_bytes
 
 
-def _activation_blocks(steps: Sequence[Step], aliases: Aliases, placed: Container[Tensor]) -> dict[Tensor, Block]:
-    uses: dict[Tensor, list[tuple[int, int, int, Step]]] = {}
-    for index, step in enumerate(steps):
-        for tensor in (*step.reads, *step.writes):
+def _activation_blocks(actions: Sequence[Action], aliases: Aliases, placed: Container[Tensor]) -> dict[Tensor, Block]:
+    uses: dict[Tensor, list[tuple[int, int, int, Action]]] = {}
+    for index, action in enumerate(actions):
+        for tensor in (*action.reads, *action.writes):
             root, start = aliases.locate(tensor)
             if root not in placed:
-                uses.setdefault(root, []).append((start, start + tensor.nbytes, index, step))
+                uses.setdefault(root, []).append((start, start + tensor.nbytes, index, action))
     blocks = {}
     for root, root_uses in uses.items():
         block = blocks[root] = Block(block_bytes(root.nbytes))
         cuts = sorted({at for use in root_uses for at in use[:2]} - {0, root.nbytes})
         if 0 < len(cuts) < _MOST_PIECES:
             block.pieces = [Piece(block, *ends, Life()) for ends in pairwise([0, *cuts, block.nbytes])]
-        for start, end, index, step in root_uses:
+        for start, end, index, action in root_uses:
             for life in (
                 block.life,
                 *(piece.life for piece in block.pieces if start < piece.end and piece.start < end),
             ):
-                life.use(index, step.stream, step.position, step.seen)
+                life.use(index, action.stream, action.position, action.seen)
     return blocks
 
 

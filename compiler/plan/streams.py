@@ -1,11 +1,11 @@
-"""Which stream runs each step, and the fewest events that order them."""
+"""Which stream runs each action, and the fewest events that order them."""
 
 from collections.abc import Sequence
 from functools import cache
 
 from compiler.errors import LimitError
 from compiler.ir.program import TileProgram
-from compiler.plan.steps import Step
+from compiler.plan.actions import Action
 from compiler.target import Chip
 from compiler.timing.estimate import CostModel
 from compiler.timing.l2 import Residency
@@ -17,62 +17,64 @@ _COLLECTIVE = Demand(0.0, 0.0, (0, 0, 0))
 """Its time hangs on the other ranks, so it does not steer the streams."""
 
 
-def assign_streams(steps: Sequence[Step], compute_streams: int, chip: Chip) -> list[Step]:
-    """Give each step a stream, and return the steps in the order in which the host should issue them.
+def assign_streams(actions: Sequence[Action], compute_streams: int, chip: Chip) -> list[Action]:
+    """Give each action a stream, and return the actions in the order in which the host should issue them.
 
     A partitioner's choice comes first, then a label, which has a stream to itself. Any other kernel goes to the
     compute stream on which it could start soonest, so a chain stays where it is and a branch moves aside.
     """
-    fixed = _fixed_streams(steps, compute_streams)
+    fixed = _fixed_streams(actions, compute_streams)
     if compute_streams == 1 and not fixed:
-        return list(steps)
-    kept = chip.l2_surviving_share(sum(x.nbytes for x in {x for step in steps for x in step.reads if x.constant}))
+        return list(actions)
+    kept = chip.l2_surviving_share(sum(x.nbytes for x in {x for action in actions for x in action.reads if x.constant}))
     demand_of, schedule = cache(lambda program, hits: _demand(program, hits, chip)), Schedule(chip)
-    ends: dict[Step, Placed] = {}
-    start_us: dict[Step, float] = {}
-    for step in steps:
-        after = [ends[need] for need in step.needs]
-        if step.subgraph is None:
-            ends[step] = max(after, key=lambda placed: placed.end_us, default=Placed(0, 0.0))
-            step.stream, start_us[step] = ends[step]
+    ends: dict[Action, Placed] = {}
+    start_us: dict[Action, float] = {}
+    for action in actions:
+        after = [ends[need] for need in action.needs]
+        if action.subgraph is None:
+            ends[action] = max(after, key=lambda placed: placed.end_us, default=Placed(0, 0.0))
+            action.stream, start_us[action] = ends[action]
             continue
-        hits = tuple(kept if x.constant else 1.0 for x in step.reads)
-        demand = demand_of(step.kernel.program, hits) if step.kernel else _COLLECTIVE
-        step.stream = fixed[step] if step in fixed else schedule.soonest_stream(compute_streams, demand, after)
-        start_us[step] = schedule.start_us(step.stream, demand, after)
-        ends[step] = schedule.place(step.stream, demand, after)
-    numbers = {stream: number for number, stream in enumerate(sorted({0, *(step.stream for step in steps)}))}
-    if not any(step.subgraph and step.subgraph.stream is not None for step in steps):
-        for step in steps:
-            step.stream = numbers[step.stream]
-    return sorted(steps, key=lambda step: (not step.writes and step.kernel is None, start_us[step]))
+        hits = tuple(kept if x.constant else 1.0 for x in action.reads)
+        demand = demand_of(action.kernel.program, hits) if action.kernel else _COLLECTIVE
+        action.stream = fixed[action] if action in fixed else schedule.soonest_stream(compute_streams, demand, after)
+        start_us[action] = schedule.start_us(action.stream, demand, after)
+        ends[action] = schedule.place(action.stream, demand, after)
+    numbers = {stream: number for number, stream in enumerate(sorted({0, *(action.stream for action in actions)}))}
+    if not any(action.subgraph and action.subgraph.stream is not None for action in actions):
+        for action in actions:
+            action.stream = numbers[action.stream]
+    return sorted(actions, key=lambda action: (not action.writes and action.kernel is None, start_us[action]))
 
 
-def place_events(steps: Sequence[Step]) -> None:
-    """Fill in each step's `waits`, dropping every wait that stream order and the other waits already imply."""
-    count = max((step.stream for step in steps), default=0) + 1
+def place_events(actions: Sequence[Action]) -> None:
+    """Fill in each action's `waits`, dropping every wait that stream order and the other waits already imply."""
+    count = max((action.stream for action in actions), default=0) + 1
     clocks = [[0] * count for _ in range(count)]
-    issued = {step: index for index, step in enumerate(steps)}
-    for step in steps:
-        clock = clocks[step.stream]
-        for need in sorted(step.needs, key=issued.__getitem__, reverse=True):  # only a later one can imply another
+    issued = {action: index for index, action in enumerate(actions)}
+    for action in actions:
+        clock = clocks[action.stream]
+        for need in sorted(action.needs, key=issued.__getitem__, reverse=True):  # only a later one can imply another
             if need.position > clock[need.stream]:
-                step.waits.append(need)
+                action.waits.append(need)
                 clock[:] = map(max, clock, need.seen)
                 clock[need.stream] = need.position
-        step.seen = tuple(clock)
-        step.position = clock[step.stream] = clock[step.stream] + 1
+        action.seen = tuple(clock)
+        action.position = clock[action.stream] = clock[action.stream] + 1
 
 
-def _fixed_streams(steps: Sequence[Step], compute_streams: int) -> dict[Step, int]:
-    fixed = {step: step.subgraph.stream for step in steps if step.subgraph and step.subgraph.stream is not None}
+def _fixed_streams(actions: Sequence[Action], compute_streams: int) -> dict[Action, int]:
+    fixed = {
+        action: action.subgraph.stream for action in actions if action.subgraph and action.subgraph.stream is not None
+    }
     first_free = max(compute_streams, max(fixed.values(), default=0) + 1)
     labels: dict[str, int] = {}
-    for step in steps:
-        if step.subgraph and step not in fixed:
-            label = next((node.stream_label for node in step.subgraph.nodes if node.stream_label is not None), None)
+    for action in actions:
+        if action.subgraph and action not in fixed:
+            label = next((node.stream_label for node in action.subgraph.nodes if node.stream_label is not None), None)
             if label is not None:
-                fixed[step] = labels.setdefault(label, first_free + len(labels))
+                fixed[action] = labels.setdefault(label, first_free + len(labels))
     if not all(0 <= stream < MAX_STREAMS for stream in fixed.values()):
         raise LimitError(f"A plan can have {MAX_STREAMS} streams, numbered from 0. Use fewer stream labels.")
     return fixed

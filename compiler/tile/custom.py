@@ -16,7 +16,7 @@ from compiler.tile.analysis.dataflow import Dataflow
 from compiler.tile.analysis.unfolding import unfold
 from compiler.tile.errors import Place
 from compiler.tile.statements import Trace, Write, from_text, to_text, written_variables
-from compiler.tile.tasks.schedule import Schedule, schedule
+from compiler.tile.tasks.schedule import TaskPhases, schedule
 from compiler.tile.tasks.traffic import Operands
 
 
@@ -56,7 +56,7 @@ def lower(subgraph: Subgraph, chip: Chip) -> Kernel:
     return schedule_of(subgraph, chip).kernel
 
 
-def schedule_of(subgraph: Subgraph, chip: Chip) -> Schedule:
+def schedule_of(subgraph: Subgraph, chip: Chip) -> TaskPhases:
     """The program's operands are the node's; the subgraph lists a tensor once, however often the node reads it."""
     (node,) = subgraph.nodes
     cubes, vectors = node.core_limit or (chip.cores.cube, chip.vector_cores)
@@ -78,7 +78,7 @@ def _scheduled(
     vectors: int,
     places: tuple[int, ...],
     workspace: int,
-) -> Schedule:
+) -> TaskPhases:
     trace, flow = _unfolded(dict(attributes)["trace"])
     return schedule(trace.name, flow, Operands(_roles(dict(attributes)), places, workspace), chip, cubes, vectors)
 

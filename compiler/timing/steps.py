@@ -21,7 +21,7 @@ from compiler.timing.traffic import Traffic
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class Priced:
     """An instruction with its price, and its buffers by number."""
 
     instruction: Instruction
@@ -43,20 +43,20 @@ class Repeat:
     """Priced statements, with what one trip through them adds up to."""
 
     count: int
-    body: list[Step | Repeat]
+    body: list[Priced | Repeat]
     pipe_us: list[float]
     nbytes: float = 0.0
     miss_us: float = 0.0
     transfers: int = 0
     instructions: int = 0
-    first_transfer: Step | None = None
+    first_transfer: Priced | None = None
 
 
 class StepPricer:
     def __init__(self, phase: Phase, traffic: Traffic, chip: Chip) -> None:
         self.phase, self.traffic, self.chip, self.cycles = phase, traffic, chip, price_list(chip)
         self.numbers = {buffer.name: number for number, buffer in enumerate(phase.buffers)}
-        self._steps: dict[Instruction, Step] = {}
+        self._steps: dict[Instruction, Priced] = {}
 
     def price(self, body: Body, count: int = 1) -> Repeat:
         total = Repeat(count, [], [0.0] * len(PIPES))
@@ -82,9 +82,9 @@ class StepPricer:
                 total.first_transfer = total.first_transfer or step
         return total
 
-    def _step(self, instruction: Instruction) -> Step:
+    def _step(self, instruction: Instruction) -> Priced:
         number, clock = self.numbers.__getitem__, self.chip.clock_mhz
-        step = Step(
+        step = Priced(
             instruction,
             PIPES.index(instruction.pipe),
             tuple(map(number, instruction.fills)),
@@ -96,7 +96,7 @@ class StepPricer:
             self._price_transfer(instruction, step)
         return step
 
-    def _price_transfer(self, transfer: Transfer, step: Step) -> None:
+    def _price_transfer(self, transfer: Transfer, step: Priced) -> None:
         chip, traffic, route = self.chip, self.traffic, route_of(transfer, self.phase)
         stores = route is Charge.STORE_BYTE
         step.nbytes = sum(part.nbytes for part in transfer.parts)

@@ -14,7 +14,7 @@ from functools import partial
 
 from compiler.ir.program import Buffer, Pipe
 from compiler.timing.prices import PIPES
-from compiler.timing.steps import Repeat, Step
+from compiler.timing.steps import Priced, Repeat
 from npusim.device.fabric import Fabric, Flow
 
 _MAIN_LOAD_PIPE = PIPES.index(Pipe.MTE2)
@@ -25,7 +25,7 @@ _QUEUE_TRIPS = 16
 class Issued:
     __slots__ = ("after", "end_us", "members", "start_us", "step")
 
-    def __init__(self, step: Step, after: list[Issued], members: float) -> None:
+    def __init__(self, step: Priced, after: list[Issued], members: float) -> None:
         self.step, self.after, self.members = step, after, members
         self.start_us = 0.0
         self.end_us = math.inf
@@ -90,7 +90,7 @@ class Core:
             if queue or not self._try(issued):
                 queue.append(issued)
 
-    def _members(self, step: Step) -> float:
+    def _members(self, step: Priced) -> float:
         return self.members * step.lanes
 
     def _loop(self, repeat: Repeat) -> Iterator[Issued]:

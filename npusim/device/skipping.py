@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from compiler.ir.program import Buffer
-from compiler.timing.steps import Repeat, Step
+from compiler.timing.steps import Priced, Repeat
 from npusim.device.core import Core, Issued
 from npusim.device.fabric import Fabric
 
@@ -34,7 +34,7 @@ class SkippingCore(Core):
         self.crowd = [*crowd[:-1], (math.inf, crowd[-1][1])]
         self.skipped_us = 0.0
 
-    def _members(self, step: Step) -> float:
+    def _members(self, step: Priced) -> float:
         while self._issued_bytes >= self.crowd[0][0]:
             self.crowd.pop(0)
         return self.crowd[0][1] * step.lanes

@@ -5,17 +5,17 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from npusim.results.path import CriticalPath, Step
+from npusim.results.path import CriticalPath, Stretch
 from npusim.results.schema import PATH_COLUMNS, Row
 
 NO_LAYER = "(host and copies)"
 _BLOCK_NUMBER = re.compile(r"(?<![^./_])\d+(?=[./])")
 
 
-def by_cause(steps: Iterable[Step]) -> dict[str, float]:
+def by_cause(stretches: Iterable[Stretch]) -> dict[str, float]:
     totals = dict.fromkeys(PATH_COLUMNS, 0.0)
-    for step in steps:
-        for cause, time_us in step.causes_us.items():
+    for stretch in stretches:
+        for cause, time_us in stretch.causes_us.items():
             totals[cause] += time_us
     return totals
 
@@ -82,18 +82,18 @@ def path_rows(path: CriticalPath, kernels: Sequence[Row]) -> list[Row]:
     layers = {row["task"]: main_layer(row) for row in kernels}
     return [
         {
-            "kind": step.kind,
-            "name": step.name,
-            "task": step.task,
-            "layer": layers.get(step.task),
-            "in_latency": steps is path.latency,
-            "start_us": step.start_us,
-            "end_us": step.end_us,
-            "rank": step.rank,
-            **{column: step.causes_us.get(cause, 0.0) for cause, column in PATH_COLUMNS.items()},
+            "kind": stretch.kind,
+            "name": stretch.name,
+            "task": stretch.task,
+            "layer": layers.get(stretch.task),
+            "in_latency": stretches is path.latency,
+            "start_us": stretch.start_us,
+            "end_us": stretch.end_us,
+            "rank": stretch.rank,
+            **{column: stretch.causes_us.get(cause, 0.0) for cause, column in PATH_COLUMNS.items()},
         }
-        for steps in path
-        for step in steps
+        for stretches in path
+        for stretch in stretches
     ]
 
 
@@ -106,10 +106,10 @@ def layer_rows(path: CriticalPath, kernels: Sequence[Row], counted: Sequence[Row
     members: dict[str, list[Row]] = {}
     for row in counted:
         members.setdefault(layers[row["task"]], []).append(row)
-    steps: dict[str, list[Step]] = {layer: [] for layer in members}
-    for step in path.latency:
-        steps.setdefault(layers.get(step.task, NO_LAYER), []).append(step)
-    return [_layer_row(layer, members.get(layer, []), by_cause(own), cube_cores) for layer, own in steps.items()]
+    stretches: dict[str, list[Stretch]] = {layer: [] for layer in members}
+    for stretch in path.latency:
+        stretches.setdefault(layers.get(stretch.task, NO_LAYER), []).append(stretch)
+    return [_layer_row(layer, members.get(layer, []), by_cause(own), cube_cores) for layer, own in stretches.items()]
 
 
 def _layer_row(layer: str, kernels: Sequence[Row], causes: Mapping[str, float], cube_cores: int) -> Row:

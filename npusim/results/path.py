@@ -15,7 +15,7 @@ from npusim.results.schema import CAUSE_COLUMNS, Row
 _SAME_MOMENT_US = 1e-9
 
 
-class Step(NamedTuple):
+class Stretch(NamedTuple):
     kind: str
     """kernel, collective, gap (from being ready to starting), copy, wait or host."""
     name: str
@@ -28,12 +28,12 @@ class Step(NamedTuple):
 
 
 class CriticalPath(NamedTuple):
-    """Steps in order of time, each starting where the one before ends."""
+    """Stretches in order of time, each starting where the one before ends."""
 
-    before: list[Step]
-    latency: list[Step]
+    before: list[Stretch]
+    latency: list[Stretch]
     """From the first kernel's start to the last kernel's end."""
-    after: list[Step]
+    after: list[Stretch]
 
 
 def critical_path(kernels: Sequence[Row], tasks: Sequence[Row], host: Sequence[Row]) -> CriticalPath:
@@ -61,61 +61,61 @@ class _Walker:
         self.by_end = _by_rank(sorted(tasks, key=lambda task: task["end_us"]))
         self.by_call = _by_rank(task for task in tasks if task["host_call"] is not None)
 
-    def between(self, start_us: float, end_us: float, last: Row) -> list[Step]:
+    def between(self, start_us: float, end_us: float, last: Row) -> list[Stretch]:
         """The part of the path to this task or host call that lies between two times."""
-        steps: list[Step] = []
-        for step in self._backwards(last):
-            if step.end_us <= start_us:
+        stretches: list[Stretch] = []
+        for stretch in self._backwards(last):
+            if stretch.end_us <= start_us:
                 break
-            if min(step.end_us, end_us) > max(step.start_us, start_us):
-                steps.append(_clipped(step, start_us, end_us))
-        reached_us = steps[-1].start_us if steps else end_us
+            if min(stretch.end_us, end_us) > max(stretch.start_us, start_us):
+                stretches.append(_clipped(stretch, start_us, end_us))
+        reached_us = stretches[-1].start_us if stretches else end_us
         if reached_us > start_us:  # the first task was put on the device by no call
-            steps.append(_step("host", "idle", None, start_us, reached_us, "host"))
-        return steps[::-1]
+            stretches.append(_stretch("host", "idle", None, start_us, reached_us, "host"))
+        return stretches[::-1]
 
-    def _backwards(self, row: Row | None) -> Iterator[Step]:
+    def _backwards(self, row: Row | None) -> Iterator[Stretch]:
         now_us = row["end_us"] if row else 0.0
         while row is not None:
             if row.get("kind") == "collective":
                 met_us = self.kernels[row["task"]]["start_us"]
-                own = _step("collective", row["name"], row["task"], met_us, row["end_us"], "link")
+                own = _stretch("collective", row["name"], row["task"], met_us, row["end_us"], "link")
                 yield own._replace(rank=row["rank"])
                 row = self.tasks.get(row["waited_for"], row)
             rank = row["rank"]
-            steps, row = self._task(row) if "kind" in row else self._call(row, now_us)
-            for step in steps:
-                now_us = step.start_us
-                yield step._replace(rank=rank) if rank else step
+            stretches, row = self._task(row) if "kind" in row else self._call(row, now_us)
+            for stretch in stretches:
+                now_us = stretch.start_us
+                yield stretch._replace(rank=rank) if rank else stretch
 
-    def _task(self, task: Row) -> tuple[list[Step], Row | None]:
+    def _task(self, task: Row) -> tuple[list[Stretch], Row | None]:
         number, name, start_us, end_us = task["task"], task["name"], task["start_us"], task["end_us"]
         earlier = self.tasks.get(task["released_by"])
         if earlier and task["released_by"] == task["event_record"] and end_us > start_us:
-            return [_step("wait", name, number, earlier["end_us"], end_us, "event_wait")], earlier
+            return [_stretch("wait", name, number, earlier["end_us"], end_us, "event_wait")], earlier
         if task["kind"] == "collective":  # only its arrival is left to explain
-            own = _step("collective", name, number, start_us, start_us, "link")
+            own = _stretch("collective", name, number, start_us, start_us, "link")
         elif kernel := self.kernels.get(number):
             causes = {cause: time_us for cause, column in CAUSE_COLUMNS.items() if (time_us := kernel[column])}
-            own = Step("kernel", name, number, start_us, end_us, causes)
+            own = Stretch("kernel", name, number, start_us, end_us, causes)
         elif task["kind"] == "copy":
-            own = _step("copy", name, number, start_us, end_us, "dram" if "d2d" in task["dma_engine"] else "pcie")
+            own = _stretch("copy", name, number, start_us, end_us, "dram" if "d2d" in task["dma_engine"] else "pcie")
         else:
-            own = _step("wait", name, number, start_us, end_us, "event_wait")
+            own = _stretch("wait", name, number, start_us, end_us, "event_wait")
         if earlier is None or earlier["end_us"] < task["issued_us"]:
             earlier = None if task["host_call"] is None else self.host[task["rank"]][task["host_call"]]
         ready_us = earlier["end_us"] if earlier and "kind" in earlier else task["issued_us"]
-        return [own, _step("gap", name, number, ready_us, start_us, "launch")], earlier
+        return [own, _stretch("gap", name, number, ready_us, start_us, "launch")], earlier
 
-    def _call(self, call: Row, now_us: float) -> tuple[list[Step], Row | None]:
+    def _call(self, call: Row, now_us: float) -> tuple[list[Stretch], Row | None]:
         """`now_us` is the call's end, or later if the host then waited for nothing that it records."""
         position, by_call = call["host_call"], self.by_call[call["rank"]]
         if call["waiting"] and (awaited := self._awaited(call)):
-            return [_step("host", call["name"], None, awaited["end_us"], now_us, "host")], awaited
+            return [_stretch("host", call["name"], None, awaited["end_us"], now_us, "host")], awaited
         following = bisect_right(by_call, position - 1, key=lambda task: task["host_call"])
         served = by_call[following]["task"] if following < len(by_call) else None
-        step = _step("host", call["name"], served, call["start_us"], now_us, "host")
-        return [step], self.host[call["rank"]][position - 1] if position else None
+        stretch = _stretch("host", call["name"], served, call["start_us"], now_us, "host")
+        return [stretch], self.host[call["rank"]][position - 1] if position else None
 
     def _awaited(self, call: Row) -> Row | None:
         """The task whose end let a blocked host go on."""
@@ -135,14 +135,14 @@ def _by_rank(rows: Iterable[Row]) -> dict[int, list[Row]]:
     return groups
 
 
-def _step(kind: str, name: str, task: int | None, start_us: float, end_us: float, cause: str) -> Step:
-    return Step(kind, name, task, start_us, end_us, {cause: end_us - start_us})
+def _stretch(kind: str, name: str, task: int | None, start_us: float, end_us: float, cause: str) -> Stretch:
+    return Stretch(kind, name, task, start_us, end_us, {cause: end_us - start_us})
 
 
-def _clipped(step: Step, start_us: float, end_us: float) -> Step:
-    if start_us <= step.start_us and step.end_us <= end_us:
-        return step
-    start_us, end_us = max(start_us, step.start_us), min(end_us, step.end_us)
-    kept = (end_us - start_us) / (step.end_us - step.start_us)
-    causes_us = {cause: time_us * kept for cause, time_us in step.causes_us.items()}
-    return step._replace(start_us=start_us, end_us=end_us, causes_us=causes_us)
+def _clipped(stretch: Stretch, start_us: float, end_us: float) -> Stretch:
+    if start_us <= stretch.start_us and stretch.end_us <= end_us:
+        return stretch
+    start_us, end_us = max(start_us, stretch.start_us), min(end_us, stretch.end_us)
+    kept = (end_us - start_us) / (stretch.end_us - stretch.start_us)
+    causes_us = {cause: time_us * kept for cause, time_us in stretch.causes_us.items()}
+    return stretch._replace(start_us=start_us, end_us=end_us, causes_us=causes_us)

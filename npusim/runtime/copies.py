@@ -1,8 +1,8 @@
 """The three copies of CANN's single-op layer. Each keeps its executor out of the launch cache, and from repeating."""
 
-from npusim.runtime.context import BLOCKING_STREAM
 from npusim.runtime.errors import ArgumentError, InternalError, NullError
 from npusim.runtime.executor import Executor
+from npusim.runtime.state import BLOCKING_STREAM
 from npusim.runtime.streams import too_small
 from npusim.runtime.tensors import MAX_BYTES, DeviceTensor, HostTensor, Tensor, allocate, copy
 

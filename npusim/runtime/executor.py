@@ -9,10 +9,10 @@ from compiler.plan.memory import block_bytes
 from compiler.plan.plan import Region
 from compiler.timing.l2 import Span
 from npusim.device.jobs import Job
-from npusim.runtime.context import Context
 from npusim.runtime.errors import ArgumentError, InternalError, NullError
 from npusim.runtime.resident import Binding, Resident, describe, raw_bytes
 from npusim.runtime.single_op import load_op
+from npusim.runtime.state import SessionState
 from npusim.runtime.streams import Stream
 from npusim.runtime.tensors import Description, DeviceTensor, HostTensor, Tensor, copy
 
@@ -23,7 +23,7 @@ _NOT_REPEATABLE = (
 
 
 class Executor:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: SessionState) -> None:
         self._context = context
         self._launches: list[Callable[[int], None]] = []
         self._calls: list[Resident] = []

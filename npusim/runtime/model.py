@@ -9,19 +9,19 @@ from compiler import ir
 from compiler.errors import suggestion
 from compiler.ir.dims import symbols_in
 from compiler.options import require_choice
+from compiler.plan.actions import state_tensors
 from compiler.plan.binding import bind_plan
 from compiler.plan.plan import Plan, RankPlan, Region
 from compiler.plan.ranks import for_values
-from compiler.plan.steps import state_tensors
 from compiler.timing.l2 import Span
 from npusim.device.jobs import CopyJob
 from npusim.host.jobs import issue
 from npusim.host.values import PlanValues, pack
 from npusim.host.values.inputs import as_dtype, random_input
-from npusim.runtime.context import Context
 from npusim.runtime.errors import ArgumentError, UseAfterFreeError
 from npusim.runtime.hazards import Touch
 from npusim.runtime.resident import Binding, Resident, describe
+from npusim.runtime.state import SessionState
 from npusim.runtime.streams import Stream
 from npusim.runtime.tensors import DeviceTensor, HostTensor, Tensor, copy
 
@@ -29,7 +29,7 @@ from npusim.runtime.tensors import DeviceTensor, HostTensor, Tensor, copy
 class Model:
     """It has one set of activations, so two launches on different streams race. Load a plan twice for that."""
 
-    def __init__(self, context: Context, plan: Plan) -> None:
+    def __init__(self, context: SessionState, plan: Plan) -> None:
         if plan.system:
             raise ArgumentError("A session is one chip, and this plan is for several. Run it with npusim.simulate.")
         self.name = plan.graph.name

@@ -14,8 +14,8 @@ from compiler.timing.l2 import Span
 from npusim.device.jobs import CopyJob, Job, KernelJob, RecordJob, WaitJob
 from npusim.host.jobs import make_job, tensor_spans
 from npusim.host.values import PlanValues
-from npusim.runtime.context import BLOCKING_STREAM, Context
 from npusim.runtime.hazards import Touch
+from npusim.runtime.state import BLOCKING_STREAM, SessionState
 from npusim.runtime.tensors import Description, DeviceTensor
 
 Issuer = Callable[[Sequence[tuple[int, Job]]], None]
@@ -31,7 +31,7 @@ def raw_bytes(nbytes: int) -> Description:
 
 
 class Resident:
-    def __init__(self, context: Context, plan: RankPlan) -> None:
+    def __init__(self, context: SessionState, plan: RankPlan) -> None:
         self.context = context
         self.plan = plan
         self.weights = self.allocate(Region.WEIGHTS, plan.region_bytes[Region.WEIGHTS])
@@ -81,7 +81,7 @@ class Resident:
 class Binding:
     """Where one launch finds its tensors. The caller's own take the place of whole inputs and outputs, with no copy."""
 
-    def __init__(self, context: Context, plan: RankPlan, bases: Mapping[Region, int]) -> None:
+    def __init__(self, context: SessionState, plan: RankPlan, bases: Mapping[Region, int]) -> None:
         self.context = context
         self.plan = plan
         self.bases = bases

@@ -16,10 +16,10 @@ from compiler.plan.file import load_plan
 from compiler.plan.plan import Plan
 from compiler.target import DEFAULT_CHIP, Chip, load_chip
 from npusim.host.values.inputs import as_array
-from npusim.runtime.context import BLOCKING_STREAM, Context
 from npusim.runtime.errors import ArgumentError
 from npusim.runtime.executor import Executor
 from npusim.runtime.model import Model
+from npusim.runtime.state import BLOCKING_STREAM, SessionState
 from npusim.runtime.streams import Event, Stream
 from npusim.runtime.tensors import Description, DeviceTensor, HostTensor, allocate, copy
 
@@ -41,7 +41,7 @@ class Session:
         require_choice("fidelity", fidelity, ("fast", "exact"))
         chip = load_chip(soc, overrides)
         self._options = {"fidelity": fidelity, "values": bool(values)}
-        self._context = Context(chip, "exact" if fidelity == "exact" else "fast", values)
+        self._context = SessionState(chip, "exact" if fidelity == "exact" else "fast", values)
 
     @property
     def now_us(self) -> float:

@@ -11,13 +11,13 @@ from compiler.ir import Constant, Graph, TensorType
 from compiler.ir.dims import symbols_in
 from compiler.ops import add_node
 from compiler.options import Options
-from npusim.runtime.context import Context
 from npusim.runtime.errors import ArgumentError
 from npusim.runtime.resident import Resident
+from npusim.runtime.state import SessionState
 from npusim.runtime.tensors import Description, DeviceTensor
 
 
-def load_op(context: Context, name: str, operands: Sequence[Any], given: Mapping[str, Any]) -> Resident:
+def load_op(context: SessionState, name: str, operands: Sequence[Any], given: Mapping[str, Any]) -> Resident:
     """The plan has an input for each device tensor among `operands`, in order. Equal calls share it."""
     try:
         op, operands, given = find_op(name), list(operands), dict(given)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from npusim.device.jobs import RecordJob, WaitJob
 from npusim.device.timeline import TaskRecord
-from npusim.runtime.context import Context
 from npusim.runtime.errors import ArgumentError
+from npusim.runtime.state import SessionState
 from npusim.runtime.tensors import HostTensor, Tensor, copy
 
 
 class Event:
-    def __init__(self, context: Context, name: str | None = None) -> None:
+    def __init__(self, context: SessionState, name: str | None = None) -> None:
         self._context = context
         self._number = next(context.event_numbers)
         self._record: TaskRecord | None = None
@@ -36,7 +36,7 @@ class Event:
 
 
 class Stream:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: SessionState) -> None:
         self._context = context
         self.number = next(context.stream_numbers)
         """Its number in tables, traces and messages."""

@@ -16,9 +16,9 @@ from npusim.device.jobs import CopyJob
 from npusim.host.values import pack, require_room, unpack
 from npusim.host.values.inputs import as_dtype
 from npusim.host.values.storage import stored_bytes
-from npusim.runtime.context import BLOCKING_STREAM, Context
 from npusim.runtime.errors import ArgumentError, UseAfterFreeError
 from npusim.runtime.hazards import Touch
+from npusim.runtime.state import BLOCKING_STREAM, SessionState
 
 MAX_BYTES = 2**63 - 1
 
@@ -36,7 +36,7 @@ class Description(NamedTuple):
 class Tensor:
     """What host and device tensors have in common."""
 
-    def __init__(self, context: Context, description: Description, name: str | None) -> None:
+    def __init__(self, context: SessionState, description: Description, name: str | None) -> None:
         self.name = context.tensor_name(name)
         self._context = context
         self._description = description
@@ -79,7 +79,7 @@ class Tensor:
 class HostTensor(Tensor):
     """It has bytes of its own. `numpy` and `write` refuse while an asynchronous copy may be using them."""
 
-    def __init__(self, context: Context, description: Description, pinned: bool, name: str | None = None) -> None:
+    def __init__(self, context: SessionState, description: Description, pinned: bool, name: str | None = None) -> None:
         super().__init__(context, description, name)
         self.pinned = bool(pinned)
         self._span = context.reserve(min(self.nbytes, MAX_BYTES))
@@ -121,7 +121,7 @@ class DeviceTensor(Tensor):
 
     def __init__(
         self,
-        context: Context,
+        context: SessionState,
         description: Description,
         name: str | None = None,
         base: Span | DeviceTensor | None = None,
@@ -163,7 +163,7 @@ class DeviceTensor(Tensor):
         return Span(offset + (place.address if place else 0), self.nbytes)
 
 
-def allocate(context: Context, description: Description, name: str | None = None) -> DeviceTensor:
+def allocate(context: SessionState, description: Description, name: str | None = None) -> DeviceTensor:
     name = context.tensor_name(name)
     if description.nbytes > MAX_BYTES:
         raise ArgumentError(f"The size of '{name}', {description.dtype}{list(description.shape)}, overflows 64 bits.")

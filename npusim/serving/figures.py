@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from npusim.serving.engine import HostCosts
 from npusim.serving.server import Benchmark
-from npusim.serving.steps import PARTS, Steps
+from npusim.serving.steps import PARTS, StepSeries
 
 Floats = NDArray[np.float64]
 METRICS = ("ttft", "tpot", "itl", "e2el")
@@ -84,7 +84,7 @@ def positions(counts: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.asarray(np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts))
 
 
-def _present(steps: Steps, depths: Sequence[int]) -> float:
+def _present(steps: StepSeries, depths: Sequence[int]) -> float:
     """The requests that sat through it. A chunk's successor starts as soon as it has left the first stage."""
     return steps.decoding + steps.completed + (steps.prefilling - steps.completed) / depths[steps.replica]
 

@@ -12,7 +12,7 @@ from compiler.errors import LimitError
 from npusim.device import Process
 from npusim.serving.scheduler import Batch, Rules, Scheduler
 from npusim.serving.sequences import Sequence
-from npusim.serving.steps import StepCost, Steps
+from npusim.serving.steps import StepCost, StepSeries
 
 MAX_RECORDS = 1_000_000
 _LEAST_STEADY_TOKENS, _STEADY_SHARE = 128, 8
@@ -24,7 +24,7 @@ Price = Callable[[Many[Batch]], StepCost]
 
 @dataclass(slots=True)
 class History:
-    steps: list[Steps] = field(default_factory=list)
+    steps: list[StepSeries] = field(default_factory=list)
     gaps_us: list[tuple[float, int]] = field(default_factory=list)
     """Gaps between tokens, each with how many sequences saw it. Those inside joined steps are not listed."""
 
@@ -46,7 +46,7 @@ class Replica:
         self.ranks = [Scheduler(rules) for _ in range(ranks)]
         self._free_us = [0.0] * rules.lanes
         self._woken = env.event()
-        self._in_flight: dict[int, Steps] = {}
+        self._in_flight: dict[int, StepSeries] = {}
         self._joined: dict[int, simpy.Process] = {}
         """The lanes whose steps are joined. Only the first of those is booked on the stages."""
         for lane in range(rules.lanes):
@@ -99,11 +99,11 @@ class Replica:
             if self.rules.scheduling.async_scheduling and self.rules.lanes == 1:
                 seen_us = steps.start_of(steps.count - 1)
 
-    def _plan(self, lane: int, work: dict[int, Batch]) -> Steps:
+    def _plan(self, lane: int, work: dict[int, Batch]) -> StepSeries:
         batches, now_us = list(work.values()), self.env.now
         cost = self.price(batches)
         fullest = self.ranks[max(work, key=lambda number: work[number].cached_tokens)]
-        steps = Steps(
+        steps = StepSeries(
             self.number,
             now_us,
             cost,
@@ -138,7 +138,7 @@ class Replica:
             if rank.unfinished
         )
 
-    def _join_steps(self, lane: int, work: dict[int, Batch], steps: Steps) -> None:
+    def _join_steps(self, lane: int, work: dict[int, Batch], steps: StepSeries) -> None:
         batch = steps.cost.batch
         tokens = max(_LEAST_STEADY_TOKENS, batch.cached_tokens // len(batch.offsets) // _STEADY_SHARE)
         count = int(tokens / self.rules.acceptance_length)
@@ -158,7 +158,7 @@ class Replica:
             start_us = self._free_us[stage] = max(start_us, self._free_us[stage]) + duration_us
         return start_us
 
-    def _finish(self, lane: int, work: dict[int, Batch], steps: Steps, last_end_us: float) -> None:
+    def _finish(self, lane: int, work: dict[int, Batch], steps: StepSeries, last_end_us: float) -> None:
         now_us, gaps_us = self.env.now, self.history.gaps_us
         first_end_us, continuing = steps.start_of(1), steps.decoding
         for number, batch in work.items():

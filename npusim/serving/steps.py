@@ -22,7 +22,7 @@ class StepCost(NamedTuple):
 
 
 @dataclass(slots=True)
-class Steps:
+class StepSeries:
     """One step, or several in which the same sequences only decode. Each of those takes `growth_us` longer."""
 
     replica: int

@@ -9,7 +9,7 @@ from npusim.results.schema import Columns
 from npusim.serving.deployment import Deployment
 from npusim.serving.figures import METRICS, STATISTICS, figures_of, queue_growth, request_times_ms
 from npusim.serving.server import Benchmark
-from npusim.serving.steps import PARTS, Steps
+from npusim.serving.steps import PARTS, StepSeries
 from npusim.units import labelled
 
 FIGURES: Columns = {
@@ -88,7 +88,7 @@ def warnings_of(deployment: Deployment, benchmark: Benchmark, summary: dict[str,
     return warnings
 
 
-def _evidence(deployment: Deployment, benchmark: Benchmark, history: Sequence[Steps]) -> Evidence:
+def _evidence(deployment: Deployment, benchmark: Benchmark, history: Sequence[StepSeries]) -> Evidence:
     """That of the step in the middle of their time, for all of their time on the device."""
     ordered = sorted(history, key=lambda steps: sum(steps.cost.parts_us))
     times_us = [steps.end_us - steps.start_us for steps in ordered]

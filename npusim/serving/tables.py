@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from npusim.serving.figures import positions, request_times_ms
 from npusim.serving.server import Benchmark
-from npusim.serving.steps import PARTS, Steps
+from npusim.serving.steps import PARTS, StepSeries
 
 _GROUP_CELLS = 500_000
 
@@ -29,7 +29,7 @@ def requests_parquet(benchmark: Benchmark) -> bytes:
 
 def steps_parquet(benchmark: Benchmark, drafts: int) -> bytes:
     def groups() -> Iterator[dict[str, Any]]:
-        group: list[Steps] = []
+        group: list[StepSeries] = []
         first = cells = 0
         for steps in benchmark.history.steps:
             group.append(steps)
@@ -42,7 +42,7 @@ def steps_parquet(benchmark: Benchmark, drafts: int) -> bytes:
 
 
 def _step_columns(
-    group: Sequence[Steps], first: int, replicas: Sequence[tuple[str, int]], width: int
+    group: Sequence[StepSeries], first: int, replicas: Sequence[tuple[str, int]], width: int
 ) -> dict[str, Any]:
     counts = np.array([each.count for each in group])
     later = positions(counts)

@@ -9,10 +9,10 @@ from typing import Any
 from npusim.encoding import json_text
 from npusim.export.chrome.lanes import Lane, Lanes, Slice, nanoseconds, spaced
 from npusim.serving.server import Benchmark
-from npusim.serving.steps import PARTS, Steps
+from npusim.serving.steps import PARTS, StepSeries
 
 MOST_STEPS, MOST_REQUESTS = 50_000, 20_000
-_STEPS, _COUNTERS, _REQUESTS = _PROCESSES = ("Steps", "Cache and queue", "Requests")
+_STEPS, _COUNTERS, _REQUESTS = _PROCESSES = ("StepSeries", "Cache and queue", "Requests")
 
 
 def serving_trace(benchmark: Benchmark, about: Mapping[str, Any]) -> bytes:
@@ -39,7 +39,7 @@ def _step_events(benchmark: Benchmark, lanes: Lanes) -> Iterator[str]:
             yield from lanes.slices(Lane(_STEPS, name, replica * 1000 + number), spaced(slices))
 
 
-def _slice(number: int, steps: Steps) -> Slice:
+def _slice(number: int, steps: StepSeries) -> Slice:
     kind = "decode" if not steps.prefilling else "mixed" if steps.decoding else "prefill"
     arguments: dict[str, Any] = {
         "step": number,

@@ -153,7 +153,7 @@ def jit(
     return make if function is None else make(function)
 
 
-def _decisions(schedule: custom.Schedule) -> list[Decision]:
+def _decisions(schedule: custom.TaskPhases) -> list[Decision]:
     """A line for each group of ops: where it comes from, and the tasks that it makes."""
     rows: dict[tuple[int, str, tuple[str, ...], str], list[int]] = {}
     for phase, groups in enumerate(schedule.phases, 1):

@@ -4,10 +4,10 @@ from compiler.frontends.builder import Handle, apply
 from compiler.ir import Symbolic
 from compiler.ir.dims import dim_min
 from workloads.llm.blocks import Attention
-from workloads.llm.context import Context
 from workloads.llm.projections import cache_scale
 from workloads.llm.recipes import Cut
 from workloads.llm.weights import RESIDUAL_GAIN, Linear
+from workloads.llm.writer import RankWriter
 
 
 def kv_share(block: Attention, tp: Cut) -> Cut:
@@ -16,36 +16,34 @@ def kv_share(block: Attention, tp: Cut) -> Cut:
     return Cut(tp.part * parts // tp.parts, parts)
 
 
-def attention(context: Context, x: Handle, block: Attention, layer: str) -> Handle:
-    step, tp = context.step, context.tp
+def attention(writer: RankWriter, x: Handle, block: Attention, layer: str) -> Handle:
+    step, tp = writer.step, writer.tp
     heads, kv_heads = block.heads // tp.parts, kv_share(block, tp).run(block.kv_heads)
-    qkv, gate = context.project(x, "qkv_proj", _projection(context, block)), None
+    qkv, gate = writer.project(x, "qkv_proj", _projection(writer, block)), None
     if block.gated:
         width = heads * block.head_dim
         qkv, gate = apply("Split", qkv, axis=1, sizes=[qkv.shape[1] - width, width])
-    q, k, v = _heads(context, qkv, block, heads, kv_heads[1])
+    q, k, v = _heads(writer, qkv, block, heads, kv_heads[1])
     if block.temperature:
         gain, span, shift = block.temperature.gain, block.temperature.span, block.temperature.shift
-        spans = apply("Floor", (context.positions().to("fp32") + shift) / span)
-        q = q * context.for_each_token((apply("Log1p", spans) * gain + 1).to(q.dtype))[:, None, None]
+        spans = apply("Floor", (writer.positions().to("fp32") + shift) / span)
+        q = q * writer.for_each_token((apply("Log1p", spans) * gain + 1).to(q.dtype))[:, None, None]
 
     held = tuple(_held(block, new, total) for new, total in step.sequences)
-    dtype, lengths = context.model.quantisation.kv_dtype(x.dtype), [length for _, length in held]
-    keys = context.cache(f"key_cache.{layer}", k, step, held, dtype, (kv_heads,))
-    values = context.cache(f"value_cache.{layer}", v, step, held, dtype, (kv_heads,))
-    sinks = context.vector("sinks", block.heads, tp) if block.sinks else None
+    dtype, lengths = writer.model.quantisation.kv_dtype(x.dtype), [length for _, length in held]
+    keys = writer.cache(f"key_cache.{layer}", k, step, held, dtype, (kv_heads,))
+    values = writer.cache(f"value_cache.{layer}", v, step, held, dtype, (kv_heads,))
+    sinks = writer.vector("sinks", block.heads, tp) if block.sinks else None
     window, chunk = (span if span < max(lengths) else 0 for span in (block.window, block.chunk))
-    with context.core():
+    with writer.core():
         q, scale = q.reshape(*step.grid, heads, -1), cache_scale(keys)
         options = {"scale": block.scale, "window": window, "chunk": chunk, "soft_cap": block.soft_cap}
-        y = attend(
-            [q, keys, values, None, sinks, None, None, scale, scale], **options, **context.lengths(step, lengths)
-        )
+        y = attend([q, keys, values, None, sinks, None, None, scale, scale], **options, **writer.lengths(step, lengths))
     y = y.reshape(step.tokens, -1)
     if gate is not None:
         y = y * apply("Sigmoid", gate)
-    output = context.linear("o_proj", x.shape[1], block.heads * block.head_dim, block.output_bias, RESIDUAL_GAIN)
-    return context.collective("AllReduce", context.project(y, "o_proj", output.depth(tp)))
+    output = writer.linear("o_proj", x.shape[1], block.heads * block.head_dim, block.output_bias, RESIDUAL_GAIN)
+    return writer.collective("AllReduce", writer.project(y, "o_proj", output.depth(tp)))
 
 
 def attend(operands: list[Handle | None], **attributes: object) -> Handle:
@@ -54,50 +52,52 @@ def attend(operands: list[Handle | None], **attributes: object) -> Handle:
     return apply("Attention", *operands, layout="BSND", causal=True, **attributes)
 
 
-def _projection(context: Context, block: Attention) -> Linear:
+def _projection(writer: RankWriter, block: Attention) -> Linear:
     """This rank's queries, keys, values and gates."""
     width, kv_width = block.heads * block.head_dim, block.kv_heads * block.head_dim
     sizes = (width * (1 + block.gated), kv_width, kv_width)
     if block.stored_fused:
-        q, k, v = context.linear("qkv_proj", sum(sizes), bias=block.qkv_bias).split(sizes)
+        q, k, v = writer.linear("qkv_proj", sum(sizes), bias=block.qkv_bias).split(sizes)
     else:
-        q, k, v = (context.linear(f"{part}_proj", size, bias=block.qkv_bias) for part, size in zip("qkv", sizes))
+        q, k, v = (writer.linear(f"{part}_proj", size, bias=block.qkv_bias) for part, size in zip("qkv", sizes))
     q, *gates = q.split((width, width), block.heads) if block.gated else [q]
-    tp, kv = context.tp, kv_share(block, context.tp)
+    tp, kv = writer.tp, kv_share(block, writer.tp)
     return Linear.join(q.features(tp), k.features(kv), v.features(kv), *(gate.features(tp) for gate in gates))
 
 
-def _heads(context: Context, qkv: Handle, block: Attention, heads: int, kv_heads: int) -> tuple[Handle, Handle, Handle]:
+def _heads(
+    writer: RankWriter, qkv: Handle, block: Attention, heads: int, kv_heads: int
+) -> tuple[Handle, Handle, Handle]:
     """Queries, keys and values as [tokens, heads, features], with their norms and rotation."""
-    rope, epsilon = block.rope, context.model.norm.epsilon
+    rope, epsilon = block.rope, writer.model.norm.epsilon
     if rope and block.qk_norm != "whole":
-        gains = [context.gain(f"{part}_norm", block.head_dim) for part in "qk" if block.qk_norm == "head"]
+        gains = [writer.gain(f"{part}_norm", block.head_dim) for part in "qk" if block.qk_norm == "head"]
         sizes = {"heads": heads, "kv_heads": kv_heads, "epsilon": epsilon, "interleaved": rope.interleaved}
-        q, k, v = apply("SplitNormRotary", qkv, *context.rotation(rope), *gains, **sizes)
+        q, k, v = apply("SplitNormRotary", qkv, *writer.rotation(rope), *gains, **sizes)
     else:
         q, k, v = apply("Split", qkv, axis=1, sizes=[count * block.head_dim for count in (heads, kv_heads, kv_heads)])
         if block.qk_norm == "whole":
-            q, k = _norm_across_heads(context, q, k, block)
+            q, k = _norm_across_heads(writer, q, k, block)
         q, k, v = (x.reshape(x.shape[0], -1, block.head_dim) for x in (q, k, v))
         if rope:
-            q, k = context.rotate(q, rope), context.rotate(k, rope)
+            q, k = writer.rotate(q, rope), writer.rotate(k, rope)
     if block.qk_norm == "rotated" or (block.qk_norm == "head" and not rope):
-        q, k = context.norm(q, "q_norm"), context.norm(k, "k_norm")
+        q, k = writer.norm(q, "q_norm"), writer.norm(k, "k_norm")
     elif block.qk_norm == "plain":
         q, k = apply("RmsNorm", q, epsilon=epsilon), apply("RmsNorm", k, epsilon=epsilon)
     return q, k, v
 
 
-def _norm_across_heads(context: Context, q: Handle, k: Handle, block: Attention) -> tuple[Handle, Handle]:
+def _norm_across_heads(writer: RankWriter, q: Handle, k: Handle, block: Attention) -> tuple[Handle, Handle]:
     """The heads lie on several ranks, which add up their mean squares."""
-    tp = context.tp
+    tp = writer.tp
     if tp.parts == 1:
-        return context.norm(q, "q_norm"), context.norm(k, "k_norm")
+        return writer.norm(q, "q_norm"), writer.norm(k, "k_norm")
     squares = [apply("ReduceMean", apply("Square", x.to("fp32")), axes=1, keepdims=True) for x in (q, k)]
-    means = context.collective("AllReduce", apply("Concat", *squares, axis=1)) / tp.parts
-    q_scale, k_scale = apply("Split", apply("Rsqrt", means + context.model.norm.epsilon), axis=1, sizes=[1, 1])
-    q_gain = context.gain("q_norm", block.heads * block.head_dim, share=tp)
-    k_gain = context.gain("k_norm", block.kv_heads * block.head_dim, share=kv_share(block, tp))
+    means = writer.collective("AllReduce", apply("Concat", *squares, axis=1)) / tp.parts
+    q_scale, k_scale = apply("Split", apply("Rsqrt", means + writer.model.norm.epsilon), axis=1, sizes=[1, 1])
+    q_gain = writer.gain("q_norm", block.heads * block.head_dim, share=tp)
+    k_gain = writer.gain("k_norm", block.kv_heads * block.head_dim, share=kv_share(block, tp))
     return (q.to("fp32") * q_scale).to(q.dtype) * q_gain, (k.to("fp32") * k_scale).to(k.dtype) * k_gain
 
 

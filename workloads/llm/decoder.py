@@ -17,7 +17,6 @@ from compiler.ir import DType, Graph, TensorRole
 from compiler.ir.ranks import Shard
 from workloads.llm.blocks import Attention, Experts, Layer, Model
 from workloads.llm.checkpoint import Checkpoint
-from workloads.llm.context import Context
 from workloads.llm.layouts import check_parallelism, stage_layers
 from workloads.llm.published import CONFIGS, STEP_PARAMETERS, default_parameters
 from workloads.llm.quantisation import read_quantisation, unknown_quantisation
@@ -25,6 +24,7 @@ from workloads.llm.reading import read_model
 from workloads.llm.stage import write_stage
 from workloads.llm.step import MAX_TOKENS, Step
 from workloads.llm.weights import Weights
+from workloads.llm.writer import RankWriter
 from workloads.parameters import resolve, spelt
 
 if TYPE_CHECKING:
@@ -96,14 +96,14 @@ class Decoder(Model):
     def _census(
         self, shard: Shard, layers: list[int], first: bool = False, last: bool = False, drafts: bool = False
     ) -> _Census:
-        context = Context(Builder(), self, Step((1,), (1,), int(drafts)), shard, None, Weights(self, None))
-        write_stage(context, layers, first, last, linked=False)
-        graph = context.builder.finish()
+        writer = RankWriter(Builder(), self, Step((1,), (1,), int(drafts)), shard, None, Weights(self, None))
+        write_stage(writer, layers, first, last, linked=False)
+        graph = writer.builder.finish()
 
         def held(role: TensorRole) -> int:
             return sum(tensor.nbytes for tensor in graph.tensors() if tensor.role is role)
 
-        parameters = sum(context.weights.sizes.values())
+        parameters = sum(writer.weights.sizes.values())
         return _Census(parameters, held(TensorRole.PARAMETER), held(TensorRole.KV_CACHE), held(TensorRole.STATE))
 
 
@@ -144,9 +144,9 @@ def build_step(
         layers = decoder.stage(shard)
         embedding, head = layers.start == 0, layers.stop == len(decoder.layers)
     with Builder(decoder.name) as builder:
-        context = Context(builder, decoder, step, shard, system, Weights(decoder, checkpoint))
-        write_stage(context, layers, embedding, head, linked)
-    if faults := context.weights.faults:
+        writer = RankWriter(builder, decoder, step, shard, system, Weights(decoder, checkpoint))
+        write_stage(writer, layers, embedding, head, linked)
+    if faults := writer.weights.faults:
         warnings.append(f"Values cannot be computed, because {faults[0]}. The timing follows the config.")
     step.describe(builder.info)
     builder.info.parameters = decoder.parameters

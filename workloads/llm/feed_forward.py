@@ -3,91 +3,91 @@
 from compiler.frontends.builder import Handle, apply
 from compiler.ir import DType, NodeRole, ceil_div
 from workloads.llm.blocks import Experts, Mlp
-from workloads.llm.context import Context
 from workloads.llm.projections import Quantised, Routing, project_experts
 from workloads.llm.recipes import WHOLE, Cut
 from workloads.llm.weights import RESIDUAL_GAIN, Linear
+from workloads.llm.writer import RankWriter
 
 
-def feed_forward(context: Context, x: Handle, block: Mlp | Experts) -> Handle:
+def feed_forward(writer: RankWriter, x: Handle, block: Mlp | Experts) -> Handle:
     if isinstance(block, Mlp):
-        return context.collective("AllReduce", _mlp(context, x, block))
-    layout = context.shard.parallelism
+        return writer.collective("AllReduce", _mlp(writer, x, block))
+    layout = writer.shard.parallelism
     ranks, share = layout.tp * layout.dp, ceil_div(x.shape[0], layout.tp)
     exchange = "all_gather"
-    if layout.ep and ranks > 1 and context.system:
-        exchange = context.system.expert_exchange(ranks, block.count // ranks, int(share))
-    logits = context.project(x, "gate", context.linear("gate", block.count, bias=block.router_bias))
+    if layout.ep and ranks > 1 and writer.system:
+        exchange = writer.system.expert_exchange(ranks, block.count // ranks, int(share))
+    logits = writer.project(x, "gate", writer.linear("gate", block.count, bias=block.router_bias))
     if exchange == "all_gather":
-        y = _gathered(context, x, logits, block)
-        return context.collective("AllReduce", y + _shared(context, x, block, block.shared) if block.shared else y)
-    y = _dispatched(context, x, logits, block, share, exchange)
-    return y + context.collective("AllReduce", _shared(context, x, block, block.shared)) if block.shared else y
+        y = _gathered(writer, x, logits, block)
+        return writer.collective("AllReduce", y + _shared(writer, x, block, block.shared) if block.shared else y)
+    y = _dispatched(writer, x, logits, block, share, exchange)
+    return y + writer.collective("AllReduce", _shared(writer, x, block, block.shared)) if block.shared else y
 
 
-def _mlp(context: Context, x: Handle, block: Mlp) -> Handle:
+def _mlp(writer: RankWriter, x: Handle, block: Mlp) -> Handle:
     """This rank's term of the result."""
-    width, tp = block.width, context.tp
+    width, tp = block.width, writer.tp
     if not block.gated:
-        y = context.project(x, "up_proj", context.linear("up_proj", width, bias=block.bias).features(tp))
+        y = writer.project(x, "up_proj", writer.linear("up_proj", width, bias=block.bias).features(tp))
         y = _activation(y, block.activation)
     else:
         if block.stored_fused:
-            gate, up = context.linear("gate_up_proj", 2 * width, bias=block.bias).split((width, width))
+            gate, up = writer.linear("gate_up_proj", 2 * width, bias=block.bias).split((width, width))
         else:
-            gate, up = (context.linear(name, width, bias=block.bias) for name in ("gate_proj", "up_proj"))
-        y = _gate(context.project(x, "gate_up_proj", Linear.join(gate.features(tp), up.features(tp))), block)
-    down = context.linear("down_proj", x.shape[1], width, block.bias, RESIDUAL_GAIN)
-    return context.project(y, "down_proj", down.depth(tp))
+            gate, up = (writer.linear(name, width, bias=block.bias) for name in ("gate_proj", "up_proj"))
+        y = _gate(writer.project(x, "gate_up_proj", Linear.join(gate.features(tp), up.features(tp))), block)
+    down = writer.linear("down_proj", x.shape[1], width, block.bias, RESIDUAL_GAIN)
+    return writer.project(y, "down_proj", down.depth(tp))
 
 
-def _shared(context: Context, x: Handle, block: Experts, mlp: Mlp) -> Handle:
-    with context.builder.scope("shared_expert"):
-        y = _mlp(context, x, mlp)
+def _shared(writer: RankWriter, x: Handle, block: Experts, mlp: Mlp) -> Handle:
+    with writer.builder.scope("shared_expert"):
+        y = _mlp(writer, x, mlp)
     if not block.shared_gate:
         return y
-    return y * apply("Sigmoid", context.project(x, "shared_expert_gate", context.linear("shared_expert_gate", 1)))
+    return y * apply("Sigmoid", writer.project(x, "shared_expert_gate", writer.linear("shared_expert_gate", 1)))
 
 
-def _gathered(context: Context, x: Handle, logits: Handle, block: Experts) -> Handle:
+def _gathered(writer: RankWriter, x: Handle, logits: Handle, block: Experts) -> Handle:
     """Every rank sees all replicas' tokens, and applies the experts that it holds, or its slice of every expert."""
-    x, logits = (context.collective("AllGather", part, "dp", axis=0) for part in (x, logits))
-    tokens, group = x.shape[0], context.shard.group("ep")
-    mine = Cut(group.index(context.shard.rank), len(group))
-    local, sliced = (mine, WHOLE) if context.shard.parallelism.ep else (WHOLE, mine)
+    x, logits = (writer.collective("AllGather", part, "dp", axis=0) for part in (x, logits))
+    tokens, group = x.shape[0], writer.shard.group("ep")
+    mine = Cut(group.index(writer.shard.rank), len(group))
+    local, sliced = (mine, WHOLE) if writer.shard.parallelism.ep else (WHOLE, mine)
     first, count = local.run(block.count)
-    x, shares, chosen = _choose(context, x, logits, block)
-    with context.builder.scope("experts", NodeRole.EXPERTS):
+    x, shares, chosen = _choose(writer, x, logits, block)
+    with writer.builder.scope("experts", NodeRole.EXPERTS):
         rows, places, sizes = apply("MoeRoute", x, chosen, count=count, first=first, experts=block.count)
-        rows = _apply_experts(context, rows, sizes, block, tokens, local, sliced)
+        rows = _apply_experts(writer, rows, sizes, block, tokens, local, sliced)
         y = apply("MoeUnpermute", rows, places, *shares, local_share=1 / local.parts)
-    return context.collective("ReduceScatter", _summed(y, tokens), "dp", axis=0)
+    return writer.collective("ReduceScatter", _summed(y, tokens), "dp", axis=0)
 
 
-def _dispatched(context: Context, x: Handle, logits: Handle, block: Experts, share: int, exchange: str) -> Handle:
+def _dispatched(writer: RankWriter, x: Handle, logits: Handle, block: Experts, share: int, exchange: str) -> Handle:
     """Each rank sends its share of its replica's tokens to the ranks that hold their experts."""
-    tokens, tp, group = x.shape[0], context.tp, context.shard.group("ep")
+    tokens, tp, group = x.shape[0], writer.tp, writer.shard.group("ep")
     if (spare := share * tp.parts - tokens) != 0:
         x, logits = (apply("Pad", part, pads=(0, 0, spare, 0)) for part in (x, logits))
     x, logits = (_rows(part, tp.part * share, share) for part in (x, logits))
-    x, shares, chosen = _choose(context, x, logits, block)
-    local = Cut(group.index(context.shard.rank), len(group))
+    x, shares, chosen = _choose(writer, x, logits, block)
+    local = Cut(group.index(writer.shard.rank), len(group))
     count, routed = block.count // len(group), share * len(group)
-    with context.builder.scope("experts", NodeRole.EXPERTS):
-        sent_as = context.model.scheme_of(context.name("0.gate_proj")).inputs
+    with writer.builder.scope("experts", NodeRole.EXPERTS):
+        sent_as = writer.model.scheme_of(writer.name("0.gate_proj")).inputs
         if exchange == "dispatch":
             rows, sizes, *scales = apply("MoeDispatch", x, chosen, group=group, count=count, sent_as=sent_as)
             rows = Quantised(rows, scales[0], x.dtype) if scales else rows
-            rows = _apply_experts(context, rows, sizes, block, routed, local, WHOLE)
+            rows = _apply_experts(writer, rows, sizes, block, routed, local, WHOLE)
             y = apply("MoeCombine", rows, chosen, *shares, group=group, count=count)
         else:
             sent, places, all_sizes = apply("MoeRoute", x, chosen, count=block.count)
             rows, experts = apply("MoeAllToAll", sent, all_sizes, group=group, sent_as=sent_as)
             rows, arrivals, sizes = apply("MoeRoute", rows, experts, count=count)
-            rows = apply("MoeUnpermute", _apply_experts(context, rows, sizes, block, routed, local, WHOLE), arrivals)
+            rows = apply("MoeUnpermute", _apply_experts(writer, rows, sizes, block, routed, local, WHOLE), arrivals)
             rows = apply("MoeAllToAllBack", rows, all_sizes, group=group, rows=sent.shape[0])
             y = apply("MoeUnpermute", rows, places, *shares)
-    return _rows(context.collective("AllGather", _summed(y, share), axis=0), 0, tokens)
+    return _rows(writer.collective("AllGather", _summed(y, share), axis=0), 0, tokens)
 
 
 def _rows(x: Handle, start: int, count: int) -> Handle:
@@ -95,12 +95,12 @@ def _rows(x: Handle, start: int, count: int) -> Handle:
     return x if count == x.shape[0] else apply("Slice", x, starts=(start, 0), sizes=(count, x.shape[1]))
 
 
-def _choose(context: Context, x: Handle, logits: Handle, block: Experts) -> tuple[Handle, list[Handle], Handle]:
+def _choose(writer: RankWriter, x: Handle, logits: Handle, block: Experts) -> tuple[Handle, list[Handle], Handle]:
     """The rows to route, the shares that weigh the experts' results if any do, and each row's experts."""
-    with context.builder.scope("gate"):
+    with writer.builder.scope("gate"):
         bias = []
         if block.choice_bias:
-            bias = [context.vector("e_score_correction_bias", block.count, dtype=DType.FP32)]
+            bias = [writer.vector("e_score_correction_bias", block.count, dtype=DType.FP32)]
         keys = ("score", "groups", "kept_groups", "group_best", "renormalise", "scale")
         shares, chosen = apply("MoeGating", logits, *bias, k=block.active, **{key: getattr(block, key) for key in keys})
         if not block.scales_input:
@@ -114,14 +114,14 @@ def _summed(y: Handle, tokens: int) -> Handle:
 
 
 def _apply_experts(
-    context: Context, rows: Handle | Quantised, sizes: Handle, block: Experts, tokens: int, local: Cut, sliced: Cut
+    writer: RankWriter, rows: Handle | Quantised, sizes: Handle, block: Experts, tokens: int, local: Cut, sliced: Cut
 ) -> Handle:
     def grouped(rows: Handle | Quantised, name: str, linear: Linear) -> Handle:
-        with context.builder.scope(name):
+        with writer.builder.scope(name):
             return project_experts(rows, linear.weight, sizes, linear.scheme, routing, linear.bias)
 
-    routing = Routing(tokens, block.active, block.count, context.model.expert_skew)
-    gate, up, down = context.weights.experts(context.name("").rstrip("."), block, local)
+    routing = Routing(tokens, block.active, block.count, writer.model.expert_skew)
+    gate, up, down = writer.weights.experts(writer.name("").rstrip("."), block, local)
     rows = grouped(rows, "gate_up_proj", Linear.join(gate.features(sliced), up.features(sliced)))
     if block.clamp:
         rows = apply("SwiGlu", rows, alpha=block.clamp[0], limit=block.clamp[1], shift=1.0)

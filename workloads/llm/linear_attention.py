@@ -6,52 +6,52 @@ from compiler.frontends.builder import Handle, apply
 from compiler.ir import DType
 from workloads.llm import recipes
 from workloads.llm.blocks import LinearAttention, Norm
-from workloads.llm.context import Context
 from workloads.llm.weights import RESIDUAL_GAIN, Linear
+from workloads.llm.writer import RankWriter
 
 
-def linear_attention(context: Context, x: Handle, block: LinearAttention, layer: str) -> Handle:
-    step, tp, dtype = context.step, context.tp, x.dtype
+def linear_attention(writer: RankWriter, x: Handle, block: LinearAttention, layer: str) -> Handle:
+    step, tp, dtype = writer.step, writer.tp, x.dtype
     keys, values = block.key_heads * block.key_dim, block.value_heads * block.value_dim
     wholes, heads = (keys, keys, values), block.value_heads // tp.parts
     sizes = [size // tp.parts for size in wholes]
-    wide, narrow = _projections(context, block, keys, values)
-    qkv, z = apply("Split", context.project(x, "in_proj_qkvz", wide), axis=1, sizes=[sum(sizes), sizes[2]])
-    b, a = apply("Split", context.project(x, "in_proj_ba", narrow), axis=1, sizes=[heads, heads])
+    wide, narrow = _projections(writer, block, keys, values)
+    qkv, z = apply("Split", writer.project(x, "in_proj_qkvz", wide), axis=1, sizes=[sum(sizes), sizes[2]])
+    b, a = apply("Split", writer.project(x, "in_proj_ba", narrow), axis=1, sizes=[heads, heads])
     lengths = (
         {"query_lens": step.query_lens, "kv_lens": step.kv_lens} if step.ragged else {"fresh": not step.reads_history}
     )
 
-    with context.core():
-        taps = context.weights.tensor(context.name("conv1d.weight"), (sum(wholes), block.taps), (-0.5, 0.5))
+    with writer.core():
+        taps = writer.weights.tensor(writer.name("conv1d.weight"), (sum(wholes), block.taps), (-0.5, 0.5))
         taps = recipes.concat([recipes.cut(part, 0, tp) for part in recipes.split(taps, 0, wholes)], 0)
         runs = tuple((start + tp.part * size, size) for start, size in zip(accumulate(wholes, initial=0), sizes))
-        recent = context.state(f"conv_state.{layer}", (step.batch, block.taps - 1, sum(sizes)), dtype, 2, runs)
-        _, qkv = apply("CausalConv", recent, qkv, context.hold("conv1d.weight", taps), **lengths)
+        recent = writer.state(f"conv_state.{layer}", (step.batch, block.taps - 1, sum(sizes)), dtype, 2, runs)
+        _, qkv = apply("CausalConv", recent, qkv, writer.hold("conv1d.weight", taps), **lengths)
     q, k, v = apply("Split", qkv, axis=1, sizes=sizes)
     q, k = (part.reshape(step.tokens, -1, block.key_dim) for part in (q, k))
 
-    log_rate, bias = (context.vector(name, block.value_heads, tp, DType.FP32) for name in ("A_log", "dt_bias"))
+    log_rate, bias = (writer.vector(name, block.value_heads, tp, DType.FP32) for name in ("A_log", "dt_bias"))
     log_decay = apply("Softplus", a.to("fp32") + bias) * -apply("Exp", log_rate)
     shape, kept = (step.batch, heads, block.key_dim, block.value_dim), DType.FP32 if block.wide_state else dtype
-    state = context.state(f"recurrent_state.{layer}", shape, kept, 1, (tp.run(block.value_heads),))
+    state = writer.state(f"recurrent_state.{layer}", shape, kept, 1, (tp.run(block.value_heads),))
     v, strength = v.reshape(step.tokens, heads, -1), apply("Sigmoid", b)
-    with context.core():
+    with writer.core():
         _, y = apply("GatedDeltaRule", state, q, k, v, log_decay, strength, **lengths)
 
-    y = apply("SwiGlu", z.reshape(y.shape), context.norm(y, "norm", Norm(context.model.norm.epsilon))).reshape(z.shape)
-    output = context.linear("out_proj", x.shape[1], values, gain=RESIDUAL_GAIN)
-    return context.collective("AllReduce", context.project(y, "out_proj", output.depth(tp)))
+    y = apply("SwiGlu", z.reshape(y.shape), writer.norm(y, "norm", Norm(writer.model.norm.epsilon))).reshape(z.shape)
+    output = writer.linear("out_proj", x.shape[1], values, gain=RESIDUAL_GAIN)
+    return writer.collective("AllReduce", writer.project(y, "out_proj", output.depth(tp)))
 
 
-def _projections(context: Context, block: LinearAttention, keys: int, values: int) -> tuple[Linear, Linear]:
+def _projections(writer: RankWriter, block: LinearAttention, keys: int, values: int) -> tuple[Linear, Linear]:
     """This rank's queries, keys, values and output gates; and its strengths of writing and of forgetting."""
     heads = block.value_heads
     if block.stored_by_head:
-        wide = context.linear("in_proj_qkvz", 2 * (keys + values)).split((keys, keys, values, values), block.key_heads)
-        narrow = context.linear("in_proj_ba", 2 * heads).split((heads, heads), block.key_heads)
+        wide = writer.linear("in_proj_qkvz", 2 * (keys + values)).split((keys, keys, values, values), block.key_heads)
+        narrow = writer.linear("in_proj_ba", 2 * heads).split((heads, heads), block.key_heads)
     else:
-        wide = context.linear("in_proj_qkv", 2 * keys + values).split((keys, keys, values))
-        wide.append(context.linear("in_proj_z", values))
-        narrow = [context.linear("in_proj_b", heads), context.linear("in_proj_a", heads)]
-    return Linear.join(*(x.features(context.tp) for x in wide)), Linear.join(*(x.features(context.tp) for x in narrow))
+        wide = writer.linear("in_proj_qkv", 2 * keys + values).split((keys, keys, values))
+        wide.append(writer.linear("in_proj_z", values))
+        narrow = [writer.linear("in_proj_b", heads), writer.linear("in_proj_a", heads)]
+    return Linear.join(*(x.features(writer.tp) for x in wide)), Linear.join(*(x.features(writer.tp) for x in narrow))

@@ -9,9 +9,9 @@ from typing import Any
 
 from compiler.errors import ModelError
 from compiler.files import read_json
+from workloads.llm.config import Config
 from workloads.llm.patterns import checked_pattern
 from workloads.llm.schemes import SCHEMES, UNQUANTISED, Scheme
-from workloads.llm.settings import Settings
 
 DESCRIPTION = "quant_model_description"
 _SECTION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
@@ -100,11 +100,11 @@ class Shipped:
 
 
 def read_shipped(config: Mapping[str, Any], source: str, folder: Path | None) -> Shipped:
-    outer, shipped = Settings(config, source), Shipped()
+    outer, shipped = Config(config, source), Shipped()
     levels = [outer, *(outer.section(key) for key in ("text_config", "llm_config", "language_config"))]
     keys = ("quantization_config", "compression_config")
     section = next((x.section(key) for x in levels for key in keys if x.section(key).values), None)
-    section = section or _section_beside(folder) or Settings({}, source)
+    section = section or _section_beside(folder) or Config({}, source)
     mindie = next((x for x in levels if x.values.get("quantize")), None)
     _read_cache(section, shipped)
     if file := _description_file(folder, str(mindie.values["quantize"]) if mindie else ""):
@@ -123,14 +123,14 @@ def read_shipped(config: Mapping[str, Any], source: str, folder: Path | None) ->
     return shipped
 
 
-def _settings_in(file: Path) -> Settings:
+def _settings_in(file: Path) -> Config:
     values = read_json(file, MAX_DESCRIPTION_BYTES)
     if not isinstance(values, Mapping):
         raise ModelError(f"'{file}' should hold one JSON object, which describes the model's quantisation.")
-    return Settings(values, f"'{file}'")
+    return Config(values, f"'{file}'")
 
 
-def _section_beside(folder: Path | None) -> Settings | None:
+def _section_beside(folder: Path | None) -> Config | None:
     """Older GPTQ and AWQ checkpoints, and ModelOpt's, keep it in a file of its own."""
     for name in _SECTION_FILES:
         if folder and (folder / name).is_file():
@@ -152,13 +152,13 @@ def _description_file(folder: Path | None, quantize: str) -> Path | None:
     return others[0]
 
 
-def _group_size(section: Settings, default: int | None = None) -> int | None:
+def _group_size(section: Config, default: int | None = None) -> int | None:
     """-1, like 0, stands for whole channels."""
     key = next((key for key in ("group_size", "q_group_size") if key in section.values), None)
     return default if key is None else 0 if str(section.values[key]).strip() == "-1" else section.count(key, least=0)
 
 
-def _read_cache(section: Settings, shipped: Shipped) -> None:
+def _read_cache(section: Config, shipped: Shipped) -> None:
     values = section.values
     scheme = section.section("kv_cache_scheme").values
     keys = ("kv_quant_type", "kv_cache_type", "fa_quant_type", "kv_cache_quant_algo")
@@ -174,7 +174,7 @@ def _read_cache(section: Settings, shipped: Shipped) -> None:
         shipped.cache_warnings.append(f"The cache's quantisation '{name[:40]}' is approximated as kv_quant=int8.")
 
 
-def _read_description(description: Settings, shipped: Shipped, group_size: int | None) -> None:
+def _read_description(description: Config, shipped: Shipped, group_size: int | None) -> None:
     """msModelSlim names a scheme for every tensor. A module that it does not name gets that of its kind."""
     _read_cache(description, shipped)
     group_size = _group_size(description, group_size)
@@ -195,7 +195,7 @@ def _read_description(description: Settings, shipped: Shipped, group_size: int |
         shipped.default = shipped.scheme(str(description.values["model_quant_type"]), group_size)
 
 
-def _read_hugging_face(section: Settings, shipped: Shipped) -> None:
+def _read_hugging_face(section: Config, shipped: Shipped) -> None:
     excluded = [key[2:] for key in section.section("dynamic").values if key.startswith("-:")]  # GPTQ's
     listed = [entry for key in _IGNORE_LISTS for entry in _names(section, key)]
     for entry in (*listed, *(f"re:{pattern}" for pattern in excluded)):
@@ -214,13 +214,13 @@ def _read_hugging_face(section: Settings, shipped: Shipped) -> None:
                 shipped.assign(target, scheme, section.source)
 
 
-def _names(section: Settings, key: str) -> list[str]:
+def _names(section: Config, key: str) -> list[str]:
     """A regular expression keeps its capitals, which mean something else than small letters."""
     lowered = section.items(key) if key in section.values else []
     return [str(entry) if low.startswith("re:") else low for entry, low in zip(section.values.get(key, ()), lowered)]
 
 
-def _method_name(section: Settings) -> str:
+def _method_name(section: Config) -> str:
     values = section.values
     method = str(values.get("quant_algo") or values.get("quant_method") or "").strip().lower()
     if str(values.get("load_in_4bit")).lower() == "true":
@@ -234,7 +234,7 @@ def _method_name(section: Settings) -> str:
     return f"w{bits}a16" if bits in ("4", "8") else f"{bits}-bit {method}" if bits else method
 
 
-def _group_name(group: Settings) -> str:
+def _group_name(group: Config) -> str:
     """A group of compressed-tensors describes its weights and its inputs."""
     weights, inputs = group.section("weights"), group.section("input_activations")
     if not weights.values:

@@ -6,10 +6,10 @@ from typing import Any
 from compiler.errors import LimitError, ModelError, UnsupportedError
 from compiler.ir import DType
 from workloads.llm.blocks import Head, Model, Norm
+from workloads.llm.config import Config
 from workloads.llm.families import FAMILIES
 from workloads.llm.families.common import Family
 from workloads.llm.quantisation import Quantisation
-from workloads.llm.settings import Settings
 from workloads.parameters import MAX_LAYERS
 
 _DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "half": "fp16", "float": "fp32", "auto": "fp16"}
@@ -26,13 +26,13 @@ def read_model(raw: Any, name: str, source: str) -> Model:
     """Its quantisation is read apart, because parameters may override it."""
     if not isinstance(raw, Mapping):
         raise ModelError(f"{source} is not a Hugging Face config.json: it should hold one JSON object.")
-    outer = Settings(raw, source)
+    outer = Config(raw, source)
     config, family, warnings = _decoder_settings(outer, raw)
     count = config.count("num_hidden_layers")
     if count > MAX_LAYERS:
         raise LimitError(f"{source}: 'num_hidden_layers' is {count}, past the limit of {MAX_LAYERS}.")
 
-    def deciding(key: str) -> Settings:
+    def deciding(key: str) -> Config:
         return outer if key in outer.values else config
 
     spellings = dict(family.spellings)
@@ -54,7 +54,7 @@ def read_model(raw: Any, name: str, source: str) -> Model:
     return family.finish(config, model)
 
 
-def _decoder_settings(outer: Settings, raw: Mapping[str, Any]) -> tuple[Settings, Family, list[str]]:
+def _decoder_settings(outer: Config, raw: Mapping[str, Any]) -> tuple[Config, Family, list[str]]:
     """A multimodal model nests its language model's keys, and there leaves out those that equal the defaults."""
     source, nest = outer.source, next((key for key in _NESTS if isinstance(outer.values.get(key), Mapping)), None)
     if nest and not outer.values[nest] and "hidden_size" in outer.values:
@@ -67,7 +67,7 @@ def _decoder_settings(outer: Settings, raw: Mapping[str, Any]) -> tuple[Settings
             f"{source} has the model_type '{named}', which npusim cannot build from a configuration alone; it "
             f"knows {', '.join(sorted(FAMILIES))}."
         )
-    config = Settings(raw, source, family.defaults)
+    config = Config(raw, source, family.defaults)
     warnings = [f"Only the language model of {source} is simulated."] if nest or "vision_config" in outer.values else []
     if not nest:
         for key in ("hidden_size", "num_hidden_layers", "num_attention_heads"):
@@ -78,7 +78,7 @@ def _decoder_settings(outer: Settings, raw: Mapping[str, Any]) -> tuple[Settings
     return config, family, warnings
 
 
-def _head(outer: Settings, tied: bool, warnings: list[str]) -> Head:
+def _head(outer: Config, tied: bool, warnings: list[str]) -> Head:
     """The class that the checkpoint was saved from says what follows the last layer."""
     kind = next(iter(outer.items("architectures")), "")
     if kind.endswith(("forsequenceclassification", "fortokenclassification", "rewardmodel")):

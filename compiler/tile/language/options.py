@@ -11,7 +11,7 @@ from compiler.tile.errors import KernelError
 from compiler.tile.language.cube import set_cube_tile_shapes
 from compiler.tile.language.operations import set_vec_tile_shapes
 from compiler.tile.language.scalars import Scalar, fixed
-from compiler.tile.language.tracer import Settings, change, in_force, restoring
+from compiler.tile.language.tracer import TileSizes, change, in_force, restoring
 
 RunMode = Enum("RunMode", "NPU SIM", start=0)
 PrecisionType = Enum("PrecisionType", "INTRINSIC HIGH_PRECISION")
@@ -79,7 +79,7 @@ def get_option(key: Any, default: Any) -> Any:
 
 
 def reset_options() -> None:
-    change(**Settings()._asdict())
+    change(**TileSizes()._asdict())
 
 
 def _group(name: str) -> tuple[Callable[..., None], Callable[[], dict[str, Any]]]:

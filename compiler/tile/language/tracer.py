@@ -21,7 +21,7 @@ MAX_STATEMENTS = 200_000
 _ACTIVE: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 
-class Settings(NamedTuple):
+class TileSizes(NamedTuple):
     vector_tile: Shape = ()
     cube_tile: Shape = ()
     label: str = ""
@@ -29,7 +29,7 @@ class Settings(NamedTuple):
     """All else that PyPTO lets a kernel set and read back."""
 
 
-_OUTSIDE: ContextVar[Settings] = ContextVar("settings", default=Settings())  # noqa: B039
+_OUTSIDE: ContextVar[TileSizes] = ContextVar("settings", default=TileSizes())  # noqa: B039
 """What is set outside any kernel, and each starts from."""
 
 
@@ -148,7 +148,7 @@ def current() -> Tracer:
     raise KernelError("this call works only inside a kernel. Decorate the function with frontend.jit.")
 
 
-def in_force() -> Settings:
+def in_force() -> TileSizes:
     return tracer.settings if (tracer := tracing()) else _OUTSIDE.get()
 
 

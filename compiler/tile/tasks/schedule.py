@@ -18,12 +18,14 @@ from compiler.tile.tasks.traffic import Operands
 
 
 @dataclass(frozen=True, slots=True)
-class Schedule:
+class TaskPhases:
     kernel: Kernel
     phases: list[list[Group]]
 
 
-def schedule(name: str, flow: dataflow.Dataflow, operands: Operands, chip: Chip, cubes: int, vectors: int) -> Schedule:
+def schedule(
+    name: str, flow: dataflow.Dataflow, operands: Operands, chip: Chip, cubes: int, vectors: int
+) -> TaskPhases:
     order, cores = order_of(flow), {True: cubes, False: vectors}
     phases = _phases(Cutter(flow, order, operands.operand, chip, cores).groups(), order)
     groups = [group for phase in phases for group in phase]
@@ -45,7 +47,7 @@ def schedule(name: str, flow: dataflow.Dataflow, operands: Operands, chip: Chip,
         cube_macs_per_step=max((256 * chip.depth(reads[0].variable.dtype) for _, reads in products), default=0),
         workspace_bytes=workspace_bytes,
     )
-    return Schedule(kernel, phases)
+    return TaskPhases(kernel, phases)
 
 
 def task_count(group: Group) -> int:

@@ -27,7 +27,7 @@ Shares = dict[Axis, Fraction]
 """For the classes that are cut, by their first axis."""
 
 
-class Tile(NamedTuple):
+class Instance(NamedTuple):
     """One instance of the group."""
 
     loads: tuple[Part, ...]
@@ -96,7 +96,7 @@ class VectorGroup:
         cuts = ({leader: shares[leader] for leader in leaders if shares[leader] < 1} for leaders in options)
         return min(cuts, key=lambda cut: math.prod(cut.values()))
 
-    def _tile(self, shares: Shares) -> Tile:
+    def _tile(self, shares: Shares) -> Instance:
         loads: dict[object, Part] = {}
         amounts: defaultdict[Unit, float] = defaultdict(float)
         lives: dict[object, list[int]] = {}  # bytes, first step, last step
@@ -127,7 +127,7 @@ class VectorGroup:
             change for size, first, last in lives.values() for change in ((first, size), (last + 1, -size))
         )
         peak = max(itertools.accumulate(size for _, size in changes))
-        return Tile(tuple(loads.values()), tuple(stores), work(amounts), scalar, peak)
+        return Instance(tuple(loads.values()), tuple(stores), work(amounts), scalar, peak)
 
     def _add_work(
         self, node: Node, space: Shape, reads: list[tuple[Access, Shape]], amounts: defaultdict[Unit, float]
@@ -152,7 +152,7 @@ class VectorGroup:
             amounts[unit] += amount * math.prod(counts)
         return (each.scalar_operations + 1) * math.prod(counts)
 
-    def _task(self, tile: Tile, tiles: int, count: int) -> Tasks:
+    def _task(self, tile: Instance, tiles: int, count: int) -> Tasks:
         room = self.chip.core.ub_bytes
         chunks = 1 if tile.ub_bytes <= room else ceil_div(2 * tile.ub_bytes, room)
         slots = 2 if tiles * chunks > 1 and 2 * (tile.ub_bytes // chunks) <= room else 1

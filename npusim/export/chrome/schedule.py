@@ -15,7 +15,7 @@ _KERNEL_ARGS = (
 )
 
 
-class Schedule:
+class RankTracks:
     """Of one rank."""
 
     def __init__(self, result: Record, writer: Lanes) -> None:
@@ -64,7 +64,7 @@ class Schedule:
         return self.writer.place(lane), self.lanes[lane][position]
 
 
-def all_arrows(schedules: Sequence[Schedule]) -> Iterator[str]:
+def all_arrows(schedules: Sequence[RankTracks]) -> Iterator[str]:
     """Each rank's own, and from the rank that came last to a collective to each that waited for it."""
     holders = {task: schedule for schedule in schedules for task in schedule.positions}
     for schedule in schedules:

@@ -43,7 +43,7 @@ def _trace(result: Record, max_mb: float) -> tuple[bytes, list[str]]:
     tids, ranks = count(max(len(_PROCESSES), len(result.ranks)) + 1), []
     for pid, members in enumerate(result.ranks, start=1):
         process = (pid, _rank_name(members)) if result.system else None
-        ranks.append(schedule.Schedule(result.of_rank(members[0]), Lanes(_PROCESSES, tids, process)))
+        ranks.append(schedule.RankTracks(result.of_rank(members[0]), Lanes(_PROCESSES, tids, process)))
     samples = max(2, int(max_mb * 1e6) // _BYTES_PER_COUNTER_SAMPLE // len(ranks))
     budget = _Budget(int(max_mb * 1e6) - _FRAME_BYTES)
     budget.add([(None, (event for own in ranks for event in own.writer.process_names()))])
@@ -61,7 +61,7 @@ def _rank_name(members: Sequence[int]) -> str:
     return f"Rank {members[0]}" + f" (and {len(members) - 1} like it)" * (len(members) > 1)
 
 
-def _task_forms(ranks: Sequence[schedule.Schedule], room: int) -> Iterator[_Form]:
+def _task_forms(ranks: Sequence[schedule.RankTracks], room: int) -> Iterator[_Form]:
     lanes = [(own.writer, lane, slices) for own in ranks for lane, slices in own.lanes.items()]
     slice_count = sum(len(slices) for _, _, slices in lanes)
     if slice_count * _LEAST_SLICE_BYTES <= room:
@@ -78,7 +78,7 @@ def _task_forms(ranks: Sequence[schedule.Schedule], room: int) -> Iterator[_Form
     yield "tasks", ()
 
 
-def _pipe_forms(result: Record, ranks: Sequence[schedule.Schedule], room: int) -> Iterator[_Form]:
+def _pipe_forms(result: Record, ranks: Sequence[schedule.RankTracks], room: int) -> Iterator[_Form]:
     def events(every_core: bool, detail: bool) -> Iterator[str]:
         for own in ranks:
             yield from cores.pipe_events(own.result, own.writer, every_core=every_core, detail=detail)

@@ -10,10 +10,10 @@ from compiler.ir.dims import bind
 from compiler.kernels.kernel import Subgraph
 from compiler.ops import Array
 from compiler.ops.constants import materialise
+from compiler.plan.actions import state_tensors
 from compiler.plan.aliases import is_view, mutates, needs_stride, whole_and_pieces
 from compiler.plan.plan import CopyTask, KernelTask, RankPlan
 from compiler.plan.sizes import depends_on_sizes
-from compiler.plan.steps import state_tensors
 from compiler.timing.l2 import Span
 from npusim.host.values.memory import Memory
 from npusim.host.values.nodes import NodeValues

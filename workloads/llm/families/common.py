@@ -6,8 +6,8 @@ from typing import Any
 
 from compiler.errors import LimitError
 from workloads.llm.blocks import Attention, Experts, Layer, Mlp, Model
+from workloads.llm.config import Config
 from workloads.llm.families.rope import read_rope
-from workloads.llm.settings import Settings
 
 MAX_EXPERTS = 2048
 NO_BIAS: dict[str, Any] = {"qkv_bias": False, "output_bias": False}
@@ -26,14 +26,14 @@ _ACTIVATIONS = {
 class Family:
     defaults: Mapping[str, Any]
     """Those of its class in transformers, for the keys that a config leaves out."""
-    layer: Callable[[Settings, int], Layer]
+    layer: Callable[[Config, int], Layer]
     spellings: Mapping[str, str] = field(default_factory=dict)
     """The checkpoint's names for modules, where they are not Llama's."""
-    finish: Callable[[Settings, Model], Model] = lambda config, model: model
+    finish: Callable[[Config, Model], Model] = lambda config, model: model
     """Changes what lies outside the layers."""
 
 
-def attention(config: Settings, interleaved: bool = False, **changes: Any) -> Attention:
+def attention(config: Config, interleaved: bool = False, **changes: Any) -> Attention:
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     if heads % kv_heads:
@@ -48,15 +48,15 @@ def attention(config: Settings, interleaved: bool = False, **changes: Any) -> At
     return Attention(heads, kv_heads, head_dim, **usual | changes)
 
 
-def activation(config: Settings, key: str = "hidden_act") -> str:
+def activation(config: Config, key: str = "hidden_act") -> str:
     return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, config.defaults.get(key, "silu"))]
 
 
-def mlp(config: Settings, key: str = "intermediate_size", times: int = 1, **changes: Any) -> Mlp:
+def mlp(config: Config, key: str = "intermediate_size", times: int = 1, **changes: Any) -> Mlp:
     return Mlp(config.count(key) * times, activation(config), **changes)
 
 
-def experts(config: Settings, key: str = "moe_intermediate_size", **changes: Any) -> Experts:
+def experts(config: Config, key: str = "moe_intermediate_size", **changes: Any) -> Experts:
     count, active = config.count("num_experts"), config.count("num_experts_per_tok")
     if count > MAX_EXPERTS:
         raise LimitError(f"{config.source} has {count} experts a layer, past the limit of {MAX_EXPERTS:,}.")
@@ -66,7 +66,7 @@ def experts(config: Settings, key: str = "moe_intermediate_size", **changes: Any
     return Experts(count, active, **usual | changes)
 
 
-def listed(config: Settings, key: str, index: int, choices: tuple[str, ...], default: str) -> str:
+def listed(config: Config, key: str, index: int, choices: tuple[str, ...], default: str) -> str:
     """A layer's entry in a list that has one for each layer. A multi-token predictor may have one more."""
     entries, layers = config.items(key), config.count("num_hidden_layers")
     if not entries:
@@ -76,17 +76,17 @@ def listed(config: Settings, key: str, index: int, choices: tuple[str, ...], def
     return entries[index] if index < len(entries) else default
 
 
-def slides(config: Settings, index: int, default: bool) -> bool:
+def slides(config: Config, index: int, default: bool) -> bool:
     kinds = ("full_attention", "sliding_attention")
     return listed(config, "layer_types", index, kinds, kinds[default]) == kinds[1]
 
 
-def window(config: Settings, index: int, default: bool) -> int:
+def window(config: Config, index: int, default: bool) -> int:
     """`default` says whether the family makes this layer slide when the config has no `layer_types`."""
     return config.optional("sliding_window") if slides(config, index, default) else 0
 
 
-def rotates(config: Settings, index: int) -> bool:
+def rotates(config: Config, index: int) -> bool:
     """Despite its name, `no_rope_layers` holds 1 for a layer that has RoPE."""
     usual = "1" if (index + 1) % config.count("no_rope_layer_interval", 4) else "0"
     return listed(config, "no_rope_layers", index, ("0", "1"), usual) == "1"

@@ -5,49 +5,49 @@ from typing import Any
 
 from compiler.errors import UnsupportedError
 from workloads.llm.blocks import Layer, Mlp, Model, Temperature
+from workloads.llm.config import Config
 from workloads.llm.families.common import NO_BIAS, Family, activation, attention, mlp, rotates, slides, window
 from workloads.llm.families.rope import read_rope, rope_section
 from workloads.llm.published import sizes
-from workloads.llm.settings import Settings
 
 _AFTER_ATTENTION, _AFTER_MLP = "post_attention_layernorm", "post_feedforward_layernorm"
 
 
-def _llama(config: Settings, index: int) -> Layer:
+def _llama(config: Config, index: int) -> Layer:
     return Layer(attention(config), mlp(config, bias=config.flag("mlp_bias")))
 
 
-def _mistral(config: Settings, index: int) -> Layer:
+def _mistral(config: Config, index: int) -> Layer:
     rope = rope_section(config)
     gain = rope.number("llama_4_scaling_beta", 0)
     temperature = Temperature(gain, rope.count("original_max_position_embeddings")) if gain else None
     return Layer(attention(config, window=window(config, index, True), temperature=temperature, **NO_BIAS), mlp(config))
 
 
-def _qwen_window(config: Settings, index: int) -> int:
+def _qwen_window(config: Config, index: int) -> int:
     return config.flag("use_sliding_window") * window(config, index, index >= config.optional("max_window_layers"))
 
 
-def _qwen(config: Settings, index: int) -> Layer:
+def _qwen(config: Config, index: int) -> Layer:
     """Its config counts the gate and the up projection together."""
     mixer = attention(config, qkv_bias=True, stored_fused=True)
     return Layer(mixer, Mlp(max(config.count("intermediate_size") // 2, 1), "silu"))
 
 
-def _qwen2(config: Settings, index: int) -> Layer:
+def _qwen2(config: Config, index: int) -> Layer:
     return Layer(attention(config, qkv_bias=True, output_bias=False, window=_qwen_window(config, index)), mlp(config))
 
 
-def _qwen3(config: Settings, index: int) -> Layer:
+def _qwen3(config: Config, index: int) -> Layer:
     return Layer(attention(config, qk_norm="head", window=_qwen_window(config, index)), mlp(config))
 
 
-def _phi3(config: Settings, index: int) -> Layer:
+def _phi3(config: Config, index: int) -> Layer:
     mixer = attention(config, window=config.optional("sliding_window"), stored_fused=True, **NO_BIAS)
     return Layer(mixer, mlp(config, stored_fused=True))
 
 
-def _gpt2(config: Settings, index: int) -> Layer:
+def _gpt2(config: Config, index: int) -> Layer:
     mixer = attention(config, rope=None, qkv_bias=True, output_bias=True, stored_fused=True)
     scale = mixer.head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1
     scale /= index + 1 if config.flag("scale_attn_by_inverse_layer_idx") else 1
@@ -55,17 +55,17 @@ def _gpt2(config: Settings, index: int) -> Layer:
     return Layer(replace(mixer, scale=scale), Mlp(width, activation(config), gated=False, bias=True))
 
 
-def _gpt2_ends(config: Settings, model: Model) -> Model:
+def _gpt2_ends(config: Config, model: Model) -> Model:
     norm, positions = replace(model.norm, centred=True), config.count("max_position_embeddings", 1024)
     return replace(model, norm=norm, max_positions=positions, learned_positions=True, stored_transposed=True)
 
 
-def _glm4(config: Settings, index: int) -> Layer:
+def _glm4(config: Config, index: int) -> Layer:
     norms = ("input_layernorm", "post_self_attn_layernorm", _AFTER_ATTENTION, "post_mlp_layernorm")
     return Layer(attention(config, interleaved=True, output_bias=False), mlp(config, stored_fused=True), norms)
 
 
-def _gemma(config: Settings, index: int, **changes: Any) -> Layer:
+def _gemma(config: Config, index: int, **changes: Any) -> Layer:
     if config.flag("use_bidirectional_attention"):
         raise UnsupportedError(f"{config.source} sets 'use_bidirectional_attention', and so is not a causal model.")
     scale = config.positive("query_pre_attn_scalar") ** -0.5
@@ -74,15 +74,15 @@ def _gemma(config: Settings, index: int, **changes: Any) -> Layer:
     return Layer(mixer, feed_forward, ("input_layernorm", _AFTER_ATTENTION, "pre_feedforward_layernorm", _AFTER_MLP))
 
 
-def _gemma_slides(config: Settings, index: int) -> bool:
+def _gemma_slides(config: Config, index: int) -> bool:
     return slides(config, index, (index + 1) % config.count("sliding_window_pattern") > 0)
 
 
-def _gemma2(config: Settings, index: int) -> Layer:
+def _gemma2(config: Config, index: int) -> Layer:
     return _gemma(config, index, soft_cap=config.number("attn_logit_softcapping", 0))
 
 
-def _gemma3(config: Settings, index: int) -> Layer:
+def _gemma3(config: Config, index: int) -> Layer:
     """Sliding layers have a RoPE of their own, which `rope_scaling` leaves alone."""
     mixer = attention(config)
     section = config.section("rope_parameters").section("sliding_attention")
@@ -90,39 +90,39 @@ def _gemma3(config: Settings, index: int) -> Layer:
     return _gemma(config, index, qk_norm="head", rope=local if _gemma_slides(config, index) else mixer.rope)
 
 
-def _gemma_ends(config: Settings, model: Model) -> Model:
+def _gemma_ends(config: Config, model: Model) -> Model:
     head = replace(model.head, soft_cap=config.number("final_logit_softcapping", 0))
     return replace(model, norm=replace(model.norm, offset=True), head=head, embedding_gain=model.hidden**0.5)
 
 
-def ernie(config: Settings, index: int) -> Layer:
+def ernie(config: Config, index: int) -> Layer:
     bias = config.flag("use_bias")
     return Layer(attention(config, interleaved=True, qkv_bias=bias, output_bias=bias), mlp(config, bias=bias))
 
 
-def _hunyuan(config: Settings, index: int) -> Layer:
+def _hunyuan(config: Config, index: int) -> Layer:
     return Layer(attention(config, qk_norm="rotated"), mlp(config))
 
 
-def _seed_oss(config: Settings, index: int) -> Layer:
+def _seed_oss(config: Config, index: int) -> Layer:
     return replace(_llama(config, index), mixer=attention(config, output_bias=config.flag("attention_out_bias")))
 
 
-def _olmo2(config: Settings, index: int) -> Layer:
+def _olmo2(config: Config, index: int) -> Layer:
     return Layer(attention(config, qk_norm="whole"), mlp(config), ("", _AFTER_ATTENTION, "", _AFTER_MLP))
 
 
-def _granite(config: Settings, index: int) -> Layer:
+def _granite(config: Config, index: int) -> Layer:
     mixer = attention(config, scale=config.number("attention_multiplier", 1))
     return replace(_llama(config, index), mixer=mixer, residual_gain=config.number("residual_multiplier", 1))
 
 
-def _granite_ends(config: Settings, model: Model) -> Model:
+def _granite_ends(config: Config, model: Model) -> Model:
     head = replace(model.head, gain=1 / config.positive("logits_scaling", 1))
     return replace(model, head=head, embedding_gain=config.number("embedding_multiplier", 1))
 
 
-def _smollm3(config: Settings, index: int) -> Layer:
+def _smollm3(config: Config, index: int) -> Layer:
     rotary = rotates(config, index)
     mixer = attention(config, window=config.flag("use_sliding_window") * window(config, index, not rotary))
     return replace(_llama(config, index), mixer=mixer if rotary else replace(mixer, rope=None))

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from compiler.errors import ModelError
 from workloads.llm.blocks import Indexer, LatentAttention, Layer
+from workloads.llm.config import Config
 from workloads.llm.families.common import Family, listed
 from workloads.llm.families.rope import read_rope, rope_section, yarn_gain
 from workloads.llm.families.sparse import DEEPSEEK_NAMES, deepseek_feed_forward, routed
 from workloads.llm.published import sizes
-from workloads.llm.settings import Settings
 
 
-def _latent(config: Settings) -> LatentAttention:
+def _latent(config: Config) -> LatentAttention:
     rotary, plain = config.count("qk_rope_head_dim"), config.count("qk_nope_head_dim")
     rope = read_rope(config, rotary, config.flag("rope_interleave", True))
     if not rope or rope.width != rotary:
@@ -29,7 +29,7 @@ def _latent(config: Settings) -> LatentAttention:
     )
 
 
-def _deepseek_v2(config: Settings, index: int) -> Layer:
+def _deepseek_v2(config: Config, index: int) -> Layer:
     greedy = config.choice("topk_method", ("greedy", "group_limited_greedy"), "greedy") == "greedy"
     gating = {"score": "softmax", "choice_bias": False, "renormalise": False, "group_best": 1}
     gating |= {"groups": 1, "kept_groups": 1} if greedy else {}
@@ -37,11 +37,11 @@ def _deepseek_v2(config: Settings, index: int) -> Layer:
     return Layer(_latent(config), feed_forward)
 
 
-def _deepseek_v3(config: Settings, index: int) -> Layer:
+def _deepseek_v3(config: Config, index: int) -> Layer:
     return Layer(_latent(config), deepseek_feed_forward(config, index))
 
 
-def _deepseek_v32(config: Settings, index: int, interleaved: bool = False, borrowed: bool = False) -> Layer:
+def _deepseek_v32(config: Config, index: int, interleaved: bool = False, borrowed: bool = False) -> Layer:
     mixer = _latent(config)
     config.count("q_lora_rank")  # the indexer's queries come from it
     width = config.count("index_head_dim", least=mixer.rope.width)
@@ -50,7 +50,7 @@ def _deepseek_v32(config: Settings, index: int, interleaved: bool = False, borro
     return Layer(replace(mixer, indexer=indexer), deepseek_feed_forward(config, index))
 
 
-def _glm_moe_dsa(config: Settings, index: int) -> Layer:
+def _glm_moe_dsa(config: Config, index: int) -> Layer:
     """Some layers may reuse an earlier layer's choice of keys. The predictor makes its own."""
     after = index + 1 - config.count("index_skip_topk_offset", 2, least=0)
     kind = "shared" if max(after, 0) % (config.optional("index_topk_freq") or 1) else "full"
@@ -60,7 +60,7 @@ def _glm_moe_dsa(config: Settings, index: int) -> Layer:
             if isinstance(pattern, str)
             else pattern
         )
-        spelt_out = Settings(config.values | {"index_topk_pattern": entries}, config.source, config.defaults)
+        spelt_out = Config(config.values | {"index_topk_pattern": entries}, config.source, config.defaults)
         kind = listed(spelt_out, "index_topk_pattern", index, ("full", "shared"), kind)
     borrowed = listed(config, "indexer_types", index, ("full", "shared"), kind) == "shared"
     if borrowed and index == 0:

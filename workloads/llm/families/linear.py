@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from workloads.llm.blocks import Layer, LinearAttention, Mixer, Model
+from workloads.llm.config import Config
 from workloads.llm.families.common import Family, attention, listed, mlp
 from workloads.llm.families.sparse import qwen_feed_forward, routed
 from workloads.llm.published import sizes
-from workloads.llm.settings import Settings
 
 
-def _mixer(config: Settings, index: int, stored_by_head: bool = False) -> Mixer:
+def _mixer(config: Config, index: int, stored_by_head: bool = False) -> Mixer:
     kinds = ("linear_attention", "full_attention")
     predicts = index == config.count("num_hidden_layers")
     full = predicts or (index + 1) % config.count("full_attention_interval", 4) == 0
@@ -29,19 +29,19 @@ def _mixer(config: Settings, index: int, stored_by_head: bool = False) -> Mixer:
     )
 
 
-def _qwen3_next(config: Settings, index: int) -> Layer:
+def _qwen3_next(config: Config, index: int) -> Layer:
     return Layer(_mixer(config, index, stored_by_head=True), qwen_feed_forward(config, index))
 
 
-def _qwen3_5(config: Settings, index: int) -> Layer:
+def _qwen3_5(config: Config, index: int) -> Layer:
     return Layer(_mixer(config, index), mlp(config))
 
 
-def _qwen3_5_moe(config: Settings, index: int) -> Layer:
+def _qwen3_5_moe(config: Config, index: int) -> Layer:
     return Layer(_mixer(config, index), qwen_feed_forward(config, index, renormalise=True))
 
 
-def _ends(config: Settings, model: Model) -> Model:
+def _ends(config: Config, model: Model) -> Model:
     return replace(model, norm=replace(model.norm, offset=True))
 
 

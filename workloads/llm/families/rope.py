@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 
 from workloads.llm.blocks import Rope
-from workloads.llm.settings import Settings
+from workloads.llm.config import Config
 
 _SCALINGS = ("default", "mrope", "linear", "dynamic", "yarn", "longrope", "su", "llama3")
 
 
-def rope_section(config: Settings, layer_type: str = "full_attention") -> Settings:
+def rope_section(config: Config, layer_type: str = "full_attention") -> Config:
     """The keys that hold for one type of layer."""
     new = config.section("rope_parameters")
     for section in (config.section("rope_scaling"), new):
@@ -19,10 +19,10 @@ def rope_section(config: Settings, layer_type: str = "full_attention") -> Settin
 
 
 def read_rope(
-    config: Settings,
+    config: Config,
     head_dim: int,
     interleaved: bool = False,
-    section: Settings | None = None,
+    section: Config | None = None,
     theta: str = "rope_theta",
 ) -> Rope | None:
     section = section or rope_section(config)
@@ -36,7 +36,7 @@ def yarn_gain(factor: float, weight: float = 1) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
-def _scaled(rope: Rope, config: Settings, section: Settings) -> Rope:
+def _scaled(rope: Rope, config: Config, section: Config) -> Rope:
     kind = section.choice("rope_type" if "rope_type" in section.values else "type", _SCALINGS, "default")
     if kind in ("default", "mrope"):  # text has one position on all three of M-RoPE's axes
         return rope
@@ -62,7 +62,7 @@ def _scaled(rope: Rope, config: Settings, section: Settings) -> Rope:
     return replace(rope, scaling="longrope", stretches=stretches, amplitude=section.number("attention_factor", gain))
 
 
-def _stretches(section: Settings, key: str, count: int) -> tuple[float, ...]:
+def _stretches(section: Config, key: str, count: int) -> tuple[float, ...]:
     if len(items := section.items(key)) != count:
         raise section.wrong(key, f"a list of {count} numbers, one for each pair of rotary features")
-    return tuple(Settings({key: item}, section.source).positive(key) for item in items)
+    return tuple(Config({key: item}, section.source).positive(key) for item in items)

@@ -4,13 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from workloads.llm.blocks import Experts, Layer, Mlp, Model, Temperature
+from workloads.llm.config import Config
 from workloads.llm.families.common import NO_BIAS, Family, attention, experts, listed, mlp, rotates, window
 from workloads.llm.families.dense import ERNIE, ernie
 from workloads.llm.published import sizes
-from workloads.llm.settings import Settings
 
 
-def qwen_feed_forward(config: Settings, index: int, **changes: Any) -> Mlp | Experts:
+def qwen_feed_forward(config: Config, index: int, **changes: Any) -> Mlp | Experts:
     dense = (index + 1) % config.count("decoder_sparse_step", 1) or str(index) in config.items("mlp_only_layers")
     if dense or not config.optional("num_experts"):
         return mlp(config)
@@ -19,7 +19,7 @@ def qwen_feed_forward(config: Settings, index: int, **changes: Any) -> Mlp | Exp
     return experts(config, shared=shared, shared_gate=True, **changes)
 
 
-def deepseek_feed_forward(config: Settings, index: int, bias: bool = False, **changes: Any) -> Mlp | Experts:
+def deepseek_feed_forward(config: Config, index: int, bias: bool = False, **changes: Any) -> Mlp | Experts:
     """Dense first layers, then experts that are chosen among the best groups, and shared ones."""
     sparse = index >= config.optional("first_k_dense_replace") and index % config.count("moe_layer_freq", 1) == 0
     if listed(config, "mlp_layer_types", index, ("dense", "sparse"), "sparse" if sparse else "dense") == "dense":
@@ -42,39 +42,39 @@ def deepseek_feed_forward(config: Settings, index: int, bias: bool = False, **ch
     return replace(block, group_best=min(block.group_best, block.count // block.groups))
 
 
-def _shared(config: Settings, bias: bool) -> Mlp | None:
+def _shared(config: Config, bias: bool) -> Mlp | None:
     count = config.optional("n_shared_experts")
     return mlp(config, "moe_intermediate_size", count, bias=bias) if count else None
 
 
-def _mixtral(config: Settings, index: int) -> Layer:
+def _mixtral(config: Config, index: int) -> Layer:
     mixer = attention(config, window=config.optional("sliding_window"), **NO_BIAS)
     return Layer(mixer, experts(config, "intermediate_size", renormalise=True))
 
 
-def _qwen2_moe(config: Settings, index: int) -> Layer:
+def _qwen2_moe(config: Config, index: int) -> Layer:
     sliding = index % 2 == 0 and index < config.optional("max_window_layers")
     span = config.flag("use_sliding_window") * window(config, index, sliding)
     mixer = attention(config, qkv_bias=config.flag("qkv_bias", True), output_bias=False, window=span)
     return Layer(mixer, qwen_feed_forward(config, index))
 
 
-def _qwen3_moe(config: Settings, index: int) -> Layer:
+def _qwen3_moe(config: Config, index: int) -> Layer:
     mixer = attention(config, qk_norm="head", window=config.flag("use_sliding_window") * window(config, index, True))
     return Layer(mixer, qwen_feed_forward(config, index))
 
 
-def _qwen3_vl_moe(config: Settings, index: int) -> Layer:
+def _qwen3_vl_moe(config: Config, index: int) -> Layer:
     feed_forward = qwen_feed_forward(config, index, renormalise=True)
     return Layer(attention(config, qk_norm="head"), feed_forward)
 
 
-def _glm4_moe(config: Settings, index: int) -> Layer:
+def _glm4_moe(config: Config, index: int) -> Layer:
     mixer = attention(config, qk_norm="head" if config.flag("use_qk_norm") else "", output_bias=False)
     return Layer(mixer, deepseek_feed_forward(config, index))
 
 
-def _gpt_oss(config: Settings, index: int) -> Layer:
+def _gpt_oss(config: Config, index: int) -> Layer:
     feed_forward = experts(
         config,
         "intermediate_size",
@@ -86,7 +86,7 @@ def _gpt_oss(config: Settings, index: int) -> Layer:
     return Layer(attention(config, window=window(config, index, index % 2 == 0), sinks=True), feed_forward)
 
 
-def _llama4(config: Settings, index: int) -> Layer:
+def _llama4(config: Config, index: int) -> Layer:
     rotary, kinds = rotates(config, index), ("full_attention", "chunked_attention")
     chunked = listed(config, "layer_types", index, kinds, kinds[rotary]) == kinds[1]
     mixer = attention(config, interleaved=True, chunk=chunked * config.optional("attention_chunk_size"))
@@ -103,12 +103,12 @@ def _llama4(config: Settings, index: int) -> Layer:
     return Layer(mixer, experts(config, "intermediate_size", shared=mlp(config), **changes))
 
 
-def _minimax_m2(config: Settings, index: int) -> Layer:
+def _minimax_m2(config: Config, index: int) -> Layer:
     feed_forward = experts(config, "intermediate_size", score="sigmoid", choice_bias=True, renormalise=True)
     return Layer(attention(config, qk_norm="whole", **NO_BIAS), feed_forward)
 
 
-def _ernie_moe(config: Settings, index: int) -> Layer:
+def _ernie_moe(config: Config, index: int) -> Layer:
     layer, layers = ernie(config, index), config.count("num_hidden_layers")
     last = layers - 1 if config.text("moe_layer_end_index", "-1") == "-1" else config.optional("moe_layer_end_index")
     if (index + 1) % config.count("moe_layer_interval", 1) or not config.optional(
@@ -119,7 +119,7 @@ def _ernie_moe(config: Settings, index: int) -> Layer:
     return replace(layer, feed_forward=experts(config, choice_bias=True, renormalise=True, shared=shared))
 
 
-def _ernie_ends(config: Settings, model: Model) -> Model:
+def _ernie_ends(config: Config, model: Model) -> Model:
     return replace(model, head=replace(model.head, bias=config.flag("use_bias")))
 
 

@@ -27,7 +27,7 @@ BLOCKING_STREAM = 0
 _Kind = TypeVar("_Kind")
 
 
-class Context:
+class SessionState:
     def __init__(self, chip: Chip, fidelity: Fidelity, values: bool) -> None:
         self.chip = chip
         self.cluster = Cluster(simpy.Environment(), chip, fidelity=fidelity)

@@ -32,7 +32,7 @@ _SPELLINGS = {
 _LOOK_ALIKES = {"layer_type", "type", "v_head_dim"}
 
 
-class Settings:
+class Config:
     """Keys are read in any letter case, and numbers may be quoted.
 
     An absent key takes the model family's default. A null does not: it says that the model lacks the feature.
@@ -55,9 +55,9 @@ class Settings:
             elif key not in self.values or key == spelling:
                 self.values[key], self._written_as[key] = value, spelling
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "Config":
         value = self.values.get(key, self.defaults.get(key))
-        return Settings(value if isinstance(value, Mapping) else {}, self.source)
+        return Config(value if isinstance(value, Mapping) else {}, self.source)
 
     def get(self, key: str, default: Any = None) -> Any:
         if key in self.values:

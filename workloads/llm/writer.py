@@ -32,7 +32,7 @@ Runs = tuple[tuple[int, int], ...]
 
 
 @dataclass
-class Context:
+class RankWriter:
     builder: Builder
     model: Model
     step: Step

@@ -13,7 +13,7 @@ from compiler.plan.aliases import Aliases
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class Action:
     """A kernel; a collective, which has a subgraph but no kernel; or the copy of the input or output of this name."""
 
     name: str
@@ -21,14 +21,14 @@ class Step:
     writes: tuple[Tensor, ...]
     subgraph: Subgraph | None = None
     kernel: Kernel | None = None
-    needs: dict[Step, None] = field(default_factory=dict)
+    needs: dict[Action, None] = field(default_factory=dict)
     stream: int = 0
     position: int = 0
     """Its place in its stream, from 1."""
     seen: tuple[int, ...] = ()
-    """For each stream, how many of its steps are certain to have ended when this one starts."""
-    waits: list[Step] = field(default_factory=list)
-    """Steps on other streams whose events it waits for."""
+    """For each stream, how many of its actions are certain to have ended when this one starts."""
+    waits: list[Action] = field(default_factory=list)
+    """Actions on other streams whose events it waits for."""
 
 
 def state_tensors(graph: Graph) -> set[Tensor]:
@@ -36,41 +36,41 @@ def state_tensors(graph: Graph) -> set[Tensor]:
     return {tensor for tensor in graph.inputs.values() if tensor.is_state}
 
 
-def make_steps(graph: Graph, subgraphs: Sequence[Subgraph], aliases: Aliases, lowering: Lowering) -> list[Step]:
+def make_actions(graph: Graph, subgraphs: Sequence[Subgraph], aliases: Aliases, lowering: Lowering) -> list[Action]:
     """Input copies, kernels, then output copies. No kernel starts before every input has arrived."""
     state = state_tensors(graph)
-    steps = [Step(name, (), (x,)) for name, x in graph.inputs.items() if x not in state and x.nbytes]
-    arrival = dict.fromkeys(steps[-1:])
-    done: dict[Node | None, dict[Step, None]] = {None: {}}  # the steps that stand for a node
+    actions = [Action(name, (), (x,)) for name, x in graph.inputs.items() if x not in state and x.nbytes]
+    arrival = dict.fromkeys(actions[-1:])
+    done: dict[Node | None, dict[Action, None]] = {None: {}}  # the actions that stand for a node
     for subgraph in subgraphs:
         members = set(subgraph.nodes)
         earlier = (other for node in subgraph.nodes for other in node.predecessors if other not in members)
-        needs = {step: None for other in earlier for step in done[other]}
+        needs = {action: None for other in earlier for action in done[other]}
         if subgraph.nodes[0] not in aliases.elided:
             first = subgraph.nodes[0]
             kernel = None if is_collective(first) else lowering.lower(subgraph)
             writes = subgraph.outputs if kernel else tuple(first.outputs)
-            steps.append(Step(first.name, subgraph.inputs, writes, subgraph, kernel, needs or dict(arrival)))
-            needs = {steps[-1]: None}
+            actions.append(Action(first.name, subgraph.inputs, writes, subgraph, kernel, needs or dict(arrival)))
+            needs = {actions[-1]: None}
         done |= dict.fromkeys(members, needs)
     for name, y in graph.outputs.items():
         if aliases.root(y) not in state and y.nbytes:
-            steps.append(Step(name, (y,), (), needs=dict(done[y.producer] or arrival)))
-    _order_around_mutations(steps, aliases)
-    return steps
+            actions.append(Action(name, (y,), (), needs=dict(done[y.producer] or arrival)))
+    _order_around_mutations(actions, aliases)
+    return actions
 
 
-def _order_around_mutations(steps: Sequence[Step], aliases: Aliases) -> None:
+def _order_around_mutations(actions: Sequence[Action], aliases: Aliases) -> None:
     """Whatever the streams, each reader of memory written in place sees what it would on a single stream."""
     if not aliases.mutated:
         return
-    writer: dict[Tensor, Step] = {}
-    readers: dict[Tensor, list[Step]] = {}
-    for step in steps:
-        for root in filter(aliases.mutated.__contains__, map(aliases.root, step.reads)):
+    writer: dict[Tensor, Action] = {}
+    readers: dict[Tensor, list[Action]] = {}
+    for action in actions:
+        for root in filter(aliases.mutated.__contains__, map(aliases.root, action.reads)):
             if root in writer:
-                step.needs[writer[root]] = None
-            readers.setdefault(root, []).append(step)
-        for root in filter(aliases.mutated.__contains__, map(aliases.root, step.writes)):
-            step.needs |= {reader: None for reader in readers.pop(root, ()) if reader is not step}
-            writer[root] = step
+                action.needs[writer[root]] = None
+            readers.setdefault(root, []).append(action)
+        for root in filter(aliases.mutated.__contains__, map(aliases.root, action.writes)):
+            action.needs |= {reader: None for reader in readers.pop(root, ()) if reader is not action}
+            writer[root] = action
