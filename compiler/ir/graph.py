@@ -91,6 +91,8 @@ class Node:
     keep: bool = False
     """Passes may neither fold nor remove it."""
     role: NodeRole | None = None
+    copy: int | None = None
+    """In a folded graph, the copy of the repeated block that it belongs to."""
 
     def twin(self, inputs: list[Tensor | None], outputs: list[Tensor]) -> Node:
         """A node like this one on other tensors, with no control edges."""
@@ -105,6 +107,7 @@ class Node:
             core_limit=self.core_limit,
             keep=self.keep,
             role=self.role,
+            copy=self.copy,
         )
 
     def input(self, position: int) -> Tensor:
@@ -260,6 +263,10 @@ class Graph:
         """Order the nodes depth-first from the outputs, so that a value is made shortly before it is needed."""
         producers = [tensor.producer for tensor in self.outputs.values() if tensor.producer]
         self._nodes = dict.fromkeys(_depth_first([*producers, *self._nodes]))
+
+    def reorder(self, nodes: Iterable[Node]) -> None:
+        """List the nodes in this order, which must be topological and have them all."""
+        self._nodes = dict.fromkeys(nodes)
 
     def copy(self) -> Graph:
         """A graph that can be edited without touching this one. Names are kept and constants shared."""

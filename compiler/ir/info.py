@@ -6,6 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 Phase = Literal["prefill", "decode", "mixed"]
+MODEL_COPY = 2
+"""The copy of a repeated block that stands for those left out.
+
+The first may hold what all share, and the last may fuse with what follows. The one before this shows what changes from
+copy to copy.
+"""
 
 
 class Part(NamedTuple):
@@ -33,6 +39,8 @@ class GraphInfo:
     quant: str = ""
     parameters: int | None = None
     warnings: tuple[str, ...] = ()
+    copies: int = 0
+    """Of a repeated block, in a folded graph. That holds the copies up to `MODEL_COPY`, and the last."""
     input_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     """By input, where its random values lie."""
     input_parts: dict[str, Part] = field(default_factory=dict)

@@ -1,7 +1,9 @@
-"""How a model is spread over chips, and which chip has which part."""
+"""How a model is spread over chips: a mesh of named axes, and a rank's place on it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from compiler.errors import LimitError, OptionError
@@ -11,11 +13,16 @@ MAX_CHIPS = 4096
 
 Group = tuple[int, ...]
 """The ranks that take part in a collective, in order. A rank is a chip's number in its system."""
+Axis = Literal["tp", "pp", "dp", "ep"]
+AXES: tuple[Axis, ...] = ("tp", "pp", "dp")
+"""In the order in which ranks are numbered, as in vLLM: neighbours differ along the first."""
+_SPANS: dict[Axis, tuple[Axis, ...]] = {"ep": ("tp", "dp")}
+"""Axes with no chips of their own, which run across others."""
 
 
 @dataclass(frozen=True, slots=True)
 class Parallelism:
-    """Ranks are numbered as in vLLM: a tensor-parallel group lies side by side, then come stages, then replicas."""
+    """The mesh: its size along each of `AXES`."""
 
     tp: int = 1
     pp: int = 1
@@ -24,7 +31,7 @@ class Parallelism:
     """Experts are spread whole over the tp x dp ranks of a stage, not each cut over them."""
 
     def __post_init__(self) -> None:
-        for name in ("tp", "pp", "dp"):
+        for name in AXES:
             value = getattr(self, name)
             if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
                 raise OptionError(f"{name} must be a whole number of 1 or more, not {value!r}.")
@@ -33,44 +40,54 @@ class Parallelism:
 
     @property
     def chips(self) -> int:
-        return self.tp * self.pp * self.dp
+        return math.prod(map(self.size, AXES))
+
+    def size(self, axis: Axis) -> int:
+        return math.prod(getattr(self, own) for own in _SPANS.get(axis, (axis,)))
+
+    def stride(self, axis: Axis) -> int:
+        """How far apart neighbours along one of `AXES` are numbered."""
+        return math.prod(getattr(self, inner) for inner in AXES[: AXES.index(axis)])
 
     def rank(self, tp: int = 0, pp: int = 0, dp: int = 0) -> int:
         return (dp * self.pp + pp) * self.tp + tp
 
+    def first_ranks(self) -> list["Shard"]:
+        """The first rank of each pipeline stage. The others of a stage hold as much, and do the same work."""
+        return [Shard(self, self.rank(pp=stage)) for stage in range(self.pp)]
+
     def __str__(self) -> str:
-        sizes = [f"--{name} {size}" for name in ("tp", "pp", "dp") if (size := getattr(self, name)) > 1]
+        sizes = [f"--{name} {size}" for name in AXES if (size := getattr(self, name)) > 1]
         return " ".join([*sizes, *["--ep"] * self.ep]) or "one chip"
 
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """One rank's place in a parallelism."""
+    """One rank's place on the mesh."""
 
     parallelism: Parallelism = Parallelism()
     rank: int = 0
 
-    @property
-    def tp_rank(self) -> int:
-        return self.rank % self.parallelism.tp
+    def index(self, axis: Axis) -> int:
+        """Its place among the ranks along an axis."""
+        index = 0
+        for own in reversed(_SPANS.get(axis, (axis,))):
+            size = self.parallelism.size(own)
+            index = index * size + self.rank // self.parallelism.stride(own) % size
+        return index
 
-    @property
-    def pp_rank(self) -> int:
-        return self.rank // self.parallelism.tp % self.parallelism.pp
+    def group(self, axis: Axis) -> Group:
+        """The ranks that differ from this one along one axis alone."""
+        return _group(self, axis)
 
-    @property
-    def dp_rank(self) -> int:
-        return self.rank // (self.parallelism.tp * self.parallelism.pp)
 
-    def group(self, axis: Literal["tp", "pp", "dp", "ep"]) -> Group:
-        """The ranks that differ from this one along one axis alone. `ep` spans tp and dp."""
-        whole = self.parallelism
-        return tuple(
-            whole.rank(tp, pp, dp)
-            for dp in (range(whole.dp) if axis in ("dp", "ep") else [self.dp_rank])
-            for pp in (range(whole.pp) if axis == "pp" else [self.pp_rank])
-            for tp in (range(whole.tp) if axis in ("tp", "ep") else [self.tp_rank])
-        )
+@lru_cache(maxsize=4096)
+def _group(shard: Shard, axis: Axis) -> Group:
+    mesh, ranks = shard.parallelism, [shard.rank]
+    for own in _SPANS.get(axis, (axis,)):
+        moves = [(index - shard.index(own)) * mesh.stride(own) for index in range(mesh.size(own))]
+        ranks = [rank + move for move in moves for rank in ranks]
+    return tuple(ranks)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,3 +98,5 @@ class RankGraphs:
     graph_of: Callable[[int], Graph]
     one_model: bool = True
     """They are shards of one model, so the ranks of a stage differ only in their weights. If not, any may differ."""
+    folded_of: Callable[[int], Graph] | None = None
+    """Like `graph_of`, but it may leave out copies of a repeated block. Such a graph gives times, and no values."""

@@ -1,13 +1,15 @@
 """Multi-head and grouped-query attention. Each rank has some of the heads."""
 
+from collections.abc import Callable
+
 from compiler.frontends.builder import Handle, apply
-from compiler.ir import Symbolic
-from compiler.ir.dims import dim_min
 from workloads.llm.blocks import Attention
-from workloads.llm.projections import cache_scale
 from workloads.llm.recipes import Cut
 from workloads.llm.weights import RESIDUAL_GAIN, Linear
 from workloads.llm.writer import RankWriter
+
+Mix = Callable[[Attention, Handle, Handle, Handle, Handle | None], Handle]
+"""Attends: from this rank's queries, keys and values, each [tokens, heads, features], and any sinks."""
 
 
 def kv_share(block: Attention, tp: Cut) -> Cut:
@@ -16,40 +18,26 @@ def kv_share(block: Attention, tp: Cut) -> Cut:
     return Cut(tp.part * parts // tp.parts, parts)
 
 
-def attention(writer: RankWriter, x: Handle, block: Attention, layer: str) -> Handle:
+def attention(writer: RankWriter, x: Handle, block: Attention, mix: Mix) -> Handle:
     step, tp = writer.step, writer.tp
-    heads, kv_heads = block.heads // tp.parts, kv_share(block, tp).run(block.kv_heads)
+    heads, kv_heads = block.heads // tp.parts, block.kv_heads // kv_share(block, tp).parts
     qkv, gate = writer.project(x, "qkv_proj", _projection(writer, block)), None
     if block.gated:
         width = heads * block.head_dim
         qkv, gate = apply("Split", qkv, axis=1, sizes=[qkv.shape[1] - width, width])
-    q, k, v = _heads(writer, qkv, block, heads, kv_heads[1])
+    q, k, v = _heads(writer, qkv, block, heads, kv_heads)
     if block.temperature:
         gain, span, shift = block.temperature.gain, block.temperature.span, block.temperature.shift
         spans = apply("Floor", (writer.positions().to("fp32") + shift) / span)
         q = q * writer.for_each_token((apply("Log1p", spans) * gain + 1).to(q.dtype))[:, None, None]
 
-    held = tuple(_held(block, new, total) for new, total in step.sequences)
-    dtype, lengths = writer.model.quantisation.kv_dtype(x.dtype), [length for _, length in held]
-    keys = writer.cache(f"key_cache.{layer}", k, step, held, dtype, (kv_heads,))
-    values = writer.cache(f"value_cache.{layer}", v, step, held, dtype, (kv_heads,))
     sinks = writer.vector("sinks", block.heads, tp) if block.sinks else None
-    window, chunk = (span if span < max(lengths) else 0 for span in (block.window, block.chunk))
-    with writer.core():
-        q, scale = q.reshape(*step.grid, heads, -1), cache_scale(keys)
-        options = {"scale": block.scale, "window": window, "chunk": chunk, "soft_cap": block.soft_cap}
-        y = attend([q, keys, values, None, sinks, None, None, scale, scale], **options, **writer.lengths(step, lengths))
+    y = mix(block, q, k, v, sinks)
     y = y.reshape(step.tokens, -1)
     if gate is not None:
         y = y * apply("Sigmoid", gate)
     output = writer.linear("o_proj", x.shape[1], block.heads * block.head_dim, block.output_bias, RESIDUAL_GAIN)
     return writer.collective("AllReduce", writer.project(y, "o_proj", output.depth(tp)))
-
-
-def attend(operands: list[Handle | None], **attributes: object) -> Handle:
-    while operands[-1] is None:
-        operands.pop()
-    return apply("Attention", *operands, layout="BSND", causal=True, **attributes)
 
 
 def _projection(writer: RankWriter, block: Attention) -> Linear:
@@ -99,15 +87,3 @@ def _norm_across_heads(writer: RankWriter, q: Handle, k: Handle, block: Attentio
     q_gain = writer.gain("q_norm", block.heads * block.head_dim, share=tp)
     k_gain = writer.gain("k_norm", block.kv_heads * block.head_dim, share=kv_share(block, tp))
     return (q.to("fp32") * q_scale).to(q.dtype) * q_gain, (k.to("fp32") * k_scale).to(k.dtype) * k_gain
-
-
-def _held(block: Attention, new: int, total: int) -> tuple[int, int]:
-    """The slot of a sequence's first new token, and how many tokens its cache holds.
-
-    To decode one token, it holds only those that the token sees: a window as a ring, or the current chunk.
-    """
-    if new == 1 and 0 < block.window < total:
-        return (total - 1) % block.window, dim_min(block.window, total)
-    if new == 1 and block.chunk and not isinstance(total, Symbolic):
-        return (total - 1) % block.chunk, (total - 1) % block.chunk + 1
-    return total - new, total

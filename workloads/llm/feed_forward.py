@@ -13,7 +13,7 @@ def feed_forward(writer: RankWriter, x: Handle, block: Mlp | Experts) -> Handle:
     if isinstance(block, Mlp):
         return writer.collective("AllReduce", _mlp(writer, x, block))
     layout = writer.shard.parallelism
-    ranks, share = layout.tp * layout.dp, ceil_div(x.shape[0], layout.tp)
+    ranks, share = layout.size("ep"), ceil_div(x.shape[0], layout.tp)
     exchange = "all_gather"
     if layout.ep and ranks > 1 and writer.system:
         exchange = writer.system.expert_exchange(ranks, block.count // ranks, int(share))
@@ -52,8 +52,7 @@ def _shared(writer: RankWriter, x: Handle, block: Experts, mlp: Mlp) -> Handle:
 def _gathered(writer: RankWriter, x: Handle, logits: Handle, block: Experts) -> Handle:
     """Every rank sees all replicas' tokens, and applies the experts that it holds, or its slice of every expert."""
     x, logits = (writer.collective("AllGather", part, "dp", axis=0) for part in (x, logits))
-    tokens, group = x.shape[0], writer.shard.group("ep")
-    mine = Cut(group.index(writer.shard.rank), len(group))
+    tokens, mine = x.shape[0], writer.cut("ep")
     local, sliced = (mine, WHOLE) if writer.shard.parallelism.ep else (WHOLE, mine)
     first, count = local.run(block.count)
     x, shares, chosen = _choose(writer, x, logits, block)
@@ -71,7 +70,7 @@ def _dispatched(writer: RankWriter, x: Handle, logits: Handle, block: Experts, s
         x, logits = (apply("Pad", part, pads=(0, 0, spare, 0)) for part in (x, logits))
     x, logits = (_rows(part, tp.part * share, share) for part in (x, logits))
     x, shares, chosen = _choose(writer, x, logits, block)
-    local = Cut(group.index(writer.shard.rank), len(group))
+    local = writer.cut("ep")
     count, routed = block.count // len(group), share * len(group)
     with writer.builder.scope("experts", NodeRole.EXPERTS):
         sent_as = writer.model.scheme_of(writer.name("0.gate_proj")).inputs

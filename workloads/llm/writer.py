@@ -1,23 +1,22 @@
-"""What every block needs while one rank's graph is written: its weights, positions, caches and collectives."""
+"""What every block needs while one rank's graph is written: its weights, positions and place on the mesh."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from compiler.frontends.builder import Builder, Handle, apply
-from compiler.ir import Constant, DType, NodeRole, Shape, TensorRole
-from compiler.ir.info import Part
-from compiler.ir.ranks import Shard
+from compiler.ir import Constant, DType, NodeRole
+from compiler.ir.ranks import Axis, Shard
 from workloads.llm import recipes
 from workloads.llm.blocks import Model, Norm, Rope
-from workloads.llm.projections import cached, project
+from workloads.llm.projections import project
 from workloads.llm.recipes import WHOLE, Cut
 from workloads.llm.rotary import frequencies
 from workloads.llm.step import Step
@@ -39,13 +38,15 @@ class RankWriter:
     shard: Shard
     system: System | None
     weights: Weights
-    chosen_keys: Handle | None = None
-    """What the latest sparse indexer picked."""
     _made: dict[Any, Any] = field(default_factory=dict)
+
+    def cut(self, axis: Axis) -> Cut:
+        """This rank's part of what is cut along an axis of the mesh."""
+        return Cut(self.shard.index(axis), self.shard.parallelism.size(axis))
 
     @property
     def tp(self) -> Cut:
-        return Cut(self.shard.tp_rank, self.shard.parallelism.tp)
+        return self.cut("tp")
 
     def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
         if key not in self._made:
@@ -91,7 +92,7 @@ class RankWriter:
         with self.builder.scope(name):
             return apply("LayerNorm" if norm.centred else "RmsNorm", x, *vectors, epsilon=norm.epsilon)
 
-    def collective(self, op: str, x: Handle, over: Literal["tp", "dp"] = "tp", **attributes: Any) -> Handle:
+    def collective(self, op: str, x: Handle, over: Axis = "tp", **attributes: Any) -> Handle:
         group = self.shard.group(over)
         return apply(op, x, group=group, **attributes) if len(group) > 1 else x
 
@@ -135,39 +136,6 @@ class RankWriter:
         """`x` is [tokens, heads, features]."""
         waves = self.once((rope, self.step, "heads"), lambda: [wave[:, None] for wave in self.rotation(rope)])
         return apply("Rotary", x, *waves, interleaved=rope.interleaved)
-
-    def state(
-        self, name: str, shape: Shape, dtype: DType, axis: int = 0, runs: Runs = (), role: TensorRole = TensorRole.STATE
-    ) -> Handle:
-        """An input that stays on the device. This rank has the `runs` of what one chip would hold along `axis`."""
-        while self.builder.has_input(name):  # the predictor's later passes regroup the sequences
-            name += ".later"
-        if runs and self.tp.parts > 1:
-            self.builder.info.input_parts[name] = Part(axis, runs)
-        return self.builder.input(name, shape, dtype, role=role)
-
-    def cache(self, name: str, fresh: Handle, step: Step, held: Runs, dtype: DType, heads: Runs = ()) -> Handle:
-        """Write tokens, of one head or more, into a cache. `held` has each sequence's first slot and its length.
-
-        A cache is written once in a step: the predictor's later passes only read it.
-        """
-        starts, token = [0, *accumulate(length for _, length in held)], (1, *fresh.shape[1:])[-2:]
-        shape = (step.repeats, starts[-1], *token)
-
-        def write() -> Handle:
-            runs = tuple((start + slot, new) for start, (slot, _), new in zip(starts, held, step.query_lens))
-            cache, rows = (
-                self.state(name, shape, dtype, 2, heads, TensorRole.KV_CACHE),
-                cached(fresh, dtype).reshape(*step.grid, *token),
-            )
-            return apply("ScatterUpdate", cache, self.counting(runs), rows, axis=1)
-
-        return self.once((name, shape), write)
-
-    def lengths(self, step: Step, held: Sequence[int]) -> dict[str, Any]:
-        """The attributes of an op that reads caches. A whole prompt has only just made its keys, so it skips pages."""
-        ragged = {"query_lens": step.query_lens, "kv_lens": tuple(held)} if step.ragged else {}
-        return {"paged": self.model.page_size if step.reads_history else 0, **ragged}
 
     def rows(self, x: Handle, runs: Runs) -> Handle:
         """Some rows of `x`, as a slice where they lie together."""
