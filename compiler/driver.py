@@ -1,6 +1,7 @@
 """The compiler from end to end: optimise, partition, build each rank's plan, check it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -23,6 +24,7 @@ from compiler.plan.memory import require_fit
 from compiler.plan.plan import Plan, RankPlan, Source
 from compiler.plan.ranks import joined
 from compiler.plan.sizes import bind_graph
+from compiler.plan.unrolling import NotAlike, unroll
 from compiler.target import Chip
 from compiler.target.system import System
 from compiler.target.systems import load_system
@@ -99,10 +101,31 @@ class Compiler:
 
     def _of_graphs(self, model: RankGraphs) -> Plan:
         whole = model.parallelism
-        ranks = [whole.rank(pp=stage) for stage in range(whole.pp)] if model.one_model else range(whole.chips)
+        ranks = [shard.rank for shard in whole.first_ranks()] if model.one_model else range(whole.chips)
         compilers = [self.dumping_to(f"rank_{rank}") if len(ranks) > 1 else self for rank in ranks]
+        if model.folded_of and self.options.treats_layers_alike:
+            with suppress(NotAlike):
+                return self._of_folded(model, model.folded_of, ranks)
         plans = [compiler.rank(model.graph_of(rank), rank) for compiler, rank in zip(compilers, ranks)]
+        if whole.chips == 1 and not plans[0].system:
+            return joined(Plan(plans, whole))
         return joined(Plan(plans, whole, model.one_model, self._value_plans(model.graph_of, range(whole.chips))))
+
+    def _of_folded(self, model: RankGraphs, folded_of: Callable[[int], Graph], ranks: Sequence[int]) -> Plan:
+        """A repeated block is built, optimised and partitioned a few times, however many copies it has."""
+        plans, whole = [], model.parallelism
+        is_folded = False
+        for rank in ranks:
+            graph = folded_of(rank).copy()
+            graph.info.rank = rank
+            copy_of_layer = {layer: node.copy for node in graph.nodes if node.copy is not None for layer in node.layers}
+            subgraphs, log = self._partitioned(graph)
+            if graph.info.copies:
+                subgraphs, is_folded = unroll(graph, subgraphs, log, copy_of_layer), True
+            plans.append(self._plan(graph, subgraphs, log))
+        needs_others = is_folded or whole.chips > 1
+        value_plans = self._value_plans(model.graph_of, range(whole.chips)) if needs_others else None
+        return joined(Plan(plans, whole, value_plans=value_plans))
 
     def _of_one_graph(self, graph: Graph) -> Plan:
         """It is rank 0's, and every rank runs it with its own groups. By default there are as many as it names."""
@@ -170,4 +193,4 @@ def _with_gears(model: Graph | RankGraphs, compiler: Compiler) -> Plan:
 def _bound(model: Graph | RankGraphs, sizes: Mapping[str, int]) -> Graph | RankGraphs:
     if isinstance(model, Graph):
         return bind_graph(model, sizes)
-    return replace(model, graph_of=lambda rank: bind_graph(model.graph_of(rank), sizes))
+    return replace(model, graph_of=lambda rank: bind_graph(model.graph_of(rank), sizes), folded_of=None)

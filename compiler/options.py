@@ -70,6 +70,13 @@ class Options:
     def parallelism(self) -> Parallelism:
         return Parallelism(self.tp, self.pp, self.dp, self.ep)
 
+    @property
+    def treats_layers_alike(self) -> bool:
+        """Whether equal layers are sure to be compiled alike, so that a few can stand for the rest."""
+        names_layers = self.keep_dtype or self.customize_dtypes or self.pin_cuts or self.forbid_cuts or self.output_type
+        sees_all = self.custom_passes or self.partition != "rules" or self.dump_passes is not None
+        return not (names_layers or sees_all)
+
     def __post_init__(self) -> None:
         _ = self.parallelism  # which checks itself
         if self.check_precision and self.parallelism.chips > 1:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any, Literal, Never
 
 from compiler.driver import compile_graph
@@ -25,7 +24,7 @@ from npusim.encoding import plain
 from npusim.host import run_plan
 from npusim.host.jobs import is_chosen
 from npusim.layouts import layouts_that_fit, load_ranks
-from npusim.models import load_graph, model_file, model_name, workload_name
+from npusim.models import Loader, load_graph, model_file, model_name, workload_name
 from npusim.numerics.findings import findings_of
 from npusim.result import Result, result_of
 from npusim.settings import GEAR_FLAGS, RUN_KEYWORDS, Gears, Settings, Shapes, Simulation, checked
@@ -150,14 +149,13 @@ def simulate(
     return result
 
 
-def compile_with(model: Any, settings: Settings, load: Callable[..., Graph] = load_graph) -> Plan:
+def compile_with(model: Any, settings: Settings, load: Loader = load_graph) -> Plan:
     """`compile`, with a loader that may remember graphs."""
     if isinstance(model, Plan) or _is_saved_plan(model):
         return _saved_plan(model, settings)
     chip, options = settings.chip(), settings.options
     system = settings.system(chip)
     shapes, gears = parse_shapes(settings.input_shapes, **{flag: getattr(settings, flag) for flag in GEAR_FLAGS})
-    load = partial(load, out_nodes=options.out_nodes) if options.out_nodes else load
     graphs = load_ranks(model, settings, shapes or None, system, load)
     options = replace(options, gears=options.gears or gears)
     try:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import workloads
@@ -16,7 +17,7 @@ from compiler.ir.ranks import MAX_CHIPS, Parallelism, RankGraphs, Shard
 from compiler.options import Options
 from compiler.plan.plan import Plan, Region
 from compiler.target.system import System
-from npusim.models import workload_name
+from npusim.models import Loader, Wanted, workload_name
 from npusim.settings import Settings
 from workloads.llm.published import STEP_PARAMETERS
 from workloads.parameters import resolve, spelt
@@ -36,22 +37,27 @@ def language_model(model: Any) -> str | None:
 
 
 def load_ranks(
-    model: Any, settings: Settings, shapes: Mapping[str, Shape] | None, system: System, load: Callable[..., Graph]
+    model: Any, settings: Settings, shapes: Mapping[str, Shape] | None, system: System, load: Loader
 ) -> Graph | RankGraphs:
-    """One graph, which the compiler may cut or repeat; or a graph for each rank. `load` is like `load_graph`."""
-    layout, given = settings.options.parallelism, (settings.params, shapes, settings.example_inputs)
+    """One graph, which the compiler may cut or repeat; or a graph for each rank."""
+    layout = settings.options.parallelism
+    wanted = Wanted(settings.params, shapes, settings.example_inputs, settings.options.out_nodes or "")
     if isinstance(model, list | tuple):
         if not model or layout.chips not in (1, len(model)):
             raise OptionError(f"A list needs a graph for each rank, but has {len(model)} for {layout}.")
-        graphs = [load(each, *given).copy() for each in model]
+        graphs = [load(each, wanted).copy() for each in model]
         layout = layout if layout.chips > 1 else Parallelism(len(model))
         return RankGraphs(layout, lambda rank: _placed(graphs[rank], Shard(layout, rank)), one_model=False)
     if workload_name(model) == "collective":
         layout = _layout_of_collective(settings)
-    elif layout == Parallelism() or not language_model(model):
-        return _placed(load(model, *given), Shard(layout))
+    elif settings.options.check_precision or not language_model(model):
+        return _placed(load(model, wanted), Shard(layout))
     model = workload_name(model) or os.path.abspath(os.path.expanduser(model))  # values read it again, later
-    return RankGraphs(layout, lambda rank: load(model, *given, Shard(layout, rank), system))
+
+    def graph_of(rank: int, folded: bool = False) -> Graph:
+        return load(model, wanted._replace(shard=Shard(layout, rank), system=system, folded=folded))
+
+    return RankGraphs(layout, graph_of, folded_of=partial(graph_of, folded=True))
 
 
 def _placed(graph: Graph, shard: Shard) -> Graph:

@@ -2,9 +2,9 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import workloads
 from compiler.errors import FileError, ModelError, OptionError, suggestion
@@ -62,16 +62,24 @@ def model_name(model: Any, graph: Graph) -> str:
     return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
 
 
-def load_graph(
-    model: Any,
-    params: Mapping[str, Any],
-    input_shapes: Mapping[str, Shape] | None,
-    example_inputs: Any = None,
-    shard: Shard | None = None,
-    system: System | None = None,
-    out_nodes: str = "",
-) -> Graph:
-    """Only a language model or a collective takes `shard` and `system`."""
+class Wanted(NamedTuple):
+    """Which graph of a model is wanted. Only a language model or a collective takes `shard` and `system`."""
+
+    params: Mapping[str, Any] = {}
+    input_shapes: Mapping[str, Shape] | None = None
+    example_inputs: Any = None
+    out_nodes: str = ""
+    shard: Shard | None = None
+    system: System | None = None
+    folded: bool = False
+
+
+Loader = Callable[[Any, Wanted], Graph]
+"""`load_graph`, or a function like it that remembers or edits graphs."""
+
+
+def load_graph(model: Any, wanted: Wanted) -> Graph:
+    params, input_shapes, example_inputs, out_nodes, shard, system, folded = wanted
     name, path = workload_name(model), model_file(model)
     suffix = path.suffix.lower() if path else ""
     if example_inputs is not None and not _is_torch(model):
@@ -82,9 +90,9 @@ def load_graph(
         if input_shapes:
             raise OptionError(f"'{model}' takes its sizes from --param, such as --param batch=8, not --input-shape.")
         return (
-            workloads.from_config(path, params, shard, system)
+            workloads.from_config(path, params, shard, system, folded)
             if path
-            else workloads.build(str(name), params, shard, system)
+            else workloads.build(str(name), params, shard, system, folded)
         )
     if params:
         raise OptionError(

@@ -1,22 +1,20 @@
 """Compiling and simulating in one step: what `run`, suites, sweeps and advice share."""
 
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 from compiler.errors import OptionError, ShapeError
-from compiler.ir import Graph
 from compiler.options import PARTITIONERS, Options
 from compiler.plan.plan import Plan
 from compiler.target.migration import saved_chip
 from npusim.api import compile_with, simulate
 from npusim.host.values.arrays import outlines_in
-from npusim.models import load_graph, workload_name
+from npusim.models import Loader, load_graph, workload_name
 from npusim.result import Result
 from npusim.settings import Settings, Simulation, names_of
 
 
-def run_model(model: Any, settings: Settings, load: Callable[..., Graph] = load_graph) -> tuple[Plan, Result]:
+def run_model(model: Any, settings: Settings, load: Loader = load_graph) -> tuple[Plan, Result]:
     try:
         plan = compile_with(model, settings, load)
     except ShapeError:

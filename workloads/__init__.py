@@ -23,11 +23,16 @@ __all__ = ["WORKLOADS", "Workload", "build", "from_config", "is_language_model",
 
 
 def build(
-    name: str, params: Mapping[str, Any] | None = None, shard: Shard | None = None, system: System | None = None
+    name: str,
+    params: Mapping[str, Any] | None = None,
+    shard: Shard | None = None,
+    system: System | None = None,
+    folded: bool = False,
 ) -> Graph:
     """The graph of a built-in workload. Parameter values may be text, as they come from a command line.
 
-    Of a language model or a collective, it is the graph of the rank that `shard` names.
+    Of a language model or a collective, it is the graph of the rank that `shard` names. A language model's may be
+    `folded`, for the compiler to unroll.
     """
     from compiler.frontends.builder import Builder
 
@@ -36,7 +41,7 @@ def build(
     if name in CONFIGS:
         from workloads.llm.decoder import build_model
 
-        return build_model(name, params or {}, shard, system)
+        return build_model(name, params or {}, shard, system, folded)
     workload = WORKLOADS[name]
     module, function = workload.function.rsplit(".", 1)
     place = {"rank": shard.rank} if shard and name == "collective" else {}
@@ -47,14 +52,18 @@ def build(
 
 
 def from_config(
-    path: PathLike, params: Mapping[str, Any] | None = None, shard: Shard | None = None, system: System | None = None
+    path: PathLike,
+    params: Mapping[str, Any] | None = None,
+    shard: Shard | None = None,
+    system: System | None = None,
+    folded: bool = False,
 ) -> Graph:
     """One rank's graph of the language model that a Hugging Face `config.json`, or a folder with one, describes."""
     from workloads.llm.decoder import build_model
     from workloads.llm.reading import UnknownFamily
 
     try:
-        return build_model(Path(path), params or {}, shard, system)
+        return build_model(Path(path), params or {}, shard, system, folded)
     except UnknownFamily:
         from workloads.llm.fallback import build_traced
 

@@ -32,7 +32,7 @@ def collective(builder: Builder, op: str, bytes: int, ranks: int, dtype: str, ra
     share = -(-bytes // (shares * DType(dtype.replace("fp8", "fp8_e4m3")).nbytes(1)))
     shape = (share if name == "AllGather" else share * shares,)
     builder.info.batch = 1
-    if shard.pp_rank:
+    if shard.index("pp"):
         builder.output(y=builder.op("Receive", peer=shard.group("pp")[0], shape=shape, dtype=dtype, node_name=op))
         return
     x = builder.input("x", shape, dtype)

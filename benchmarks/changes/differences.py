@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-_BOOKKEEPING = {"npusim_version", "format_version", "files", "seal"}
+_BOOKKEEPING = {"npusim_version", "format_version", "files", "digests", "seal"}
 _ROUNDING = 1e-9
 
 

@@ -147,7 +147,7 @@ def add_node(
     node.layers = layers or (like.layers if like else (node.name,))
     if like:
         node.stream_label, node.core_limit = like.stream_label, like.core_limit
-        node.role = like.role
+        node.role, node.copy = like.role, like.copy
     return node
 
 

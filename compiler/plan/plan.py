@@ -228,7 +228,9 @@ class Plan:
     """It is not saved."""
 
     def plan_of(self, rank: int) -> RankPlan:
-        return self.ranks[rank if len(self.ranks) == self.parallelism.chips else Shard(self.parallelism, rank).pp_rank]
+        return self.ranks[
+            rank if len(self.ranks) == self.parallelism.chips else Shard(self.parallelism, rank).index("pp")
+        ]
 
     @property
     def chip(self) -> Chip:

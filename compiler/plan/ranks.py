@@ -45,9 +45,11 @@ def as_seen_by(rank: int, collective: Collective, owner: int, parallelism: Paral
 @lru_cache(maxsize=4096)
 def _moved(group: Group, pair: bool, whole: Parallelism, owner: int, rank: int) -> Group:
     source, target = Shard(whole, owner), Shard(whole, rank)
-    tp_step, dp_step = target.tp_rank - source.tp_rank, target.dp_rank - source.dp_rank
+    tp_step, dp_step = target.index("tp") - source.index("tp"), target.index("dp") - source.index("dp")
     members = [
-        whole.rank((shard.tp_rank + tp_step) % whole.tp, shard.pp_rank, (shard.dp_rank + dp_step) % whole.dp)
+        whole.rank(
+            (shard.index("tp") + tp_step) % whole.tp, shard.index("pp"), (shard.index("dp") + dp_step) % whole.dp
+        )
         for shard in (Shard(whole, member) for member in group)
     ]
     return tuple(members if pair else sorted(members))

@@ -9,7 +9,7 @@ from compiler.errors import Error, OptionError
 from compiler.ir import Graph
 from compiler.kernels.streaming import SLOW_PATH
 from npusim.analysis.trials import Trial, listed, trials_for
-from npusim.models import load_graph, model_file, workload_name
+from npusim.models import Wanted, load_graph, model_file, workload_name
 from npusim.pipeline import run_model, settings_of
 from npusim.result import Result
 from npusim.results.schema import Row
@@ -98,11 +98,10 @@ class _Bench:
         return list(outcomes.values())
 
     def _run(self, changed: Mapping[str, Any], trial: Trial | None = None) -> Result:
-        def load(
-            model: Any, params: Mapping[str, Any], shapes: Any, _example_inputs: None, *rank: Any, **cut: Any
-        ) -> Graph:
-            if (key := repr((params, shapes, rank))) not in self._graphs:
-                self._graphs[key] = load_graph(model, params, shapes, None, *rank, **cut)
+        def load(model: Any, wanted: Wanted) -> Graph:
+            wanted = wanted._replace(example_inputs=None, folded=wanted.folded and not (trial and trial.rewrite))
+            if (key := repr(wanted)) not in self._graphs:
+                self._graphs[key] = load_graph(model, wanted)
             graph = trial.rewrite(self._graphs[key]) if trial and trial.rewrite else self._graphs[key]
             if graph is None:
                 raise _NothingToChange

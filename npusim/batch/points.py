@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from compiler.target import Chip
 from npusim.batch.schedule import Function, Outcome, Pool, run_each
 from npusim.batch.shipping import Parcel, file_digest
 from npusim.encoding import plain
-from npusim.models import load_graph, model_file
+from npusim.models import Wanted, load_graph, model_file
 from npusim.pipeline import run_model
 from npusim.result import Result, load_run, run_folder
 from npusim.results.folders import Folder
@@ -26,6 +25,9 @@ JOURNAL_FILE = "points.jsonl"
 _FILE_SETTINGS = ("cost_model", "fusion_switch_file", "inputs", "insert_op_conf", "customize_dtypes", "modify_mixlist")
 _KEPT_FILE = "keep_dtype."
 """Before the number of each keep-dtype file."""
+_MOST_GRAPHS = 4
+_GRAPHS: dict[str, Graph] = {}
+"""Those that this process used last, the latest at the end."""
 
 Point = dict[str, Any]
 
@@ -118,12 +120,14 @@ def _simulated(point: Point, parcel: Parcel) -> Result:
     originals = point["files"]
     model, settings = unpack_point(point, parcel)
 
-    def load(
-        model: str, params: Mapping[str, Any], shapes: Any, _example_inputs: None, *rank: Any, **cut: Any
-    ) -> Graph:
-        return _graph(
-            model, tuple(params.items()), shapes and tuple(shapes.items()), tuple(point["digests"]), *rank, **cut
-        )
+    def load(model: str, wanted: Wanted) -> Graph:
+        """Most points differ in chip or options alone, and the compiler leaves a graph as it found it."""
+        key = repr((model, wanted, point["digests"]))
+        graph = _GRAPHS.pop(key, None) or load_graph(model, wanted)
+        _GRAPHS[key] = graph
+        for old in list(_GRAPHS)[:-_MOST_GRAPHS]:
+            _GRAPHS.pop(old, None)
+        return graph
 
     try:
         _, result = run_model(model, settings, load)
@@ -132,16 +136,3 @@ def _simulated(point: Point, parcel: Parcel) -> Result:
     result.source["model"] = originals.get("model", result.source["model"])
     result.options |= {name: path for name, path in originals.items() if name in result.options}
     return result
-
-
-@lru_cache(maxsize=4)
-def _graph(
-    model: str,
-    params: tuple[Any, ...],
-    shapes: tuple[Any, ...] | None,
-    _digests: tuple[str, ...],
-    *rank: Any,
-    **cut: Any,
-) -> Graph:
-    """Most points differ in chip or options alone, and the compiler leaves a graph as it found it."""
-    return load_graph(model, dict(params), dict(shapes) if shapes else None, None, *rank, **cut)

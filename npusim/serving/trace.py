@@ -12,7 +12,7 @@ from npusim.serving.server import Benchmark
 from npusim.serving.steps import PARTS, StepSeries
 
 MOST_STEPS, MOST_REQUESTS = 50_000, 20_000
-_STEPS, _COUNTERS, _REQUESTS = _PROCESSES = ("StepSeries", "Cache and queue", "Requests")
+_STEPS, _COUNTERS, _REQUESTS = _PROCESSES = ("Steps", "Cache and queue", "Requests")
 
 
 def serving_trace(benchmark: Benchmark, about: Mapping[str, Any]) -> bytes:

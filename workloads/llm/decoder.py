@@ -21,6 +21,7 @@ from workloads.llm.layouts import check_parallelism, stage_layers
 from workloads.llm.published import CONFIGS, STEP_PARAMETERS, default_parameters
 from workloads.llm.quantisation import read_quantisation, unknown_quantisation
 from workloads.llm.reading import read_model
+from workloads.llm.repeats import find_repeats
 from workloads.llm.stage import write_stage
 from workloads.llm.step import MAX_TOKENS, Step
 from workloads.llm.weights import Weights
@@ -60,7 +61,7 @@ class Decoder(Model):
         return sum(count * census.parameters for census, count, _ in self._parts(ONE_CHIP))
 
     def stage(self, shard: Shard) -> range:
-        return stage_layers(len(self.layers), shard.parallelism.pp, shard.pp_rank)
+        return stage_layers(len(self.layers), shard.parallelism.pp, shard.index("pp"))
 
     def weight_bytes(self, shard: Shard = ONE_CHIP, drafts: bool = False) -> int:
         return sum(count * census.weight_bytes for census, count, _ in self._parts(shard, drafts))
@@ -82,7 +83,7 @@ class Decoder(Model):
 
     def _parts(self, shard: Shard, drafts: bool = False) -> list[tuple[_Census, int, int]]:
         """Each distinct part of the rank's stage, how many it has, and how many tokens it keeps if not all."""
-        if (key := (shard.parallelism, shard.pp_rank, drafts)) not in self._known:
+        if (key := (shard.parallelism, shard.index("pp"), drafts)) not in self._known:
             stage, parts = self.stage(shard), []
             first, last = stage.start == 0, stage.stop == len(self.layers)
             if first or last:
@@ -114,11 +115,15 @@ def load_decoder(model: PathLike, params: Mapping[str, Any] | None = None) -> De
     return _load(model, params or {})[0]
 
 
-def build_model(model: PathLike, params: Mapping[str, Any], shard: Shard | None, system: System | None) -> Graph:
+def build_model(
+    model: PathLike, params: Mapping[str, Any], shard: Shard | None, system: System | None, folded: bool = False
+) -> Graph:
     """The step that `params` describes. Weights come from the safetensors beside a config, if there are any."""
     decoder, values, checkpoint = _load(model, params, with_checkpoint=True)
     step = Step.from_parameters(values, {spelt(key) for key in params})
-    graph = build_step(decoder, step, shard or ONE_CHIP, system, checkpoint=checkpoint)
+    graph = build_step(
+        decoder, step, shard or ONE_CHIP, system, checkpoint=checkpoint, folded=folded and not checkpoint
+    )
     if not values["query_lens"] and not values["kv_lens"]:
         graph.info.phase = values["phase"]
     if step.draft_tokens and not decoder.predictor:
@@ -135,20 +140,27 @@ def build_step(
     embedding: bool = False,
     head: bool = False,
     checkpoint: Checkpoint | None = None,
+    folded: bool = False,
 ) -> Graph:
-    """The rank's whole stage; or just the chosen `layers`, with the `embedding` and the `head` if asked."""
+    """The rank's whole stage; or just the chosen `layers`, with the `embedding` and the `head` if asked.
+
+    A `folded` stage leaves out most copies of the layers that it repeats.
+    """
     step, linked = step.compact(), layers is None
     check_parallelism(decoder, shard.parallelism)
     warnings = [*decoder.warnings, *_check(decoder, step)]
+    repeats = None
     if layers is None:
         layers = decoder.stage(shard)
+        repeats = find_repeats(decoder.layers, layers) if folded else None
         embedding, head = layers.start == 0, layers.stop == len(decoder.layers)
     with Builder(decoder.name) as builder:
         writer = RankWriter(builder, decoder, step, shard, system, Weights(decoder, checkpoint))
-        write_stage(writer, layers, embedding, head, linked)
+        write_stage(writer, layers, embedding, head, linked, repeats)
     if faults := writer.weights.faults:
         warnings.append(f"Values cannot be computed, because {faults[0]}. The timing follows the config.")
     step.describe(builder.info)
+    builder.info.copies = repeats.copies if repeats else 0
     builder.info.parameters = decoder.parameters
     builder.info.quant = decoder.quantisation.label
     builder.info.warn(*warnings)

@@ -33,6 +33,7 @@ class _Placement:
     stream_label: str | None = None
     core_limit: tuple[int, int] | None = None
     role: NodeRole | None = None
+    copy: int | None = None
 
 
 class Builder:
@@ -167,6 +168,10 @@ class Builder:
         layer = ".".join(filter(None, (self._placement.layer, name)))
         return self._within(layer=layer, role=role or self._placement.role)
 
+    def copy_of_block(self, copy: int | None) -> AbstractContextManager[None]:
+        """Nodes made inside belong to this copy of the graph's repeated block. See `GraphInfo.copies`."""
+        return self._within(copy=copy)
+
     def stream(self, label: str) -> AbstractContextManager[None]:
         """Nodes made inside run on the stream with this label."""
         if not str(label).strip():
@@ -290,7 +295,7 @@ def _checked_shape(name: str, shape: Any) -> Shape:
 def _place(node: Node, placement: _Placement) -> Node:
     node.layers = (placement.layer or node.name,)
     node.stream_label, node.core_limit = placement.stream_label, placement.core_limit
-    node.role = placement.role
+    node.role, node.copy = placement.role, placement.copy
     return node
 
 

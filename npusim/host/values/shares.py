@@ -47,7 +47,7 @@ class Shares:
             if fixed and array.shape[:1] == (replicas * planned[0],):
                 batches, self._split = np.split(array, replicas), True
             for rank, given in enumerate(self._given):
-                given[name] = batches[Shard(self._whole, rank).dp_rank]
+                given[name] = batches[Shard(self._whole, rank).index("dp")]
             axis, runs = _parts(plan, name)
             shape = batches[0].shape
             self.shapes[name] = with_dim(shape, axis, planned[axis]) if runs and axis < len(shape) else shape
@@ -78,7 +78,7 @@ class Shares:
         drawn: dict[int, Arrays] = {}
         shares = []
         for rank, (plan, given) in enumerate(zip(plans, self._given)):
-            replica = Shard(self._whole, rank).dp_rank if self._one_model else rank
+            replica = Shard(self._whole, rank).index("dp") if self._one_model else rank
             if replica not in drawn:
                 drawn = {replica: complete_inputs(graph if self._one_model else plan.graph, given, seed)}
             shares.append({name: _share(drawn[replica][name], name, plan, graph) for name in plan.graph.inputs})
@@ -88,7 +88,7 @@ class Shares:
         found: dict[str, dict[int, Array]] = {name: {} for name in self._order}
         for rank, arrays in enumerate(of_ranks):
             for name, array in arrays.items():
-                place = Shard(self._whole, rank).dp_rank if self._one_model else rank
+                place = Shard(self._whole, rank).index("dp") if self._one_model else rank
                 found.setdefault(name, {}).setdefault(place, array)
         if not self._one_model:
             return {
