@@ -10,16 +10,16 @@ from npusim.runtime.tensors import MAX_BYTES, DeviceTensor, HostTensor, Tensor, 
 def copy_to_npu(source: HostTensor, executor: Executor) -> DeviceTensor:
     """Record a copy into a new workspace tensor. The host stages the values when the executor runs."""
     _require_on_host(source, executor, "copy_to_npu")
-    executor._note_copy()
+    executor.note_copy()
     fits = source.nbytes <= MAX_BYTES
-    destination = executor._carve(source._description, f"{source.name} on device", None if fits else 0)
+    destination = executor.carve(source.description, f"{source.name} on device", None if fits else 0)
 
     def launch(stream: int) -> None:
         if not fits:
             raise InternalError(_overflow(source))
         copy(destination, source, stream, staged=True)
 
-    executor._launches.append(launch)
+    executor.launches.append(launch)
     return destination
 
 
@@ -28,10 +28,10 @@ def copy_to_npu_sync(source: HostTensor, executor: Executor) -> DeviceTensor:
     _require_on_host(source, executor, "copy_to_npu_sync")
     if source.nbytes > MAX_BYTES:
         raise NullError(_overflow(source))
-    context = executor._context
-    context.hazards.host_touches(source._touch("copy_to_npu_sync", False))
-    executor._note_copy()
-    destination = allocate(context, source._description, f"{source.name} on device")
+    state = executor.state
+    state.hazards.host_touches(source.touch("copy_to_npu_sync", False))
+    executor.note_copy()
+    destination = allocate(state, source.description, f"{source.name} on device")
     copy(destination, source, BLOCKING_STREAM)
     return destination
 
@@ -40,10 +40,10 @@ def copy_npu_to_npu(source: DeviceTensor, destination: DeviceTensor, executor: E
     """Record a copy of the source's bytes. Dtypes and shapes are not compared."""
     _require_executor(executor)
     for tensor, role in ((source, "The source"), (destination, "The destination")):
-        if isinstance(executor._context.own(tensor, Tensor, role), HostTensor):
+        if isinstance(executor.state.own(tensor, Tensor, role), HostTensor):
             raise InternalError(f"{role} of copy_npu_to_npu, '{tensor.name}', is on the host. Use Stream.copy.")
-        tensor._require_live("copy_npu_to_npu")
-    executor._note_copy()
+        tensor.require_live("copy_npu_to_npu")
+    executor.note_copy()
 
     def launch(stream: int) -> None:
         for tensor in (source, destination):
@@ -53,20 +53,20 @@ def copy_npu_to_npu(source: DeviceTensor, destination: DeviceTensor, executor: E
             raise InternalError(too_small(source, destination))
         copy(destination, source, stream)
 
-    executor._launches.append(launch)
+    executor.launches.append(launch)
 
 
 def _require_executor(executor: Executor | None) -> None:
     if not isinstance(executor, Executor):
         raise (NullError if executor is None else ArgumentError)("The last argument must be a session.executor().")
-    executor._require_open()
+    executor.require_open()
 
 
 def _require_on_host(source: Tensor, executor: Executor, call: str) -> None:
     _require_executor(executor)
-    if not isinstance(executor._context.own(source, Tensor, f"The source of {call}"), HostTensor):
+    if not isinstance(executor.state.own(source, Tensor, f"The source of {call}"), HostTensor):
         raise NullError(f"The source of {call}, '{source.name}', is on the device. Use copy_npu_to_npu.")
-    source._require_live(call)
+    source.require_live(call)
 
 
 def _overflow(tensor: Tensor) -> str:

@@ -23,13 +23,13 @@ _NOT_REPEATABLE = (
 
 
 class Executor:
-    def __init__(self, context: SessionState) -> None:
-        self._context = context
-        self._launches: list[Callable[[int], None]] = []
+    def __init__(self, state: SessionState) -> None:
+        self.state = state
+        self.launches: list[Callable[[int], None]] = []
         self._calls: list[Resident] = []
         self._tensors: set[DeviceTensor] = set()
         self._substitutes: dict[DeviceTensor, DeviceTensor] = {}
-        self._workspace = DeviceTensor(context, raw_bytes(0), "workspace")
+        self._workspace = DeviceTensor(state, raw_bytes(0), "workspace")
         self._workspace_bytes = 0
         self._tiled_calls = 0
         self._has_copy = self._repeatable = self._destroyed = self._cache_hit = False
@@ -39,18 +39,18 @@ class Executor:
 
         Results go into `out`, a device tensor or one for each. Without it they are intermediates in the workspace.
         """
-        self._require_open()
+        self.require_open()
         operands = [x for group in inputs for x in (group if _holds_tensors(group) else [group])]
         for x in operands:
             if isinstance(x, HostTensor) or getattr(x, "ndim", 0) > 0:
                 raise ArgumentError(f"An input of {op} is on the host. Bring it over with copy_to_npu first.")
         sources = [self._use(x, f"An input of {op}", op) for x in operands if isinstance(x, Tensor)]
-        resident = load_op(self._context, str(op), operands, attributes)
+        resident = load_op(self.state, str(op), operands, attributes)
         targets = self._targets(resident, sources, out)
         sizes = resident.plan.region_bytes
-        scratch = {region: self._carve(raw_bytes(0), "workspace", sizes[region]) for region in _SCRATCH}
+        scratch = {region: self.carve(raw_bytes(0), "workspace", sizes[region]) for region in _SCRATCH}
         self._calls.append(resident)
-        self._launches.append(lambda stream: self._launch_op(stream, resident, sources, targets, scratch))
+        self.launches.append(lambda stream: self._launch_op(stream, resident, sources, targets, scratch))
         return targets[0] if len(targets) == 1 else tuple(targets)
 
     @property
@@ -60,7 +60,7 @@ class Executor:
             name = ", ".join(dict.fromkeys(call.plan.graph.name for call in untiled))
             kernels = sum(len(call.plan.kernel_tasks) for call in untiled)
             key = None if self._has_copy else tuple(self._calls)
-            self._cache_hit = self._context.call(self._context.host.prepare(name, key, kernels))
+            self._cache_hit = self.state.call(self.state.host.prepare(name, key, kernels))
             self._tiled_calls = len(self._calls)
         return self._workspace_bytes
 
@@ -72,59 +72,59 @@ class Executor:
 
     def set_repeatable(self) -> None:
         """Keep the executor after it runs, so that later runs skip phase one."""
-        self._require_open()
+        self.require_open()
         if self._has_copy:
             raise InternalError(_NOT_REPEATABLE)
         self._repeatable = True
 
     def rebind(self, recorded: DeviceTensor, replacement: DeviceTensor) -> None:
         """Make later runs of a repeatable executor use `replacement` where `recorded` was recorded."""
-        self._require_open()
-        self._context.own(replacement, DeviceTensor, "The replacement")
+        self.require_open()
+        self.state.own(replacement, DeviceTensor, "The replacement")
         if not self._repeatable or recorded not in self._tensors:
             raise ArgumentError("Only a repeatable executor can be rebound, and only a tensor that its ops were given.")
-        if replacement._description != recorded._description:
+        if replacement.description != recorded.description:
             raise ArgumentError(f"{replacement} cannot replace {recorded}. Give the same dtype, shape and format.")
         self._substitutes[recorded] = replacement
 
     def run(self, stream: Stream, workspace: DeviceTensor | None = None) -> None:
         """Phase two: launch in order, up to the first failure. That destroys the executor, unless it is repeatable."""
-        self._require_open()
-        self._context.own(stream, Stream, "The stream")
+        self.require_open()
+        self.state.own(stream, Stream, "The stream")
         if needed := self.workspace_size:
             if workspace is None:
                 raise NullError(f"The executor needs a workspace. Give it session.workspace({needed}).")
-            self._context.own(workspace, DeviceTensor, "The workspace")._locate("run()")
+            self.state.own(workspace, DeviceTensor, "The workspace").locate("run()")
             if workspace.nbytes < needed:
                 raise ArgumentError(f"The workspace has {workspace.nbytes:,} bytes, and the executor needs {needed:,}.")
-            if not isinstance(workspace._base, Span):
+            if not isinstance(workspace.base, Span):
                 raise ArgumentError("The workspace needs an allocation of its own. Make it with session.workspace.")
-            self._workspace._base = workspace
+            self._workspace.base = workspace
         self._destroyed = not self._repeatable
         try:
-            for launch in self._launches:
+            for launch in self.launches:
                 launch(stream.number)
-                self._context.hazards.raise_found()
+                self.state.hazards.raise_found()
         finally:
-            self._launches = [] if self._destroyed else self._launches
+            self.launches = [] if self._destroyed else self.launches
 
-    def _require_open(self) -> None:
+    def require_open(self) -> None:
         if self._destroyed:
             raise NullError("The executor was destroyed when it ran. Record a new one, or call set_repeatable first.")
 
-    def _note_copy(self) -> None:
+    def note_copy(self) -> None:
         if self._repeatable:
             raise InternalError(_NOT_REPEATABLE)
         self._has_copy = True
 
     def _use(self, tensor: Any, role: str, user: str) -> DeviceTensor:
-        checked = self._context.own(tensor, DeviceTensor, role)
-        checked._require_live(user)
+        checked = self.state.own(tensor, DeviceTensor, role)
+        checked.require_live(user)
         self._tensors.add(checked)
         return checked
 
-    def _carve(self, description: Description, name: str | None, nbytes: int | None = None) -> DeviceTensor:
-        tensor = DeviceTensor(self._context, description, name, self._workspace, self._workspace_bytes)
+    def carve(self, description: Description, name: str | None, nbytes: int | None = None) -> DeviceTensor:
+        tensor = DeviceTensor(self.state, description, name, self._workspace, self._workspace_bytes)
         self._workspace_bytes += block_bytes(description.nbytes) if nbytes is None else nbytes
         return tensor
 
@@ -134,13 +134,13 @@ class Executor:
         if out is None:  # the result of a view or a reference op is its input's memory
             owners = {plan.addresses[x.name]: source for x, source in zip(plan.graph.inputs.values(), sources)}
             return [
-                DeviceTensor(self._context, describe(y), owner.name, owner)
+                DeviceTensor(self.state, describe(y), owner.name, owner)
                 if (owner := owners.get(plan.addresses[y.name]))
-                else self._carve(describe(y), f"result of {op}")
+                else self.carve(describe(y), f"result of {op}")
                 for y in results
             ]
         targets = [self._use(y, f"The output of {op}", op) for y in (out if isinstance(out, list | tuple) else [out])]
-        if [target._description for target in targets] != list(map(describe, results)):
+        if [target.description for target in targets] != list(map(describe, results)):
             wanted = ", ".join(f"{y.dtype}{list(y.shape)} {y.layout.format}" for y in results)
             raise ArgumentError(f"{op} gives {wanted}, but `out` is {', '.join(map(repr, targets))}.")
         return targets
@@ -153,20 +153,20 @@ class Executor:
         targets: Sequence[DeviceTensor],
         scratch: dict[Region, DeviceTensor],
     ) -> None:
-        context, graph = self._context, resident.plan.graph
+        state, graph = self.state, resident.plan.graph
         bases = dict.fromkeys(Region, resident.weights.address)
-        bases |= {region: area._locate(graph.name).address for region, area in scratch.items()}
-        binding = Binding(context, resident.plan, bases)
+        bases |= {region: area.locate(graph.name).address for region, area in scratch.items()}
+        binding = Binding(state, resident.plan, bases)
         for x, source in zip(graph.inputs.values(), sources):
-            binding.place(x, source._locate(graph.name, self._substitutes), self._substitutes.get(source, source).name)
-        spans = [target._locate(graph.name, self._substitutes) for target in targets]
+            binding.place(x, source.locate(graph.name, self._substitutes), self._substitutes.get(source, source).name)
+        spans = [target.locate(graph.name, self._substitutes) for target in targets]
         for y, target, span in zip(graph.outputs.values(), targets, spans):
             if binding.can_place(y):
                 binding.place(y, span, self._substitutes.get(target, target).name)
 
         def issue(jobs: Sequence[tuple[int, Job]]) -> None:
             for number, job in jobs:
-                context.call(context.host.launch(number, job))
+                state.call(state.host.launch(number, job))
 
         resident.enqueue(stream, binding, issue)
         for y, target, span in zip(graph.outputs.values(), targets, spans):

@@ -33,14 +33,14 @@ class Model:
         if plan.system:
             raise ArgumentError("A session is one chip, and this plan is for several. Run it with npusim.simulate.")
         self.name = plan.graph.name
-        self._context = context
+        self.state = context
         self._plan = plan = for_values(plan) if context.memory else plan
         self._bound: dict[Hashable, RankPlan] = {}
         self._residents: dict[int, Resident] = {}
         self._regions: dict[Region, Span] = {}
         self._spans: list[Span] = []
         self._views: list[DeviceTensor] = []
-        self._freed = False
+        self.freed = False
         try:
             self._prepare(plan.ranks[0])
         except BaseException:
@@ -60,10 +60,10 @@ class Model:
         An input is a device tensor, used in place, or a host tensor or an array, copied in. Without `inputs`, they are
         seeded random values. An output that `outputs` does not name arrives in a new pinned host tensor.
         """
-        context = self._context
+        context = self.state
         context.own(stream, Stream, "The stream")
         require_choice("launch mode", launch, ("graph", "eager"))
-        if self._freed:
+        if self.freed:
             raise UseAfterFreeError(f"The model '{self.name}' was freed. Load its plan again.", [self.name])
         sources = self._sources(inputs)
         key = tuple((name, tensor.shape) for name, tensor in sources.items())
@@ -84,12 +84,12 @@ class Model:
         for name, x in plan.graph.inputs.items():
             binding.keep(x)
             if isinstance(source := sources.get(name), DeviceTensor):
-                binding.place(x, source._locate(self.name), source.name)
+                binding.place(x, source.locate(self.name), source.name)
             elif source is not None:
                 copy(binding.view(x, name), source, stream.number)
         for name, target in targets.items():
             if isinstance(target, DeviceTensor) and binding.can_place(plan.graph.outputs[name]):
-                binding.place(plan.graph.outputs[name], target._locate(self.name), target.name)
+                binding.place(plan.graph.outputs[name], target.locate(self.name), target.name)
         values = resident.enqueue(
             stream.number, binding, lambda jobs: context.call(issue(context.host, plan, jobs, launch == "eager"))
         )
@@ -102,15 +102,15 @@ class Model:
 
     def free(self) -> None:
         """Give back its weights, state and activations."""
-        if self._freed:
+        if self.freed:
             raise UseAfterFreeError(f"The model '{self.name}' was freed already.", ["free()"])
         for span in self._spans:
-            self._context.hazards.host_touches(Touch(span, self.name, True), freeing=True)
+            self.state.hazards.host_touches(Touch(span, self.name, True), freeing=True)
         for span in self._spans:
-            self._context.free(span, self.name)
-        self._freed = True
+            self.state.free(span, self.name)
+        self.freed = True
         for view in self._views:
-            view._freed = True
+            view.freed = True
 
     def __repr__(self) -> str:
         return f"<Model {self.name}>"
@@ -119,7 +119,7 @@ class Model:
         """Each gear brings its own weights when it is first used. All share the other regions."""
         compiled = plan if self._plan.gears else self._plan.ranks[0]
         if id(compiled.graph) not in self._residents:
-            self._residents[id(compiled.graph)] = Resident(self._context, compiled)
+            self._residents[id(compiled.graph)] = Resident(self.state, compiled)
             self._spans.append(self._residents[id(compiled.graph)].weights)
         resident = self._residents[id(compiled.graph)]
         for region in Region:
@@ -139,7 +139,7 @@ class Model:
 
     def _sources(self, inputs: Mapping[str, Any] | None) -> dict[str, Tensor]:
         """State that is not given stays as the last run left it."""
-        context, graph = self._context, self._plan.graph
+        context, graph = self.state, self._plan.graph
         state = state_tensors(graph)
         needed = [name for name, x in graph.inputs.items() if x not in state]
         if inputs is None and context.memory is None:
@@ -159,8 +159,8 @@ class Model:
         return sources
 
     def _check(self, tensor: Tensor, declared: ir.Tensor, role: str) -> None:
-        self._context.own(tensor, Tensor, role)._touch(self.name, False)
-        if tensor._description != describe(declared):
+        self.state.own(tensor, Tensor, role).touch(self.name, False)
+        if tensor.description != describe(declared):
             wanted = f"{declared.dtype}{list(declared.shape)} {declared.layout.format}"
             raise ArgumentError(f"{role} of '{self.name}' must be {wanted}, but is {tensor}.")
 
@@ -177,16 +177,16 @@ class Model:
         if target is None and binding.plan.addresses[y.name].region is Region.STATE:
             self._views.append(result)
             return result
-        target = target or HostTensor(self._context, describe(y), True, name)
+        target = target or HostTensor(self.state, describe(y), True, name)
         if values and symbols_in(y.shape) and isinstance(host := target, HostTensor):
 
             def arrive() -> None:
                 array = values.read(y)
-                host._description = host._description._replace(shape=array.shape)
-                host._data[: host.nbytes] = pack(array, y.layout)
+                host.description = host.description._replace(shape=array.shape)
+                host.storage[: host.nbytes] = pack(array, y.layout)
 
             job = CopyJob(name, binding.spans[y.name], None, on_start=arrive)
-            self._context.launch(stream.number, job, [result._touch(name, False), host._touch(name, True)])
-        elif target._touch(name, True).span != binding.spans[y.name]:
+            self.state.launch(stream.number, job, [result.touch(name, False), host.touch(name, True)])
+        elif target.touch(name, True).span != binding.spans[y.name]:
             copy(target, result, stream.number)
         return target

@@ -31,26 +31,26 @@ def raw_bytes(nbytes: int) -> Description:
 
 
 class Resident:
-    def __init__(self, context: SessionState, plan: RankPlan) -> None:
-        self.context = context
+    def __init__(self, state: SessionState, plan: RankPlan) -> None:
+        self.context = state
         self.plan = plan
         self.weights = self.allocate(Region.WEIGHTS, plan.region_bytes[Region.WEIGHTS])
-        self._side_streams = {s: next(context.stream_numbers) for s in sorted({t.stream for t in plan.tasks} - {0})}
+        self._side_streams = {s: next(state.stream_numbers) for s in sorted({t.stream for t in plan.tasks} - {0})}
         events = sum(isinstance(task, RecordTask) for task in plan.tasks)
-        self._events = [next(context.event_numbers) for _ in range(events + 2 * len(self._side_streams))]
+        self._events = [next(state.event_numbers) for _ in range(events + 2 * len(self._side_streams))]
         self._varying: list[str] = []
-        if context.memory:
+        if state.memory:
             spans = tensor_spans(plan, dict.fromkeys(Region, self.weights.address))
             try:
-                PlanValues(plan, context.memory, spans, {}).load_weights()
+                PlanValues(plan, state.memory, spans, {}).load_weights()
             except ModelError as error:
-                context.free(self.weights, "weights")
+                state.free(self.weights, "weights")
                 raise ModelError(f"{error} For a runtime session, that is values=False.") from None
             self._varying = [x.name for x in plan.graph.tensors() if x.constant and depends_on_sizes(x.constant)]
         if self.weights.nbytes:
             upload = CopyJob(f"weights of {plan.graph.name}", None, self.weights)
-            record = context.call(context.host.launch(BLOCKING_STREAM, upload))
-            context.call(context.host.wait_for(record))
+            record = state.call(state.host.launch(BLOCKING_STREAM, upload))
+            state.call(state.host.wait_for(record))
 
     def allocate(self, region: Region, nbytes: int) -> Span:
         name = f"{region} of {self.plan.graph.name}"
@@ -58,8 +58,8 @@ class Resident:
 
     def enqueue(self, stream: int, binding: Binding, issue: Issuer) -> PlanValues | None:
         """Launch the kernels. The plan's other streams start after the caller's, which then waits for them."""
-        context, plan = self.context, binding.plan
-        values = PlanValues(plan, context.memory, binding.spans, {}) if context.memory else None
+        state, plan = self.context, binding.plan
+        values = PlanValues(plan, state.memory, binding.spans, {}) if state.memory else None
         if values:
             values.reload_when_started(self._varying)
         sides = list(self._side_streams.values())
@@ -73,7 +73,7 @@ class Resident:
         for side, mark in zip(sides, marks[1:]):
             jobs += [(side, RecordJob(mark)), (stream, WaitJob(mark))]
         for number, job in jobs:
-            context.note(number, job, binding.touches(job) if isinstance(job, KernelJob) else ())
+            state.note(number, job, binding.touches(job) if isinstance(job, KernelJob) else ())
         issue(jobs)
         return values
 
@@ -81,8 +81,8 @@ class Resident:
 class Binding:
     """Where one launch finds its tensors. The caller's own take the place of whole inputs and outputs, with no copy."""
 
-    def __init__(self, context: SessionState, plan: RankPlan, bases: Mapping[Region, int]) -> None:
-        self.context = context
+    def __init__(self, state: SessionState, plan: RankPlan, bases: Mapping[Region, int]) -> None:
+        self.context = state
         self.plan = plan
         self.bases = bases
         self.spans = tensor_spans(plan, bases)

@@ -41,16 +41,16 @@ class Session:
         require_choice("fidelity", fidelity, ("fast", "exact"))
         chip = load_chip(soc, overrides)
         self._options = {"fidelity": fidelity, "values": bool(values)}
-        self._context = SessionState(chip, "exact" if fidelity == "exact" else "fast", values)
+        self.state = SessionState(chip, "exact" if fidelity == "exact" else "fast", values)
 
     @property
     def now_us(self) -> float:
         """The host's clock."""
-        return self._context.device.now_us
+        return self.state.device.now_us
 
     @property
     def allocated_bytes(self) -> int:
-        return self._context.allocated_bytes
+        return self.state.allocated_bytes
 
     def host_tensor(
         self, values: Any, dtype: Any = None, *, format: str = "ND", pinned: bool = False, name: str | None = None
@@ -66,65 +66,63 @@ class Session:
     ) -> DeviceTensor:
         """A device tensor with the values, by a blocking copy from pageable memory."""
         host = self.host_tensor(values, dtype, format=format, name=name)
-        tensor = allocate(self._context, host._description, host.name)
+        tensor = allocate(self.state, host.description, host.name)
         copy(tensor, host, BLOCKING_STREAM)
         return tensor
 
     def empty_host(
         self, shape: Sequence[int], dtype: Any, *, format: str = "ND", pinned: bool = False, name: str | None = None
     ) -> HostTensor:
-        return HostTensor(self._context, _description(shape, dtype, format, self._context.chip), pinned, name)
+        return HostTensor(self.state, _description(shape, dtype, format, self.state.chip), pinned, name)
 
     def empty(self, shape: Sequence[int], dtype: Any, *, format: str = "ND", name: str | None = None) -> DeviceTensor:
         """A device tensor. It reads as zeros until it is written."""
-        return allocate(self._context, _description(shape, dtype, format, self._context.chip), name)
+        return allocate(self.state, _description(shape, dtype, format, self.state.chip), name)
 
     def workspace(self, nbytes: int) -> DeviceTensor:
         return self.empty([nbytes], DType.UINT8, name="workspace")
 
     def stream(self) -> Stream:
-        return Stream(self._context)
+        return Stream(self.state)
 
     def event(self, name: str | None = None) -> Event:
-        return Event(self._context, name)
+        return Event(self.state, name)
 
     def executor(self) -> Executor:
-        return Executor(self._context)
+        return Executor(self.state)
 
     def load(self, plan: Plan | str | os.PathLike[str]) -> Model:
         """Give a compiled plan, or a plan file, its memory, and copy its weights over."""
         plan = load_plan(plan) if isinstance(plan, str | os.PathLike) else plan
         if not isinstance(plan, Plan):
             raise ArgumentError(f"A session loads a plan, not a {type(plan).__name__}. Make one with npusim.compile.")
-        chip = self._context.chip
+        chip = self.state.chip
         if any(getattr(plan.chip, part) != getattr(chip, part) for part in ("cores", "core", "cube_depth", "features")):
             raise ArgumentError(
                 f"The plan was tiled for the cores of {plan.chip.name}, and those of this session's {chip.name} "
                 "differ. Compile it with the session's soc and overrides."
             )
-        return Model(self._context, plan)
+        return Model(self.state, plan)
 
     def host_work(self, name: str, duration_us: float) -> None:
         """The host spends time on something else, such as decoding an image, while the device runs on."""
         if not hasattr(duration_us, "__float__") or not 0 <= duration_us < math.inf:
             raise ArgumentError(f"Host work takes a finite time of 0 us or more, not {duration_us!r}.")
-        self._context.call(self._context.host.work(str(name), float(duration_us)))
+        self.state.call(self.state.host.work(str(name), float(duration_us)))
 
     def synchronize(self) -> None:
         """Block the host until every stream is idle."""
-        self._context.hazards.host_waits_for_streams()
-        self._context.call(self._context.host.synchronize())
+        self.state.hazards.host_waits_for_streams()
+        self.state.call(self.state.host.synchronize())
 
     def result(self, name: str = "session") -> Result:
         """Synchronise, and return all that has run, with the tables, run folder and trace that a model's run has."""
         from npusim.result import result_of
 
         self.synchronize()
-        device = self._context.device
-        events = self._context.cluster.simulation_events
-        return result_of(
-            device.timeline, self._context.chip, name=name, simulation_events=events, options=self._options
-        )
+        device = self.state.device
+        events = self.state.cluster.simulation_events
+        return result_of(device.timeline, self.state.chip, name=name, simulation_events=events, options=self._options)
 
 
 def _description(shape: Sequence[int], dtype: Any, format: str, chip: Chip) -> Description:

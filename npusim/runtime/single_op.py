@@ -17,7 +17,7 @@ from npusim.runtime.state import SessionState
 from npusim.runtime.tensors import Description, DeviceTensor
 
 
-def load_op(context: SessionState, name: str, operands: Sequence[Any], given: Mapping[str, Any]) -> Resident:
+def load_op(state: SessionState, name: str, operands: Sequence[Any], given: Mapping[str, Any]) -> Resident:
     """The plan has an input for each device tensor among `operands`, in order. Equal calls share it."""
     try:
         op, operands, given = find_op(name), list(operands), dict(given)
@@ -25,18 +25,18 @@ def load_op(context: SessionState, name: str, operands: Sequence[Any], given: Ma
             given[key] = operands.pop()
         partners = [x.dtype for x in operands if isinstance(x, DeviceTensor)]
         inputs = tuple(
-            x if x is None else x._description if isinstance(x, DeviceTensor) else operand_constant(x, op, partners)
+            x if x is None else x.description if isinstance(x, DeviceTensor) else operand_constant(x, op, partners)
             for x in operands
         )
         attributes = resolve_attributes(op, given, [TensorType(x.dtype, x.shape) if x else None for x in inputs])
         signature = op.name, inputs, repr(sorted(attributes.items()))
-        if signature not in context.single_ops:
+        if signature not in state.single_ops:
             graph = _graph(op.name, inputs, attributes)
-            plan = compile_graph(graph, context.chip, Options(precision="origin"))
-            context.single_ops[signature] = Resident(context, plan.ranks[0])
+            plan = compile_graph(graph, state.chip, Options(precision="origin"))
+            state.single_ops[signature] = Resident(state, plan.ranks[0])
     except ModelError as error:
         raise ArgumentError(str(error)) from None
-    return context.single_ops[signature]
+    return state.single_ops[signature]
 
 
 def _graph(op: str, inputs: Sequence[Description | Constant | None], attributes: Mapping[str, Any]) -> Graph:

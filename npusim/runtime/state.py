@@ -94,6 +94,6 @@ class SessionState:
             raise NullError(f"{role} is None. Give a {kind.__name__}.")
         if not isinstance(value, kind):
             raise ArgumentError(f"{role} must be a {kind.__name__} of this session, not a {type(value).__name__}.")
-        if vars(value)["_context"] is not self:
+        if vars(value)["state"] is not self:
             raise ArgumentError(f"{role} belongs to another session. Make it with this one.")
         return value

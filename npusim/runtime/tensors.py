@@ -36,83 +36,83 @@ class Description(NamedTuple):
 class Tensor:
     """What host and device tensors have in common."""
 
-    def __init__(self, context: SessionState, description: Description, name: str | None) -> None:
-        self.name = context.tensor_name(name)
-        self._context = context
-        self._description = description
-        self._freed = False
+    def __init__(self, state: SessionState, description: Description, name: str | None) -> None:
+        self.name = state.tensor_name(name)
+        self.state = state
+        self.description = description
+        self.freed = False
 
     @property
     def dtype(self) -> DType:
-        return self._description.dtype
+        return self.description.dtype
 
     @property
     def shape(self) -> Shape:
-        return self._description.shape
+        return self.description.shape
 
     @property
     def format(self) -> str:
-        return self._description.layout.format.value
+        return self.description.layout.format.value
 
     @property
     def nbytes(self) -> int:
         """Storage elements times their size, rounded up to whole bytes."""
-        return self._description.nbytes
+        return self.description.nbytes
 
     def __repr__(self) -> str:
-        freed = ", freed" * self._freed
+        freed = ", freed" * self.freed
         return f"<{type(self).__name__} {self.name}: {self.dtype}{list(self.shape)} {self.format}{freed}>"
 
-    def _touch(self, user: str, writes: bool, nbytes: int | None = None) -> Touch:
+    def touch(self, user: str, writes: bool, nbytes: int | None = None) -> Touch:
         raise NotImplementedError
 
-    def _require_live(self, user: str) -> None:
-        if self._freed:
+    def require_live(self, user: str) -> None:
+        if self.freed:
             message = f"'{user}' uses '{self.name}', which was freed. Free a tensor only after its last use."
             raise UseAfterFreeError(message, [user])
 
     def _require_values(self) -> None:
-        if self._context.memory is None:
+        if self.state.memory is None:
             raise OptionError(f"'{self.name}' has no values, as its session only times. Open it with values=True.")
 
 
 class HostTensor(Tensor):
     """It has bytes of its own. `numpy` and `write` refuse while an asynchronous copy may be using them."""
 
-    def __init__(self, context: SessionState, description: Description, pinned: bool, name: str | None = None) -> None:
-        super().__init__(context, description, name)
+    def __init__(self, state: SessionState, description: Description, pinned: bool, name: str | None = None) -> None:
+        super().__init__(state, description, name)
         self.pinned = bool(pinned)
-        self._span = context.reserve(min(self.nbytes, MAX_BYTES))
+        self._span = state.reserve(min(self.nbytes, MAX_BYTES))
 
     def numpy(self) -> Array:
         """A copy of its values."""
         self._require_values()
-        self._context.hazards.host_touches(self._touch("numpy()", False))
-        return unpack(self._data[: self.nbytes], *self._description).copy()
+        self.state.hazards.host_touches(self.touch("numpy()", False))
+        return unpack(self.storage[: self.nbytes], *self.description).copy()
 
     def write(self, values: Any) -> None:
         """Replace its values with these, which may broadcast to its shape."""
-        self._context.hazards.host_touches(self._touch("write()", True))
+        self.state.hazards.host_touches(self.touch("write()", True))
         array = as_dtype(values, self.dtype, f"What is written to '{self.name}'")
         try:
             array = np.broadcast_to(array, self.shape)
         except ValueError:
             raise ArgumentError(f"{self} cannot take values of the shape {list(array.shape)}.") from None
-        if self._context.memory:
-            self._data[: self.nbytes] = pack(array, self._description.layout)
+        if self.state.memory:
+            self.storage[: self.nbytes] = pack(array, self.description.layout)
 
     def free(self) -> None:
-        self._context.hazards.host_touches(self._touch("free()", True), freeing=True)
-        self._freed = True
+        self.state.hazards.host_touches(self.touch("free()", True), freeing=True)
+        self.freed = True
         vars(self).pop("_data", None)
 
     @cached_property
-    def _data(self) -> Array:
+    def storage(self) -> Array:
         require_room(self._span.nbytes)
         return np.zeros(self._span.nbytes, np.uint8)
 
-    def _touch(self, user: str, writes: bool, nbytes: int | None = None) -> Touch:
-        self._require_live(user)
+    def touch(self, user: str, writes: bool, nbytes: int | None = None) -> Touch:
+        self.require_live(user)
         return Touch(Span(self._span.address, self._span.nbytes if nbytes is None else nbytes), self.name, writes)
 
 
@@ -121,53 +121,53 @@ class DeviceTensor(Tensor):
 
     def __init__(
         self,
-        context: SessionState,
+        state: SessionState,
         description: Description,
         name: str | None = None,
         base: Span | DeviceTensor | None = None,
         offset: int = 0,
     ) -> None:
-        super().__init__(context, description, name)
-        self._base = base
-        self._offset = offset
+        super().__init__(state, description, name)
+        self.base = base
+        self.offset = offset
 
     def numpy(self) -> Array:
         """Its values, by a blocking copy. That waits for no stream, so synchronise those that write it first."""
         self._require_values()
-        self._context.hazards.host_touches(self._touch("numpy()", False))
-        host = HostTensor(self._context, self._description, pinned=False, name=self.name)
+        self.state.hazards.host_touches(self.touch("numpy()", False))
+        host = HostTensor(self.state, self.description, pinned=False, name=self.name)
         copy(host, self, BLOCKING_STREAM)
-        return unpack(host._data, *self._description)
+        return unpack(host.storage, *self.description)
 
     def free(self) -> None:
-        self._require_live("free()")
-        if not isinstance(self._base, Span):
+        self.require_live("free()")
+        if not isinstance(self.base, Span):
             raise ArgumentError(f"'{self.name}' has no allocation of its own. Free the workspace or tensor it lies in.")
-        self._context.free(self._base, self.name)
-        self._freed = True
+        self.state.free(self.base, self.name)
+        self.freed = True
 
-    def _touch(self, user: str, writes: bool, nbytes: int | None = None) -> Touch:
-        return Touch(Span(self._locate(user).address, self.nbytes if nbytes is None else nbytes), self.name, writes)
+    def touch(self, user: str, writes: bool, nbytes: int | None = None) -> Touch:
+        return Touch(Span(self.locate(user).address, self.nbytes if nbytes is None else nbytes), self.name, writes)
 
-    def _locate(self, user: str, substitutes: Mapping[DeviceTensor, DeviceTensor] | None = None) -> Span:
+    def locate(self, user: str, substitutes: Mapping[DeviceTensor, DeviceTensor] | None = None) -> Span:
         place: Span | DeviceTensor | None = self
         offset = 0
         while isinstance(place, DeviceTensor):
             if substitutes and place in substitutes:
                 place, substitutes = substitutes[place], None
-            place._require_live(user)
-            offset += place._offset
-            place = place._base
+            place.require_live(user)
+            offset += place.offset
+            place = place.base
         if place is None and self.nbytes:
             raise ArgumentError(f"'{user}' uses '{self.name}', which has no address until its executor runs.")
         return Span(offset + (place.address if place else 0), self.nbytes)
 
 
-def allocate(context: SessionState, description: Description, name: str | None = None) -> DeviceTensor:
-    name = context.tensor_name(name)
+def allocate(state: SessionState, description: Description, name: str | None = None) -> DeviceTensor:
+    name = state.tensor_name(name)
     if description.nbytes > MAX_BYTES:
         raise ArgumentError(f"The size of '{name}', {description.dtype}{list(description.shape)}, overflows 64 bits.")
-    return DeviceTensor(context, description, name, context.allocate(description.nbytes, name))
+    return DeviceTensor(state, description, name, state.allocate(description.nbytes, name))
 
 
 def copy(destination: Tensor, source: Tensor, stream: int, staged: bool = False) -> None:
@@ -176,22 +176,22 @@ def copy(destination: Tensor, source: Tensor, stream: int, staged: bool = False)
     Pageable memory blocks the host, as does the blocking stream. A `staged` copy instead goes through a pinned buffer,
     which the host fills at once.
     """
-    context, nbytes, name = source._context, source.nbytes, f"{source.name} -> {destination.name}"
-    reading, writing = source._touch(name, False, nbytes), destination._touch(name, True, nbytes)
+    state, nbytes, name = source.state, source.nbytes, f"{source.name} -> {destination.name}"
+    reading, writing = source.touch(name, False, nbytes), destination.touch(name, True, nbytes)
     host = next((tensor for tensor in (source, destination) if isinstance(tensor, HostTensor)), None)
     pinned = staged or host is None or host.pinned
     blocking = not pinned or stream == BLOCKING_STREAM
     if blocking:
-        context.hazards.require_progress(stream)
+        state.hazards.require_progress(stream)
     if staged:
-        context.hazards.host_touches(reading)
-        context.call(context.host.work(f"stage {source.name}", nbytes / (context.chip.host.memcpy_gb_s * 1e3)))
+        state.hazards.host_touches(reading)
+        state.call(state.host.work(f"stage {source.name}", nbytes / (state.chip.host.memcpy_gb_s * 1e3)))
     if not nbytes:
         return
     on_start = on_end = None
-    if memory := context.memory:
+    if memory := state.memory:
         old, new = (
-            tensor._data[:nbytes] if isinstance(tensor, HostTensor) else memory.view(*touch.span)
+            tensor.storage[:nbytes] if isinstance(tensor, HostTensor) else memory.view(*touch.span)
             for tensor, touch in ((source, reading), (destination, writing))
         )
         in_flight = [old.copy()] if staged else []
@@ -199,7 +199,7 @@ def copy(destination: Tensor, source: Tensor, stream: int, staged: bool = False)
         on_end = lambda: np.copyto(new, in_flight.pop())  # noqa: E731
     ends = None if source is host else reading.span, None if destination is host else writing.span
     job = CopyJob(name, *ends, pinned, None, on_start, on_end)
-    record = context.launch(stream, job, [writing] if staged else [reading, writing])
+    record = state.launch(stream, job, [writing] if staged else [reading, writing])
     if blocking:
-        context.hazards.host_waits_for_streams([stream])
-        context.call(context.host.wait_for(record))
+        state.hazards.host_waits_for_streams([stream])
+        state.call(state.host.wait_for(record))
