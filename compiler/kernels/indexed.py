@@ -21,7 +21,7 @@ _VECTOR_DTYPES = (DType.FP16, DType.BF16, DType.FP32, DType.INT32)
 
 def gathers_in_vectors(data: Tensor, indices: Tensor, axis: int, chip: Chip) -> bool:
     """Whether GatherElements has a Vector kernel for these. The other one reads each index with the scalar unit."""
-    if chip.features.register_vector or not chip.cores.split or data.dtype not in _VECTOR_DTYPES:
+    if chip.features.register_vector or not chip.library.vector_gather or data.dtype not in _VECTOR_DTYPES:
         return chip.features.register_vector
     unequal = {at for at, (a, b) in enumerate(zip(data.shape, indices.shape)) if a != b}
     return unequal <= ({axis} if axis == len(data.shape) - 1 else {0, axis, axis + 1})

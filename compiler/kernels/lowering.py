@@ -90,7 +90,7 @@ class Lowering:
         if not links:
             return self._cached(subgraph)
         beside_bands = self._with_less("l1_bytes", 1 - BAND_SHARE_OF_L1)._cached
-        return _compound(chained(subgraph, links, self.chip, most_cores(subgraph, self.chip)[0], beside_bands))
+        return _compound(chained(subgraph, links, self.chip, most_cores(subgraph, self.chip).cube, beside_bands))
 
     def _on_cores(self, subgraph: Subgraph) -> Kernel:
         kernel = self.lower_group(subgraph)

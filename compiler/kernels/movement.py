@@ -63,9 +63,11 @@ def transpose(node: Node, operands: Operands, chip: Chip) -> Pipeline:
         if chip.features.register_vector:  # it gathers 32-bit lanes, and must unpack narrower elements
             passes = 4 / width if width >= 4 else 4 + 2 * unaligned
         work.add(Unit.SHUFFLE_REPEAT, passes, x.nbytes * padding)
-        # Coupled cores cannot turn over wide elements in unaligned rows, and move them one at a time.
+        # Wide elements in rows that cannot be padded are moved one at a time.
         one_by_one = (
-            width >= 4 and not chip.cores.split and any(x.dtype.nbytes(n) % BLOCK_BYTES for n in (read, written))
+            width >= 4
+            and not chip.library.padded_moves
+            and any(x.dtype.nbytes(n) % BLOCK_BYTES for n in (read, written))
         )
         work.scalar_operations += x.elements * (1 if one_by_one else 1 / 256)
         slow_path = "it moves wide elements one at a time; use fp16, or rows of whole 32-byte blocks" * one_by_one
@@ -102,7 +104,7 @@ def transdata(node: Node, operands: Operands, chip: Chip) -> Pipeline:
         elif filters or row % BLOCK_BYTES:
             passes *= 2
         work.add(Unit.SHUFFLE_REPEAT, passes, nbytes)
-        if filters and chip.cores.split:  # each block's place in the window is worked out by the scalar unit
+        if filters and chip.library.scalar_filter_offsets:
             work.scalar_operations += ROUND_TRIP_OPERATIONS * stored_elements(blocked) / FRACTAL
 
     def stream(tensor: Tensor) -> Stream:
@@ -117,7 +119,7 @@ def transdata(node: Node, operands: Operands, chip: Chip) -> Pipeline:
         return Pipeline(items, [stream(x)], [stream(y)], work, together=items, setup=Setup.GROUPED, slow_path=slow)
     setup = Setup.GENERAL if blocked.layout.format is Format.FRACTAL_NZ else Setup.TILED
     least = 4096 if work.scalar_operations else 16384
-    least = least if chip.cores.split else 512  # coupled chips start every core for the smallest conversion
+    least = least if chip.library.small_conversions else 512
     return Pipeline(items, [stream(x)], [stream(y)], work, setup=setup, least_bytes_per_core=least)
 
 

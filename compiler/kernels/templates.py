@@ -1,7 +1,8 @@
-"""The fixed templates: the family of a subgraph's main node picks the emitter that writes its tile program."""
+"""The fixed templates: a subgraph's main node picks, in `EMITTERS`, the emitter that writes its tile program."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 from compiler.ir import Node, ceil_div
 from compiler.ir.program import Access, Blocks, Compute, Engine, Phase, Pipe, TileProgram
@@ -19,6 +20,10 @@ from compiler.kernels.streaming import Pipeline, Stream
 from compiler.kernels.vector_work import VectorWork
 from compiler.ops import OPS, Family
 from compiler.target import Chip
+
+Emitted = tuple[Phase, str]
+"""A tile program's one phase, and its tiling in words."""
+Emitter = Callable[[Node, Operands, Chip], Emitted]
 
 _FAMILY_NAMES = {
     Family.MATMUL: "matmul",
@@ -38,6 +43,11 @@ _FAMILY_NAMES = {
     Family.SEQUENCE: "sequence",
     Family.RECURRENT: "sequence",
 }
+
+
+class CoreCounts(NamedTuple):
+    cube: int
+    vector: int
 
 
 def engine_of(node: Node, chip: Chip) -> Engine:
@@ -77,40 +87,78 @@ def from_template(subgraph: Subgraph, chip: Chip) -> Kernel:
     )
 
 
-def _emit(main: Node, operands: Operands, chip: Chip) -> tuple[Phase, str]:
-    subgraph, family = operands.subgraph, OPS[main.op].family
+def _emit(main: Node, operands: Operands, chip: Chip) -> Emitted:
     if aicpu.aicpu_reason(main, chip):
         return aicpu.emit(main, operands), ""
-    cubes, vectors = most_cores(subgraph, chip)
-    if any(not x.elements for x in (*main.operands[: 1 if family is not Family.COPY else 0], *main.outputs[:1])):
-        return _fill(operands, chip, vectors), "empty"
-    if family in PRODUCT_FAMILIES:
-        shape = product.of_conv(main, chip) if family is Family.CONV else product.of_matmul(main, chip)
-        shape = _with_pool_halo(shape, main, subgraph, cubes)
-        emitter = ProductEmitter(main, [n for n in subgraph.nodes if n is not main], shape, operands, chip, cubes)
-        return emitter.emit(), str(emitter.tiling)
-    if family is Family.ATTENTION and all(x.elements for x in main.operands):
-        attention = (AttentionEmitter if main.op == "Attention" else IndexerEmitter)(main, operands, chip, cubes)
-        return attention.emit(), str(attention)
-    if family is Family.RECURRENT:
-        return RecurrentEmitter(main, operands, chip, cubes).emit()
-    if main.op == "GatedDeltaRule":
-        return delta_rule.emit(main, operands, chip, cubes)
-    if family is Family.SCATTER and engine_type(subgraph.nodes):
-        return tokens.cache_write(operands, chip).emit(chip, vectors)
-    if main.op in tokens.PIPELINES:
-        return tokens.PIPELINES[main.op](main, operands, chip).emit(chip, vectors)
-    if family in movement.PIPELINES:
-        return movement.PIPELINES[family](main, operands, chip).emit(chip, vectors)
-    pipeline = sort.pipeline(main, operands, chip) if family is Family.SORT else vector.pipeline(operands, chip)
-    return pipeline.emit(chip, vectors)
+    family = OPS[main.op].family
+    data = [] if family is Family.COPY else main.operands[:1]
+    if any(not x.elements for x in (*data, *main.outputs[:1])):
+        return _fill(operands, chip, most_cores(operands.subgraph, chip).vector), "empty"
+    emitter = EMITTERS.get(main.op) or EMITTERS.get(family, _pointwise)
+    return emitter(main, operands, chip)
 
 
-def most_cores(subgraph: Subgraph, chip: Chip) -> tuple[int, int]:
-    """The cube cores and the vector cores that it may take."""
+def _on_vector_cores(make: Callable[[Node, Operands, Chip], Pipeline]) -> Emitter:
+    return lambda main, operands, chip: make(main, operands, chip).emit(
+        chip, most_cores(operands.subgraph, chip).vector
+    )
+
+
+def _pointwise(main: Node, operands: Operands, chip: Chip) -> Emitted:
+    return vector.pipeline(operands, chip).emit(chip, most_cores(operands.subgraph, chip).vector)
+
+
+def _product(main: Node, operands: Operands, chip: Chip) -> Emitted:
+    subgraph = operands.subgraph
+    cores = most_cores(subgraph, chip).cube
+    shape = product.of_conv(main, chip) if OPS[main.op].family is Family.CONV else product.of_matmul(main, chip)
+    shape = _with_pool_halo(shape, main, subgraph, cores)
+    emitter = ProductEmitter(main, [node for node in subgraph.nodes if node is not main], shape, operands, chip, cores)
+    return emitter.emit(), str(emitter.tiling)
+
+
+def _attention(main: Node, operands: Operands, chip: Chip) -> Emitted:
+    if not all(x.elements for x in main.operands):
+        return _pointwise(main, operands, chip)
+    kind = AttentionEmitter if main.op == "Attention" else IndexerEmitter
+    emitter = kind(main, operands, chip, most_cores(operands.subgraph, chip).cube)
+    return emitter.emit(), str(emitter)
+
+
+def _recurrent(main: Node, operands: Operands, chip: Chip) -> Emitted:
+    return RecurrentEmitter(main, operands, chip, most_cores(operands.subgraph, chip).cube).emit()
+
+
+def _delta_rule(main: Node, operands: Operands, chip: Chip) -> Emitted:
+    return delta_rule.emit(main, operands, chip, most_cores(operands.subgraph, chip).cube)
+
+
+def _scatter(main: Node, operands: Operands, chip: Chip) -> Pipeline:
+    """Engines write a layer's caches in one kernel of their own."""
+    if engine_type(operands.subgraph.nodes):
+        return tokens.cache_write(operands, chip)
+    return movement.PIPELINES[Family.SCATTER](main, operands, chip)
+
+
+EMITTERS: dict[str | Family, Emitter] = {
+    **{key: _on_vector_cores(make) for key, make in movement.PIPELINES.items()},
+    **{key: _on_vector_cores(make) for key, make in tokens.PIPELINES.items()},
+    **dict.fromkeys(PRODUCT_FAMILIES, _product),
+    Family.ATTENTION: _attention,
+    Family.RECURRENT: _recurrent,
+    Family.SCATTER: _on_vector_cores(_scatter),
+    Family.SORT: _on_vector_cores(sort.pipeline),
+    "GatedDeltaRule": _delta_rule,
+}
+"""By op, or else by family. An op with neither streams through the Vector unit."""
+
+
+def most_cores(subgraph: Subgraph, chip: Chip) -> CoreCounts:
+    """The cores that it may take."""
     limits = [node.core_limit for node in subgraph.nodes if node.core_limit]
     cubes = min(chip.cores.cube, subgraph.cores or chip.cores.cube, *(cube for cube, _ in limits))
-    return cubes, min(chip.vector_cores, subgraph.cores or chip.vector_cores, *(vector for _, vector in limits))
+    vectors = min(chip.vector_cores, subgraph.cores or chip.vector_cores, *(vector for _, vector in limits))
+    return CoreCounts(cubes, vectors)
 
 
 def _with_pool_halo(shape: product.Product, conv: Node, subgraph: Subgraph, cores: int) -> product.Product:

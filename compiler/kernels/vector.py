@@ -68,7 +68,7 @@ def _by_rows(plain: Pipeline, node: Node, operands: Operands, chip: Chip) -> Pip
     if rows.inner > 1 and x.layout.format is Format.ND and not modern and (positions or not folds):
         slow_path = "it works down an inner axis without double buffering; make that axis the last"
         plain = replace(plain, slots=1, slow_path=slow_path)
-    if rows.inner == 1 and chip.cores.split and not folds:  # a row is worth a core, however short
+    if rows.inner == 1 and chip.library.core_per_row and not folds:
         plain = replace(plain, least_bytes_per_core=1)
     fitting = replace(plain, items=rows.count).capacity(chip)
     lanes = min(rows.inner, max(1, LEAST_STRIP_BYTES * 8 // x.dtype.bits))

@@ -170,7 +170,7 @@ class VectorWork:
         if rows.inner > 1 and OPS[node.op].family is Family.NORM and x.layout.format is Format.ND:
             self.add_per_row(nbytes / self.repeat_bytes, mix.reduce, 0)  # each line of a strip is an instruction
         plain_rows = rows.inner == 1 and x.layout.format is Format.ND
-        ragged = not chip.cores.split and x.dtype.nbytes(rows.length) % BLOCK_BYTES  # its moves cannot pad a row
+        ragged = not chip.library.padded_moves and x.dtype.nbytes(rows.length) % BLOCK_BYTES
         unmerged = plain_rows and OPS[node.op].family is Family.NORM and (ragged or rows.length > MOST_MERGED_ROW)
         if unmerged or node.op == "DynamicQuantize":  # every instruction is issued for each row
             self.add_per_row(rows.count, self.instructions - self.issued_by_row, 0)

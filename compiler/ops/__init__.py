@@ -3,7 +3,6 @@
 from compiler.ops import (  # noqa: F401
     attention,
     collectives,
-    custom,
     detection,
     elementwise,
     experts,

@@ -14,6 +14,8 @@ from compiler.ir.casting import convert
 from compiler.ir.dims import bind
 
 Array = np.ndarray[Any, Any]
+TILE_KERNEL = "TileKernel"
+"""The op of a user's tile kernel. `compiler.tile.custom` registers it, since few graphs have use for it."""
 MAX_ELEMENTS = 2**56
 """Past this a tensor's bit count overflows 64-bit addresses."""
 

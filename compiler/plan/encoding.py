@@ -17,6 +17,7 @@ from compiler.ir.ranks import Parallelism
 from compiler.kernels.kernel import Kernel
 from compiler.ops import lookup
 from compiler.ops.constants import sources
+from compiler.ops.registry import TILE_KERNEL
 from compiler.options import Decision
 from compiler.plan.migration import from_version_2
 from compiler.plan.plan import (
@@ -304,6 +305,8 @@ def _decode_graph(saved: _Graph, constants: list[Constant]) -> Graph:
         tensors.append(tensor)
     nodes: list[Node] = []
     for own in saved.nodes:
+        if own.op == TILE_KERNEL:
+            import compiler.tile.custom  # noqa: F401
         op = lookup(own.op)
         node = Node(
             own.name,

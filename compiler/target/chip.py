@@ -81,6 +81,27 @@ class Features(Section, frozen=True):
     """Without `flash_attention`, serving engines still have fused kernels for a language model's attention."""
 
 
+class Library(Section, frozen=True):
+    """Ways in which CANN's kernels differ between generations of chips, apart from what the hardware dictates."""
+
+    staged_attention: bool = False
+    """Attention builds a mask for each block on the diagonal, and gathers a paged cache with copies of its own."""
+    streamed_weights: bool = False
+    """The quantised and grouped products of serving engines read their weights past L2."""
+    vector_gather: bool = False
+    """GatherElements has a Vector kernel."""
+    padded_moves: bool = False
+    """A move can pad a row to whole blocks, so unaligned rows need no scalar work."""
+    scalar_filter_offsets: bool = False
+    """Converting a filter's format, the scalar unit works out each block's place in the window."""
+    small_conversions: bool = False
+    """A small conversion of formats takes few cores. Without it, the smallest starts them all."""
+    core_per_row: bool = False
+    """A reduction gives each row a core, however short it is."""
+    direct_resize: bool = False
+    """A linear resize by a scale factor works on plain tensors, and not in channel blocks."""
+
+
 class L2(Section, frozen=True):
     size_bytes: Bytes
     bandwidth_gb_s: Rate
@@ -188,6 +209,7 @@ class Chip(Section, frozen=True):
     features: Features
     l2: L2
     dram: Dram
+    library: Library = Library()
     host: Host = Host()
     dma: Dma = Dma()
     timing: Timing = Timing()

@@ -1,14 +1,15 @@
 """Chips of format version 1, as chip files and plans hold them, in today's terms.
 
-Version 1 has an early form, known by its key `timing.cores_to_fill_dram`. Its L2 bandwidth counted reads alone, and
-its timing was fitted to kernels and prices that have since changed.
+In version 1, `cores.split` also chose all that `library` does. It has an early form, known by its key
+`timing.cores_to_fill_dram`. Its L2 bandwidth counted reads alone, and its timing was fitted to kernels and prices
+that have since changed.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
 from compiler.errors import ChipError
-from compiler.target.chip import Chip
+from compiler.target.chip import Chip, Library
 from compiler.target.names import nearest_preset, preset
 from compiler.target.values import Values, flattened, given_values, key_spelling, quantity, struct_of, values_of
 
@@ -24,6 +25,8 @@ _L2_WITH_WRITES = {2002: 2.0, 2201: 7000 / 5200, 3002: 1.5, 3510: 7000 / 5200}
 
 def from_version_1(table: Values, base: Chip | None) -> Values:
     values = {_MOVED.get(key_spelling(key), key): value for key, value in table.items()}
+    if split := [value for key, value in values.items() if key_spelling(key) == "cores.split"]:
+        values = {f"library.{name}": split[0] for name in Library.__struct_fields__} | values
     spelling = next((key for key in values if key_spelling(key) == _CORES_TO_FILL), None)
     if spelling is None:
         return values

@@ -9,6 +9,7 @@ from compiler.errors import PlanError, ShapeError
 from compiler.ir import Attributes, TensorType
 from compiler.kernels.kernel import Kernel, Subgraph
 from compiler.ops import Array
+from compiler.ops.registry import TILE_KERNEL, Family, Op, Trait, register
 from compiler.target import Chip
 from compiler.tile import interpreter
 from compiler.tile.analysis.checks import Roles, check
@@ -97,3 +98,15 @@ _traced = lru_cache(maxsize=32)(from_text)
 @lru_cache(maxsize=8)
 def _unfolded(text: str) -> tuple[Trace, Dataflow]:
     return _traced(text), unfold(_traced(text))
+
+
+register(
+    Op(
+        TILE_KERNEL,
+        Family.CUSTOM,
+        lambda attributes, *inputs: result_types(attributes, inputs),
+        lambda attributes, *inputs: values(attributes, inputs),
+        traits=Trait.STATEFUL,
+        lower=lower,
+    )
+)

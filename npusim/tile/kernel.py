@@ -12,7 +12,7 @@ from compiler.errors import OptionError, suggestion
 from compiler.frontends.builder import Handle
 from compiler.ir import Attributes, Graph, Shape
 from compiler.ops import add_node
-from compiler.ops.custom import TILE_KERNEL
+from compiler.ops.registry import TILE_KERNEL
 from compiler.options import Decision, Options
 from compiler.plan.plan import Plan, Source
 from compiler.target import Chip, load_chip

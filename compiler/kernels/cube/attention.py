@@ -125,7 +125,7 @@ class AttentionEmitter:
         """The scalar unit places the diagonal; the mask for a whole block of keys is widened, scaled and added."""
         masking, placing = (
             self.stages.vector_work(),
-            ((Unit.MASKED_BLOCK if self.chip.cores.split else Unit.SCALAR_OPERATION, 1),),
+            ((Unit.MASKED_BLOCK if self.chip.library.staged_attention else Unit.SCALAR_OPERATION, 1),),
         )
         masking.add(Unit.UNARY_REPEAT, 3, rows * KEY_ROWS * SCORE_BYTES / self.stages.lanes)
         return (
@@ -161,7 +161,9 @@ class AttentionEmitter:
     def _paging(self, keys: int, columns: int) -> Work:
         """Each slice of each page is a copy of its own, whose address the scalar unit reads from the block table."""
         page = self.node.attributes["paged"]
-        copies = ceil_div(keys, page) * ceil_div(columns, COPY_COLUMNS) if page and self.chip.cores.split else 0
+        copies = (
+            ceil_div(keys, page) * ceil_div(columns, COPY_COLUMNS) if page and self.chip.library.staged_attention else 0
+        )
         return work({Unit.PAGE_COPY: copies})
 
     def _softmax(self, rows: int, keys: int) -> Body:

@@ -58,7 +58,9 @@ class ProductEmitter:
         # A convolution that gathers its blocks from plain tensors is a far larger kernel.
         self.setup = 4 * (OPS[anchor.op].family is Family.CONV and anchor.input(1).layout.format is Format.ND)
         # CANN's quantised and grouped products read their weights past L2 when one tile holds all the rows.
-        self.bypasses_l2 = chip.cores.split and anchor.op in _ENGINE_PRODUCTS and product.batch == product.b.copies
+        self.bypasses_l2 = (
+            chip.library.streamed_weights and anchor.op in _ENGINE_PRODUCTS and product.batch == product.b.copies
+        )
         if product.splits_rows or engine_type((anchor, *followers)):
             self.setup = int(Setup.STAGED)
         elif anchor.op in _ENGINE_PRODUCTS and (self.epilogue.mixed or product.loads):

@@ -80,7 +80,7 @@ def _resize(draft: Draft, mode: str = "nearest") -> None:
     if not _converts(draft) or "linear" not in mode or len(x.shape) != 4:
         finish(draft, draft.apply("Resize", x, **attributes), (), result)
         return
-    in_blocks = doubles or not scaled or not draft.chip.cores.split
+    in_blocks = doubles or not scaled or not draft.chip.library.direct_resize
     empty = draft.take(draft.outputs[0], result)
     if dtype is DType.BF16 or (dtype is DType.FP16 and not in_blocks):
         x, empty = draft.alone("Cast", x, to=DType.FP32), draft.alone("Cast", empty, to=DType.FP32)
