@@ -28,7 +28,8 @@ from compiler.plan.unrolling import NotAlike, unroll
 from compiler.target import Chip
 from compiler.target.system import System
 from compiler.target.systems import load_system
-from compiler.timing.collectives import Collective, estimate_us
+from compiler.timing.collectives.estimate import hop_us
+from compiler.timing.overheads import queued_us
 
 
 def compile_graph(
@@ -164,10 +165,11 @@ class Compiler:
         subgraphs, log = self._partitioned(graph)
         plans = [self._plan(graph, subgraphs, Log())]
         pipeline, cuts = Pipeline(graph, subgraphs), list[int]()
-        gap_us = self.chip.timing.kernel_gap_us
-        link_us = cache(lambda nbytes: gap_us + estimate_us(Collective("send", (0, 1), nbytes), self.system, self.chip))
+        link_us = cache(lambda nbytes: hop_us((0, 1), nbytes, self.system, self.chip))
         for _ in range(2):  # a stage finds more of its weights in L2 than the whole did, so it is priced again
-            times_us = {t.name: sum(t.estimate_us.values()) + gap_us for plan in plans for t in plan.kernel_tasks}
+            times_us = {
+                t.name: queued_us(sum(t.estimate_us.values()), self.chip) for plan in plans for t in plan.kernel_tasks
+            }
             work_us = [times_us.get(subgraph.nodes[0].name, 0.0) for subgraph in subgraphs]
             if cuts != (cuts := pipeline.cuts(whole.pp, work_us, link_us)):
                 logs = [Log(list(log.decisions), log.warnings), *(Log() for _ in cuts)]

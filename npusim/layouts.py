@@ -15,7 +15,8 @@ from compiler.errors import Error, OptionError
 from compiler.ir import Graph, Shape, ceil_div
 from compiler.ir.ranks import MAX_CHIPS, Parallelism, RankGraphs, Shard
 from compiler.options import Options
-from compiler.plan.plan import Plan, Region
+from compiler.plan.collectives import buffer_bytes
+from compiler.plan.plan import Plan
 from compiler.target.system import System
 from npusim.models import Loader, Wanted, workload_name
 from npusim.settings import Settings
@@ -123,9 +124,9 @@ def layouts_that_fit(
         return _shardings_that_fit(decoder, plan, system) if (decoder := _decoder(name, params)) else ""
     if not isinstance(graphs, Graph) or not plan.one_model:
         return ""
-    weights = sum(own.region_bytes[Region.WEIGHTS] for own in plan.ranks)
-    others = sum(plan.fullest.region_bytes.values()) - plan.fullest.region_bytes[Region.WEIGHTS]
-    if (room := plan.chip.dram.usable_bytes - others - system.buffer_bytes) <= 0:
+    weights = sum(own.memory.weights_bytes for own in plan.ranks)
+    others = plan.fullest.memory._replace(weights_bytes=0, hccl_bytes=buffer_bytes((), True, system))
+    if (room := plan.chip.dram.usable_bytes - others.total_bytes) <= 0:
         return ""
     least = max(options.pp + 1, ceil_div(weights, room))
     for stages in (least, 2 * least):
@@ -141,25 +142,23 @@ def _shardings_that_fit(decoder: Decoder, plan: Plan, system: System) -> str:
     """Weights and caches are counted for each layout. Activations are taken to stay as they are."""
     from workloads.llm.layouts import nearest
 
-    sizes, now = plan.fullest.region_bytes, Shard(plan.parallelism, plan.fullest.rank)
+    held, now = plan.fullest.memory, Shard(plan.parallelism, plan.fullest.rank)
+    usable_bytes = plan.chip.dram.usable_bytes
     batch = int(plan.graph.info.batch or 1)
-    tokens = max(1, sizes[Region.STATE] // max(1, batch * decoder.cache_bytes(1, now)))
-    drafts = sizes[Region.WEIGHTS] > _MARGIN * decoder.weight_bytes(now)
-    passing = sum(sizes.values()) - sizes[Region.WEIGHTS] - sizes[Region.STATE]
+    tokens = max(1, held.kv_cache_bytes // max(1, batch * decoder.cache_bytes(1, now)))
+    drafts = held.weights_bytes > _MARGIN * decoder.weight_bytes(now)
 
     def state_bytes(shard: Shard) -> int:
         return decoder.cache_bytes(tokens, shard, drafts) + decoder.state_bytes(shard)
 
+    def needed_bytes(shard: Shard) -> float:
+        memory = decoder.memory(shard, system, drafts, held.working_bytes)
+        cache_bytes = held.kv_cache_bytes * state_bytes(shard) / state_bytes(now)
+        return memory.total_bytes + (_MARGIN - 1) * memory.weights_bytes + cache_bytes
+
     def fits(layout: Parallelism) -> bool:
-        groups = (layout.tp > 1) + (layout.pp > 1) + (1 + (layout.tp > 1)) * (layout.dp > 1 and decoder.has_experts)
-        room = plan.chip.dram.usable_bytes - passing - groups * system.buffer_bytes
-        if layout == plan.parallelism or decoder.weight_bytes() > room * layout.chips:
+        if layout == plan.parallelism or decoder.weight_bytes() > usable_bytes * layout.chips:
             return False
-        shards = (Shard(layout, layout.rank(pp=stage)) for stage in range(layout.pp))
-        return all(
-            _MARGIN * decoder.weight_bytes(shard, drafts) + sizes[Region.STATE] * state_bytes(shard) / state_bytes(now)
-            <= room
-            for shard in shards
-        )
+        return all(needed_bytes(shard) <= usable_bytes for shard in layout.first_ranks())
 
     return nearest(decoder, plan.parallelism, fits)

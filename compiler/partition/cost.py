@@ -19,6 +19,7 @@ from compiler.passes.selection import enabled_passes
 from compiler.plan.estimates import add_estimates
 from compiler.plan.plan import RankPlan
 from compiler.timing.estimate import CostModel
+from compiler.timing.overheads import barriers_us
 
 STREAMS = 4
 """The most that it uses, unless the options ask for several."""
@@ -39,14 +40,14 @@ class Moves(Flag):
 def partition(flow: Flow, model: CostModel, options: Options, log: Log, moves: Moves = Moves.ALL) -> list[Subgraph]:
     """Subgraphs in topological order that cover the graph."""
     moves &= Moves.ALL if "ub_fusion" in enabled_passes(options) else ~Moves.SHARE_TILES
-    pricer, cuts, timing = Pricer(flow, model), Cuts(flow, options), model.chip.timing
+    pricer, cuts = Pricer(flow, model), Cuts(flow, options)
     checked, narrows = not (cuts.pinned or cuts.forbidden), Moves.FEWER_CORES in moves
     most_stages = MOST_STAGES if Moves.SHARE_LAUNCHES in moves else 1
     launches_a_stage = 0 if len(flow.groups_by_rules) <= most_stages and most_stages > 1 else 1 / most_stages
 
     def overhead_us(menu: Menu) -> float:
         launch_us = pricer.gap_us + menu.start_us(menu.full.program.cores)
-        return min(launch_us, launches_a_stage * launch_us + (1 - launches_a_stage) * timing.barrier_us)
+        return min(launch_us, launches_a_stage * launch_us + (1 - launches_a_stage) * barriers_us(2, model.chip))
 
     grouping = Grouping(pricer, cuts, overhead_us if Moves.SHARE_TILES in moves else None)
     groups, siblings = grouping.groups(), Siblings(pricer, overhead_us)

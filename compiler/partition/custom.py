@@ -19,6 +19,7 @@ from compiler.partition.flow import Flow, Lane, Launch, Nodes
 from compiler.partition.pricing import Pricer
 from compiler.plan.streams import MAX_STREAMS
 from compiler.timing.estimate import CostModel
+from compiler.timing.overheads import barriers_us
 from compiler.timing.prices import Start, start_us
 
 MOST_NODES = 64
@@ -75,7 +76,7 @@ class Problem:
         prices = [menu.on(lane.cores) or menu.full for menu, lane in zip(menus, lanes)]
         cores, chip = max(price.program.cores for price in prices), self._model.chip
         launch_us = start_us(Start(cores, any(menu.uses_cube for menu in menus), menus[0].on_aicpu), chip)
-        waits_us = self._pricer.gap_us + chip.timing.barrier_us * (len(lanes) - 1)
+        waits_us = self._pricer.gap_us + barriers_us(len(lanes), chip)
         return launch_us + waits_us + sum(price.time_us for price in prices)
 
     @cached_property

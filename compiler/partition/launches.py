@@ -13,6 +13,7 @@ from compiler.partition.flow import Lane, Launch, Stage
 from compiler.partition.pricing import Menu, core_limits
 from compiler.partition.siblings import Siblings
 from compiler.timing.bandwidth import DRAM, capacities
+from compiler.timing.overheads import barriers_us
 from compiler.timing.prices import Start, start_us
 from compiler.timing.schedule import Demand, cores_held
 
@@ -123,7 +124,7 @@ class Launches:
                 )
                 for limit in range(len(self.limits))
             )
-            time_us += self.chip.timing.barrier_us * (len(stages) - 1)
+            time_us += barriers_us(len(stages), self.chip)
             cost_us = time_us + self.pricer.gap_us + (self._spill_us(menus) if len(stages) > 1 else 0.0)
             self._choices[key] = _Choice(cost_us, time_us, limit) if menus else _Choice(0.0, 0.0, 0)
         return self._choices[key]

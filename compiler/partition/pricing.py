@@ -15,7 +15,8 @@ from compiler.partition.flow import Flow, Nodes
 from compiler.plan.estimates import plan_residencies
 from compiler.timing.estimate import CostModel
 from compiler.timing.l2 import Residency
-from compiler.timing.prices import Start, gap_us, start_us
+from compiler.timing.overheads import gap_us
+from compiler.timing.prices import Start, start_us
 from compiler.timing.traffic import Traffic
 
 DOUBT = 0.03

@@ -17,7 +17,7 @@ from compiler.passes.context import layers_of
 from compiler.passes.selection import enabled_passes
 from compiler.plan.actions import Action, make_actions
 from compiler.plan.aliases import Aliases
-from compiler.plan.collectives import buffer_bytes, collective_of
+from compiler.plan.collectives import buffer_bytes, collective_of, is_pair
 from compiler.plan.memory import plan_memory, with_workspaces
 from compiler.plan.plan import (
     CollectiveTask,
@@ -64,7 +64,9 @@ def build_plan(
         rank=rank,
     )
     if system:
-        plan.hccl_bytes = buffer_bytes((task.collective for task in plan.collective_tasks), system)
+        collectives = [task.collective for task in plan.collective_tasks]
+        groups = [own.group for own in collectives if not is_pair(own)]
+        plan.hccl_bytes = buffer_bytes(groups, len(groups) < len(collectives), system)
     return plan
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from compiler.errors import ModelError
 from compiler.ir import Node
+from compiler.ir.ranks import Group
 from compiler.target.system import System
 from compiler.timing.collectives import Collective
 from compiler.timing.collectives.program import Kind
@@ -46,7 +47,6 @@ def is_pair(collective: Collective) -> bool:
     return collective.kind in ("send", "receive")
 
 
-def buffer_bytes(collectives: Iterable[Collective], system: System) -> int:
-    """Each group has a buffer. All of a rank's sends and receives share one."""
-    groups = {() if is_pair(each) else each.group for each in collectives if len(each.group) > 1}
-    return len(groups) * system.buffer_bytes
+def buffer_bytes(groups: Iterable[Group], has_pairs: bool, system: System) -> int:
+    """Each group has a buffer. All of a rank's sends and receives share one more."""
+    return (len({group for group in groups if len(group) > 1}) + int(has_pairs)) * system.buffer_bytes

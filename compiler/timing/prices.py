@@ -14,8 +14,6 @@ from compiler.ir.program import STORE_PIPES, Engine, Memory, Phase, Pipe, TilePr
 from compiler.target import Chip
 
 PIPES = tuple(Pipe)
-STARTING_KERNELS = 15
-"""Every measured network is longer than this, so measurements tell what a graph's start costs, but not when."""
 
 Number = Any
 """A float, or an array of them."""
@@ -111,17 +109,6 @@ def store_latency_us(chip: Chip) -> float:
 def dram_cost(bursts_per_byte: Number, turning_share: Number, chip: Chip) -> Number:
     """How much of DRAM's time a byte takes: some is lost at each burst, and in turning between reads and writes."""
     return 1 + chip.timing.dram_burst_bytes * bursts_per_byte + chip.timing.dram_turnaround_share * turning_share
-
-
-def gap_us(earlier: int, chip: Chip) -> float:
-    """Before a kernel that follows this many since the device was idle. The first ones share the cost of starting."""
-    return chip.timing.kernel_gap_us + chip.timing.graph_start_us / STARTING_KERNELS * (0 < earlier <= STARTING_KERNELS)
-
-
-def gaps_us(kernels: int, chip: Chip) -> float:
-    """Between this many kernels that run in turn."""
-    starting = min(kernels - 1, STARTING_KERNELS)
-    return starting * gap_us(1, chip) + (kernels - 1 - starting) * chip.timing.kernel_gap_us
 
 
 class Start(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from compiler.ir.program import Engine, TileProgram
 from compiler.target import Chip
-from compiler.timing.prices import gap_us
+from compiler.timing.overheads import event_wait_us, gap_us, queue_gap_us
 
 
 class Demand(NamedTuple):
@@ -44,7 +44,7 @@ def cores_held(programs: Iterable[TileProgram], chip: Chip) -> tuple[int, int, i
 
 class Schedule:
     def __init__(self, chip: Chip) -> None:
-        self._gap_us, self._event_us = chip.timing.kernel_gap_us, chip.timing.event_wait_us
+        self._gap_us, self._event_us = queue_gap_us(chip), event_wait_us(chip)
         self._chip, self._placed, self.end_us = chip, 0, 0.0
         self._sizes = chip.cores.cube, chip.vector_cores, chip.cores.aicpu
         self._latest: dict[int, tuple[float, Demand]] = {}

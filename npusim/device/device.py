@@ -14,7 +14,8 @@ from compiler.target import Chip
 from compiler.timing.bandwidth import D2H, DRAM, H2D, L2, Usage
 from compiler.timing.collectives import lower
 from compiler.timing.l2 import L2Cache, Residency, Visit, visit_of_copy
-from compiler.timing.prices import gap_us, lead_us
+from compiler.timing.overheads import copy_price, event_wait_us, gap_us, queue_gap_us
+from compiler.timing.prices import lead_us
 from npusim.device.collectives import Meeting, Port, run_rounds
 from npusim.device.execution import Fidelity, KernelRun, slowed
 from npusim.device.fabric import Fabric
@@ -159,7 +160,7 @@ class Device:
         blocked = not event.fired.triggered
         if blocked:
             yield event.fired
-            yield self.env.timeout(self.chip.timing.event_wait_us)
+            yield self.env.timeout(event_wait_us(self.chip))
         assert event.record is not None
         record.event_record = event.record.index
         record.released_by = event.record.index if blocked else record.released_by
@@ -219,7 +220,7 @@ class Device:
         return slowed(stats, extra_us, self.chip) if extra_us > 1e-6 else stats
 
     def _copy(self, job: CopyJob, record: TaskRecord) -> Process:
-        dma, direction, span = self.chip.dma, job.direction, job.source or job.destination
+        direction, span = job.direction, job.source or job.destination
         grant = yield from self._acquire({direction: 1}, record)
         record.engine, record.nbytes = f"{direction}{grant[direction][0]}", span.nbytes if span else 0
         record.start_us = self.now_us
@@ -227,12 +228,9 @@ class Device:
             job.on_start()
         dram_share = self._copy_through_l2(job)
         usage: Usage = ((DRAM, dram_share),) if dram_share else ()
-        if direction == "d2d":
-            gb_s, latency_us, usage = dma.device_gb_s, dma.device_latency_us, ((L2, 2.0), *usage)
-        else:
-            gb_s = dma.pcie_gb_s if job.pinned else min(dma.pcie_gb_s, dma.pageable_gb_s)
-            latency_us, usage = dma.pcie_latency_us, ((H2D if direction == "h2d" else D2H, 1.0), *usage)
-        yield self.fabric.transfer(record.nbytes, 1000 * gb_s, usage, 1, latency_us)
+        path = (L2, 2.0) if direction == "d2d" else (H2D if direction == "h2d" else D2H, 1.0)
+        price = copy_price(direction, job.pinned, self.chip)
+        yield self.fabric.transfer(record.nbytes, price.bytes_per_us, (path, *usage), 1, price.latency_us)
         if job.on_end:
             job.on_end()
         self._pools.release(grant, record)
@@ -242,7 +240,7 @@ class Device:
         assert self.port is not None
         system, task = self.port.system, RankTask(self.rank, record.index)
         program = lower(job.collective, system, self.chip, self.rank)
-        yield self.env.timeout(self.chip.timing.kernel_gap_us)
+        yield self.env.timeout(queue_gap_us(self.chip))
         record.start_us, released_by = self.now_us, record.released_by
         if job.on_start:
             job.on_start()

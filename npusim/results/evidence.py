@@ -14,7 +14,7 @@ from typing import NamedTuple
 from compiler.files import PathLike
 from compiler.target import Chip
 from compiler.target.names import exact_preset, preset
-from compiler.timing.prices import gap_us
+from compiler.timing.overheads import gap_us
 from npusim.results.schema import Row
 from npusim.results.validated import RECORD, Errors, Measured, Work, read_record
 

@@ -13,6 +13,7 @@ from compiler.plan.plan import Plan
 from compiler.target import Chip
 from compiler.target.system import System
 from compiler.target.systems import PREFIX
+from compiler.timing.overheads import queue_gap_us
 from npusim.host.run import RankRun
 from npusim.results.activity import finished
 from npusim.results.attribution import cube_busy_us, cube_useful_us
@@ -111,7 +112,7 @@ def summarise(
         bound_us = sum(row["duration_us"] for row in kernels if (row["rank"], row["name"]) in at_bound)
         summary["upper_bound_share"] = min(1.0, bound_us / chip_us)
         if plan.parallelism.pp > 1:
-            summary["period_us"] = period_us(runs, every, chip.timing.kernel_gap_us)
+            summary["period_us"] = period_us(runs, every, queue_gap_us(chip))
         summary.update(_rates(plan, latency_us, summary["period_us"] or latency_us), estimated_us=plan.estimated_us)
     if plan and plan.system:
         summary.update(system=plan.system.name, layout=str(plan.parallelism))

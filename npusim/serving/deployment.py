@@ -137,13 +137,12 @@ class Deployment:
     def room(self, layout: Parallelism, working_bytes: int) -> tuple[Footprint, int]:
         """What a sequence holds and the bytes for all of them, on the stage that has room for the fewest tokens."""
         decoder, drafts = self.decoder, bool(self.serving.num_speculative_tokens)
-        groups = (layout.tp > 1) + (layout.pp > 1) + self.steps_together(layout)
         share = self.engine.scheduler.gpu_memory_utilization
-        allowed = int(self.chip.dram.usable_bytes * share) - working_bytes - groups * self.system.buffer_bytes
         rooms = []
-        for stage in range(layout.pp):
-            shard = Shard(layout, layout.rank(pp=stage))
-            footprint, weights = self._footprint(shard), decoder.weight_bytes(shard, drafts)
+        for shard in layout.first_ranks():
+            memory = decoder.memory(shard, self.system, drafts, working_bytes)
+            footprint, weights = self._footprint(shard), memory.weights_bytes
+            allowed = int(self.chip.dram.usable_bytes * share) - (memory.total_bytes - weights)
             if weights > allowed and not (self.settings.options.allow_oversize and self.serving.kv_cache_tokens):
                 raise NoRoom(
                     f"{decoder.name} does not fit with {layout}: a chip's weights take {size(weights)}, and "

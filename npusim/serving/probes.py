@@ -16,6 +16,7 @@ from compiler.plan.plan import CopyTask, KernelTask, RankPlan, Region, Task
 from compiler.target import Chip
 from compiler.target.system import System
 from compiler.timing.l2 import Span
+from compiler.timing.overheads import queued_us
 from npusim.device import Cluster, Device, Process
 from npusim.device.jobs import CopyJob, Job
 from npusim.device.timeline import TaskRecord
@@ -122,8 +123,8 @@ class Prober:
 
     def _timed(self, records: Sequence[TaskRecord]) -> list[tuple[TaskRecord, float]]:
         """Kernels and collectives, each with the gap before it."""
-        gap_us, working = self.chip.timing.kernel_gap_us, ("kernel", "collective")
-        return [(each, (each.end_us or 0) - (each.start_us or 0) + gap_us) for each in records if each.kind in working]
+        working = (each for each in records if each.kind in ("kernel", "collective"))
+        return [(each, queued_us((each.end_us or 0) - (each.start_us or 0), self.chip)) for each in working]
 
     def _run(self, plan: RankPlan) -> list[TaskRecord]:
         """L2 starts as earlier layers leave it, which have the same activations and other weights and caches."""

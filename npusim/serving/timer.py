@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 
-from compiler.ir.ranks import Parallelism, Shard
-from compiler.timing.collectives import Collective, estimate_us
+from compiler.ir.ranks import Parallelism
+from compiler.timing.collectives.estimate import hop_us
 from npusim.results.evidence import Evidence
 from npusim.serving.curves import between, spaced, tiled
 from npusim.serving.engine import Engine, Mode
@@ -84,7 +84,7 @@ class StepTimer:
         self.device, self.engine, self.layout, self.drafts = device, engine, layout, drafts
         decoder = device.prober.decoder
         firsts = [decoder.layers.index(layer) for layer in decoder.layers]
-        stages = (decoder.stage(Shard(layout, layout.rank(pp=stage))) for stage in range(layout.pp))
+        stages = map(decoder.stage, layout.first_ranks())
         self._stages = [list(Counter(firsts[stage.start : stage.stop]).items()) for stage in stages]
         mixers = [(layer.mixer, layer.schemes) for layer in decoder.layers]
         self._core_layers = {layer: mixers.index(mixers[layer]) for layer in firsts}
@@ -222,8 +222,8 @@ class StepTimer:
     def _hop(self, stage: int, tokens: int) -> float:
         """The hidden states and the residual go on to the next stage."""
         prober, pair = self.device.prober, (self.layout.rank(pp=stage), self.layout.rank(pp=stage + 1))
-        send = Collective("send", pair, prober.decoder.dtype.nbytes(tokens * prober.decoder.hidden))
-        return 2 * (estimate_us(send, prober.system, prober.chip) + prober.chip.timing.kernel_gap_us)
+        nbytes = prober.decoder.dtype.nbytes(tokens * prober.decoder.hidden)
+        return 2 * hop_us(pair, nbytes, prober.system, prober.chip)
 
 
 def _by_length(cached: int, value: Callable[[int], float]) -> float:

@@ -6,6 +6,7 @@ import pytest
 import npusim
 import workloads
 from compiler.ir.ranks import Parallelism, Shard
+from compiler.target.systems import load_system
 from tests.workloads.checkpoints import FAMILIES, SIZES, logits_of, save_model
 from workloads.llm import check_parallelism, layouts_of, load_decoder
 from workloads.llm.layouts import stage_layers
@@ -107,3 +108,16 @@ def test_every_listed_layout_builds(tiny):
     assert Parallelism(tp=4) not in layouts  # it has two key heads
     for layout in layouts:
         assert workloads.from_config(model, {"seq_len": 2}, Shard(layout, 3)).outputs
+
+
+@pytest.mark.parametrize(
+    ("layout", "buffers"),
+    [({"tp": 2, "dp": 2}, 2), ({"tp": 2, "dp": 2, "ep": True}, 2), ({"dp": 2}, 1), ({"tp": 2, "pp": 2}, 2), ({}, 0)],
+    ids=str,
+)
+def test_a_plan_and_a_server_count_the_same_memory(layout, buffers):
+    plan = npusim.compile("qwen3_30b_a3b", "910_9382", params={"layers": 2, "seq_len": 8}, **layout)
+    system = load_system(None, plan.chip)
+    counted = load_decoder("qwen3_30b_a3b", {"layers": 2}).memory(Shard(plan.parallelism), system)
+    assert plan.ranks[0].hccl_bytes == counted.hccl_bytes == buffers * 400 * 2**20
+    assert plan.ranks[0].memory.weights_bytes == pytest.approx(counted.weights_bytes, rel=1e-3)

@@ -14,7 +14,10 @@ from compiler.errors import LimitError, OptionError
 from compiler.files import MAX_SETTINGS_BYTES, PathLike, read_json
 from compiler.frontends.builder import Builder
 from compiler.ir import DType, Graph, TensorRole
-from compiler.ir.ranks import Shard
+from compiler.ir.ranks import Group, Shard
+from compiler.ops.collectives import is_collective
+from compiler.plan.collectives import buffer_bytes
+from compiler.plan.plan import ChipMemory
 from workloads.llm.blocks import Attention, Experts, Layer, Model
 from workloads.llm.checkpoint import Checkpoint
 from workloads.llm.layouts import check_parallelism, stage_layers
@@ -49,6 +52,8 @@ class _Census:
     weight_bytes: int
     token_bytes: int
     state_bytes: int
+    groups: frozenset[Group]
+    """Those of its collectives."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +67,12 @@ class Decoder(Model):
 
     def stage(self, shard: Shard) -> range:
         return stage_layers(len(self.layers), shard.parallelism.pp, shard.index("pp"))
+
+    def memory(self, shard: Shard, system: System, drafts: bool = False, working_bytes: int = 0) -> ChipMemory:
+        """What a rank holds before any sequence has a cache. `working_bytes` are those of its largest step."""
+        groups = {group for census, _, _ in self._parts(shard, drafts) for group in census.groups}
+        hccl_bytes = buffer_bytes(groups, shard.parallelism.pp > 1, system)
+        return ChipMemory(self.weight_bytes(shard, drafts), activations_bytes=working_bytes, hccl_bytes=hccl_bytes)
 
     def weight_bytes(self, shard: Shard = ONE_CHIP, drafts: bool = False) -> int:
         return sum(count * census.weight_bytes for census, count, _ in self._parts(shard, drafts))
@@ -105,7 +116,10 @@ class Decoder(Model):
             return sum(tensor.nbytes for tensor in graph.tensors() if tensor.role is role)
 
         parameters = sum(writer.weights.sizes.values())
-        return _Census(parameters, held(TensorRole.PARAMETER), held(TensorRole.KV_CACHE), held(TensorRole.STATE))
+        groups = frozenset(node.attributes["group"] for node in graph.nodes if is_collective(node))
+        return _Census(
+            parameters, held(TensorRole.PARAMETER), held(TensorRole.KV_CACHE), held(TensorRole.STATE), groups
+        )
 
 
 def load_decoder(model: PathLike, params: Mapping[str, Any] | None = None) -> Decoder:

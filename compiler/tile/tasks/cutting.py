@@ -16,6 +16,7 @@ from compiler.tile.tasks.products import product_tasks
 from compiler.tile.tasks.task import SLOTS, Operand, Tasks, engine_for, scheduler_cycles
 from compiler.tile.tasks.vectors import VectorGroup
 from compiler.timing.estimate import CostModel
+from compiler.timing.overheads import barriers_us
 
 BATCHES = (1, 2, 4, 8)
 """How many tiles of one loop body a vector task may take."""
@@ -196,7 +197,7 @@ class Cutter:
         times = [max(least_us, self._estimate(x.body, cores) + start_us * (chain > 1)) for x in tasks]
         mean_us = sum(time_us * x.count for time_us, x in zip(times, tasks)) / sum(x.count for x in tasks)
         wave_us = self._estimate(tasks[0].body, cores) + start_us + (ceil_div(count, cores) * chain - 1) * mean_us
-        return wave_us + self.chip.timing.barrier_us
+        return wave_us + barriers_us(2, self.chip)
 
     def _estimate(self, body: Body, cores: int) -> float:
         if (body, cores) not in self._body_us:

@@ -6,6 +6,7 @@ from compiler.timing.bandwidth import DRAM, capacities
 from compiler.timing.collectives.choice import lower
 from compiler.timing.collectives.prices import PricedRound, priced, start_us
 from compiler.timing.collectives.program import Collective, CollectiveProgram
+from compiler.timing.overheads import queued_us
 
 
 def estimate_us(collective: Collective, system: System, chip: Chip, rank: int | None = None) -> float:
@@ -32,3 +33,8 @@ def _transfer_us(own: PricedRound, chip: Chip) -> float:
         for link in flow.links:
             link_ns[link.name] = link_ns.get(link.name, 0.0) + flow.nbytes * link.peers / link.gb_s
     return max(max([longest_ns, *link_ns.values()]) / 1000, dram_bytes / capacities(chip)[DRAM])
+
+
+def hop_us(pair: tuple[int, int], nbytes: int, system: System, chip: Chip) -> float:
+    """For how long sending a tensor to the next stage of a pipeline holds the sender's stream."""
+    return queued_us(estimate_us(Collective("send", pair, nbytes), system, chip), chip)

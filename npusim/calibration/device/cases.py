@@ -10,7 +10,7 @@ from compiler.kernels import Kernel, Lowering, Subgraph
 from compiler.plan.estimates import plan_residencies
 from compiler.plan.plan import Plan
 from compiler.target import Chip
-from compiler.timing.prices import gaps_us
+from compiler.timing.overheads import gaps_us
 from npusim.api import compile
 from npusim.calibration.device.parameters import Parameters
 from npusim.device.timer import rehearse

@@ -7,7 +7,7 @@ import numpy as np
 
 from compiler.target import Chip
 from compiler.timing.estimate import CostModel
-from compiler.timing.prices import gaps_us
+from compiler.timing.overheads import gaps_us
 from npusim.calibration.partition.calibrate import Studied
 from npusim.calibration.partition.fitting import stack_of
 from npusim.results.parquet import parquet_bytes
