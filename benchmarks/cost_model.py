@@ -2,7 +2,7 @@
 
 from benchmarks.bench import Bench, Report, table
 from compiler.target import load_chip
-from npusim.batch import Pool
+from npusim.batch.schedule import Pool
 from npusim.calibration.partition.calibrate import SMALL_GRAPHS, calibrate, default_suite
 from npusim.calibration.partition.report import merits, tables_of
 

@@ -11,7 +11,7 @@ from compiler.partition.cost import Moves
 from compiler.target import Chip, load_chip
 from compiler.timing.cost_file import coefficients_for
 from compiler.timing.estimate import CostModel
-from npusim.batch import Pool, run_all
+from npusim.batch.schedule import Pool, run_all
 from npusim.calibration.partition.subjects import Subject, latency_us, simulated
 
 WORKLOADS: dict[str, tuple[str, dict[str, Any]]] = {

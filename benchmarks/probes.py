@@ -18,8 +18,8 @@ def yardstick() -> float:
 
 def sweep_point(path: str, shapes: str) -> float:
     """What a sweep adds for each further point. The points differ in L1, so no tiling or timing can be reused."""
+    from npusim.batch.process import tune_process
     from npusim.cli import main
-    from npusim.process import tune_process
 
     def sweep(folder: str, sizes: Iterable[int]) -> None:
         axis = "core.l1_bytes=" + ",".join(f"{size}KiB" for size in sizes)

@@ -39,7 +39,7 @@ TABLES = {
 def measure(name: str, bench: Bench) -> tuple[Report, float]:
     """With the CPU time of this process and its children."""
     if not TABLES[name].runs_commands:
-        import_module("npusim.process").tune_process()
+        import_module("npusim.batch.process").tune_process()
     module, function = TABLES[name].function.split(".")
     report = getattr(import_module(f"benchmarks.{module}"), function)(bench)
     return report, sum(os.times()[:4])

@@ -46,13 +46,13 @@ if TYPE_CHECKING:
     from compiler.plan.file import load_plan, save_plan
     from compiler.plan.plan import Plan
     from compiler.target import Chip, load_chip
-    from npusim.analysis.advice import advise
-    from npusim.analysis.comparison import diff
-    from npusim.api import compile, simulate
-    from npusim.result import Result, load_run
+    from npusim.runs.api import compile, simulate
+    from npusim.runs.result import Result, load_run
     from npusim.serving.api import serve
     from npusim.serving.search.result import capacity
-    from npusim.studies import suite, sweep
+    from npusim.studies.advice import advise
+    from npusim.studies.api import suite, sweep
+    from npusim.studies.comparison import diff
 
 __all__ = [
     "Chip",
@@ -82,19 +82,19 @@ __all__ = [
 ]
 
 _HOMES = {
-    "advise": "npusim.analysis.advice",
-    "diff": "npusim.analysis.comparison",
-    "compile": "npusim.api",
-    "simulate": "npusim.api",
+    "advise": "npusim.studies.advice",
+    "diff": "npusim.studies.comparison",
+    "compile": "npusim.runs.api",
+    "simulate": "npusim.runs.api",
     "serve": "npusim.serving.api",
     "capacity": "npusim.serving.search.result",
-    "suite": "npusim.studies",
-    "sweep": "npusim.studies",
+    "suite": "npusim.studies.api",
+    "sweep": "npusim.studies.api",
     "Chip": "compiler.target",
     "load_chip": "compiler.target",
     "Plan": "compiler.plan.plan",
-    "Result": "npusim.result",
-    "load_run": "npusim.result",
+    "Result": "npusim.runs.result",
+    "load_run": "npusim.runs.result",
     "load_plan": "compiler.plan.file",
     "save_plan": "compiler.plan.file",
 }

@@ -4,7 +4,7 @@ import pytest
 
 import npusim
 from compiler.options import Options
-from npusim.settings import Settings, names_of
+from npusim.options.settings import Settings, names_of
 
 
 def test_compile_names_every_option_as_a_keyword():

@@ -1,5 +1,1 @@
-"""The one runner of many independent points, which suites, sweeps and calibration share."""
-
-from npusim.batch.schedule import Outcome, Pool, run_all, run_each
-
-__all__ = ["Outcome", "Pool", "run_all", "run_each"]
+"""The one runner of many independent points, which suites, sweeps, searches and calibration share."""

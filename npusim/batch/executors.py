@@ -13,7 +13,7 @@ from multiprocessing import active_children, get_context, parent_process
 from typing import Any, NamedTuple
 
 from compiler.errors import OptionError
-from npusim.process import tune_process
+from npusim.batch.process import tune_process
 
 _CONNECT_TIMEOUT_S = 10
 _POINTS_IN_A_CLUSTER = 2048

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from compiler.errors import FileError
-from npusim.encoding import json_bytes, plain
+from npusim.results.encoding import json_bytes, plain
 
 
 class _Line(msgspec.Struct):

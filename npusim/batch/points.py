@@ -14,12 +14,12 @@ from compiler.ir import Graph
 from compiler.target import Chip
 from npusim.batch.schedule import Function, Outcome, Pool, run_each
 from npusim.batch.shipping import Parcel, file_digest
-from npusim.encoding import plain
-from npusim.models import Wanted, load_graph, model_file
-from npusim.pipeline import run_model
-from npusim.result import Result, load_run, run_folder
+from npusim.options.settings import Settings
+from npusim.results.encoding import plain
 from npusim.results.folders import Folder
-from npusim.settings import Settings
+from npusim.runs.models import Wanted, load_graph, model_file
+from npusim.runs.pipeline import run_model
+from npusim.runs.result import Result, load_run, run_folder
 
 JOURNAL_FILE = "points.jsonl"
 _FILE_SETTINGS = ("cost_model", "fusion_switch_file", "inputs", "insert_op_conf", "customize_dtypes", "modify_mixlist")

@@ -12,7 +12,7 @@ from npusim import __version__
 from npusim.batch.executors import Place, cluster, core_count, local
 from npusim.batch.journal import Journal, digest_of, source_digest
 from npusim.batch.progress import progress
-from npusim.encoding import plain
+from npusim.results.encoding import plain
 
 Function = Callable[[Any, Any], Any]
 _WATCH_EVERY_S = 2

@@ -6,7 +6,7 @@ from typing import Any
 from rich.text import Text
 
 from npusim.cli.output import console, printable, table
-from npusim.units import duration
+from npusim.results.units import duration
 
 
 def print_advice(advice: Mapping[str, Any]) -> None:

@@ -76,11 +76,11 @@ def command(
     """
     from compiler.target import load_chip
     from compiler.timing.cost_file import COST_FILE, chip_values, write_cost_file
-    from npusim.batch import Pool
-    from npusim.batch.suites import find_suite
+    from npusim.batch.schedule import Pool
     from npusim.calibration.partition import report
     from npusim.calibration.partition.calibrate import calibrate, default_suite
     from npusim.results.folders import Folder
+    from npusim.studies.suites import find_suite
 
     chip, found = load_chip(soc, overrides), find_suite(suite) if suite else default_suite()
     check_output(output, COST_FILE)

@@ -8,7 +8,7 @@ import click
 
 from npusim.cli import atc, options
 from npusim.cli.output import memory_parts, print_json, printable, warn
-from npusim.units import size
+from npusim.results.units import size
 
 
 @click.command("compile")
@@ -25,7 +25,7 @@ def command(
 ) -> None:
     """Compile MODEL to a plan, which `npusim run PLAN` simulates. Without -o, the plan is only described."""
     from compiler.plan.file import save_plan
-    from npusim.api import compile_with
+    from npusim.runs.api import compile_with
 
     model = options.one_model(model, atc_model)
     plan = compile_with(model, options.settings_of(rest))

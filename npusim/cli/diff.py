@@ -9,7 +9,7 @@ import click
 
 from npusim.cli.options import json_option
 from npusim.cli.output import console, print_json, printable, shortened, table, warn
-from npusim.units import duration, labelled
+from npusim.results.units import duration, labelled
 
 _MOST_SETTINGS = 8
 _NOT_FINITE = {"A": "a_not_finite_share", "B": "not_finite_share"}
@@ -40,9 +40,9 @@ def command(run_a: Path, run_b: Path, fail_above: float | None, top: int, as_jso
 
     Two suite folders are compared workload by workload, and two serving runs by a request's mean latency.
     """
-    from npusim.analysis.comparison import diff, is_slower
-    from npusim.analysis.suites import diff_suites
     from npusim.results.folders import kind_of
+    from npusim.studies.comparison import diff, is_slower
+    from npusim.studies.suite_comparison import diff_suites
 
     if kind_of(run_a) == "suite":
         difference = diff_suites(run_a, run_b)

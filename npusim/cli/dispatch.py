@@ -14,7 +14,7 @@ import click
 from compiler.errors import OUT_OF_MEMORY, Error, LimitError, printable_lines, suggestion
 from compiler.files import guarded
 from npusim import __version__
-from npusim.process import tune_process
+from npusim.batch.process import tune_process
 
 COMMANDS = {
     "run": "Compile and simulate a model; write a run folder.",

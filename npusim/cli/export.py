@@ -10,7 +10,7 @@ from npusim.cli.output import print_json, warn
 
 EXPORTERS = {
     "chrome": ("npusim.export.chrome.trace", ("max_mb",)),
-    "html": ("npusim.analysis.report", ("no_advice",)),
+    "html": ("npusim.studies.report", ("no_advice",)),
     "msprof": ("npusim.export.msprof", ()),
 }
 """For each format: a module with `export(run, output, **options) -> warnings`, and the options that it takes."""

@@ -7,7 +7,7 @@ import click
 
 from npusim.cli.options import json_option
 from npusim.cli.output import console, print_json, table
-from npusim.units import size
+from npusim.results.units import size
 
 
 class _Listing(NamedTuple):

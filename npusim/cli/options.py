@@ -12,7 +12,7 @@ from npusim.cli import atc
 from npusim.cli.output import warn
 
 if TYPE_CHECKING:
-    from npusim.settings import Settings
+    from npusim.options.settings import Settings
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -208,7 +208,7 @@ def one_model(model: str | None, atc_model: str | None) -> str:
 
 def settings_of(options: dict[str, Any]) -> "Settings":
     """What the user typed of the groups above."""
-    from npusim.settings import Settings
+    from npusim.options.settings import Settings
 
     return Settings.of(**keywords_of(options))
 

@@ -11,14 +11,14 @@ import click
 import msgspec
 
 from compiler.errors import printable, printable_lines
-from npusim.encoding import json_bytes
-from npusim.units import size
+from npusim.results.encoding import json_bytes
+from npusim.results.units import size
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
 
-    from npusim.batch.folder import Batch
+    from npusim.studies.folder import Batch
 
 RUNS_FOLDER = "traces"
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 
 from npusim.cli.output import console, printable, shortened, table
-from npusim.result import Result
 from npusim.results.numerics import KEEP_DTYPE_FILE
-from npusim.units import duration
+from npusim.results.units import duration
+from npusim.runs.result import Result
 
 _MOST_NAMES = 4
 

@@ -15,13 +15,13 @@ from compiler.target.systems import load_system, split_overrides
 from npusim.cli.options import chip_options, json_option, system_option
 from npusim.cli.output import console, print_json, printable, shortened, table, warn
 from npusim.results.evidence import chip_warnings
+from npusim.results.units import duration
 from npusim.silicon.profiles import read_profile
 from npusim.silicon.profiles.communication import with_communication
 from npusim.silicon.profiles.reader import HOW_TO_RECORD_SHAPES
 from npusim.silicon.replay.comparison import SLOW_RATIO, Accuracy, Comparison, compare, entries_of
 from npusim.silicon.replay.output import PLOT_FILE, PREDICTIONS_FILE, draw, plot_format, write_predictions
 from npusim.silicon.replay.prediction import predict
-from npusim.units import duration
 
 _LISTED = 10
 _ERROR_HEADERS = (">Measured", ">Median error", ">p90 error", ">Bias")

@@ -39,15 +39,15 @@ def command(
 
     MODEL is a built-in workload, an .onnx, .onnx.gz or .pt2 file, a Hugging Face config.json, or a saved plan.
     """
-    from npusim.pipeline import run_model
     from npusim.results.folders import check_writable, folder_name
+    from npusim.runs.pipeline import run_model
 
     model = options.one_model(model, atc_model)
     if out:
         check_writable(out, "run")
     plan, result = run_model(model, options.settings_of(rest))
     if advise:
-        from npusim.analysis import advice
+        from npusim.studies import advice
 
         advice.advise(result)
     folder = result.save(out or Path(RUNS_FOLDER, folder_name(result.summary["model"], result.summary["soc"])))

@@ -7,7 +7,7 @@ import click
 
 from npusim.cli import options
 from npusim.cli.output import RUNS_FOLDER, console, print_json, report_batch, table
-from npusim.units import size
+from npusim.results.units import size
 
 
 @click.command("suite")
@@ -28,9 +28,9 @@ def command(
     NAME is one of `npusim list suites`; without it, all of them run. Options given here win over the suite's own.
     Exits 1 if any workload fails.
     """
-    from npusim.batch import Pool
-    from npusim.batch.suites import find_suite, run_suite
+    from npusim.batch.schedule import Pool
     from npusim.results.folders import folder_name
+    from npusim.studies.suites import find_suite, run_suite
 
     found, settings = find_suite(suite), options.settings_of(rest)
     chip = Path(str(settings.soc)).stem

@@ -12,11 +12,11 @@ from rich.text import Text
 from npusim.cli.advice import print_advice
 from npusim.cli.output import console, memory_parts, print_figures, printable, shortened, table
 from npusim.cli.precision import precision_figures, print_layers
-from npusim.result import Result
 from npusim.results.attribution import cube_useful_us, slowest_layers
 from npusim.results.schema import COLLECTIVE_ENGINE
 from npusim.results.summary import causes_us
-from npusim.units import duration, size
+from npusim.results.units import duration, size
+from npusim.runs.result import Result
 
 _MOST_CAUSES = 5
 _MOST_LAYERS = 3

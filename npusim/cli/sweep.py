@@ -8,7 +8,7 @@ import click
 from npusim.cli import options
 from npusim.cli.output import RUNS_FOLDER, console, print_json, report_batch, table
 from npusim.cli.serving_options import engine_options, load_options, pool_options
-from npusim.units import labelled
+from npusim.results.units import labelled
 
 _MOST_ROWS = 40
 
@@ -63,11 +63,11 @@ def command(
 
     Finished points are kept, so the same command resumes. Exits 1 if any point fails.
     """
-    from npusim.batch import Pool
-    from npusim.batch.sweeps.axes import parsed
-    from npusim.batch.sweeps.running import PLOT_FILE, free_folder, run_sweep
+    from npusim.batch.schedule import Pool
     from npusim.results.folders import folder_name
-    from npusim.studies import plan_sweep
+    from npusim.studies.api import plan_sweep
+    from npusim.studies.sweeps.axes import parsed
+    from npusim.studies.sweeps.running import PLOT_FILE, free_folder, run_sweep
 
     model, varied = options.one_model(model, atc_model), [parsed(text) for text in vary]
     sweep = plan_sweep(model, varied, options.keywords_of(rest), minimise, maximise, serve)

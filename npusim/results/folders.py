@@ -22,7 +22,7 @@ from compiler.errors import Error, FileError, reason_of
 from compiler.files import PathLike, is_input, read_bytes, read_json
 from compiler.files.writing import scratch_beside
 from npusim import __version__
-from npusim.encoding import json_bytes
+from npusim.results.encoding import json_bytes
 from npusim.results.locks import locked
 
 Kind = Literal["run", "suite", "sweep", "export", "calibration", "serve", "capacity"]

@@ -9,8 +9,8 @@ from compiler.ops.registry import OPS
 from compiler.plan.plan import CollectiveTask, KernelTask, RankPlan
 from compiler.target import Chip
 from npusim.device.timeline import CollectiveStats, TaskRecord, Timeline
-from npusim.encoding import json_text
 from npusim.results.activity import finished, finished_kernels
+from npusim.results.encoding import json_text
 from npusim.results.schema import CAUSE_COLUMNS, COLLECTIVE_ENGINE, PIPE_COLUMNS, TABLES, Row
 from npusim.results.structure import describe, needs_description
 

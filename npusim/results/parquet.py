@@ -11,7 +11,7 @@ import pyarrow.json
 import pyarrow.parquet
 
 from compiler.errors import FileError
-from npusim.encoding import json_lines
+from npusim.results.encoding import json_lines
 from npusim.results.schema import ONE_CHIP, Columns, Row
 
 if TYPE_CHECKING:

@@ -24,7 +24,7 @@ from npusim.runtime.streams import Event, Stream
 from npusim.runtime.tensors import Description, DeviceTensor, HostTensor, allocate, copy
 
 if TYPE_CHECKING:
-    from npusim.result import Result
+    from npusim.runs.result import Result
 
 
 class Session:
@@ -117,7 +117,7 @@ class Session:
 
     def result(self, name: str = "session") -> Result:
         """Synchronise, and return all that has run, with the tables, run folder and trace that a model's run has."""
-        from npusim.result import result_of
+        from npusim.runs.result import result_of
 
         self.synchronize()
         device = self.state.device

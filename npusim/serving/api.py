@@ -5,15 +5,15 @@ from typing import Unpack
 
 from compiler.files import PathLike
 from compiler.target import Chip
-from npusim.encoding import plain
 from npusim.keywords import ServeKeywords
+from npusim.options.settings import Settings
+from npusim.results.encoding import plain
 from npusim.serving.commands import run_arguments
 from npusim.serving.deployment import Deployment
 from npusim.serving.load import requests_of
 from npusim.serving.options import Serving, split_keywords
 from npusim.serving.result import ServingResult
 from npusim.serving.summary import ranges, summarise, warnings_of
-from npusim.settings import Settings
 
 
 def serve(

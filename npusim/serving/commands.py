@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from compiler.options import Options
-from npusim.models import model_file, workload_name
+from npusim.runs.models import model_file, workload_name
 from npusim.serving.deployment import Deployment
 from npusim.serving.options import flag
 

@@ -14,7 +14,9 @@ from compiler.options import Options
 from compiler.target import Chip
 from compiler.target.system import System
 from compiler.timing.collectives import Collective, estimate_us
-from npusim.models import model_file, workload_name
+from npusim.options.settings import Settings
+from npusim.results.units import size
+from npusim.runs.models import model_file, workload_name
 from npusim.serving.engine import Engine
 from npusim.serving.engines import ENGINES
 from npusim.serving.options import MAX_STEP_TOKENS, Serving
@@ -24,8 +26,6 @@ from npusim.serving.request_files import Request
 from npusim.serving.scheduler import Rules
 from npusim.serving.server import Benchmark, Pool, run_benchmark
 from npusim.serving.timer import DeviceTimer, StepTimer
-from npusim.settings import Settings
-from npusim.units import size
 from workloads.llm import Decoder, check_parallelism, load_decoder
 from workloads.llm.published import CONFIGS
 

@@ -8,7 +8,7 @@ from typing import Any
 from compiler.errors import LimitError, OptionError, suggestion
 from compiler.ir.ranks import Parallelism
 from compiler.target.values import flattened
-from npusim.settings import GEAR_FLAGS, RUN_KEYWORDS, Settings, checked, names_of
+from npusim.options.settings import GEAR_FLAGS, RUN_KEYWORDS, Settings, checked, names_of
 from workloads.llm.step import MAX_DRAFT_TOKENS
 
 MAX_REQUESTS = 1_000_000

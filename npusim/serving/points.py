@@ -6,14 +6,14 @@ from typing import Any
 
 from npusim.batch.points import Point, make_point, unpack_point
 from npusim.batch.shipping import Parcel, file_digest
-from npusim.batch.sweeps.running import Study
-from npusim.encoding import plain
+from npusim.options.settings import Settings, names_of
+from npusim.results.encoding import plain
 from npusim.results.schema import Row
 from npusim.serving.api import serve_with
 from npusim.serving.engines import ENGINES
 from npusim.serving.options import ENGINE_PREFIX, Serving, is_serving_key, split_keywords
 from npusim.serving.summary import FIGURES
-from npusim.settings import Settings, names_of
+from npusim.studies.sweeps.running import Study
 
 TRADED = ("output_throughput_per_chip", "output_throughput_per_user")
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from npusim.results.evidence import Evidence, Trust, chip_warnings
 from npusim.results.schema import Columns
+from npusim.results.units import labelled
 from npusim.serving.deployment import Deployment
 from npusim.serving.figures import METRICS, STATISTICS, figures_of, queue_growth, request_times_ms
 from npusim.serving.server import Benchmark
 from npusim.serving.steps import PARTS, StepSeries
-from npusim.units import labelled
 
 FIGURES: Columns = {
     **dict.fromkeys(("model", "soc", "engine"), str),

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, count
 from typing import Any
 
-from npusim.encoding import json_text
 from npusim.export.chrome.lanes import Lane, Lanes, Slice, nanoseconds, spaced
+from npusim.results.encoding import json_text
 from npusim.serving.server import Benchmark
 from npusim.serving.steps import PARTS, StepSeries
 

@@ -23,9 +23,9 @@ from compiler.tile.language.tracer import Site, tracing
 from compiler.tile.statements import Trace
 from compiler.tile.tasks.schedule import task_count
 from compiler.tile.tracing import rebound_names, trace
-from npusim.api import simulate
-from npusim.result import Result
-from npusim.settings import Simulation, checked, names_of
+from npusim.options.settings import Simulation, checked, names_of
+from npusim.runs.api import simulate
+from npusim.runs.result import Result
 from npusim.tile.arguments import Call
 from npusim.tile.machine import default_chip, running_on
 

@@ -13,7 +13,7 @@ from compiler.errors import LimitError, OptionError, suggestion
 from compiler.ir import Shape
 from compiler.tile.errors import KernelError
 from compiler.tile.language.tracer import Site
-from npusim.result import Result
+from npusim.runs.result import Result
 from npusim.tile.arguments import Call
 from npusim.tile.kernel import Kernel
 

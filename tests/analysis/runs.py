@@ -1,5 +1,5 @@
 from npusim import pipeline
-from npusim.settings import Settings
+from npusim.options.settings import Settings
 
 
 def run_model(model, keywords):

@@ -8,7 +8,7 @@ import workloads
 from compiler.ir import DType
 from compiler.target import load_chip
 from npusim import ge
-from npusim.analysis.rewrites import aicpu, channels, int8
+from npusim.studies.rewrites import aicpu, channels, int8
 from tests.analysis.runs import run_model
 
 

@@ -12,10 +12,10 @@ from npusim import ge
 from npusim.device import Cluster
 from npusim.device.jobs import CopyJob, KernelJob, RecordJob, WaitJob
 from npusim.host.host import Host
-from npusim.result import result_of
 from npusim.results.attribution import by_cause, slowest_layers
 from npusim.results.path import critical_path
 from npusim.results.schema import CAUSE_COLUMNS, PATH_COLUMNS, TABLES
+from npusim.runs.result import result_of
 from npusim.runtime import Session
 from tests.analysis.runs import run_model
 

@@ -9,7 +9,7 @@ import pytest
 import npusim
 from compiler.timing.cost_file import read_cost_file
 from compiler.timing.formula import Coefficients
-from npusim.batch.folder import read_batch
+from npusim.studies.folder import read_batch
 
 VERSION_1 = Path(__file__).with_name("version_1")
 X = np.array([[1, 1], [2, -1]], np.float32)

@@ -6,9 +6,9 @@ import json
 import pytest
 
 import npusim
-from npusim.batch.sweeps import plot
 from npusim.export.msprof.clock import _without
 from npusim.silicon.profiles.communication import _whole_group
+from npusim.studies.sweeps import plot
 
 SMALL = ("--param", "layers=2", "--param", "seq_len=32")
 

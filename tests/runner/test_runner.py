@@ -5,9 +5,8 @@ from collections import deque
 import pytest
 
 from compiler.errors import OptionError
-from npusim.batch import Pool, run_all
 from npusim.batch.executors import cluster
-from npusim.batch.schedule import _drain
+from npusim.batch.schedule import Pool, _drain, run_all
 
 INLINE = Pool(workers=0)
 

@@ -10,9 +10,9 @@ import pytest
 
 import npusim
 from npusim.host.values.arrays import npz_bytes, read_npz
-from npusim.result import run_folder
 from npusim.results.folders import Folder
 from npusim.results.schema import TABLES
+from npusim.runs.result import run_folder
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,9 @@ import onnx.parser
 import pytest
 
 import npusim
-from npusim.pipeline import run_model, settings_of
+from npusim.options.settings import Settings
 from npusim.results.schema import CAUSE_COLUMNS
-from npusim.settings import Settings
+from npusim.runs.pipeline import run_model, settings_of
 
 
 def model(text):

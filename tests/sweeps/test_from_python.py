@@ -4,13 +4,13 @@ import sys
 import numpy as np
 import pandas
 import pytest
+from npusim.keywords import RunKeywords, ServeKeywords
 
 import npusim
 from compiler.options import Options
-from npusim.batch.sweeps.axes import spelled
-from npusim.keywords import RunKeywords, ServeKeywords
+from npusim.options.settings import Settings, names_of
 from npusim.serving.options import Serving
-from npusim.settings import Settings, names_of
+from npusim.studies.sweeps.axes import spelled
 
 SMALL = {"m": 64, "n": 64, "k": 64}
 

@@ -7,9 +7,9 @@ import pandas
 import pytest
 
 import npusim
-from npusim.batch.sweeps import plot
-from npusim.batch.sweeps.pareto import front
 from npusim.results.locks import claimed
+from npusim.studies.sweeps import plot
+from npusim.studies.sweeps.pareto import front
 
 SMALL = ["--param=n=256", "--param=k=256", "--workers=0", "--out=out"]
 

@@ -11,7 +11,7 @@ from compiler.ir.program import Pipe
 from compiler.target import load_chip
 from npusim.device.timeline import BandwidthSample, CoreActivity, HostRecord, KernelStats, TaskRecord, Timeline
 from npusim.export.chrome.trace import chrome_trace
-from npusim.result import result_of
+from npusim.runs.result import result_of
 
 CHIP = load_chip()
 SMALL_GEMM = {"m": 512, "n": 512, "k": 512}

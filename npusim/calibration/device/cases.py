@@ -11,10 +11,10 @@ from compiler.plan.estimates import plan_residencies
 from compiler.plan.plan import Plan
 from compiler.target import Chip
 from compiler.timing.overheads import gaps_us
-from npusim.api import compile
 from npusim.calibration.device.parameters import Parameters
 from npusim.device.timer import rehearse
 from npusim.results.validated import Work
+from npusim.runs.api import compile
 from npusim.silicon.profiles import Latency, Measurement, Profile, Row
 from npusim.silicon.replay.bench import Measuring, launches, main_work
 from npusim.silicon.replay.order import MOST_ROWS_IN_ORDER, Launch, Trail

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npusim.api import simulate
 from npusim.calibration.device.cases import WHOLE_MODELS, compiled
 from npusim.calibration.device.measurements import latencies, profiles
 from npusim.results.evidence import of_kernels
+from npusim.runs.api import simulate
 from npusim.silicon.replay.prediction import predict
 
 

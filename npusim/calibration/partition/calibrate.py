@@ -10,11 +10,11 @@ from compiler.errors import OptionError
 from compiler.target import Chip
 from compiler.timing.cost_file import chip_values, coefficients_for
 from compiler.timing.formula import Coefficients
-from npusim.batch import Pool, run_all
+from npusim.batch.schedule import Pool, run_all
 from npusim.calibration.partition.fitting import Sample, fit
 from npusim.calibration.partition.sampling import sample
 from npusim.calibration.partition.trials import trial
-from npusim.models import model_file
+from npusim.runs.models import model_file
 from workloads import WORKLOADS
 from workloads.suites import Entry, Suite, load_suite
 

@@ -3,7 +3,7 @@
 from compiler.target import load_chip
 from compiler.target.names import preset, preset_names
 from compiler.timing.cost_file import PRESETS, cost_text
-from npusim.batch import Pool
+from npusim.batch.schedule import Pool
 from npusim.calibration.partition.calibrate import default_suite, sample_suite
 from npusim.calibration.partition.fitting import fit
 

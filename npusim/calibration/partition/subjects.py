@@ -13,10 +13,10 @@ from compiler.plan.build import build_plan
 from compiler.plan.plan import Plan, RankPlan
 from compiler.target import Chip
 from compiler.timing.estimate import CostModel
-from npusim.api import compile_with
 from npusim.device.timeline import TaskRecord
 from npusim.host import run_plan
-from npusim.settings import RUN_KEYWORDS, Settings
+from npusim.options.settings import RUN_KEYWORDS, Settings
+from npusim.runs.api import compile_with
 
 _DECIDED_HERE = ("soc", "overrides", "partition", "cost_model", "pin_cuts", "forbid_cuts", "streams", *RUN_KEYWORDS)
 _OPTIONS = Options(allow_oversize=True)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from npusim.encoding import json_text
+from npusim.results.encoding import json_text
 
 MAX_NAME_LENGTH = 200
 _LANES_IN_A_GROUP = 100_000

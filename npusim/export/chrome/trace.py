@@ -5,9 +5,9 @@ from itertools import count
 from pathlib import Path
 
 from compiler.files import write_file
-from npusim.encoding import json_text
 from npusim.export.chrome import cores, counters, schedule
 from npusim.export.chrome.lanes import Lanes, merged
+from npusim.results.encoding import json_text
 from npusim.results.record import Record
 
 DEFAULT_MAX_MB = 50.0

@@ -7,8 +7,8 @@ from string import Template
 from typing import Any
 
 from npusim import __version__
-from npusim.encoding import json_text
 from npusim.export.html.causes import cause_looks
+from npusim.results.encoding import json_text
 
 REPORT_FILE = "a report"
 _ASSETS = files(__package__) / "assets"

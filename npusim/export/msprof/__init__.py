@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from compiler.files import write_file
-from npusim.encoding import json_bytes
 from npusim.export.msprof.communication import communication
 from npusim.export.msprof.tables import kernel_details, op_statistic, step_trace_time
 from npusim.export.msprof.trace import trace_events
+from npusim.results.encoding import json_bytes
 from npusim.results.folders import Folder
 from npusim.results.record import Record
 from npusim.silicon.profiles.communication import FILE as COMMUNICATION_FILE

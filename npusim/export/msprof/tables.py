@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from npusim.encoding import json_text
 from npusim.export.msprof.clock import STEP, nanoseconds, overlap, timestamp
 from npusim.export.msprof.communication import profiler_names
 from npusim.results.attribution import cube_busy_us
+from npusim.results.encoding import json_text
 from npusim.results.record import Record
 from npusim.results.schema import COLLECTIVE_ENGINE, Row
 from npusim.silicon.replay.draft import DRAM_BYTES, HIT_SHARES

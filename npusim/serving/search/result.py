@@ -11,8 +11,9 @@ from typing import Any, Unpack
 from compiler.errors import FileError, OptionError
 from compiler.files import PathLike
 from compiler.target import Chip
-from npusim.batch import Pool
+from npusim.batch.schedule import Pool
 from npusim.keywords import ServeKeywords
+from npusim.options.settings import checked
 from npusim.results.folders import Folder, check_writable
 from npusim.results.schema import Columns, Row
 from npusim.serving.commands import launch_line
@@ -24,7 +25,6 @@ from npusim.serving.search.limits import Limits
 from npusim.serving.search.search import Findings, layout_of, search
 from npusim.serving.search.trials import NOT_TRIED, TOO_SLOW
 from npusim.serving.summary import FIGURES
-from npusim.settings import checked
 
 PLOT_FILE = "capacity.png"
 COLUMNS: Columns = {**FIGURES, "ttft_ms": float, "tpot_ms": float, "meets": bool, "misses": [str], "warnings": [str]}

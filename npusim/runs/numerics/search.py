@@ -11,7 +11,7 @@ from compiler.ir import DType, Node, Tensor
 from compiler.ops.elementwise import LARGEST
 from compiler.ops.sharing import is_view, source_of
 from compiler.passes.context import views_of
-from npusim.numerics.bench import Bench, Comparison
+from npusim.runs.numerics.bench import Bench, Comparison
 
 TOLERANCE = 0.01
 MOST_WALKS = 13

@@ -14,12 +14,12 @@ from compiler.shapes import shapes_text
 from compiler.target import Chip
 from compiler.target.system import System
 from compiler.target.systems import PREFIX
-from npusim.analysis.rewrites import aicpu, channels, int8
-from npusim.layouts import other_layouts
-from npusim.models import parameters_of
-from npusim.result import Result
-from npusim.settings import Settings
-from npusim.units import size
+from npusim.options.settings import Settings
+from npusim.results.units import size
+from npusim.runs.layouts import other_layouts
+from npusim.runs.models import parameters_of
+from npusim.runs.result import Result
+from npusim.studies.rewrites import aicpu, channels, int8
 
 BATCH_FACTOR = 4
 STREAMS = 4

@@ -2,7 +2,7 @@
 
 from compiler.ir import Constant, DType, Graph, Node, Tensor
 from compiler.target import Chip
-from npusim.analysis.rewrites.editing import add, folded, replace, weight
+from npusim.studies.rewrites.editing import add, folded, replace, weight
 
 _QUANTISED = {"Conv": "QuantConv", "MatMul": "QuantMatMul"}
 _LEAST_DEPTH = 16

@@ -12,7 +12,7 @@ from compiler.ir import Graph, Node, Shape, Tensor, TensorType, round_up
 from compiler.ir.layout import FRACTAL
 from compiler.ops import OPS, Family, infer
 from compiler.target import Chip
-from npusim.analysis.rewrites.editing import folded, weight
+from npusim.studies.rewrites.editing import folded, weight
 
 MOST_TRIMMED_SHARE = 1 / 8
 _IMAGE_CHANNELS = 4

@@ -18,8 +18,8 @@ from compiler.options import Options
 from compiler.plan.collectives import buffer_bytes
 from compiler.plan.plan import Plan
 from compiler.target.system import System
-from npusim.models import Loader, Wanted, workload_name
-from npusim.settings import Settings
+from npusim.options.settings import Settings
+from npusim.runs.models import Loader, Wanted, workload_name
 from workloads.llm.published import STEP_PARAMETERS
 from workloads.parameters import resolve, spelt
 

@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from compiler.errors import ChipError, LimitError
-from npusim.batch import Pool
-from npusim.batch.folder import Batch, other_batch_in, run_batch
 from npusim.batch.points import Point, make_point
-from npusim.batch.schedule import Function
-from npusim.batch.sweeps.axes import Axis
-from npusim.batch.sweeps.pareto import Objective, mark_front
+from npusim.batch.schedule import Function, Pool
+from npusim.options.settings import Settings
 from npusim.results.schema import Columns, Row
 from npusim.results.summary import FIGURES
-from npusim.settings import Settings
+from npusim.studies.folder import Batch, other_batch_in, run_batch
+from npusim.studies.sweeps.axes import Axis
+from npusim.studies.sweeps.pareto import Objective, mark_front
 
 MAX_POINTS = 50_000
 PLOT_FILE = "sweep.png"
@@ -54,7 +53,7 @@ def run_sweep(sweep: Sweep, pool: Pool, folder: Path, plot: bool = True) -> Batc
         points.append(_point(model, settings, axes, labels[-1], study))
 
     def draw(rows: list[Row]) -> bytes:
-        from npusim.batch.sweeps.plot import plot_png
+        from npusim.studies.sweeps.plot import plot_png
 
         return plot_png(rows, axes, objectives, study.headline)
 

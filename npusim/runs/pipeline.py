@@ -7,11 +7,11 @@ from compiler.errors import OptionError, ShapeError
 from compiler.options import PARTITIONERS, Options
 from compiler.plan.plan import Plan
 from compiler.target.migration import saved_chip
-from npusim.api import compile_with, simulate
 from npusim.host.values.arrays import outlines_in
-from npusim.models import Loader, load_graph, workload_name
-from npusim.result import Result
-from npusim.settings import Settings, Simulation, names_of
+from npusim.options.settings import Settings, Simulation, names_of
+from npusim.runs.api import compile_with, simulate
+from npusim.runs.models import Loader, load_graph, workload_name
+from npusim.runs.result import Result
 
 
 def run_model(model: Any, settings: Settings, load: Loader = load_graph) -> tuple[Plan, Result]:

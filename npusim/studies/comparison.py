@@ -11,11 +11,11 @@ from compiler.errors import OptionError
 from compiler.files import PathLike
 from compiler.target.systems import PREFIX
 from compiler.target.values import flattened
-from npusim.result import Result, load_run
 from npusim.results.attribution import NO_LAYER, summed_causes
 from npusim.results.closeness import closeness
 from npusim.results.folders import kind_of
 from npusim.results.schema import PATH_COLUMNS, Row
+from npusim.runs.result import Result, load_run
 
 FIGURES = ("latency_us", "end_to_end_us", "kernel_count", "aicpu_kernel_count", "dram_bytes", "peak_memory_bytes")
 SERVING_FIGURES = (

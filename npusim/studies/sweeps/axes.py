@@ -12,8 +12,8 @@ from compiler.shapes import shapes_text
 from compiler.target import Chip, load_chip
 from compiler.target.systems import PREFIX
 from compiler.target.values import full_key, keys_of, values_of
-from npusim.models import model_file, parameters_of
-from npusim.settings import Settings, Simulation, names_of, scalar, setting_name
+from npusim.options.settings import Settings, Simulation, names_of, scalar, setting_name
+from npusim.runs.models import model_file, parameters_of
 
 _SHAPES = ("input_shapes", "run_shapes")
 _LISTS = ("disable_passes", "enable_passes", "pin_cuts", "forbid_cuts", "reusable_inputs")

@@ -13,10 +13,10 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from npusim.batch.sweeps.axes import Axis
-from npusim.batch.sweeps.pareto import Objective
 from npusim.results.schema import Row
-from npusim.units import labelled
+from npusim.results.units import labelled
+from npusim.studies.sweeps.axes import Axis
+from npusim.studies.sweeps.pareto import Objective
 
 _MOST_LABELLED_LINES = 8
 _MOST_TICKS = 10

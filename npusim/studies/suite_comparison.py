@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from compiler.files import PathLike
-from npusim.analysis.comparison import diff
-from npusim.batch.folder import read_batch
+from npusim.studies.comparison import diff
+from npusim.studies.folder import read_batch
 
 
 def diff_suites(a: PathLike, b: PathLike) -> dict[str, Any]:

@@ -20,14 +20,14 @@ from compiler.plan.plan import Origin, Plan, Source
 from compiler.shapes import parse_shapes
 from compiler.target import Chip
 from compiler.target.systems import PREFIX, load_system, split_overrides
-from npusim.encoding import plain
 from npusim.host import run_plan
 from npusim.host.jobs import is_chosen
-from npusim.layouts import layouts_that_fit, load_ranks
-from npusim.models import Loader, load_graph, model_file, model_name, workload_name
-from npusim.numerics.findings import findings_of
-from npusim.result import Result, result_of
-from npusim.settings import GEAR_FLAGS, RUN_KEYWORDS, Gears, Settings, Shapes, Simulation, checked
+from npusim.options.settings import GEAR_FLAGS, RUN_KEYWORDS, Gears, Settings, Shapes, Simulation, checked
+from npusim.results.encoding import plain
+from npusim.runs.layouts import layouts_that_fit, load_ranks
+from npusim.runs.models import Loader, load_graph, model_file, model_name, workload_name
+from npusim.runs.numerics.findings import findings_of
+from npusim.runs.result import Result, result_of
 
 MAX_DETAIL_INSTRUCTIONS = 300_000
 """As many as fit in a trace of the default size."""

@@ -4,14 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from compiler.files import check_output, write_file
-from npusim.analysis.advice import advise
-from npusim.batch import Pool
-from npusim.batch.folder import read_batch
-from npusim.batch.schedule import run_all
+from npusim.batch.schedule import Pool, run_all
 from npusim.export.html.data import run_data
 from npusim.export.html.page import REPORT_FILE, page
-from npusim.result import load_run
 from npusim.results.folders import kind_of
+from npusim.runs.result import load_run
+from npusim.studies.advice import advise
+from npusim.studies.folder import read_batch
 
 
 def export(run: Path, output: Path, no_advice: bool = False) -> list[str]:

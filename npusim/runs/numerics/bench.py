@@ -15,8 +15,8 @@ from compiler.passes.context import Context
 from compiler.passes.dtype_choices import kept_layers
 from compiler.passes.precision import lower_precision, widen
 from compiler.target import Chip
-from npusim.numerics.walk import Walk
 from npusim.results.closeness import Closeness, closeness
+from npusim.runs.numerics.walk import Walk
 
 _SMALL_CONSTANT = 4096
 """Larger ones are weights, which seldom lie out of range and take long to search."""

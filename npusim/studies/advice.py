@@ -8,12 +8,12 @@ from typing import Any
 from compiler.errors import Error, OptionError
 from compiler.ir import Graph
 from compiler.kernels.streaming import SLOW_PATH
-from npusim.analysis.trials import Trial, listed, trials_for
-from npusim.models import Wanted, load_graph, model_file, workload_name
-from npusim.pipeline import run_model, settings_of
-from npusim.result import Result
 from npusim.results.schema import Row
-from npusim.units import duration
+from npusim.results.units import duration
+from npusim.runs.models import Wanted, load_graph, model_file, workload_name
+from npusim.runs.pipeline import run_model, settings_of
+from npusim.runs.result import Result
+from npusim.studies.trials import Trial, listed, trials_for
 
 LEAST_GAIN_PERCENT = 1.0
 _IDENTITY = ("macs", "weights_bytes", "batch")

@@ -8,9 +8,9 @@ from compiler.ir import Graph
 from compiler.options import Options
 from compiler.plan.plan import Origin
 from npusim.host.run import Execution
-from npusim.numerics.bench import Bench
-from npusim.numerics.search import TOLERANCE, find_cure
 from npusim.results.numerics import KEEP_DTYPE_FILE, Findings
+from npusim.runs.numerics.bench import Bench
+from npusim.runs.numerics.search import TOLERANCE, find_cure
 
 Timer = Callable[[Graph, Options], float]
 """The latency of a model that is compiled with these options."""

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any, Unpack
 from compiler.errors import OptionError
 from compiler.files import PathLike
 from compiler.target import Chip
-from npusim.batch import Pool
-from npusim.batch.folder import RESULTS_FILE, Batch
-from npusim.batch.suites import EVERYTHING, find_suite, run_suite
-from npusim.batch.sweeps.axes import Varied, axes_of, spelled
-from npusim.batch.sweeps.pareto import choose_objectives
-from npusim.batch.sweeps.running import Study, Sweep, run_sweep
+from npusim.batch.schedule import Pool
 from npusim.keywords import RunKeywords, SweepKeywords
+from npusim.options.settings import Settings
 from npusim.serving.options import is_serving_key
-from npusim.settings import Settings
+from npusim.studies.folder import RESULTS_FILE, Batch
+from npusim.studies.suites import EVERYTHING, find_suite, run_suite
+from npusim.studies.sweeps.axes import Varied, axes_of, spelled
+from npusim.studies.sweeps.pareto import choose_objectives
+from npusim.studies.sweeps.running import Study, Sweep, run_sweep
 
 if TYPE_CHECKING:
     import pandas

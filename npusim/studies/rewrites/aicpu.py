@@ -5,7 +5,7 @@ from collections.abc import Callable, Container
 from compiler.ir import DType, Graph, Node, Tensor
 from compiler.ops import OPS, Family
 from compiler.ops.constants import derive
-from npusim.analysis.rewrites.editing import add, replace
+from npusim.studies.rewrites.editing import add, replace
 
 LEAST_K = 8
 """Some chips sort a long input on the AI Core only from this k."""

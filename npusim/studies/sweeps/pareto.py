@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from compiler.errors import OptionError, suggestion
-from npusim.batch.sweeps.axes import Axis
 from npusim.results.schema import Columns, Row
 from npusim.results.summary import FIGURES
+from npusim.studies.sweeps.axes import Axis
 
 _DELAYS = ("_us", "_ns", "_cycles", "cycles_per_byte", "cycles_per_step")
 

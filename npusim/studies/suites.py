@@ -6,13 +6,13 @@ from typing import Any
 
 from compiler.errors import Error, OptionError
 from compiler.target.values import flattened
-from npusim.batch import Pool
-from npusim.batch.folder import Batch, run_batch
 from npusim.batch.journal import digest_of
 from npusim.batch.points import Point, make_point
-from npusim.models import parameters_of
+from npusim.batch.schedule import Pool
+from npusim.options.settings import Settings, setting_name
 from npusim.results.folders import folder_name
-from npusim.settings import Settings, setting_name
+from npusim.runs.models import parameters_of
+from npusim.studies.folder import Batch, run_batch
 from workloads.suites import SUITES, Entry, Suite, load_suite
 
 EVERYTHING = "all"

@@ -13,10 +13,10 @@ from compiler.passes.dtype_files import kept_text
 from compiler.plan.plan import Plan
 from compiler.target import Chip
 from npusim.device.timeline import Timeline
-from npusim.encoding import plain
 from npusim.host.run import RankRun
 from npusim.host.values.arrays import npz_bytes
 from npusim.results import activity, attribution, memory
+from npusim.results.encoding import plain
 from npusim.results.evidence import chip_warnings
 from npusim.results.folders import Folder
 from npusim.results.kernels import kernel_rows

@@ -1,0 +1,1 @@
+"""Many runs, set side by side: suites, sweeps, advice and comparisons."""
