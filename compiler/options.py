@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
+from compiler.declared import UNSERVED, Flag, Use
 from compiler.errors import OptionError, suggestion
 from compiler.ir.ranks import Parallelism
 
@@ -21,6 +22,8 @@ ATC_PRECISIONS = {
 PARTITIONERS = ("rules", "cost")
 MAX_COMPUTE_STREAMS = 64
 
+Names = tuple[str, ...]
+
 
 def require_choice(option: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
@@ -29,42 +32,95 @@ def require_choice(option: str, value: object, choices: tuple[str, ...]) -> None
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    precision: Precision = "auto"
+    """What shapes a plan, beside the model and the chip."""
+
+    tp: Annotated[
+        int, Flag("Chips over which each layer is cut.", spellings=("--tp", "--tensor-parallel-size", "-tp"))
+    ] = 1
+    pp: Annotated[int, Flag("Pipeline stages.", spellings=("--pp", "--pipeline-parallel-size", "-pp"))] = 1
+    dp: Annotated[
+        int,
+        Flag("Data-parallel ranks, each with a batch of its own.", spellings=("--dp", "--data-parallel-size", "-dp")),
+    ] = 1
+    ep: Annotated[bool, Flag("Spread whole experts over tp x dp.", spellings=("--ep", "--enable-expert-parallel"))] = (
+        False
+    )
+    system: Annotated[
+        str | None,
+        Flag("The servers and their links.", "NAME|FILE", reads_file=True, shown_default="the chip's usual server"),
+    ] = None
+
+    precision: Annotated[
+        Precision,
+        Flag(
+            "The dtype to compute in.",
+            spellings=("--precision", "--precision-mode", "--precision-mode-v2"),
+            aliases=ATC_PRECISIONS,
+        ),
+    ] = "auto"
     """`auto` follows the graph's `info.auto_precision`."""
-    keep_dtype: tuple[str, ...] = ()
-    """Layers, or files that list them."""
-    customize_dtypes: str | None = None
-    modify_mixlist: str | None = None
-    check_precision: bool = False
-    opt_level: Literal[1, 3] = 3
-    disable_passes: tuple[str, ...] = ()
-    enable_passes: tuple[str, ...] = ()
-    custom_passes: tuple[Any, ...] = ()
-    fusion_switch_file: str | None = None
-    aipp: bool = False
-    insert_op_conf: str | None = None
-    input_fp16_nodes: str | None = None
-    out_nodes: str | None = None
-    output_type: str | None = None
-    aicore_num: str | None = None
-    small_channel: bool = False
-    streams: int = 1
-    partition: str | Callable[..., Any] = "rules"
-    cost_model: str | None = None
-    pin_cuts: tuple[str, ...] = ()
-    forbid_cuts: tuple[str, ...] = ()
-    gears: tuple[Mapping[str, int], ...] = ()
+    keep_dtype: Annotated[
+        Names,
+        Flag(
+            "A layer that keeps the model's own dtype, or atc's list of them.", "NAME|FILE", UNSERVED, reads_file=True
+        ),
+    ] = ()
+    customize_dtypes: Annotated[
+        str | None, Flag("atc's list of layers with the dtypes to compute in.", "FILE", UNSERVED, reads_file=True)
+    ] = None
+    modify_mixlist: Annotated[
+        str | None, Flag("atc's changes to the lists of mixed precision.", "FILE", reads_file=True)
+    ] = None
+    check_precision: Annotated[bool, Flag("Compare every layer with fp32; find those to keep in it.", use=UNSERVED)] = (
+        False
+    )
+
+    opt_level: Annotated[
+        Literal[3, 1],
+        Flag("1 leaves out the optional passes.", spellings=("--opt-level", "--oo-level"), aliases={"o1": 1, "o3": 3}),
+    ] = 3
+    disable_passes: Annotated[
+        Names, Flag("Switch off a pass from `npusim list passes`.", spellings=("--disable-pass",))
+    ] = ()
+    enable_passes: Annotated[Names, Flag("Switch on a pass.", spellings=("--enable-pass",))] = ()
+    custom_passes: Annotated[tuple[Any, ...], Flag()] = ()
+    fusion_switch_file: Annotated[
+        str | None, Flag("atc's list of fusion rules to switch.", "FILE", reads_file=True)
+    ] = None
+
+    aipp: Annotated[bool, Flag("Inputs are 8-bit pixels, converted by the first convolution.", use=UNSERVED)] = False
+    insert_op_conf: Annotated[
+        str | None, Flag("atc's AIPP file: inputs are frames of 8-bit pixels.", "FILE", UNSERVED, reads_file=True)
+    ] = None
+    small_channel: Annotated[bool, Flag("Pad the first convolution's channels to 4, not 16.", use=UNSERVED)] = False
+    input_fp16_nodes: Annotated[str | None, Flag("Inputs that arrive as fp16.", "NAME;...", UNSERVED)] = None
+    out_nodes: Annotated[str | None, Flag("End an ONNX model at these nodes or tensors.", "NODE:0;...", UNSERVED)] = (
+        None
+    )
+    output_type: Annotated[
+        str | None, Flag("The dtype of all outputs, or 'NODE:0:FP16;...' for some.", "DTYPE", UNSERVED)
+    ] = None
+
+    aicore_num: Annotated[str | None, Flag("The most cores that a kernel may take.", "CUBE|VECTOR")] = None
+    streams: Annotated[int, Flag("Compute streams.")] = 1
+    partition: Annotated[
+        Literal["rules", "cost"] | Callable[..., Any], Flag("Cut kernels by CANN's rules, or by predicted cost.")
+    ] = "rules"
+    cost_model: Annotated[str | None, Flag("A file from `npusim calibrate partition`.", "FILE", reads_file=True)] = None
+    pin_cuts: Annotated[Names, Flag("End a kernel at this layer.", use=UNSERVED, spellings=("--pin-cut",))] = ()
+    forbid_cuts: Annotated[
+        Names, Flag("Keep this layer in one kernel with its readers.", use=UNSERVED, spellings=("--forbid-cut",))
+    ] = ()
+
+    gears: Annotated[tuple[Mapping[str, int], ...], Flag(use=UNSERVED)] = ()
     """Sizes, by symbol name, for which static plans are compiled."""
-    reusable_inputs: tuple[str, ...] = ()
-    """Inputs whose buffers the plan may overwrite."""
-    allow_oversize: bool = False
-    dump_passes: str | None = None
-    tp: int = 1
-    pp: int = 1
-    dp: int = 1
-    ep: bool = False
-    system: str | None = None
-    """A preset or a file. None is the chip's usual server."""
+    reusable_inputs: Annotated[
+        Names, Flag("An input that the plan may overwrite.", use=UNSERVED, spellings=("--reusable-input",))
+    ] = ()
+    allow_oversize: Annotated[bool, Flag("Time a model that exceeds the chip's memory.")] = False
+    dump_passes: Annotated[
+        str | None, Flag("Write the graph after each pass, as text and ONNX.", "DIR", Use.COMPILE | Use.RUN)
+    ] = None
 
     @property
     def parallelism(self) -> Parallelism:

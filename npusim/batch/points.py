@@ -4,17 +4,19 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 
+from compiler.declared import Option
 from compiler.errors import Error
 from compiler.files import guarded
 from compiler.ir import Graph
 from compiler.target import Chip
 from npusim.batch.schedule import Function, Outcome, Pool, run_each
 from npusim.batch.shipping import Parcel, file_digest
-from npusim.options.settings import Settings
+from npusim.options.settings import OPTIONS, Settings
+from npusim.options.spelling import with_paths
 from npusim.results.encoding import plain
 from npusim.results.folders import Folder
 from npusim.runs.models import Wanted, load_graph, model_file
@@ -22,31 +24,44 @@ from npusim.runs.pipeline import run_model
 from npusim.runs.result import Result, load_run, run_folder
 
 JOURNAL_FILE = "points.jsonl"
-_FILE_SETTINGS = ("cost_model", "fusion_switch_file", "inputs", "insert_op_conf", "customize_dtypes", "modify_mixlist")
-_KEPT_FILE = "keep_dtype."
-"""Before the number of each keep-dtype file."""
 _MOST_GRAPHS = 4
 _GRAPHS: dict[str, Graph] = {}
 """Those that this process used last, the latest at the end."""
 
-Point = dict[str, Any]
+
+class Point(TypedDict):
+    """One run, as plain data that can be journalled and sent to another process."""
+
+    model: str
+    chip: dict[str, Any]
+    keywords: dict[str, Any]
+    """With each file's absolute path."""
+    files: dict[str, str]
+    """The digest of each file that it reads, by that path."""
 
 
-def make_point(model: str, settings: Settings) -> Point:
-    """The chip is resolved here, so that a worker needs no chip file and a changed one is noticed."""
+def make_point(
+    model: str, settings: Settings, others: Mapping[str, Any] = {}, options: Mapping[str, Option] = OPTIONS
+) -> Point:
+    """The chip is resolved here, so that a worker needs no chip file and a changed one is noticed.
+
+    `others` are keywords beside the settings, and `options` declares them all.
+    """
+    files = {}
+
+    def found(text: str) -> str:
+        path = os.path.abspath(os.path.expanduser(text))
+        if not os.path.isfile(path):
+            return text  # a name, or a file that the run will say is missing
+        files[path] = file_digest(path)
+        return path
+
     keywords = settings.pinned().keywords
     chip = keywords.pop("soc")
-    files = {name: keywords.pop(name) for name in _FILE_SETTINGS if keywords.get(name)}
-    if os.path.isfile(keywords.get("system", "")):
-        files["system"] = keywords.pop("system")
-    if lists := [entry for entry in keywords.get("keep_dtype", ()) if os.path.isfile(entry)]:
-        files |= {f"{_KEPT_FILE}{number}": path for number, path in enumerate(lists)}
-        keywords["keep_dtype"] = [entry for entry in keywords["keep_dtype"] if entry not in lists]
     if path := model_file(model):
-        files["model"] = path
-    files = {name: os.path.abspath(os.path.expanduser(path)) for name, path in files.items()}
-    digests = [file_digest(path) for path in files.values()]
-    return plain({"model": model, "chip": chip, "settings": keywords, "files": files, "digests": digests})
+        model = found(str(path))
+    keywords = with_paths({**keywords, **others}, options, found)
+    return Point(model=model, chip=plain(chip), keywords=plain(keywords), files=files)
 
 
 def run_points(
@@ -63,7 +78,7 @@ def run_points(
 
     With `runs`, each point also writes the run folder of that name, inside `folder`. `work` takes the place of a run.
     """
-    parcel = Parcel(path for point in points.values() for path in point["files"].values() if pool.scheduler)
+    parcel = Parcel(path for point in points.values() for path in point["files"] if pool.scheduler)
     positions = list(points)
 
     def collect(index: int, value: tuple[dict[str, Any], Folder | None]) -> dict[str, Any]:
@@ -108,21 +123,19 @@ def _whole_run(point: Point, parcel: Parcel) -> tuple[dict[str, Any], Folder | N
     return result.summary | {"warnings": result.warnings}, run_folder(result)
 
 
-def unpack_point(point: Point, parcel: Parcel) -> tuple[str, Settings]:
-    """The model and the settings, with files where this process finds them."""
-    keywords = point["settings"] | {name: parcel.path(path) for name, path in point["files"].items()}
-    if lists := [keywords.pop(name) for name in point["files"] if name.startswith(_KEPT_FILE)]:
-        keywords["keep_dtype"] = [*keywords["keep_dtype"], *lists]
-    return keywords.pop("model", point["model"]), Settings.of(soc=msgspec.convert(point["chip"], Chip), **keywords)
+def unpack_point(point: Point, parcel: Parcel, options: Mapping[str, Option] = OPTIONS) -> tuple[str, dict[str, Any]]:
+    """The model and all keywords, with files where this process finds them."""
+    keywords = with_paths(point["keywords"], options, parcel.path)
+    return parcel.path(point["model"]), {"soc": msgspec.convert(point["chip"], Chip), **keywords}
 
 
 def _simulated(point: Point, parcel: Parcel) -> Result:
-    originals = point["files"]
-    model, settings = unpack_point(point, parcel)
+    model, keywords = unpack_point(point, parcel)
+    originals = {parcel.path(path): path for path in point["files"]}
 
     def load(model: str, wanted: Wanted) -> Graph:
         """Most points differ in chip or options alone, and the compiler leaves a graph as it found it."""
-        key = repr((model, wanted, point["digests"]))
+        key = repr((model, wanted, point["files"]))
         graph = _GRAPHS.pop(key, None) or load_graph(model, wanted)
         _GRAPHS[key] = graph
         for old in list(_GRAPHS)[:-_MOST_GRAPHS]:
@@ -130,9 +143,9 @@ def _simulated(point: Point, parcel: Parcel) -> Result:
         return graph
 
     try:
-        _, result = run_model(model, settings, load)
+        _, result = run_model(model, Settings.of(**keywords), load)
     except Error as error:
-        raise type(error)(str(error).replace(model, originals.get("model", model))) from None
-    result.source["model"] = originals.get("model", result.source["model"])
-    result.options |= {name: path for name, path in originals.items() if name in result.options}
+        raise type(error)(str(error).replace(model, point["model"])) from None
+    result.source["model"] = originals.get(model, result.source["model"])
+    result.options = with_paths(result.options, OPTIONS, lambda path: originals.get(path, path))
     return result

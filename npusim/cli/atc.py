@@ -44,13 +44,6 @@ def _hidden(name: str, **settings: Any) -> Callable[[Function], Function]:
 
 
 OPTIONS = (
-    click.option("--insert-op-conf", metavar="FILE", help="atc's AIPP file: inputs are frames of 8-bit pixels."),
-    click.option("--out-nodes", metavar="NODE:0;...", help="End an ONNX model at these nodes or tensors."),
-    click.option("--output-type", metavar="DTYPE", help="The dtype of all outputs, or 'NODE:0:FP16;...' for some."),
-    click.option("--input-fp16-nodes", metavar="NAME;...", help="Inputs that arrive as fp16."),
-    click.option("--customize-dtypes", metavar="FILE", help="atc's list of layers with the dtypes to compute in."),
-    click.option("--modify-mixlist", metavar="FILE", help="atc's changes to the lists of mixed precision."),
-    click.option("--aicore-num", metavar="CUBE|VECTOR", help="The most cores that a kernel may take."),
     _hidden("--input-shape-range"),
     _hidden("--buffer-optimize", type=click.Choice(_BUFFER_MODES, case_sensitive=False)),
     _hidden("--oo-constant-folding", type=bool),
@@ -78,7 +71,7 @@ def translated(typed: dict[str, Any]) -> dict[str, Any]:
         if not (streams := re.fullmatch(r"cv|(?:loadbalance|mainstream):(\d{1,4})", mode.strip().lower())):
             raise click.UsageError("--multi_stream_parallel_mode must be cv, LoadBalance:N or MainStream:N.")
         keywords.setdefault("streams", int(streams[1] or 2))
-    if keywords.pop("enable_single_stream", False) and keywords.get("streams", 1) != 1:
+    if keywords.pop("enable_single_stream", False) and str(keywords.get("streams", 1)) != "1":
         raise click.UsageError("--enable_single_stream excludes several streams. Keep one of the two options.")
     if ranges := keywords.pop("input_shape_range", None):
         entries = [entry.strip() for text in (keywords.get("input_shapes", ""), ranges) for entry in text.split(";")]

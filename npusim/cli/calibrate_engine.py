@@ -7,6 +7,7 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
+from compiler.declared import Use, options_of
 from compiler.errors import LimitError
 from compiler.files import check_output
 from compiler.target.values import values_of
@@ -15,11 +16,10 @@ from npusim.calibration.engine.fit import MAX_ROUNDS, USUAL, fit
 from npusim.calibration.engine.results import read_results
 from npusim.cli import options
 from npusim.cli.output import console, print_json, printable, shortened, table, warn
-from npusim.cli.serving_options import engine_options, pool_options
 from npusim.serving.deployment import Deployment
 from npusim.serving.engine import Checked
 from npusim.serving.engines import ENGINES
-from npusim.serving.options import split_keywords
+from npusim.serving.options import PrefillPool, Server, split_keywords
 
 MAX_RESULTS = 200
 _POOR_FIT = 0.15
@@ -31,11 +31,9 @@ _MOST_POOR_SHARE = 0.1
 @click.argument("model")
 @click.argument("paths", metavar="RESULT.json...", nargs=-1, required=True)
 @click.option("--out", "--output", "-o", metavar="FILE.toml", required=True, help="The engine file to write.")
-@options.chip_options
-@options.parallel_options
-@options.param_option
-@engine_options
-@pool_options
+@options.settings_options(Use.SERVE)
+@options.declared(options_of(Server).values())
+@options.declared(options_of(PrefillPool).values())
 @options.json_option
 def command(model: str, paths: tuple[str, ...], out: str, as_json: bool, **rest: Any) -> None:
     """Fit the host times of --engine to results of `vllm bench serve --save-result`, and write an engine file.

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from compiler.declared import Use, options_of
 from npusim.cli import options
 from npusim.cli.output import RUNS_FOLDER, console, print_figures, print_json, printable, table, warn
 from npusim.cli.serve import serving_figures
-from npusim.cli.serving_options import engine_options, load_options
+from npusim.serving.options import Load, Server
+from npusim.serving.search.limits import Limits
 
 if TYPE_CHECKING:
     from npusim.serving.search.result import Capacity
@@ -19,17 +21,11 @@ _MOST_ROWS = 12
 
 @click.command("capacity")
 @options.model_argument
-@click.option("--ttft-ms", type=float, metavar="N", help="The limit on the time to the first token.")
-@click.option("--tpot-ms", type=float, metavar="N", help="The limit on the time for each later token.")
-@click.option("--percentile", type=float, metavar="P", help="Apply the limits to this percentile.  [default: the mean]")
-@click.option("--max-chips", type=int, metavar="N", help="The most chips to consider.  [default: 64]")
-@click.option("--max-layouts", type=int, metavar="N", help="The most kinds of layout to simulate.  [default: 7]")
+@options.declared(options_of(Limits).values())
 @options.out_option(f"{RUNS_FOLDER}/capacity-MODEL-CHIP")
-@options.chip_options
-@options.parallel_options
-@options.param_option
-@load_options
-@engine_options
+@options.settings_options(Use.SERVE)
+@options.declared(options_of(Load).values())
+@options.declared(options_of(Server).values())
 @options.worker_options
 @options.json_option
 def command(
@@ -56,7 +52,6 @@ def command(
 
 
 def _print_answer(answer: "Capacity") -> None:
-    from npusim.serving.search.limits import Limits
     from npusim.serving.search.search import layout_of
 
     terminal, limits = console(), Limits(**answer.limits)

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from compiler.declared import Use
 from npusim.cli import atc, options
 from npusim.cli.output import memory_parts, print_json, printable, warn
 from npusim.results.units import size
@@ -14,10 +15,7 @@ from npusim.results.units import size
 @click.command("compile")
 @options.model_argument
 @click.option("--output", "-o", type=click.Path(path_type=Path), metavar="PLAN", help="The plan file to write.")
-@options.chip_options
-@options.parallel_options
-@options.model_options
-@options.compiler_options
+@options.settings_options(Use.COMPILE)
 @options.inspection_options
 @options.json_option
 def command(

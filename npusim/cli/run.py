@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from compiler.declared import Use
 from npusim.cli import atc, options
 from npusim.cli.output import RUNS_FOLDER, print_json, warn
 
@@ -12,14 +13,7 @@ from npusim.cli.output import RUNS_FOLDER, print_json, warn
 @click.command("run")
 @options.model_argument
 @options.out_option(f"{RUNS_FOLDER}/MODEL-CHIP")
-@options.chip_options
-@options.parallel_options
-@options.model_options
-@options.compiler_options
-@options.simulation_options
-@click.option("--values", is_flag=True, help="Compute values from seeded random inputs; writes outputs.npz.")
-@click.option("--inputs", metavar="FILE.npz", help="Compute values from these inputs.")
-@click.option("--detail", metavar="GLOB", multiple=True, help="Trace every instruction of these kernels. Repeatable.")
+@options.settings_options(Use.RUN)
 @options.inspection_options
 @click.option("--advise", is_flag=True, help="Simulate likely improvements, and rank them by their gain.")
 @click.option("--top", type=click.IntRange(0), metavar="N", default=10, show_default=True, help="Kernels to list.")

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from compiler.declared import Use, options_of
 from npusim.cli import options
 from npusim.cli.output import RUNS_FOLDER, console, print_figures, print_json, table, warn
-from npusim.cli.serving_options import engine_options, load_options, pool_options
+from npusim.serving.options import Serving
 
 if TYPE_CHECKING:
     from npusim.serving.result import ServingResult
@@ -20,15 +21,8 @@ _METRICS = {"ttft": "First token (TTFT)", "tpot": "Per token (TPOT)", "itl": "Be
 @click.command("serve")
 @options.model_argument
 @options.out_option(f"{RUNS_FOLDER}/serve-MODEL-CHIP")
-@options.chip_options
-@options.parallel_options
-@options.param_option
-@click.option("--keep-dtype", metavar="NAME|FILE", multiple=True, help="As for run. A server keeps every dtype anyway.")
-@click.option("--check-precision", is_flag=True, hidden=True)
-@load_options
-@engine_options
-@pool_options
-@click.option("--allow-oversize", is_flag=True, help="With --kv-cache-tokens: ignore the size of the chip's memory.")
+@options.settings_options(Use.SERVE)
+@options.declared(options_of(Serving).values())
 @click.option(
     "--step", type=int, metavar="N", help="MODEL is a saved serving run: print this step's `npusim run` line."
 )

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from compiler.declared import Use
 from npusim.cli import options
 from npusim.cli.output import RUNS_FOLDER, console, print_json, report_batch, table
 from npusim.results.units import size
@@ -13,11 +14,7 @@ from npusim.results.units import size
 @click.command("suite")
 @click.argument("suite", metavar="[NAME | FILE.toml]", default="all")
 @options.out_option(f"{RUNS_FOLDER}/suite-NAME-CHIP")
-@options.chip_options
-@options.parallel_options
-@options.param_option
-@options.compiler_options
-@options.simulation_options
+@options.settings_options(Use.BATCH)
 @options.runner_options
 @options.json_option
 def command(

@@ -5,10 +5,11 @@ from typing import Any
 
 import click
 
+from compiler.declared import Use, options_of
 from npusim.cli import options
 from npusim.cli.output import RUNS_FOLDER, console, print_json, report_batch, table
-from npusim.cli.serving_options import engine_options, load_options, pool_options
 from npusim.results.units import labelled
+from npusim.serving.options import Serving
 
 _MOST_ROWS = 40
 
@@ -25,24 +26,14 @@ _MOST_ROWS = 40
 @options.out_option(f"{RUNS_FOLDER}/sweep-MODEL")
 @click.option(
     "--minimise",
-    "--minimize",
-    "minimise",
     metavar="COLUMN",
     multiple=True,
     help="An objective of the Pareto front. Repeatable.",
 )
-@click.option(
-    "--maximise", "--maximize", "maximise", metavar="COLUMN", multiple=True, help="The same, where more is better."
-)
-@options.chip_options
-@options.parallel_options
-@options.model_options
-@options.compiler_options
-@options.simulation_options
+@click.option("--maximise", metavar="COLUMN", multiple=True, help="The same, where more is better.")
+@options.settings_options(Use.BATCH)
 @click.option("--serve", is_flag=True, help="Each point is a serving run. Any load or engine option implies it.")
-@load_options
-@engine_options
-@pool_options
+@options.declared(options_of(Serving).values())
 @options.runner_options
 @options.json_option
 def command(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Literal, Never
 
+from compiler.declared import checked
 from compiler.driver import compile_graph
 from compiler.errors import LimitError, OptionError
 from compiler.files import PathLike
@@ -22,7 +23,7 @@ from compiler.target import Chip
 from compiler.target.systems import PREFIX, load_system, split_overrides
 from npusim.host import run_plan
 from npusim.host.jobs import is_chosen
-from npusim.options.settings import GEAR_FLAGS, RUN_KEYWORDS, Gears, Settings, Shapes, Simulation, checked
+from npusim.options.settings import GEAR_FLAGS, RUN_KEYWORDS, Gears, Settings, Shapes, Simulation
 from npusim.results.encoding import plain
 from npusim.runs.layouts import layouts_that_fit, load_ranks
 from npusim.runs.models import Loader, load_graph, model_file, model_name, workload_name
@@ -102,6 +103,7 @@ def simulate(
     cache: Literal["warm", "cold"] = "warm",
     detail: str | Sequence[str] = (),
     typical_counts: int | str | Sequence[str] | Mapping[str, int] = (),
+    **unknown: Never,
 ) -> Result:
     """Run a plan, or a plan file, on a simulated device.
 
@@ -112,7 +114,7 @@ def simulate(
     """
     if isinstance(typical_counts, Mapping):
         typical_counts = [f"{layer}={count}" for layer, count in typical_counts.items()]
-    modes: dict[str, Any] = {"fidelity": fidelity, "launch": launch, "cache": cache}
+    modes: dict[str, Any] = {"fidelity": fidelity, "launch": launch, "cache": cache, **unknown}
     settings = checked(Simulation, {**modes, "detail": detail, "typical_counts": typical_counts})
     if not isinstance(plan, Plan):
         if not _is_saved_plan(plan):

@@ -3,12 +3,13 @@
 from dataclasses import asdict
 from typing import Any
 
+from compiler.declared import options_of
 from compiler.errors import OptionError, ShapeError
 from compiler.options import PARTITIONERS, Options
 from compiler.plan.plan import Plan
 from compiler.target.migration import saved_chip
 from npusim.host.values.arrays import outlines_in
-from npusim.options.settings import Settings, Simulation, names_of
+from npusim.options.settings import Settings, Simulation
 from npusim.runs.api import compile_with, simulate
 from npusim.runs.models import Loader, load_graph, workload_name
 from npusim.runs.result import Result
@@ -31,7 +32,7 @@ def run_model(model: Any, settings: Settings, load: Loader = load_graph) -> tupl
 def settings_of(result: Result) -> Settings:
     """The settings with which `run_model` gives this result's times again."""
     source = {name: value for name, value in result.source.items() if name not in ("model", "saved_plan")}
-    repeatable = {*names_of(Options), *names_of(Simulation)} - {"gears", "dump_passes", "detail", "check_precision"}
+    repeatable = {*options_of(Options), *options_of(Simulation)} - {"gears", "dump_passes", "detail", "check_precision"}
     options = {name: value for name, value in result.options.items() if name in repeatable}
     if live := result.live_options:
         options |= {"custom_passes": live.custom_passes, "partition": live.partition}

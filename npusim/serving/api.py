@@ -1,11 +1,10 @@
 """`serve`."""
 
 from dataclasses import asdict
-from typing import Unpack
+from typing import Any
 
 from compiler.files import PathLike
 from compiler.target import Chip
-from npusim.keywords import ServeKeywords
 from npusim.options.settings import Settings
 from npusim.results.encoding import plain
 from npusim.serving.commands import run_arguments
@@ -21,7 +20,7 @@ def serve(
     soc: PathLike | Chip | None = None,
     *,
     out: PathLike | None = None,
-    **options: Unpack[ServeKeywords],
+    **options: Any,
 ) -> ServingResult:
     """Simulate `vllm bench serve` against a language model: a built-in name, a config.json or its folder.
 

@@ -5,28 +5,19 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from compiler.options import Options
+from compiler.declared import flag_of
+from npusim.options.settings import OPTIONS
+from npusim.options.spelling import words_of
 from npusim.runs.models import model_file, workload_name
 from npusim.serving.deployment import Deployment
-from npusim.serving.options import flag
 
 _LAYOUT = ("tp", "pp", "dp", "ep")
-_REPEATED = {"params": "--param", "overrides": "--set"}
 
 
 def run_arguments(model: Any, deployment: Deployment) -> list[str]:
     """The model, the chip and the compiler's options."""
-    arguments, defaults = [workload_name(model) or os.path.abspath(model_file(model) or model)], Options()
-    for name, value in deployment.settings.keywords.items():
-        if name in _REPEATED:
-            arguments += [word for key, own in value.items() for word in (_REPEATED[name], f"{key}={own}")]
-        elif name in _LAYOUT or value == getattr(defaults, name, None):
-            continue
-        elif isinstance(value, tuple):
-            singular = name.removesuffix("es") if name.endswith("passes") else name.removesuffix("s")
-            arguments += [word for own in value for word in (flag(singular), str(own))]
-        else:
-            arguments += [flag(name)] if value is True else [flag(name), str(getattr(value, "name", value))]
+    keywords = {name: value for name, value in deployment.settings.keywords.items() if name not in _LAYOUT}
+    arguments = [workload_name(model) or os.path.abspath(model_file(model) or model), *words_of(keywords, OPTIONS)]
     if (drafts := deployment.serving.num_speculative_tokens) and deployment.decoder.predictor:
         arguments += ["--param", f"draft_tokens={drafts}"]
     return arguments
@@ -61,10 +52,10 @@ def launch_line(model: Any, deployment: Deployment) -> str:
     if drafts := serving.num_speculative_tokens:
         method = "mtp" if deployment.decoder.predictor else "eagle3"
         values["speculative_config"] = f'{{"method": "{method}", "num_speculative_tokens": {drafts}}}'
-    words += [word for name, value in values.items() for word in (flag(name), str(value))]
+    words += [word for name, value in values.items() for word in (flag_of(name), str(value))]
     words += ["--enable-expert-parallel"] * layout.ep + ["--enforce-eager"] * serving.enforce_eager
     for name in ("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling"):
         if (value := getattr(serving, name)) is not None:
-            words.append(flag(name if value else f"no_{name}"))
+            words.append(flag_of(name if value else f"no_{name}"))
     vector = deployment.system.hccl.vector and deployment.chips > 1
     return "HCCL_OP_EXPANSION_MODE=AIV " * vector + shlex.join(words)

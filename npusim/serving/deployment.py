@@ -121,7 +121,7 @@ class Deployment:
         return layout if self.steps_together(layout) else Parallelism(layout.tp, ep=layout.ep)
 
     def timer(self, layout: Parallelism) -> StepTimer:
-        options = replace(self.settings.options, tp=1, pp=1, dp=1, ep=False, keep_dtype=())
+        options = replace(self.settings.options, tp=1, pp=1, dp=1, ep=False)
         device = _device_timer(self.decoder, self.chip, self.system, options, self.probed(layout))
         return StepTimer(device, self.engine, layout, self.serving.num_speculative_tokens)
 

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from compiler.errors import LimitError, OptionError, suggestion
+from compiler.declared import Flag, Use, checked, flag_of, options_of
+from compiler.errors import OptionError, suggestion
 from compiler.ir.ranks import Parallelism
 from compiler.target.values import flattened
-from npusim.options.settings import GEAR_FLAGS, RUN_KEYWORDS, Settings, checked, names_of
+from npusim.options.settings import Settings, options_for
 from workloads.llm.step import MAX_DRAFT_TOKENS
 
 MAX_REQUESTS = 1_000_000
@@ -16,70 +17,91 @@ MAX_STEP_TOKENS = 2**20
 MAX_SEQUENCES = 16_384
 ENGINE_PREFIX = "engine."
 _RANDOM = ("random_input_len", "random_output_len", "random_range_ratio", "random_prefix_len")
-_OF_SINGLE_LAYERS = ("pin_cuts", "forbid_cuts", "customize_dtypes", "reusable_inputs")
-_NOT_SERVED = (
-    *_OF_SINGLE_LAYERS,
-    *RUN_KEYWORDS,
-    "input_shapes",
-    "example_inputs",
-    "gears",
-    "dump_passes",
-    "check_precision",
-    *GEAR_FLAGS,
-)
+_ENGINES = "the engine's"
 
 
-@dataclass(frozen=True, slots=True)
-class Serving:
-    """None leaves a value to the engine, or to the request file."""
+@dataclass(frozen=True)
+class Load:
+    """The requests of a benchmark."""
 
-    random_input_len: int = 1024
-    random_output_len: int = 128
-    random_range_ratio: float = 0.0
-    random_prefix_len: int = 0
-    num_prompts: int | None = None
-    request_rate: float | None = None
-    burstiness: float = 1.0
-    max_concurrency: int | None = None
-    seed: int = 0
-    requests: str | None = None
+    random_input_len: Annotated[int, Flag("Tokens in a prompt.", least=1)] = 1024
+    random_output_len: Annotated[int, Flag("Tokens in an answer.", least=1)] = 128
+    random_range_ratio: Annotated[float, Flag("Lengths are drawn from within this share on either side.", least=0)] = (
+        0.0
+    )
+    random_prefix_len: Annotated[int, Flag("Further tokens with which every prompt starts.", least=0)] = 0
+    requests: Annotated[
+        str | None, Flag("A Mooncake, Azure or Vidur trace, in place of random requests.", "FILE", reads_file=True)
+    ] = None
+    num_prompts: Annotated[
+        int | None, Flag("Requests to send.", least=1, most=MAX_REQUESTS, shown_default="1000, or the whole file")
+    ] = None
+    request_rate: Annotated[
+        float | None, Flag("Requests a second.", least=1e-6, shown_default="all at once, or the file's times")
+    ] = None
+    burstiness: Annotated[float, Flag("1 is a Poisson process; less is burstier.", least=1e-3)] = 1.0
+    max_concurrency: Annotated[int | None, Flag("The most requests that are sent and not yet answered.", least=1)] = (
+        None
+    )
+    seed: Annotated[int, Flag("For lengths and arrivals.", least=0)] = 0
 
-    engine: str = "vllm-ascend"
-    engine_overrides: Mapping[str, Any] = field(default_factory=dict)
+
+@dataclass(frozen=True)
+class Server:
+    """The engine and its limits. None leaves a value to the engine."""
+
+    engine: Annotated[str, Flag("vllm-ascend, ideal, or an engine file.", "NAME|FILE", reads_file=True)] = "vllm-ascend"
+    engine_overrides: Annotated[Mapping[str, Any], Flag()] = field(default_factory=dict)
     """The `overrides` whose keys start with `ENGINE_PREFIX`, without it."""
-    max_num_batched_tokens: int | None = None
-    max_num_seqs: int | None = None
-    enforce_eager: bool = False
-    enable_chunked_prefill: bool | None = None
-    enable_prefix_caching: bool | None = None
-    async_scheduling: bool | None = None
-    gpu_memory_utilization: float | None = None
-    kv_cache_tokens: int | None = None
-    num_speculative_tokens: int = 0
-    acceptance_length: float | None = None
-    """The tokens that a sequence gains in a step, the one that needs no draft included."""
+    max_num_batched_tokens: Annotated[
+        int | None, Flag("Tokens in a step.", least=1, most=MAX_STEP_TOKENS, shown_default=_ENGINES)
+    ] = None
+    max_num_seqs: Annotated[
+        int | None,
+        Flag(
+            "Sequences that run at once on a data-parallel rank.", least=1, most=MAX_SEQUENCES, shown_default=_ENGINES
+        ),
+    ] = None
+    enforce_eager: Annotated[bool, Flag("Use no graphs: the host launches every kernel.")] = False
+    enable_chunked_prefill: Annotated[bool | None, Flag("Let a prompt take several steps.", shown_default=_ENGINES)] = (
+        None
+    )
+    enable_prefix_caching: Annotated[
+        bool | None, Flag("Compute the start that prompts share only once.", shown_default=_ENGINES)
+    ] = None
+    async_scheduling: Annotated[
+        bool | None, Flag("Prepare a step while the one before runs.", shown_default=_ENGINES)
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float | None, Flag("The share of a chip's memory that the engine uses.", shown_default=_ENGINES)
+    ] = None
+    kv_cache_tokens: Annotated[
+        int | None,
+        Flag("The KV cache of a data-parallel rank.", least=1, most=2**40, shown_default="all memory that is left"),
+    ] = None
+    num_speculative_tokens: Annotated[
+        int, Flag("Tokens drafted for each sequence and step.", least=0, most=MAX_DRAFT_TOKENS)
+    ] = 0
+    acceptance_length: Annotated[float | None, Flag("Tokens that a sequence then gains in a step, on average.")] = None
+    """The one that needs no draft is included."""
 
-    prefill_tp: int | None = None
-    prefill_pp: int | None = None
-    prefill_dp: int | None = None
+
+@dataclass(frozen=True)
+class PrefillPool:
+    """Chips that only prefill. With no size given there are none."""
+
+    prefill_tp: Annotated[
+        int | None, Flag("Prefill on a pool of its own with this --tp, and send caches over the links.")
+    ] = None
+    prefill_pp: Annotated[int | None, Flag("That pool's --pp.", shown_default="1")] = None
+    prefill_dp: Annotated[int | None, Flag("That pool's --dp.", shown_default="1")] = None
+
+
+@dataclass(frozen=True)
+class Serving(PrefillPool, Server, Load):
+    """All of a serving run's own options."""
 
     def __post_init__(self) -> None:
-        for name, least, most in (
-            ("random_input_len", 1, math.inf),
-            ("random_output_len", 1, math.inf),
-            ("random_prefix_len", 0, math.inf),
-            ("num_prompts", 1, MAX_REQUESTS),
-            ("max_concurrency", 1, math.inf),
-            ("seed", 0, math.inf),
-            ("max_num_batched_tokens", 1, MAX_STEP_TOKENS),
-            ("max_num_seqs", 1, MAX_SEQUENCES),
-            ("kv_cache_tokens", 1, 2**40),
-            ("num_speculative_tokens", 0, MAX_DRAFT_TOKENS),
-        ):
-            if (value := getattr(self, name)) is not None and value < least:
-                raise OptionError(f"{flag(name)} must be {least} or more, not {value}.")
-            if value is not None and value > most:
-                raise LimitError(f"{flag(name)} {value} is past the limit of {most:,}.")
         drafts, accepted = self.num_speculative_tokens, self.acceptance_length
         if drafts and accepted is None:
             raise OptionError(
@@ -87,13 +109,11 @@ class Serving:
             )
         for name, holds, range_ in (
             ("random_range_ratio", 0 <= self.random_range_ratio < 1, "at least 0 and less than 1"),
-            ("request_rate", self.request_rate is None or self.request_rate >= 1e-6, "at least 0.000001"),
-            ("burstiness", self.burstiness >= 1e-3, "at least 0.001"),
             ("gpu_memory_utilization", _within(self.gpu_memory_utilization, 1e-3, 1), "more than 0 and at most 1"),
             ("acceptance_length", _within(accepted, 1, drafts + 1), "from 1 to --num-speculative-tokens plus 1"),
         ):
             if not holds:
-                raise OptionError(f"{flag(name)} must be {range_}, not {getattr(self, name)}.")
+                raise OptionError(f"{flag_of(name)} must be {range_}, not {getattr(self, name)}.")
         if self.burstiness != 1 and self.request_rate in (None, math.inf):
             raise OptionError("--burstiness shapes the gaps between arrivals, so it needs --request-rate.")
 
@@ -106,21 +126,20 @@ class Serving:
         return Parallelism(tp, pp, dp, decode.ep and tp * dp > 1)
 
 
+SERVING_OPTIONS = options_of(Serving)
+
+
 def split_keywords(keywords: dict[str, Any]) -> tuple[Settings, Serving]:
     """The keywords of `serve`, as those of the model and its chips, and those of the load and the engine."""
     given = {name: value for name, value in keywords.items() if value is not None}
-    known = [*names_of(Serving), *(name for name in Settings.names() if name not in _NOT_SERVED)]
-    if given.pop("check_precision", False):
-        raise OptionError("A serving run computes no values. Check one step: `npusim run MODEL --check-precision`.")
+    known = [*SERVING_OPTIONS, *(option.name for option in options_for(Use.SERVE))]
     for name in given:
         if name not in known:
             raise OptionError(f"A serving run has no option '{name}'.{suggestion(name, known)}")
-    own = {name: given.pop(name) for name in names_of(Serving) if name in given}
+    own = {name: given.pop(name) for name in SERVING_OPTIONS if name in given}
     if "requests" in own and (clash := next((name for name in _RANDOM if name in own), None)):
-        raise OptionError(f"The lengths come from --requests, so leave {flag(clash)} out.")
+        raise OptionError(f"The lengths come from --requests, so leave {flag_of(clash)} out.")
     settings = Settings.of(**given)
-    if settings.options.keep_dtype and settings.options.precision not in ("auto", "origin"):
-        raise OptionError("A serving run times equal layers once, so keep_dtype cannot exempt some from a precision.")
     overrides = flattened(settings.overrides)
     if of_engine := [key for key in overrides if key.lower().startswith(ENGINE_PREFIX)]:
         own["engine_overrides"] = {key[len(ENGINE_PREFIX) :]: overrides.pop(key) for key in of_engine}
@@ -129,11 +148,7 @@ def split_keywords(keywords: dict[str, Any]) -> tuple[Settings, Serving]:
 
 
 def is_serving_key(key: str) -> bool:
-    return key in names_of(Serving) or key.startswith(ENGINE_PREFIX)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return key in SERVING_OPTIONS or key.startswith(ENGINE_PREFIX)
 
 
 def _within(value: float | None, least: float, most: float) -> bool:

@@ -72,8 +72,6 @@ def ranges(deployment: Deployment, benchmark: Benchmark, summary: dict[str, Any]
 def warnings_of(deployment: Deployment, benchmark: Benchmark, summary: dict[str, Any]) -> list[str]:
     decoder, requests = deployment.decoder, [each.request for each in benchmark.sequences]
     warnings = [*chip_warnings(deployment.chip), *decoder.warnings, *deployment.compiler_warnings()]
-    if deployment.settings.options.keep_dtype:
-        warnings.append("--keep-dtype changes nothing here: a server lowers no layer, and quantised ones stay so.")
     if growth := queue_growth(request_times_ms(benchmark)):
         offered, ended = (labelled("rate", rate) for rate in (growth[1], summary["request_throughput"]))
         warnings.append(

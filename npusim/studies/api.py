@@ -7,13 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 from compiler.errors import OptionError
 from compiler.files import PathLike
 from compiler.target import Chip
 from npusim.batch.schedule import Pool
-from npusim.keywords import RunKeywords, SweepKeywords
 from npusim.options.settings import Settings
 from npusim.serving.options import is_serving_key
 from npusim.studies.folder import RESULTS_FILE, Batch
@@ -38,7 +37,7 @@ def sweep(
     workers: int | None = 0,
     scheduler: str | None = None,
     fresh: bool = False,
-    **options: Unpack[SweepKeywords],
+    **options: Any,
 ) -> pandas.DataFrame:
     """Run a built-in workload or a model file at every combination of `vary`, such as `{"batch": [1, 8]}`.
 
@@ -63,7 +62,7 @@ def suite(
     workers: int | None = 0,
     scheduler: str | None = None,
     fresh: bool = False,
-    **options: Unpack[RunKeywords],
+    **options: Any,
 ) -> pandas.DataFrame:
     """Run a built-in suite or a suite file. `options` win over the suite's own; the rest is as for `sweep`.
 
@@ -86,7 +85,7 @@ def plan_sweep(
     """Any key or keyword of a serving run makes each point one."""
     serving_keys = [key for key in (*keywords, *(key for key, _ in varied)) if is_serving_key(key)]
     if serve or serving_keys:
-        from npusim.serving.points import TRADED, serving_study
+        from npusim.studies.sweeps.serving import TRADED, serving_study
 
         settings, study = serving_study(keywords)
         maximise = maximise or (() if minimise else TRADED)

@@ -9,7 +9,8 @@ from compiler.target.values import flattened
 from npusim.batch.journal import digest_of
 from npusim.batch.points import Point, make_point
 from npusim.batch.schedule import Pool
-from npusim.options.settings import Settings, setting_name
+from npusim.options.settings import OPTIONS, Settings, setting_name
+from npusim.options.spelling import with_paths
 from npusim.results.folders import folder_name
 from npusim.runs.models import parameters_of
 from npusim.studies.folder import Batch, run_batch
@@ -63,8 +64,13 @@ def run_suite(suite: Suite, settings: Settings, pool: Pool, folder: Path) -> Bat
     )
 
 
+def keywords_of(entry: Entry) -> dict[str, Any]:
+    """Its options by their Python names, with files found from the suite's folder."""
+    return with_paths({setting_name(name): value for name, value in entry.options.items()}, OPTIONS, entry.located)
+
+
 def _settings_of(entry: Entry, settings: Settings) -> Settings:
-    own = {setting_name(name): value for name, value in entry.options.items()}
+    own = keywords_of(entry)
     params = {key: value for key, value in settings.params.items() if key in parameters_of(entry.model)}
     if not isinstance(overrides := own.get("overrides", {}), Mapping):
         raise OptionError("write chip values as a table, such as set = {l2.size_bytes = 1024}.")

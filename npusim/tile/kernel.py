@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from compiler.declared import checked, options_of
 from compiler.driver import compile_graph
 from compiler.errors import OptionError, suggestion
 from compiler.frontends.builder import Handle
@@ -23,7 +24,7 @@ from compiler.tile.language.tracer import Site, tracing
 from compiler.tile.statements import Trace
 from compiler.tile.tasks.schedule import task_count
 from compiler.tile.tracing import rebound_names, trace
-from npusim.options.settings import Simulation, checked, names_of
+from npusim.options.settings import Simulation
 from npusim.runs.api import simulate
 from npusim.runs.result import Result
 from npusim.tile.arguments import Call
@@ -44,7 +45,7 @@ class Kernel:
         self._in_place = (in_place,) if isinstance(in_place, str) else tuple(in_place)
         self._tiles: dict[Site, Shape] = {}
         """Tile shapes that `tune` puts in place of the source's."""
-        self._simulation = checked(Simulation, settings, ignored=_COMPILE_SETTINGS)
+        self._simulation = checked(Simulation, settings, others=_COMPILE_SETTINGS)
         for name in set(self._in_place) - set(names := inspect.signature(function).parameters):
             raise OptionError(f"in_place names '{name}', which is no parameter.{suggestion(str(name), names)}")
 
@@ -81,7 +82,7 @@ class Kernel:
         return self._simulate(self.compile(*positional, **named), None)
 
     def _simulate(self, plan: Plan, inputs: Mapping[str, Any] | None) -> Result:
-        return simulate(plan, inputs, **{name: getattr(self._simulation, name) for name in names_of(Simulation)})
+        return simulate(plan, inputs, **{name: getattr(self._simulation, name) for name in options_of(Simulation)})
 
     def _trace(self, call: Call, tiles: dict[Site, Shape]) -> Trace:
         in_place = [x.name for x in call.arguments if x.name.partition("[")[0] in self._in_place]

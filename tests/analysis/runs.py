@@ -1,5 +1,5 @@
-from npusim import pipeline
 from npusim.options.settings import Settings
+from npusim.runs import pipeline
 
 
 def run_model(model, keywords):

@@ -160,6 +160,6 @@ def test_saved_folders_and_engine_files_still_open(tiny):
     assert npusim.serve(tiny, engine=SAVED / "engine.toml", **SMALL).engine["host"]["step_us"] == 2500
 
 
-def test_a_check_of_precision_is_sent_to_run(tiny, cli):
+def test_an_option_of_run_alone_is_refused(tiny, cli):
     refused = cli("serve", tiny, "--check-precision")
-    assert refused.status == 2 and "npusim run MODEL --check-precision" in refused.err
+    assert refused.status == 2 and "--check-precision" in refused.err

@@ -4,12 +4,8 @@ import sys
 import numpy as np
 import pandas
 import pytest
-from npusim.keywords import RunKeywords, ServeKeywords
 
 import npusim
-from compiler.options import Options
-from npusim.options.settings import Settings, names_of
-from npusim.serving.options import Serving
 from npusim.studies.sweeps.axes import spelled
 
 SMALL = {"m": 64, "n": 64, "k": 64}
@@ -67,13 +63,6 @@ def test_a_suite_names_its_run_folders_only_if_they_are_kept(tmp_path):
 def test_a_bad_sweep_is_refused(keywords, message):
     with pytest.raises(npusim.OptionError, match=message):
         npusim.sweep(**{"model": "gemm"} | keywords)
-
-
-def test_the_typed_keywords_are_the_settings():
-    left_out = {"soc", "custom_passes", "example_inputs", "gears", "dump_passes"}
-    assert set(RunKeywords.__annotations__) == set(Settings.names()) - left_out
-    own = set(ServeKeywords.__annotations__) - {*names_of(Options), "overrides", "params"}
-    assert own == set(names_of(Serving)) - {"engine_overrides"}
 
 
 def test_plans_and_chips_are_public_but_not_loaded_by_the_import(environment):

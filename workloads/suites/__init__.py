@@ -20,8 +20,7 @@ SUITES = {
     "llm": "Large language models: prefill and decode, dense, quantised and with experts",
     "operators": "Single operators",
 }
-_PATH_OPTIONS = ("soc", "cost_model", "fusion_switch_file", "inputs")
-_PLURALS = {"workloads": "workload", "param": "params", "parameters": "params", "option": "options"}
+_PLURALS = {"workloads": "workload"}
 
 
 class Entry(NamedTuple):
@@ -30,7 +29,14 @@ class Entry(NamedTuple):
     """A built-in workload's name, or a path."""
     params: dict[str, Any]
     options: dict[str, Any]
-    """Keywords of `npusim.compile` and `npusim.simulate`."""
+    """As the command line or Python spells them."""
+    folder: str = "."
+    """That of its suite's file."""
+
+    def located(self, text: str) -> str:
+        """An option's text as the path of the file of that name in `folder`, if there is one."""
+        path = _beside(Path(self.folder), text)
+        return path if os.path.isfile(path) else text
 
 
 class Suite(NamedTuple):
@@ -76,9 +82,6 @@ def _entries(table: Any, shared: Mapping[str, dict[str, Any]], folder: Path, whe
     own_params, own_options = (_table(table.get(key, {}), f"{where}, {key}") for key in ("params", "options"))
     params = {key: value for key, value in shared["params"].items() if key in parameters_of(model)} | own_params
     options = {**shared["options"], **own_options}
-    for key in _PATH_OPTIONS:
-        if isinstance(options.get(key), str) and os.path.isfile(found := _beside(folder, options[key])):
-            options[key] = found
     for key in params.keys() & {"query_lens", "kv_lens"}:  # one value is a list already
         if isinstance(params[key], list) and params[key] and not isinstance(params[key][0], list | str):
             params[key] = ",".join(map(str, params[key]))
@@ -104,7 +107,7 @@ def _entries(table: Any, shared: Mapping[str, dict[str, Any]], folder: Path, whe
                 *(f"{key}={value}" for key, value in shown.items()),
             ]
         )
-        yield Entry(label, model, values, dict(options))
+        yield Entry(label, model, values, dict(options), str(folder))
 
 
 def _model(model: str, folder: Path, where: str) -> str:

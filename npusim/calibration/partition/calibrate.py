@@ -15,6 +15,7 @@ from npusim.calibration.partition.fitting import Sample, fit
 from npusim.calibration.partition.sampling import sample
 from npusim.calibration.partition.trials import trial
 from npusim.runs.models import model_file
+from npusim.studies.suites import keywords_of
 from workloads import WORKLOADS
 from workloads.suites import Entry, Suite, load_suite
 
@@ -112,7 +113,7 @@ def _point(entry: Entry) -> dict[str, Any]:
     """With its file's size and date, so that an edited model is sampled again."""
     path = Path(entry.model)
     status = (model_file(path) or path).stat() if entry.model not in WORKLOADS and path.exists() else None
-    return entry._asdict() | {"file": status and [status.st_size, status.st_mtime_ns]}
+    return entry._asdict() | {"options": keywords_of(entry), "file": status and [status.st_size, status.st_mtime_ns]}
 
 
 def _family(entry: Entry) -> str:

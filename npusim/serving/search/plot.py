@@ -5,9 +5,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from npusim.export.pictures import BESIDE, FRONT_COLOUR, drawing, png_of
 from npusim.results.schema import Row
 from npusim.serving.search.search import layout_of
-from npusim.studies.sweeps.plot import BESIDE, FRONT_COLOUR, drawing, png_of
 
 _X, _Y = "output_throughput_per_user", "output_throughput_per_chip"
 

@@ -6,14 +6,13 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
+from compiler.declared import checked, options_of
 from compiler.errors import FileError, OptionError
 from compiler.files import PathLike
 from compiler.target import Chip
 from npusim.batch.schedule import Pool
-from npusim.keywords import ServeKeywords
-from npusim.options.settings import checked
 from npusim.results.folders import Folder, check_writable
 from npusim.results.schema import Columns, Row
 from npusim.serving.commands import launch_line
@@ -73,22 +72,18 @@ def capacity(
     *,
     ttft_ms: float | None = None,
     tpot_ms: float | None = None,
-    percentile: float | None = None,
-    max_chips: int | None = None,
-    max_layouts: int | None = None,
     workers: int | None = 0,
     scheduler: str | None = None,
     out: PathLike | None = None,
-    **options: Unpack[ServeKeywords],
+    **options: Any,
 ) -> Capacity:
     """Find the fewest chips that serve a load within limits on the mean TTFT and TPOT, or on a `percentile` of them.
 
-    `options` are those of `serve`; a size or a batch limit among them is kept, and not searched. It works in this
-    process, unless `workers` asks for others, None being one a core. With `out`, the answer is also saved there.
+    `options` are those of `npusim capacity`; a size or a batch limit among them is kept, and not searched. It works in
+    this process, unless `workers` asks for others, None being one a core. With `out`, the answer is also saved.
     """
-    asked = {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, "percentile": percentile}
-    asked |= {"max_chips": max_chips, "max_layouts": max_layouts}
-    limits = checked(Limits, {name: value for name, value in asked.items() if value is not None})
+    asked = {name: options.pop(name) for name in options_of(Limits) if name in options}
+    limits = checked(Limits, asked | {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms})
     settings, serving = split_keywords({"soc": soc, **options})
     if serving.prefill_pool(settings.options.parallelism):
         raise OptionError("capacity searches one pool of chips. Try a prefill pool with serve, or with sweep.")

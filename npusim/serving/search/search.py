@@ -41,7 +41,7 @@ def search(deployment: Deployment, requests: Sequence[Request], limits: Limits, 
     pruned: list[Row] = []
     kinds = _kinds(deployment, requests, limits, pruned)
     candidates: list[Row] = []
-    parcel = Parcel(point["files"].values() if pool.scheduler else ())
+    parcel = Parcel(point["files"] if pool.scheduler else ())
     fewest, left = limits.max_chips, limits.max_layouts
     while left and (wave := _next_wave(kinds, left)):
         if full := _without_room(deployment, requests, wave):

@@ -30,8 +30,13 @@ _HOPELESS = 1.5
 """Batch limits trade one latency for the other. They cannot save a layout that misses both by this factor."""
 
 
-def try_layouts(point: Point, parcel: Parcel) -> dict[str, Any]:
-    """A point also has `limits` and `layouts`. Returns its `candidates`, and the layouts that it `pruned`."""
+class LayoutsPoint(Point):
+    limits: dict[str, Any]
+    layouts: list[dict[str, Any]]
+
+
+def try_layouts(point: LayoutsPoint, parcel: Parcel) -> dict[str, Any]:
+    """Returns the point's `candidates`, and the layouts that it `pruned`."""
     model, settings, serving = unpack_serving(point, parcel)
     requests = requests_of(serving)
     trials = _Trials(Deployment.of(model, settings, serving).for_load(requests), requests, Limits(**point["limits"]))

@@ -6,22 +6,18 @@ from contextlib import suppress
 from numbers import Number
 from typing import Any, Literal, NamedTuple
 
+from compiler.declared import Use
 from compiler.errors import ChipError, OptionError, suggestion
-from compiler.options import Options
 from compiler.shapes import shapes_text
 from compiler.target import Chip, load_chip
 from compiler.target.systems import PREFIX
 from compiler.target.values import full_key, keys_of, values_of
-from npusim.options.settings import Settings, Simulation, names_of, scalar, setting_name
+from npusim.options.settings import OPTIONS, Settings, options_for, plain_key, setting_name
 from npusim.runs.models import model_file, parameters_of
 
-_SHAPES = ("input_shapes", "run_shapes")
-_LISTS = ("disable_passes", "enable_passes", "pin_cuts", "forbid_cuts", "reusable_inputs")
-_OPTIONS = tuple(
-    name
-    for name in ("soc", *_SHAPES, *names_of(Options), *names_of(Simulation))
-    if name not in ("custom_passes", "gears", "dump_passes", "detail")
-)
+_SHAPES = tuple(name for name, option in OPTIONS.items() if option.flag.metavar == "SHAPES")
+_LISTS = tuple(name for name, option in OPTIONS.items() if option.is_list)
+_OPTIONS = tuple(option.name for option in options_for(Use.BATCH) if option.flag.help and not option.is_table)
 
 
 class Axis(NamedTuple):
@@ -56,7 +52,7 @@ Varied = tuple[str, list[str]]
 
 def parsed(text: str) -> Varied:
     name, _, listed = text.partition("=")
-    key = _key(name)
+    key = plain_key(name)
     values = [value.strip() for value in listed.split("|" if setting_name(key) in _SHAPES else ",") if value.strip()]
     if not key or not values:
         raise OptionError(f"--vary {text} is not KEY=V1,V2,... For example: --vary batch=1,8,64")
@@ -68,11 +64,21 @@ def spelled(key: str, values: Iterable[Any]) -> Varied:
     listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str | Mapping) else []
     if not isinstance(key, str) or not listed:
         raise OptionError(f"vary[{key!r}] must be a list of one or more values, not {values!r}.")
-    return _key(key), [_text(_key(key), value) for value in listed]
+    return plain_key(key), [_text(plain_key(key), value) for value in listed]
 
 
-def _key(name: str) -> str:
-    return name.strip().lower().lstrip("-").replace("-", "_")
+def scalar(text: str) -> Any:
+    """What a column holds for this text: a number or a truth value where it spells one."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    for kind in (int, float):
+        try:
+            number = kind(text)
+        except ValueError:
+            continue
+        if abs(number) < 2**63:
+            return int(number) if number == int(number) else number
+    return text
 
 
 def _text(key: str, value: Any) -> str:

@@ -1,18 +1,15 @@
 """A sweep as a picture: latency along each varied key, then the Pareto front."""
 
-import io
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Any
 
-from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from npusim.export.pictures import BESIDE, FRONT_COLOUR, drawing, png_of
 from npusim.results.schema import Row
 from npusim.results.units import labelled
 from npusim.studies.sweeps.axes import Axis
@@ -20,17 +17,6 @@ from npusim.studies.sweeps.pareto import Objective
 
 _MOST_LABELLED_LINES = 8
 _MOST_TICKS = 10
-FRONT_COLOUR = "#d1495b"
-BESIDE: Any = {"frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1), "alignment": "left"}
-_STYLE: Any = {
-    "text.parse_math": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.alpha": 0.25,
-    "font.size": 9,
-    "legend.fontsize": 8,
-}
 
 
 def plot_png(
@@ -49,16 +35,6 @@ def plot_png(
         chips = {row["soc"] for row in rows}
         figure.suptitle(rows[0]["model"] + (f" on {chips.pop()}" if len(chips) == 1 else ""), fontweight="bold")
         return png_of(figure)
-
-
-def drawing() -> AbstractContextManager[None]:
-    return rc_context(_STYLE)
-
-
-def png_of(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=130, metadata={"Software": None})
-    return buffer.getvalue()
 
 
 def _along(panel: Axes, rows: Sequence[Row], axis: Axis, others: Sequence[Axis], y: str) -> None:
