@@ -9,9 +9,9 @@ from compiler.target import Chip, load_chip
 from compiler.target.system import System
 from compiler.target.systems import SYSTEMS
 from compiler.target.values import values_of
-from npusim.calibration.device.report import Errors
 from npusim.calibration.links.fit import BOUNDS, cross_validate, fit_links, loop_floor_us, predict_us
 from npusim.cli.output import warn
+from npusim.results.errors import Errors
 from npusim.silicon.profiles.collectives import MeasuredCollective, read_collectives
 
 

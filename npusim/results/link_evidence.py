@@ -10,7 +10,7 @@ import msgspec
 from compiler.target.system import System
 from npusim.device.timeline import TaskRecord
 from npusim.results.evidence import Evidence
-from npusim.results.validated import Errors
+from npusim.results.validated import Range
 
 RECORD = Path(__file__).with_name("validated_links.toml")
 
@@ -19,7 +19,7 @@ class MeasuredLinks(msgspec.Struct, frozen=True):
     most_ranks: int
     ways: tuple[str, ...]
     """Each is `way_of` a collective that was measured."""
-    errors: Errors
+    errors: Range
 
 
 def way_of(kind: str, on_vector_cores: bool, system: System, group: tuple[int, ...]) -> str:

@@ -18,7 +18,10 @@ from compiler.files import PathLike
 from compiler.files.toml import toml_text
 from compiler.ir import DType
 from compiler.kernels import Kernel
-from npusim.results.schema import Row
+from npusim.results.errors import Errors
+from npusim.results.tables import (
+    KernelRow,
+)
 
 RECORD = Path(__file__).with_name("validated.toml")
 LEAST_ROWS = 3
@@ -45,7 +48,7 @@ class Work(NamedTuple):
         return Work(kernel.type, kernel.family, _dtypes(kernel.dtype, input_dtypes, kernel.macs), nbytes, kernel.macs)
 
     @staticmethod
-    def of_row(row: Row) -> Work:
+    def of_row(row: KernelRow) -> Work:
         """From a run's table of kernels. A kernel that moves less than its operands hold reads only a part."""
         macs = row["macs"] or 0
         nbytes = min(row["l2_bytes"], (row["input_bytes"] or 0) + (row["output_bytes"] or 0) or math.inf)
@@ -94,7 +97,7 @@ def _outwards(values: Sequence[float]) -> tuple[float, float]:
     return least and 2 ** math.floor(math.log2(least)), most and 2 ** math.ceil(math.log2(most))
 
 
-class Errors(Struct, frozen=True, array_like=True):
+class Range(Struct, frozen=True, array_like=True):
     """Four in five measurements should lie between `low` and `high` times their prediction."""
 
     low: float
@@ -102,13 +105,13 @@ class Errors(Struct, frozen=True, array_like=True):
     median_percent: float
 
     @staticmethod
-    def of(pairs: Iterable[tuple[float, float]], widening: float = KERNEL_WIDENING) -> Errors:
+    def of(pairs: Iterable[tuple[float, float]], widening: float = KERNEL_WIDENING) -> Range:
         """From held-out (predicted, measured) times. The range always holds the prediction."""
         predicted, measured = np.array(list(pairs)).T
         low, middle, high = np.quantile(np.log(measured / predicted), (0.1, 0.5, 0.9), method="weibull")
         low, high = min(0, middle + widening * (low - middle)), max(0, middle + widening * (high - middle))
-        median_percent = 100 * float(np.median(np.abs(predicted / measured - 1)))
-        return Errors(round(math.exp(low), 3), round(math.exp(high), 3), round(median_percent, 1))
+        median_percent = Errors.of(zip(predicted, measured)).median_percent
+        return Range(round(math.exp(low), 3), round(math.exp(high), 3), round(median_percent, 1))
 
 
 class Measured(Struct, frozen=True):
@@ -116,11 +119,11 @@ class Measured(Struct, frozen=True):
 
     kinds: dict[str, Sizes] = {}
     """By `Work.kind`, the kernels that were timed one by one."""
-    likes: dict[str, tuple[Sizes, Errors]] = {}
+    likes: dict[str, tuple[Sizes, Range]] = {}
     """The same by `Work.like`."""
     in_networks: dict[str, Sizes] = {}
     """By `Work.kind`, the kernels of the networks that were timed whole."""
-    networks: tuple[int, Errors] | None = None
+    networks: tuple[int, Range] | None = None
     """The fewest kernels that one of those had, and their errors."""
 
 
@@ -165,8 +168,8 @@ def _summarised(checks: Sequence[Checked]) -> Measured:
     for work in {work for check in networks for work in check.works} if len(networks) >= LEAST_ERRORS else ():
         inside[work.kind].append(work)
 
-    def errors(own: Sequence[Checked], widening: float = KERNEL_WIDENING) -> Errors:
-        return Errors.of(((check.predicted_us, check.measured_us) for check in own), widening)
+    def errors(own: Sequence[Checked], widening: float = KERNEL_WIDENING) -> Range:
+        return Range.of(((check.predicted_us, check.measured_us) for check in own), widening)
 
     return Measured(
         {kind: Sizes.of(works) for kind, works in kinds.items() if len(works) >= LEAST_ROWS},

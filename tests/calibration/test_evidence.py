@@ -6,7 +6,7 @@ import npusim
 from compiler.target import load_chip
 from npusim import ge
 from npusim.results.evidence import UNMEASURED, Evidence, of_kernels
-from npusim.results.validated import KERNEL_WIDENING, NETWORK_WIDENING, Checked, Errors, Work, write_record
+from npusim.results.validated import KERNEL_WIDENING, NETWORK_WIDENING, Checked, Range, Work, write_record
 
 CHIP = load_chip("910B3")
 GEMM = Work("MatMulV2", "matmul", ("bf16", "bf16"), 2**20, 2**28)
@@ -57,7 +57,7 @@ def test_a_changed_chip_or_another_architecture_has_no_range(trust):
 
 
 def test_evidence_adds_up_and_scales_as_time_does():
-    found = (Evidence.measured(2, Errors(0.9, 1.1, 5)) * 3 + Evidence.unmeasured(2)).trust(CHIP)
+    found = (Evidence.measured(2, Range(0.9, 1.1, 5)) * 3 + Evidence.unmeasured(2)).trust(CHIP)
     assert found[:3] == pytest.approx((0.75, 5, 0.75 * 0.9 + 0.25 * UNMEASURED[0]))
 
 

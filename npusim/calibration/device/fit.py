@@ -5,19 +5,19 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from scipy.optimize import least_squares
 
 from compiler.ops import Array
 from npusim.calibration.device.cases import WHOLE_MODELS, Case, simulate
 from npusim.calibration.device.parameters import ASCENDING, BOUNDS, Parameters
 from npusim.calibration.device.surrogate import Surrogate
+from npusim.calibration.fitting import Bounds, Search, cross_fitted, solve
 
 NOISE = 0.1
 """Log errors beyond this count less than in proportion, so that slow fallback paths do not drag the fit."""
-PRIOR_WEIGHT = 0.15
-"""The pull towards the starting value, per e-fold; it decides only what the data leaves open."""
+SEARCH = Search(pull=0.15, noise=None, rounds=6)
 ORDER_WEIGHT = 30
 """The pull that keeps `ASCENDING` in order."""
 PIPE_WEIGHT = 0.4
@@ -70,7 +70,7 @@ def fit(
     held_out_us = problem.cross_validate(cases, folds)
     advance()
     determined = {name for name, spread in zip(problem.names, problem.spreads(point)) if spread <= UNDETERMINED_SPREAD}
-    limits = np.isclose(point, problem.lower, atol=0.01) | np.isclose(point, problem.upper, atol=0.01)
+    limits = problem.bounds.reached_by(point)
     return Fit(
         problem.parameters(point),
         tuple(name for name in BOUNDS if name not in determined),
@@ -98,7 +98,7 @@ class Problem:
         self.ascending = [self.names.index(name) for name in ASCENDING]
         lower, upper = np.log([BOUNDS[name] for name in self.names]).T
         self.start = self.point(start)
-        self.lower, self.upper = np.minimum(lower, self.start), np.maximum(upper, self.start)
+        self.bounds = Bounds(np.minimum(lower, self.start), np.maximum(upper, self.start))
         # A large family counts for more than a small one, but not in proportion.
         sizes = Counter((case.source, case.group) for case in cases)
         weights = np.array([sizes[case.source, case.group] ** -0.5 for case in cases])
@@ -127,11 +127,11 @@ class Problem:
 
     def solve(self, weights: Array, first: Array) -> Array:
         """Least squares, again and again, with each error weighted as the robust loss would have it."""
-        point, bounds = np.clip(first, self.lower + 1e-6, self.upper - 1e-6), (self.lower, self.upper)
+        point = np.clip(first, self.bounds.least + 1e-6, self.bounds.most - 1e-6)
         weights = np.concatenate([weights, PIPE_WEIGHT * weights[self.pipe_cells[0]]])
         for _ in range(REWEIGHTINGS):
             scales = np.sqrt(weights * _robust_weights(self._errors(point)))
-            point = least_squares(self._residuals, point, bounds=bounds, ftol=1e-4, max_nfev=6, args=(scales,)).x
+            point = solve(partial(self._residuals, scales=scales), point, self.bounds, SEARCH, self.start).point
         point[self.ascending] = np.maximum.accumulate(point[self.ascending])
         return point
 
@@ -145,16 +145,15 @@ class Problem:
         keys = sorted(
             {(case.group, case.fold_key) for case in cases}, key=lambda key: (key[0], zlib.crc32(key[1].encode()))
         )
-        if min(folds, len(keys)) < 2:
-            return None
-        fold_of = {key: index % folds for index, key in enumerate(keys)}
-        assigned = np.array([fold_of[case.group, case.fold_key] for case in cases])
-        held_out = np.zeros(len(cases))
-        for fold in np.unique(assigned):
+        own = [(case.group, case.fold_key) for case in cases]
+
+        def predicted_without(held: Sequence[tuple[str, str]]) -> Array:
             # Each fold starts afresh, so that the full fit's answer cannot leak into it through where the search stops.
-            point = self.solve(self.weights * (assigned != fold), self.start)
-            held_out[assigned == fold] = np.exp(self.estimate(point))[assigned == fold]
-        return held_out.tolist()
+            left_out = set(held)
+            return np.exp(self.estimate(self.solve(self.weights * [key not in left_out for key in own], self.start)))
+
+        predicted = cross_fitted(keys, folds, predicted_without)
+        return [float(predicted[key][index]) for index, key in enumerate(own)] if predicted else None
 
     def _errors(self, point: Array) -> Array:
         """Of the cases, then of their pipes."""
@@ -164,9 +163,7 @@ class Problem:
 
     def _residuals(self, point: Array, scales: Array) -> Array:
         disorder = np.minimum(0, np.diff(point[self.ascending]))
-        return np.concatenate(
-            [scales * self._errors(point), PRIOR_WEIGHT * (point - self.start), ORDER_WEIGHT * disorder]
-        )
+        return np.concatenate([scales * self._errors(point), ORDER_WEIGHT * disorder])
 
 
 def _robust_weights(errors: Array) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 
 from npusim.calibration.device.cases import WHOLE_MODELS, compiled
 from npusim.calibration.device.measurements import latencies, profiles
+from npusim.results.errors import Errors
 from npusim.results.evidence import of_kernels
 from npusim.runs.api import simulate
 from npusim.silicon.replay.prediction import predict
@@ -30,7 +31,13 @@ def score_set_aside(folder: Path) -> Iterator[Scored]:
             yield Scored(row.group, measured.duration_us or 0, predicted.duration_us, *span)
     for latency in latencies(folder, set_aside=True):
         summary = simulate(compiled(latency, latency.soc)).summary
-        yield Scored(WHOLE_MODELS, latency.latency_us, *(summary[f"latency{end}_us"] for end in ("", "_low", "_high")))
+        yield Scored(
+            WHOLE_MODELS,
+            latency.latency_us,
+            summary["latency_us"],
+            summary["latency_low_us"],
+            summary["latency_high_us"],
+        )
 
 
 def table(title: str, scores: Sequence[Scored]) -> str:
@@ -40,9 +47,10 @@ def table(title: str, scores: Sequence[Scored]) -> str:
     lines = [headers, ["---", *["--:"] * (len(headers) - 1)]]
     for group in sorted({score.group for score in scores}):
         own = [score for score in scores if score.group == group]
-        errors = [100 * abs(score.predicted_us / score.measured_us - 1) for score in own if score.predicted_us]
-        rows = f"{len(errors):,}" + f" of {len(own):,}" * (len(errors) < len(own))
-        figures = (*np.percentile(errors, (50, 90)), np.mean(errors)) if errors else (np.nan,) * 3
+        pairs = [(score.predicted_us, score.measured_us) for score in own if score.predicted_us]
+        rows = f"{len(pairs):,}" + f" of {len(own):,}" * (len(pairs) < len(own))
+        errors = Errors.of(pairs or [(np.nan, 1)])
+        figures = errors.median_percent, errors.p90_percent, errors.mean_percent
         lines.append([group, rows, *(f"{figure:.1f}" for figure in figures), *_of_range(own) * ranged])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec import structs
-from scipy.optimize import least_squares
 
 from compiler.target.values import values_of
-from npusim.results.validated import LEAST_ERRORS, Errors
+from npusim.calibration.fitting import Bounds, Search, solve
+from npusim.results.validated import LEAST_ERRORS, Range
 from npusim.serving.deployment import Deployment
 from npusim.serving.engine import Checked, Engine
 from npusim.serving.engines import ENGINES
@@ -33,9 +33,8 @@ USUAL = {
     "acceptance_spread": 0.25,
 }
 """The values that are fitted. One that the engine lacks starts here, since they move by factors."""
-_USUAL_ERROR = 0.05
-_PULL = 0.04
-"""A time that moves by a factor of e costs as much as an error of this share. So a free one stays."""
+_SEARCH = Search(pull=0.04, noise=0.05, rounds=MAX_ROUNDS, tolerance=1e-2, step=0.15)
+"""Slopes are taken over wide steps, since a host that the device hides has none nearby."""
 _MOST_FACTOR = 30
 _LIMITS = {
     "host.collective_us": 300,
@@ -97,28 +96,12 @@ def fit(benchmarks: Sequence[Measured], start: Engine, advance: Callable[[], Non
             )
         return known[engine]
 
-    def slopes(factors: Floats) -> Floats:
-        """Over wide steps, since a host that the device hides has no slope nearby."""
-        steps = np.eye(len(factors))
-        found = np.array([errors(factors + 0.15 * step) - errors(factors) for step in steps]).T / 0.15
-        advance()
-        return np.vstack([found, _PULL * steps])
-
-    found = least_squares(
-        lambda factors: np.concatenate([errors(factors), _PULL * factors]),
-        np.zeros(len(USUAL)),
-        slopes,
-        bounds=(-np.log(_MOST_FACTOR), np.log(np.maximum(most, first) / first) + 1e-6),
-        loss="soft_l1",
-        f_scale=_USUAL_ERROR,
-        max_nfev=MAX_ROUNDS,
-        ftol=1e-2,
-    )
-    free = np.abs(found.jac[: -len(USUAL)]).max(axis=0) < 1e-3
-    engine = engine_of(found.x)
+    bounds = Bounds(np.full(len(USUAL), -np.log(_MOST_FACTOR)), np.log(np.maximum(most, first) / first) + 1e-6)
+    found = solve(errors, np.zeros(len(USUAL)), bounds, _SEARCH, advance=advance)
+    engine = engine_of(found.point)
     before, after = ([own.predicted(each) for own in benchmarks] for each in (start, engine))
     engine = structs.replace(engine, checked=_checked(start.checked, benchmarks, after))
-    return Fit(engine, before, after, [name for name, is_free in zip(USUAL, free) if is_free])
+    return Fit(engine, before, after, [name for name, is_free in zip(USUAL, found.undetermined) if is_free])
 
 
 def _checked(earlier: Checked, benchmarks: Sequence[Measured], predicted: Sequence[Mapping[str, float]]) -> Checked:
@@ -132,7 +115,7 @@ def _checked(earlier: Checked, benchmarks: Sequence[Measured], predicted: Sequen
         ]
         low, high = getattr(earlier, f"{prefix}low"), getattr(earlier, f"{prefix}high")
         if len(pairs) >= LEAST_ERRORS:
-            errors = Errors.of(pairs)
+            errors = Range.of(pairs)
             low, high = errors.low, errors.high
         elif pairs and high:
             ratios = [round(measured / ours, 3) for ours, measured in pairs]

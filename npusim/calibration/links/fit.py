@@ -1,12 +1,11 @@
 """Least squares on the logarithms of the times, through the collectives' closed form, which the simulator matches."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import least_squares
 
 from compiler.target import Chip
 from compiler.target.system import System
@@ -14,6 +13,7 @@ from compiler.target.systems import load_system
 from compiler.target.values import values_of
 from compiler.timing.collectives import lower
 from compiler.timing.collectives.estimate import program_us
+from npusim.calibration.fitting import Bounds, Search, cross_fitted, solve
 from npusim.silicon.profiles.collectives import MeasuredCollective
 
 Array = NDArray[np.float64]
@@ -38,10 +38,7 @@ BOUNDS = {
 }
 """The parameters that are fitted, each within its physical limits."""
 
-NOISE = 0.1
-"""Log errors beyond this count less than in proportion, so that a disturbed measurement does not drag the fit."""
-PRIOR_WEIGHT = 0.03
-"""The pull towards the starting value, per e-fold; it decides only what the data leaves open."""
+SEARCH = Search(pull=0.03, noise=0.1, rounds=40, step=0.005)
 FLOOR_PERCENTILE = 5
 
 
@@ -82,42 +79,20 @@ def fit_links(rows: Sequence[MeasuredCollective], start: System, chip: Chip) -> 
         for name, bounds in BOUNDS.items()
         if any(np.any(errors(system_at([name], np.log([bound]))) != before) for bound in bounds)
     ]
-    least, most = np.log([BOUNDS[name] for name in names]).T
-    first = np.clip(np.log([max(values[name], 1e-6) for name in names]), least + 0.02, most - 0.02)
-
-    def residuals(point: Array) -> Array:
-        return np.concatenate([errors(system_at(names, point)), PRIOR_WEIGHT * (point - first)])
-
-    point = least_squares(
-        residuals,
-        first,
-        bounds=(least, most),
-        loss="soft_l1",
-        f_scale=NOISE,
-        ftol=1e-4,
-        max_nfev=40,
-        jac=lambda at: _slopes(residuals, at, most),
-    ).x
-    on_bound = np.isclose(point, least, atol=0.01) | np.isclose(point, most, atol=0.01)
-    at_bound = tuple(name for name, limit in zip(names, on_bound) if limit)
+    limits = Bounds(*np.log([BOUNDS[name] for name in names]).T)
+    first = np.clip(np.log([max(values[name], 1e-6) for name in names]), limits.least + 0.02, limits.most - 0.02)
+    point = solve(lambda point: errors(system_at(names, point)), first, limits, SEARCH).point
+    at_bound = tuple(name for name, is_reached in zip(names, limits.reached_by(point)) if is_reached)
     return LinkFit(system_at(names, point), tuple(names), at_bound, floor_us)
 
 
 def cross_validate(rows: Sequence[MeasuredCollective], start: System, chip: Chip, folds: int) -> list[float] | None:
     """Each row as predicted by a fit that saw no row of its op and ranks. None if there are too few such sets."""
     keys = sorted({(row.op, row.ranks) for row in rows}, key=lambda key: zlib.crc32(repr(key).encode()))
-    if min(folds, len(keys)) < 2:
+    fits = cross_fitted(
+        keys, folds, lambda held: fit_links([row for row in rows if (row.op, row.ranks) not in held], start, chip)
+    )
+    if not fits:
         return None
-    fold_of = {key: index % folds for index, key in enumerate(keys)}
-    predicted: dict[MeasuredCollective, float] = {}
-    for fold in set(fold_of.values()):
-        found = fit_links([row for row in rows if fold_of[row.op, row.ranks] != fold], start, chip)
-        held = [row for row in rows if fold_of[row.op, row.ranks] == fold]
-        predicted |= zip(held, predict_us(held, found.system, chip, found.floor_us))
-    return [predicted[row] for row in rows]
-
-
-def _slopes(function: Callable[[Array], Array], point: Array, most: Array) -> Array:
-    """Steps of a fixed size: one in proportion to a logarithm vanishes where the parameter is near 1."""
-    here, steps = function(point), np.where(point + 0.005 < most, 0.005, -0.005)
-    return np.column_stack([(function(point + move) - here) / step for move, step in zip(np.diag(steps), steps)])
+    found = (fits[row.op, row.ranks] for row in rows)
+    return [predict_us([row], own.system, chip, own.floor_us)[0] for row, own in zip(rows, found)]

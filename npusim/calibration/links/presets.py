@@ -6,7 +6,6 @@ from pathlib import Path
 
 import click
 import msgspec
-import numpy as np
 
 from compiler.files.toml import toml_text
 from compiler.target import Chip, load_chip
@@ -15,8 +14,9 @@ from compiler.target.systems import FITTED, load_system, system_presets
 from compiler.target.values import nested, values_of
 from compiler.timing.collectives import lower
 from npusim.calibration.links.fit import cross_validate, fit_links, loop_floor_us, predict_us
+from npusim.results.errors import Errors
 from npusim.results.link_evidence import RECORD, MeasuredLinks, way_of
-from npusim.results.validated import Errors
+from npusim.results.validated import Range
 from npusim.silicon.profiles.collectives import MeasuredCollective, read_collectives
 
 TABLE = "collectives.csv"
@@ -68,7 +68,7 @@ def _measured(rows: Sequence[MeasuredCollective], system: System, chip: Chip) ->
                 way_of(collective.kind, lower(collective, system, chip).vector_cores > 0, system, collective.group)
             )
             pairs.append((predicted_us, row.time_us))
-    return MeasuredLinks(max(row.ranks for row in rows), tuple(sorted(ways)), Errors.of(pairs))
+    return MeasuredLinks(max(row.ranks for row in rows), tuple(sorted(ways)), Range.of(pairs))
 
 
 @click.command(help=__doc__)
@@ -77,13 +77,14 @@ def _measured(rows: Sequence[MeasuredCollective], system: System, chip: Chip) ->
 def main(folder: Path, score: bool) -> None:
     if not score:
         refit(folder)
-    errors: dict[str, list[float]] = {}
+    pairs: dict[str, list[tuple[float, float]]] = {}
     for row, predicted_us in scored(folder, score):
         for name in ("All", load_system(None, load_chip(row.soc)).name):
-            errors.setdefault(name, []).append(100 * abs(predicted_us / row.time_us - 1))
+            pairs.setdefault(name, []).append((predicted_us, row.time_us))
     click.echo(f"| System | Rows {'set aside' if score else 'fitted'} | Median % | p90 % |\n|---|--:|--:|--:|")
-    for name, found in errors.items():
-        click.echo(f"| {name} | {len(found)} | {np.median(found):.1f} | {np.percentile(found, 90):.1f} |")
+    for name, own in pairs.items():
+        errors = Errors.of(own)
+        click.echo(f"| {name} | {errors.rows} | {errors.median_percent:.1f} | {errors.p90_percent:.1f} |")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from compiler.target import Chip
 from compiler.timing.cost_file import chip_values, coefficients_for
 from compiler.timing.formula import Coefficients
 from npusim.batch.schedule import Pool, run_all
+from npusim.calibration.fitting import cross_fitted
 from npusim.calibration.partition.fitting import Sample, fit
 from npusim.calibration.partition.sampling import sample
 from npusim.calibration.partition.trials import trial
@@ -61,12 +62,12 @@ def calibrate(
     families = {entry.name: _family(entry) for entry in entries}
     held_out = "families" if len(set(families.values())) > 1 else "workloads" if len(entries) > 1 else None
     units = families if held_out == "families" else {name: name for name in families}
-    fold_of = {unit: number % FOLDS for number, unit in enumerate(dict.fromkeys(units.values()))}
     coefficients = fit(list(samples.values()), chip)
-    kept = {fold: [samples[name] for name in samples if fold_of[units[name]] != fold] for fold in fold_of.values()}
-    fits = {fold: fit(others, chip) if held_out else coefficients for fold, others in kept.items()}
+    fits = cross_fitted(
+        units.values(), FOLDS, lambda held: fit([samples[name] for name in samples if units[name] not in held], chip)
+    )
     fixed = {"before": Coefficients(), "shipped": coefficients_for(chip)[0]}
-    models = {name: fixed | {"after": fits[fold_of[units[name]]]} for name in samples}
+    models = {name: fixed | {"after": fits.get(units[name], coefficients)} for name in samples}
     quotas = _quotas([name for name in samples if len(samples[name]["kernels"]) > partitions], families, small_graphs)
     points = [
         _point(entry)

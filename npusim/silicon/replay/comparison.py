@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from compiler.ir.program import Pipe
 from compiler.target import Chip
+from npusim.results.errors import Errors
 from npusim.results.evidence import Evidence, of_kernels
 from npusim.silicon.profiles import Measurement, Profile, Row
 from npusim.silicon.replay.prediction import Prediction
@@ -127,9 +128,15 @@ def accuracy(pairs: Iterable[tuple[float, float]]) -> Accuracy | None:
     if not (kept := [pair for pair in pairs if pair[1]]):
         return None
     predicted, measured = np.array(kept).T
-    errors = 100 * (predicted / measured - 1)
-    median, p90 = np.percentile(np.abs(errors), (50, 90)).tolist()
-    return Accuracy(len(kept), float(measured.sum()), float(predicted.sum()), median, p90, float(np.median(errors)))
+    errors = Errors.of(kept)
+    return Accuracy(
+        errors.rows,
+        float(measured.sum()),
+        float(predicted.sum()),
+        errors.median_percent,
+        errors.p90_percent,
+        errors.bias_percent,
+    )
 
 
 def _families(entries: list[Entry]) -> dict[str, Family]:
