@@ -17,6 +17,8 @@ MAX_KEY_PARTS = 32
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "gb18030", "cp1252"]
 """Those that users have. Of several that fit a file, the first is taken: a short file says too little to rank them."""
 _KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|(?://|#).*|,(?=(?:\s|(?://|#)[^\n]*\n)*[]}])')
+"""A string, which stays; or a comment or a trailing comma, which go."""
 _DEEP_KEY = re.compile(rf"(?:^|[\[{{,])[ \t]*+(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{{MAX_KEY_PARTS}}}", re.MULTILINE)
 
 
@@ -71,6 +73,11 @@ def read_json(path: PathLike, max_bytes: int = MAX_TEXT_BYTES) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise FileError(f"'{path}' is not valid JSON: {error}.") from None
+
+
+def without_comments(text: str) -> str:
+    """JSON as people edit it, without its `//` and `#` comments and its trailing commas. Lines keep their numbers."""
+    return _COMMENT.sub(lambda found: found[1] or "", text)
 
 
 def _depth(table: dict[str, Any]) -> int:

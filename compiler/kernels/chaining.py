@@ -192,3 +192,8 @@ def _kept_in_l1(
         return (Compute(instruction.pipe, copying, uses=instruction.uses, updates=(f"band {index}",)),)
     parts = tuple(part for part in instruction.parts if part.operand != taken)
     return (replace(instruction, parts=parts),) if parts else ()
+
+
+def is_chained(kernel: Kernel) -> bool:
+    """Whether `chained` made it."""
+    return any(buffer.name == "band 0" for buffer in kernel.program.phases[0].buffers)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from compiler.ir import Tensor
 from compiler.ir.program import Engine, TileProgram
 from compiler.kernels import Subgraph
+from compiler.kernels.chaining import is_chained
 from compiler.kernels.lowering import signature
 from compiler.kernels.stages import Refusal
 from compiler.ops.sharing import memory_of
@@ -44,7 +45,7 @@ class Menu:
         kernel = self._flow.lowering.lower_group(subgraph)
         self.full = self._price(kernel.program)
         self.uses_cube, self.on_aicpu = kernel.macs > 0, kernel.engine is Engine.AI_CPU
-        self.chained = any(buffer.name.startswith("band") for buffer in kernel.program.phases[0].buffers)
+        self.chained = is_chained(kernel)
         sizes = [max(access.read_bytes, access.written_bytes) for access in kernel.program.accesses]
         self.footprint_bytes = sum(sizes)
         operands = (*subgraph.inputs, *subgraph.outputs)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from compiler.errors import OptionError, suggestion
 from compiler.files import MAX_SETTINGS_BYTES, read_text
+from compiler.files.reading import without_comments
 from compiler.ir import DType
 
 _BY_TYPE = re.compile(r"optype\s*(:+)\s*(.*)", re.IGNORECASE)
@@ -19,8 +20,6 @@ _FLOATS = {
     **dict.fromkeys(("float32", "float", "fp32"), DType.FP32),
     **dict.fromkeys(("bfloat16", "bf16"), DType.BF16),
 }
-_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|(?://|#).*|,(?=(?:\s|(?://|#)[^\n]*\n)*[]}])')
-"""A string, which stays; or a comment or a trailing comma, which go."""
 _LISTS, _EDITS = ("black-list", "white-list", "gray-list"), ("to-add", "to-remove")
 _MIXLIST_EXAMPLE = 'Write {"black-list": {"to-add": ["ReduceSum"]}, "white-list": {"to-remove": ["Conv2D"]}}.'
 
@@ -96,9 +95,7 @@ def _entry_of(line: str) -> str:
 
 
 def read_mixlist(path: str) -> Iterator[MixEdit]:
-    text = _COMMENT.sub(
-        lambda found: found[1] or "", unicodedata.normalize("NFKC", read_text(path, MAX_SETTINGS_BYTES))
-    )
+    text = without_comments(unicodedata.normalize("NFKC", read_text(path, MAX_SETTINGS_BYTES)))
     reached = 0
 
     def place(word: Any = None) -> str:

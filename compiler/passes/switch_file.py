@@ -1,17 +1,15 @@
 """atc's --fusion_switch_file: JSON under the key `Switch`, or lines of `RuleName:off`."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from compiler.errors import OptionError
 from compiler.files import MAX_SETTINGS_BYTES, read_text
+from compiler.files.reading import without_comments
 
 GRAPH_FUSION, UB_FUSION = "GraphFusion", "UBFusion"
 _STATES = {"on": True, "true": True, "1": True, "off": False, "false": False, "0": False}
-_COMMENT_LINE = re.compile(r"^[ \t]*(#|//).*", re.MULTILINE)
-_TRAILING_COMMA = re.compile(r",(?=\s*})")
 _EXAMPLE = 'Write {"Switch": {"GraphFusion": {"RuleName": "off"}}}, or lines of RuleName:off.'
 
 
@@ -23,11 +21,11 @@ class Switch(NamedTuple):
 
 
 def read_switches(path: str) -> list[Switch]:
-    text = _COMMENT_LINE.sub("", read_text(path, MAX_SETTINGS_BYTES))
+    text = without_comments(read_text(path, MAX_SETTINGS_BYTES))
     if not text.strip():
         raise OptionError(f"The fusion switch file '{path}' is empty. {_EXAMPLE}")
     is_json = text.lstrip().startswith(("{", "["))
-    switches = list(_json_switches(path, _TRAILING_COMMA.sub("", text)) if is_json else _line_switches(path, text))
+    switches = list(_json_switches(path, text) if is_json else _line_switches(path, text))
     seen: dict[tuple[str | None, str], bool] = {}
     for section, rule, on in switches:
         if seen.setdefault((section, rule.lower()), on) != on:
@@ -43,7 +41,7 @@ def _switch(path: str, section: str | None, rule: str, state: Any) -> Switch:
 
 def _line_switches(path: str, text: str) -> Iterator[Switch]:
     for number, line in enumerate(text.splitlines(), 1):
-        line = line.partition("#")[0].replace("：", ":").strip().rstrip(",;")
+        line = line.replace("：", ":").strip().rstrip(",;")
         if line:
             rule, colon, state = (part.strip().strip("\"'") for part in line.partition(":"))
             if not rule or not colon:

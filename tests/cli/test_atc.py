@@ -105,7 +105,7 @@ def test_the_files_that_set_dtypes(tmp_path):
         ("modify_mixlist", '{\n"black-list": {\n\n"to-ad": []}}', "Line 4 .* Did you mean 'to-add'"),
         ("insert_op_conf", "aipp_op {\n input_fromat: RGB888_U8 }", "Line 2 .* Did you mean 'input_format'"),
         ("insert_op_conf", "aipp_op {\n crop: true\n min_chn_0: one }", "Line 3 .* must be a number"),
-        ("insert_op_conf", "\naipp_op {\n input_format: RGB888_U8", "Line 2 .* no closing brace"),
+        ("insert_op_conf", "\naipp_op {\n input_format: RGB888_U8", "Line 3 .* no closing brace"),
         ("insert_op_conf", "aipp_op { input_format: RGB888_U8\n src_image_size_h: 9 }", "Line 2 .* 9 x 8, but"),
     ],
 )
