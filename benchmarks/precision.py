@@ -45,7 +45,7 @@ def report(bench: Bench) -> Report:
     rows, faults = [], []
     for label, model in {"ResNet-50": "resnet50", **{f"{LAYERS} layers, {f}": _chain(f) for f in _FAULTS}}.items():
         (plain_s, _), (checked_s, result) = (_cpu_s(model, check, bench.rounds) for check in (False, True))
-        kept, ratio = len(result.summary["keep_dtype"]), checked_s / plain_s
+        kept, ratio = len(result.summary["keep_dtype"] or ()), checked_s / plain_s
         rows.append([label, str(kept), f"{plain_s:.2f}", f"{ratio:.1f}×"])
         if ratio > (limit := SEARCH_LIMIT if kept else CHECK_LIMIT):
             faults.append(f"{label}: {ratio:.1f}× is over its budget of {limit}×.")

@@ -50,10 +50,10 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
         remedy = "For a likely time give --typical-count N, or for NMS, real --inputs."
         yield "Worst case", f"{share:.1%} of the time", f" is work whose size the data decides, at its bound. {remedy}"
     if summary["system"]:
-        yield "Layout", summary["layout"], f" on {summary['system']}"
+        yield "Layout", str(summary["layout"]), f" on {summary['system']}"
     label = "First token" if summary["ttft_us"] else "Per token" if summary["tpot_us"] else "Latency"
     yield label, duration(summary["latency_us"]), f", {duration(summary['end_to_end_us'])} with host and copies"
-    if summary["latency_low_us"] is not None:
+    if summary["latency_low_us"] is not None and summary["latency_high_us"] is not None:
         low, high = duration(summary["latency_low_us"]), duration(summary["latency_high_us"])
         yield "On silicon", f"{low} to {high}", ", four times in five"
     elif summary["no_range_reason"] and summary["kernel_count"]:
@@ -62,7 +62,7 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
         yield "Estimate", duration(summary["estimated_us"]), " by the partition cost model"
     if summary["latency_us"]:
         unit = "tokens" if label != "Latency" or (summary["tokens_per_s"] and summary["kv_cache_bytes"]) else "samples"
-        rate = summary[f"{unit}_per_s"]
+        rate = summary["tokens_per_s"] if unit == "tokens" else summary["samples_per_s"]
         dram_gb_s = summary["dram_bytes"] / summary["latency_us"] / 1e3 / summary["chips"]
         yield "Throughput", f"{rate or 0:,.1f} {unit}/s", _steadily(result)
         if summary["macs"]:
@@ -76,7 +76,7 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
             yield "DRAM traffic", size(summary["dram_bytes"] / summary["chips"]), each + rates
         yield from _links(result)
     fullest = " on the fullest chip" * (summary["chips"] > 1)
-    yield "Memory", size(summary["peak_memory_bytes"]), f"{fullest}: {memory_parts(summary)}".removesuffix(": ")
+    yield "Memory", size(summary["peak_memory_bytes"] or 0), f"{fullest}: {memory_parts(summary)}".removesuffix(": ")
     if not summary["fits"]:
         yield "", "Does not fit", f" in the chip's {size(result.chip['dram']['usable_bytes'])}"
     if total_us := sum((causes := result.attribution).values()):
@@ -103,7 +103,9 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
 def _steadily(result: Result) -> str:
     summary, stages = result.summary, result.options.get("pp", 1)
     flight = (
-        f", with {stages} batches in flight and one done every {duration(summary['period_us'])}" if stages > 1 else ""
+        f", with {stages} batches in flight and one done every {duration(summary['period_us'] or 0)}"
+        if stages > 1
+        else ""
     )
     return f" from all {summary['chips']:,} chips{flight}" if summary["chips"] > 1 else ""
 

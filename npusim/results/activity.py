@@ -1,10 +1,11 @@
 """The tables that come from the device's timeline alone. Tasks that never finished are left out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from compiler.ir.program import VECTOR_PIPES, Pipe
 from npusim.device.timeline import KernelStats, TaskRecord, Timeline
-from npusim.results.schema import PIPE_COLUMNS, Row
+from npusim.results.schema import PIPE_COLUMNS, blank
+from npusim.results.tables import BandwidthRow, HostRow, InstructionRow, PipeRow, TaskRow
 
 
 def finished(timeline: Timeline) -> Iterator[tuple[TaskRecord, float, float]]:
@@ -20,7 +21,8 @@ def finished_kernels(timeline: Timeline) -> Iterator[tuple[TaskRecord, KernelSta
             yield task, task.stats, start_us, end_us
 
 
-def task_rows(timeline: Timeline) -> list[Row]:
+def task_rows(timeline: Timeline, first_tasks: Mapping[int, int]) -> list[TaskRow]:
+    """`first_tasks` has the number that each rank's tasks start at in the whole run."""
     return [
         {
             "task": task.index,
@@ -36,44 +38,63 @@ def task_rows(timeline: Timeline) -> list[Row]:
             "dma_engine": task.engine or None,
             "copied_bytes": task.nbytes if task.kind == "copy" else None,
             "aicpu_core_ids": list(task.aicpu_cores),
-            "waited_for": task.collective and task.collective.waited_for,
+            "waited_for": first_tasks[last.rank] + last.task
+            if task.collective and (last := task.collective.waited_for)
+            else None,
+            "rank": 0,
         }
         for task, start_us, end_us in finished(timeline)
     ]
 
 
-def host_rows(timeline: Timeline) -> list[Row]:
-    return [{"host_call": position, **call._asdict()} for position, call in enumerate(timeline.host)]
+def host_rows(timeline: Timeline) -> list[HostRow]:
+    return [
+        HostRow(
+            host_call=position, name=call.name, start_us=call.start_us, end_us=call.end_us, waiting=call.waiting, rank=0
+        )
+        for position, call in enumerate(timeline.host)
+    ]
 
 
-def bandwidth_rows(timeline: Timeline) -> list[Row]:
-    return [sample._asdict() for sample in timeline.bandwidth]
+def bandwidth_rows(timeline: Timeline) -> list[BandwidthRow]:
+    return [
+        BandwidthRow(
+            time_us=sample.time_us,
+            dram_gb_s=sample.dram_gb_s,
+            l2_gb_s=sample.l2_gb_s,
+            h2d_gb_s=sample.h2d_gb_s,
+            d2h_gb_s=sample.d2h_gb_s,
+            rank=0,
+        )
+        for sample in timeline.bandwidth
+    ]
 
 
-def pipe_rows(timeline: Timeline) -> list[Row]:
-    rows: list[Row] = []
+def pipe_rows(timeline: Timeline) -> list[PipeRow]:
+    rows: list[PipeRow] = []
     for task, stats, start_us, end_us in finished_kernels(timeline):
         duration_us = end_us - start_us
         for activity in stats.activity if not task.aicpu_cores else ():
-            by_kind: dict[str, Row] = {}
+            by_kind: dict[str, PipeRow] = {}
             for pipe, share in activity.busy.items():
                 kind, ids = _cores(task, activity.first_core, activity.cores, activity.on_vector_cores, pipe)
                 if kind not in by_kind:
-                    by_kind[kind] = {
+                    by_kind[kind] = blank(PipeRow) | {
                         "task": task.index,
                         "core_kind": kind,
                         "core_ids": list(ids),
                         "start_us": start_us + activity.start * duration_us,
                         "end_us": start_us + activity.end * duration_us,
-                        **dict.fromkeys(PIPE_COLUMNS.values(), 0.0),
                     }
+                    for column in PIPE_COLUMNS.values():
+                        by_kind[kind][column] = 0.0
                 by_kind[kind][PIPE_COLUMNS[pipe]] = share * duration_us
             rows += by_kind.values()
     return rows
 
 
-def instruction_rows(timeline: Timeline) -> list[Row]:
-    rows = []
+def instruction_rows(timeline: Timeline) -> list[InstructionRow]:
+    rows: list[InstructionRow] = []
     for task, stats, start_us, end_us in finished_kernels(timeline):
         for span in stats.instructions if not task.aicpu_cores else ():
             kind, ids = _cores(task, span.core, 1, span.on_vector_cores, span.pipe)
@@ -86,6 +107,7 @@ def instruction_rows(timeline: Timeline) -> list[Row]:
                     "label": span.label,
                     "start_us": start_us + span.start * (end_us - start_us),
                     "end_us": start_us + span.end * (end_us - start_us),
+                    "rank": 0,
                 }
                 for core in ids
             ]

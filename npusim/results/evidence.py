@@ -15,8 +15,10 @@ from compiler.files import PathLike
 from compiler.target import Chip
 from compiler.target.names import exact_preset, preset
 from compiler.timing.overheads import gap_us
-from npusim.results.schema import Row
-from npusim.results.validated import RECORD, Errors, Measured, Work, read_record
+from npusim.results.tables import (
+    KernelRow,
+)
+from npusim.results.validated import RECORD, Measured, Range, Work, read_record
 
 UNMEASURED = (0.6, 3.0)
 """The range for time like which nothing was measured. New kinds of kernel more often prove slower than faster."""
@@ -50,7 +52,7 @@ class Evidence:
     high_us: float = 0.0
 
     @staticmethod
-    def measured(time_us: float, errors: Errors, validated: bool = True) -> Evidence:
+    def measured(time_us: float, errors: Range, validated: bool = True) -> Evidence:
         """Time whose held-out errors are known: in kernels, links or the host."""
         error_us = time_us * errors.median_percent / 100
         return Evidence(time_us, time_us * validated, time_us, error_us, time_us * errors.low, time_us * errors.high)
@@ -88,7 +90,7 @@ def of_kernels(
     return sum((_of_kernel(work, time_us, known, as_network) for work, time_us in times_us.items()), Evidence())
 
 
-def of_run(chip: Chip, latency_us: float, kernels: Sequence[Row], others: Evidence | None = None) -> Evidence:
+def of_run(chip: Chip, latency_us: float, kernels: Sequence[KernelRow], others: Evidence | None = None) -> Evidence:
     """Of a latency. What neither `others` nor a kernel with the gap before it covers, the host's time, has none."""
     kernels, others = sorted(kernels, key=lambda row: row["start_us"]), others or Evidence()
     gaps_us = [gap_us(earlier, chip) for earlier in range(len(kernels))]
@@ -102,7 +104,7 @@ def of_run(chip: Chip, latency_us: float, kernels: Sequence[Row], others: Eviden
     return own * (busy_us / (own.total_us or 1)) + others + idle
 
 
-def _of_kernel(work: Work, time_us: float, known: Measured, as_network: Errors | None) -> Evidence:
+def _of_kernel(work: Work, time_us: float, known: Measured, as_network: Range | None) -> Evidence:
     if as_network and (sizes := known.in_networks.get(work.kind)) and sizes.holds(work):
         return Evidence.measured(time_us, as_network)
     if (like := known.likes.get(work.like)) and like[0].holds(work):

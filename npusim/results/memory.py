@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from compiler.plan.plan import CollectiveTask, KernelTask, RankPlan, Region
 from npusim.device.timeline import Timeline
 from npusim.results.activity import finished, finished_kernels
-from npusim.results.schema import Row
+from npusim.results.tables import MemoryRow, TensorRow
 
 
 @dataclass(slots=True)
@@ -20,9 +20,9 @@ class _Usage:
     producer: str | None = None
 
 
-def tensor_rows(timeline: Timeline, plan: RankPlan) -> list[Row]:
+def tensor_rows(timeline: Timeline, plan: RankPlan) -> list[TensorRow]:
     usages = _usages(timeline, plan)
-    rows = []
+    rows: list[TensorRow] = []
     for tensor in plan.graph.tensors():
         address, usage = plan.addresses.get(tensor.name), usages[tensor.name]
         hit_share = usage.hits / usage.reads if usage.reads else None
@@ -36,20 +36,25 @@ def tensor_rows(timeline: Timeline, plan: RankPlan) -> list[Row]:
                 "size_bytes": tensor.nbytes,
                 "level": "on_chip" if address is None else "l2" if (hit_share or 0) >= 0.5 else "dram",
                 "l2_hit_share": hit_share,
-                "region": address and str(address.region),
-                "offset_bytes": address and address.offset,
+                "region": str(address.region) if address else None,
+                "offset_bytes": address.offset if address else None,
                 "producer": usage.producer,
                 "first_us": usage.first_us if usage.first_us < math.inf else None,
                 "last_us": usage.last_us if touched else None,
+                "rank": plan.rank,
             }
         )
     return rows
 
 
-def memory_rows(timeline: Timeline, plan: RankPlan, tensors: Sequence[Row]) -> list[Row]:
+def memory_rows(timeline: Timeline, plan: RankPlan, tensors: Sequence[TensorRow]) -> list[MemoryRow]:
     """An activation is in use from its kernel's start to its last reader's end; a workspace while its kernel runs."""
     spans = [
-        (row["first_us"], row["last_us"], ("activations_bytes", row["offset_bytes"], row["size_bytes"]))
+        (
+            row["first_us"] or 0.0,
+            row["last_us"] or 0.0,
+            ("activations_bytes", row["offset_bytes"] or 0, row["size_bytes"]),
+        )
         for row in tensors
         if row["region"] == Region.ACTIVATIONS and row["producer"] is not None
     ]
@@ -58,16 +63,27 @@ def memory_rows(timeline: Timeline, plan: RankPlan, tensors: Sequence[Row]) -> l
             spans.append((start_us, end_us, ("workspace_bytes", workspace.offset, workspace.nbytes)))
     changes = sorted([(start, 1, block) for start, _, block in spans] + [(end, -1, block) for _, end, block in spans])
 
-    limits = plan.memory._asdict()
     in_use = {"activations_bytes": plan.region_bytes.get(Region.IO, 0), "workspace_bytes": 0}
-    samples = {0.0: {"time_us": 0.0, **limits, **in_use}}
+
+    def sample(time_us: float) -> MemoryRow:
+        return {
+            "time_us": time_us,
+            "weights_bytes": plan.memory.weights_bytes,
+            "kv_cache_bytes": plan.memory.kv_cache_bytes,
+            "activations_bytes": min(in_use["activations_bytes"], plan.memory.activations_bytes),
+            "workspace_bytes": min(in_use["workspace_bytes"], plan.memory.workspace_bytes),
+            "hccl_bytes": plan.memory.hccl_bytes,
+            "rank": plan.rank,
+        }
+
+    samples = {0.0: sample(0.0)}
     holders: Counter[tuple[str, int, int]] = Counter()  # an in-place result shares its input's block
     for time_us, step, block in changes:
         holders[block] += step
         if holders[block] == max(step, 0):
             column, _, nbytes = block
             in_use[column] += step * nbytes
-            samples[time_us] = {"time_us": time_us, **limits, **{key: min(n, limits[key]) for key, n in in_use.items()}}
+            samples[time_us] = sample(time_us)
     return list(samples.values())
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args, get_origin
 
 import pyarrow
 import pyarrow.json
@@ -20,35 +21,46 @@ if TYPE_CHECKING:
 _TYPES = {bool: pyarrow.bool_(), int: pyarrow.int64(), float: pyarrow.float64(), str: pyarrow.string()}
 
 
-def parquet_bytes(rows: Sequence[Row], columns: Columns) -> bytes:
-    sink = pyarrow.BufferOutputStream()
-    pyarrow.parquet.write_table(_arrow_table(rows, columns), sink)
+def parquet_bytes(rows: Sequence[Mapping[str, Any]], columns: Columns) -> bytes:
+    return tables_bytes(iter([_arrow_table(rows, columns)]))
+
+
+def tables_bytes(tables: Iterator[pyarrow.Table]) -> bytes:
+    """One file of at least one table. They have the same columns, and only one is in memory at a time."""
+    sink, first = pyarrow.BufferOutputStream(), next(tables)
+    with pyarrow.parquet.ParquetWriter(sink, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
     return bytes(sink.getvalue())
 
 
-def data_frame(rows: Sequence[Row], columns: Columns) -> pandas.DataFrame:
+def read_table(data: bytes, path: Path) -> pyarrow.Table:
+    try:
+        with pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)) as file:
+            return file.read(use_threads=False)
+    except (OSError, pyarrow.ArrowException):
+        raise FileError(f"'{path}' is damaged. Run the model again.") from None
+
+
+def data_frame(rows: Sequence[Mapping[str, Any]], columns: Columns) -> pandas.DataFrame:
     """List columns hold plain lists."""
     frame = _arrow_table(rows, columns).to_pandas(use_threads=False)
     for name, kind in columns.items():
-        if isinstance(kind, list):
+        if get_origin(kind) is list:
             frame[name] = frame[name].index.to_series().map(lambda at, name=name: rows[at].get(name)).astype(object)
     return frame
 
 
 def read_rows(data: bytes, columns: Columns, path: Path) -> list[Row]:
     """A column that the release which wrote the file did not have is None, or what it is for one chip."""
-    try:
-        with pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)) as file:
-            table = file.read(use_threads=False)
-    except (OSError, pyarrow.ArrowException):
-        raise FileError(f"'{path}' is damaged. Run the model again.") from None
+    table = read_table(data, path)
     missing = {name: ONE_CHIP.get(name) for name in columns if name not in table.column_names}
     if (first := next(iter(columns))) in missing:
         raise FileError(f"'{path}' lacks the column '{first}'. Run the model again.")
     return [row | missing for row in table.to_pylist()]
 
 
-def _arrow_table(rows: Sequence[Row], columns: Columns) -> pyarrow.Table:
+def _arrow_table(rows: Sequence[Mapping[str, Any]], columns: Columns) -> pyarrow.Table:
     """Goes through JSON, because pyarrow's constructors import pandas to see whether they were given its objects."""
     schema = pyarrow.schema([(name, _arrow_type(kind)) for name, kind in columns.items()])
     lines = json_lines(rows or [{}])
@@ -61,4 +73,4 @@ def _arrow_table(rows: Sequence[Row], columns: Columns) -> pyarrow.Table:
 
 
 def _arrow_type(kind: Any) -> pyarrow.DataType:
-    return pyarrow.list_(_arrow_type(kind[0])) if isinstance(kind, list) else _TYPES[kind]
+    return pyarrow.list_(_arrow_type(get_args(kind)[0])) if get_origin(kind) is list else _TYPES[kind]

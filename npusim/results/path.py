@@ -8,11 +8,14 @@ steps to the rank that came to it last.
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard, cast
 
-from npusim.results.schema import CAUSE_COLUMNS, Row
+from npusim.results.schema import CAUSE_COLUMNS, Typed
+from npusim.results.tables import HostRow, KernelRow, TaskRow
 
 _SAME_MOMENT_US = 1e-9
+_Link = TaskRow | HostRow
+"""What the path leads through."""
 
 
 class Stretch(NamedTuple):
@@ -36,12 +39,13 @@ class CriticalPath(NamedTuple):
     after: list[Stretch]
 
 
-def critical_path(kernels: Sequence[Row], tasks: Sequence[Row], host: Sequence[Row]) -> CriticalPath:
+def critical_path(kernels: Sequence[KernelRow], tasks: Sequence[TaskRow], host: Sequence[HostRow]) -> CriticalPath:
     walker = _Walker(kernels, tasks, host)
     if not tasks and not host:
         return CriticalPath([], [], [])
-    begin_us = min(row["start_us"] for row in (*host, *tasks))
-    ending = max((*tasks, *host), key=lambda row: row["end_us"])
+    links: list[_Link] = [*tasks, *host]
+    begin_us = min(row["start_us"] for row in links)
+    ending = max(links, key=lambda row: row["end_us"])
     if not kernels:
         return CriticalPath(walker.between(begin_us, ending["end_us"], ending), [], [])
     first = min(kernels, key=lambda row: row["start_us"])
@@ -54,14 +58,14 @@ def critical_path(kernels: Sequence[Row], tasks: Sequence[Row], host: Sequence[R
 
 
 class _Walker:
-    def __init__(self, kernels: Sequence[Row], tasks: Sequence[Row], host: Sequence[Row]) -> None:
+    def __init__(self, kernels: Sequence[KernelRow], tasks: Sequence[TaskRow], host: Sequence[HostRow]) -> None:
         self.kernels = {row["task"]: row for row in kernels}
-        self.tasks = {row["task"]: row for row in tasks}
+        self.tasks: dict[int | None, TaskRow] = {row["task"]: row for row in tasks}
         self.host = _by_rank(host)
         self.by_end = _by_rank(sorted(tasks, key=lambda task: task["end_us"]))
         self.by_call = _by_rank(task for task in tasks if task["host_call"] is not None)
 
-    def between(self, start_us: float, end_us: float, last: Row) -> list[Stretch]:
+    def between(self, start_us: float, end_us: float, last: _Link) -> list[Stretch]:
         """The part of the path to this task or host call that lies between two times."""
         stretches: list[Stretch] = []
         for stretch in self._backwards(last):
@@ -74,21 +78,21 @@ class _Walker:
             stretches.append(_stretch("host", "idle", None, start_us, reached_us, "host"))
         return stretches[::-1]
 
-    def _backwards(self, row: Row | None) -> Iterator[Stretch]:
+    def _backwards(self, row: _Link | None) -> Iterator[Stretch]:
         now_us = row["end_us"] if row else 0.0
         while row is not None:
-            if row.get("kind") == "collective":
+            if _is_task(row) and row["kind"] == "collective":
                 met_us = self.kernels[row["task"]]["start_us"]
                 own = _stretch("collective", row["name"], row["task"], met_us, row["end_us"], "link")
                 yield own._replace(rank=row["rank"])
                 row = self.tasks.get(row["waited_for"], row)
             rank = row["rank"]
-            stretches, row = self._task(row) if "kind" in row else self._call(row, now_us)
+            stretches, row = self._task(row) if _is_task(row) else self._call(cast(HostRow, row), now_us)
             for stretch in stretches:
                 now_us = stretch.start_us
                 yield stretch._replace(rank=rank) if rank else stretch
 
-    def _task(self, task: Row) -> tuple[list[Stretch], Row | None]:
+    def _task(self, task: TaskRow) -> tuple[list[Stretch], _Link | None]:
         number, name, start_us, end_us = task["task"], task["name"], task["start_us"], task["end_us"]
         earlier = self.tasks.get(task["released_by"])
         if earlier and task["released_by"] == task["event_record"] and end_us > start_us:
@@ -99,25 +103,27 @@ class _Walker:
             causes = {cause: time_us for cause, column in CAUSE_COLUMNS.items() if (time_us := kernel[column])}
             own = Stretch("kernel", name, number, start_us, end_us, causes)
         elif task["kind"] == "copy":
-            own = _stretch("copy", name, number, start_us, end_us, "dram" if "d2d" in task["dma_engine"] else "pcie")
+            own = _stretch(
+                "copy", name, number, start_us, end_us, "dram" if "d2d" in (task["dma_engine"] or "") else "pcie"
+            )
         else:
             own = _stretch("wait", name, number, start_us, end_us, "event_wait")
-        if earlier is None or earlier["end_us"] < task["issued_us"]:
-            earlier = None if task["host_call"] is None else self.host[task["rank"]][task["host_call"]]
-        ready_us = earlier["end_us"] if earlier and "kind" in earlier else task["issued_us"]
-        return [own, _stretch("gap", name, number, ready_us, start_us, "launch")], earlier
+        if earlier and earlier["end_us"] >= task["issued_us"]:
+            return [own, _stretch("gap", name, number, earlier["end_us"], start_us, "launch")], earlier
+        call = None if task["host_call"] is None else self.host[task["rank"]][task["host_call"]]
+        return [own, _stretch("gap", name, number, task["issued_us"], start_us, "launch")], call
 
-    def _call(self, call: Row, now_us: float) -> tuple[list[Stretch], Row | None]:
+    def _call(self, call: HostRow, now_us: float) -> tuple[list[Stretch], _Link | None]:
         """`now_us` is the call's end, or later if the host then waited for nothing that it records."""
         position, by_call = call["host_call"], self.by_call[call["rank"]]
         if call["waiting"] and (awaited := self._awaited(call)):
             return [_stretch("host", call["name"], None, awaited["end_us"], now_us, "host")], awaited
-        following = bisect_right(by_call, position - 1, key=lambda task: task["host_call"])
+        following = bisect_right(by_call, position - 1, key=lambda task: task["host_call"] or 0)
         served = by_call[following]["task"] if following < len(by_call) else None
         stretch = _stretch("host", call["name"], served, call["start_us"], now_us, "host")
         return [stretch], self.host[call["rank"]][position - 1] if position else None
 
-    def _awaited(self, call: Row) -> Row | None:
+    def _awaited(self, call: HostRow) -> TaskRow | None:
         """The task whose end let a blocked host go on."""
         by_end = self.by_end[call["rank"]]
         position = bisect_right(by_end, call["end_us"] + _SAME_MOMENT_US, key=lambda task: task["end_us"])
@@ -128,7 +134,11 @@ class _Walker:
         return None
 
 
-def _by_rank(rows: Iterable[Row]) -> dict[int, list[Row]]:
+def _is_task(row: _Link) -> TypeGuard[TaskRow]:
+    return "kind" in row
+
+
+def _by_rank(rows: Iterable[Typed]) -> dict[int, list[Typed]]:
     groups = defaultdict(list)
     for row in rows:
         groups[row["rank"]].append(row)

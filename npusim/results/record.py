@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from copy import copy
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from compiler.errors import FileError, OptionError, suggestion
 from compiler.files import PathLike
@@ -16,6 +16,20 @@ from npusim.results.attribution import causes_of
 from npusim.results.folders import Folder
 from npusim.results.ranks import counted
 from npusim.results.schema import ALL_TABLES, ONE_CHIP, TABLES, Row
+from npusim.results.summary import FIGURES, Summary
+from npusim.results.tables import (
+    BandwidthRow,
+    HostRow,
+    InstructionRow,
+    KernelRow,
+    LayerRow,
+    MemoryRow,
+    NumericsRow,
+    PathRow,
+    PipeRow,
+    TaskRow,
+    TensorRow,
+)
 
 if TYPE_CHECKING:
     import numpy as np
@@ -68,7 +82,7 @@ class Record:
     ) -> None:
         self.npusim_version: str = record.get("npusim_version", __version__)
         """That of the release which simulated it."""
-        self.summary: dict[str, Any] = record["summary"]
+        self.summary: Summary = record["summary"]
         self.source: dict[str, Any] = record["source"]
         self.options: dict[str, Any] = record["options"]
         self.chip: dict[str, Any] = record["chip"]
@@ -101,7 +115,31 @@ class Record:
         """The latency in microseconds by cause, the largest first."""
         return causes_of(self.summary)
 
-    def rows(self, table: str) -> list[Row]:
+    @overload
+    def rows(self, table: Literal["kernels"]) -> list[KernelRow]: ...
+    @overload
+    def rows(self, table: Literal["layers"]) -> list[LayerRow]: ...
+    @overload
+    def rows(self, table: Literal["critical_path"]) -> list[PathRow]: ...
+    @overload
+    def rows(self, table: Literal["tasks"]) -> list[TaskRow]: ...
+    @overload
+    def rows(self, table: Literal["host"]) -> list[HostRow]: ...
+    @overload
+    def rows(self, table: Literal["pipes"]) -> list[PipeRow]: ...
+    @overload
+    def rows(self, table: Literal["instructions"]) -> list[InstructionRow]: ...
+    @overload
+    def rows(self, table: Literal["bandwidth"]) -> list[BandwidthRow]: ...
+    @overload
+    def rows(self, table: Literal["memory"]) -> list[MemoryRow]: ...
+    @overload
+    def rows(self, table: Literal["tensors"]) -> list[TensorRow]: ...
+    @overload
+    def rows(self, table: Literal["numerics"]) -> list[NumericsRow]: ...
+    @overload
+    def rows(self, table: str) -> list[Any]: ...
+    def rows(self, table: str) -> list[Any]:
         """A table as dicts, which needs no pandas."""
         if table not in ALL_TABLES:
             raise OptionError(f"A run has no table '{table}'.{suggestion(table, ALL_TABLES)}")
@@ -110,7 +148,7 @@ class Record:
         return self._rows[table]
 
     @property
-    def counted_kernels(self) -> list[Row]:
+    def counted_kernels(self) -> list[KernelRow]:
         """Those of one rank for each distinct plan, which are the same however many ranks were simulated."""
         return counted(self.rows("kernels"), self.planned_ranks)
 
@@ -129,7 +167,6 @@ class Record:
     def load(cls, folder: PathLike) -> Self:
         """Read a folder that `npusim run` or `Result.save` wrote."""
         from npusim.results.parquet import read_rows
-        from npusim.results.summary import FIGURES
 
         path = Path(os.path.expanduser(folder))
         if path.name == "run.json" and path.is_file():

@@ -1,170 +1,80 @@
-"""The tables of a run. docs/reference/outputs.md describes each column."""
+"""Columns, which follow from the types of rows. A row is a dict that mypy checks, so users get it as it is."""
 
-from typing import Any
+from collections.abc import Mapping
+from types import UnionType
+from typing import Any, Literal, TypeVar, cast, get_args, get_type_hints
 
 from compiler.ir.program import Pipe
 from npusim.device.timeline import CAUSES
+from npusim.results import tables
 
 Row = dict[str, Any]
+"""Of a table whose columns the user chooses, as in a sweep."""
 Columns = dict[str, Any]
-"""Column names with their types: bool, int, float, str, or a list that holds one of these, such as `[[int]]`."""
+"""Column names with their types: bool, int, float, str, or a list of these, such as `list[list[int]]`."""
+Typed = TypeVar("Typed", bound=Mapping[str, Any])
 
-CAUSE_COLUMNS = {cause: f"cause_{cause}_us" for cause in CAUSES}
-PATH_COLUMNS = {**CAUSE_COLUMNS, "host": "cause_host_us"}
+CauseColumn = Literal[
+    "cause_cube_us",
+    "cause_vector_us",
+    "cause_l1_feed_us",
+    "cause_l2_us",
+    "cause_dram_us",
+    "cause_pcie_us",
+    "cause_scalar_us",
+    "cause_launch_us",
+    "cause_event_wait_us",
+    "cause_imbalance_us",
+    "cause_aicpu_us",
+    "cause_link_us",
+]
+PathColumn = Literal[CauseColumn, "cause_host_us"]
+PipeColumn = Literal[
+    "pipe_scalar_us",
+    "pipe_mte2_us",
+    "pipe_mte1_us",
+    "pipe_cube_us",
+    "pipe_fixpipe_us",
+    "pipe_vector_scalar_us",
+    "pipe_vector_mte2_us",
+    "pipe_vector_us",
+    "pipe_mte3_us",
+]
+
+CAUSE_COLUMNS: dict[str, CauseColumn] = dict(zip(CAUSES, get_args(CauseColumn), strict=True))
+PATH_COLUMNS: dict[str, PathColumn] = {**CAUSE_COLUMNS, "host": "cause_host_us"}
 """The critical path also leads through the host."""
-PIPE_COLUMNS = {pipe: f"pipe_{pipe}_us" for pipe in Pipe}
+PIPE_COLUMNS: dict[Pipe, PipeColumn] = dict(zip(Pipe, get_args(PipeColumn), strict=True))
 
 
-def _operands(side: str) -> Columns:
-    return {
-        f"{side}_names": [str],
-        f"{side}_shapes": [[int]],
-        f"{side}_storage_shapes": [[int]],
-        f"{side}_dtypes": [str],
-        f"{side}_formats": [str],
-        f"{side}_bytes": int,
-    }
+def columns_of(kind: type) -> Columns:
+    """Of a TypedDict. Any column may hold None."""
+    hints = get_type_hints(kind)
+    return {name: get_args(hint)[0] if isinstance(hint, UnionType) else hint for name, hint in hints.items()}
+
+
+def blank(kind: type[Typed]) -> Typed:
+    """A row to fill, with None in every column."""
+    return cast(Typed, dict.fromkeys(kind.__annotations__))
 
 
 TABLES: dict[str, Columns] = {
-    "kernels": {
-        "name": str,
-        "type": str,
-        "ops": [str],
-        "engine": str,
-        "stream": int,
-        "start_us": float,
-        "duration_us": float,
-        "bound": str,
-        "task": int,
-        "family": str,
-        "dtype": str,
-        "layers": [str],
-        "nodes": [str],
-        "main_op": str,
-        "attributes": str,
-        "structure": str,
-        **_operands("input"),
-        **_operands("output"),
-        "tiling": str,
-        "blocks": int,
-        "cube_cores": int,
-        "vector_cores": int,
-        "macs": float,
-        "issued_macs": float,
-        "peak_macs_per_us": float,
-        "dram_bytes": float,
-        "l2_bytes": float,
-        "input_l2_hit_shares": [float],
-        "workspace_bytes": int,
-        **dict.fromkeys(CAUSE_COLUMNS.values(), float),
-        **dict.fromkeys(PIPE_COLUMNS.values(), float),
-        "cut_reason": str,
-        "estimated_us": float,
-        "estimate_terms": str,
-        "group": [int],
-        "link_bytes": float,
-        "waited_us": float,
-    },
-    "layers": {
-        "layer": str,
-        "fused_layers": [str],
-        "types": [str],
-        "kernel_count": int,
-        "kernel_us": float,
-        "critical_us": float,
-        "bound": str,
-        **dict.fromkeys(PATH_COLUMNS.values(), float),
-        "cube_busy_us": float,
-        "cube_useful_us": float,
-        "macs": float,
-        "issued_macs": float,
-        "dram_bytes": float,
-    },
-    "critical_path": {
-        "kind": str,
-        "name": str,
-        "task": int,
-        "layer": str,
-        "in_latency": bool,
-        "start_us": float,
-        "end_us": float,
-        **dict.fromkeys(PATH_COLUMNS.values(), float),
-    },
-    "tasks": {
-        "task": int,
-        "name": str,
-        "kind": str,
-        "stream": int,
-        "issued_us": float,
-        "start_us": float,
-        "end_us": float,
-        "host_call": int,
-        "released_by": int,
-        "event_record": int,
-        "dma_engine": str,
-        "copied_bytes": int,
-        "aicpu_core_ids": [int],
-        "waited_for": int,
-    },
-    "host": {"host_call": int, "name": str, "start_us": float, "end_us": float, "waiting": bool},
-    "pipes": {
-        "task": int,
-        "core_kind": str,
-        "core_ids": [int],
-        "start_us": float,
-        "end_us": float,
-        **dict.fromkeys(PIPE_COLUMNS.values(), float),
-    },
-    "instructions": {
-        "task": int,
-        "core_kind": str,
-        "core_id": int,
-        "pipe": str,
-        "label": str,
-        "start_us": float,
-        "end_us": float,
-    },
-    "bandwidth": dict.fromkeys(("time_us", "dram_gb_s", "l2_gb_s", "h2d_gb_s", "d2h_gb_s"), float),
-    "memory": {
-        "time_us": float,
-        "weights_bytes": int,
-        "kv_cache_bytes": int,
-        "activations_bytes": int,
-        "workspace_bytes": int,
-        "hccl_bytes": int,
-    },
-    "tensors": {
-        "name": str,
-        "shape": [int],
-        "dtype": str,
-        "format": str,
-        "size_bytes": int,
-        "level": str,
-        "l2_hit_share": float,
-        "region": str,
-        "offset_bytes": int,
-        "producer": str,
-        "first_us": float,
-        "last_us": float,
-    },
+    "kernels": columns_of(tables.KernelRow),
+    "layers": columns_of(tables.LayerRow),
+    "critical_path": columns_of(tables.PathRow),
+    "tasks": columns_of(tables.TaskRow),
+    "host": columns_of(tables.HostRow),
+    "pipes": columns_of(tables.PipeRow),
+    "instructions": columns_of(tables.InstructionRow),
+    "bandwidth": columns_of(tables.BandwidthRow),
+    "memory": columns_of(tables.MemoryRow),
+    "tensors": columns_of(tables.TensorRow),
 }
-TABLES |= {name: columns | {"rank": int} for name, columns in TABLES.items() if name != "layers"}
+NUMERICS = columns_of(tables.NumericsRow)
+ALL_TABLES = TABLES | {"numerics": NUMERICS}
+"""With the one that only a check of precision writes."""
 
 COLLECTIVE_ENGINE = "HCCL"
 """The `engine` of a collective's row among the kernels."""
 ONE_CHIP: Row = {"chips": 1, "rank": 0, "cause_link_us": 0.0, "hccl_bytes": 0}
 """The figures and columns of a run that was saved before runs had several chips."""
-NUMERICS: Columns = {
-    "layer": str,
-    "node": str,
-    "op": str,
-    "dtype": str,
-    "largest_value": float,
-    "not_finite_share": float,
-    "cosine": float,
-    "relative_error": float,
-    "keep": bool,
-}
-ALL_TABLES = TABLES | {"numerics": NUMERICS}
-"""With the one that only a check of precision writes."""

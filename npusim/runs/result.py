@@ -22,10 +22,11 @@ from npusim.results.folders import Folder
 from npusim.results.kernels import kernel_rows
 from npusim.results.numerics import KEEP_DTYPE_FILE, Findings
 from npusim.results.path import critical_path
-from npusim.results.ranks import counted, joined_rows
+from npusim.results.ranks import counted, first_tasks, joined_rows
 from npusim.results.record import OUTPUTS_FILE, RECORD_KEYS, Record
-from npusim.results.schema import NUMERICS, TABLES, Row
-from npusim.results.summary import summarise, trust_figures
+from npusim.results.schema import NUMERICS, TABLES, Typed
+from npusim.results.summary import add_causes, add_trust, summarise
+from npusim.results.tables import MemoryRow, TensorRow
 
 
 class Result(Record):
@@ -88,18 +89,19 @@ def result_of(
     runs = [RankRun([0], None, _so_far(ran))] if isinstance(ran, Timeline) else ran
     kernels = joined_rows(runs, lambda run: kernel_rows(run.timeline, chip, run.plan))
     kernels.sort(key=lambda row: (row["start_us"], row["task"]))
-    tasks, host = (_of_timelines(runs, rows) for rows in (activity.task_rows, activity.host_rows))
+    tasks = _of_timelines(runs, lambda timeline: activity.task_rows(timeline, first_tasks(runs)))
+    host = _of_timelines(runs, activity.host_rows)
     path, plans = critical_path(kernels, tasks, host), plan.ranks if plan else []
     planned = [own.rank for own in plans] or [0]
 
     @cache
-    def tensors(index: int) -> list[Row]:
+    def tensors(index: int) -> list[TensorRow]:
         return memory.tensor_rows(runs[index].timeline, own) if (own := runs[index].plan) else []
 
-    def memory_rows(run: RankRun) -> list[Row]:
+    def memory_rows(run: RankRun) -> list[MemoryRow]:
         return memory.memory_rows(run.timeline, run.plan, tensors(runs.index(run))) if run.plan else []
 
-    tables: dict[str, Callable[[], list[Row]]] = {
+    tables: dict[str, Callable[[], list[Any]]] = {
         "kernels": lambda: kernels,
         "layers": lambda: attribution.layer_rows(path, kernels, counted(kernels, planned), chip.cores.cube),
         "critical_path": lambda: attribution.path_rows(path, kernels),
@@ -112,10 +114,11 @@ def result_of(
         "numerics": lambda: numerics,
         "tensors": lambda: joined_rows(runs, lambda run: tensors(runs.index(run))),
     }
-    summary = summarise(name, chip, runs, kernels, plan, simulation_events) | attribution.figures(path) | figures
+    summary = summarise(name, chip, runs, kernels, plan, simulation_events)
+    add_causes(summary, path)
+    add_trust(summary, chip, plan.system if plan else None, runs, counted(kernels, planned))
     record = {
-        "summary": summary
-        | trust_figures(chip, plan.system if plan else None, summary, runs, counted(kernels, planned)),
+        "summary": {**summary, **figures},
         "system": plan and plan.system,
         "planned_ranks": planned,
         "ranks": [run.ranks for run in runs],
@@ -129,7 +132,7 @@ def result_of(
     return Result(plain(record), lambda table: tables[table](), outputs)
 
 
-def _of_timelines(runs: Sequence[RankRun], rows_of: Callable[[Timeline], list[Row]]) -> list[Row]:
+def _of_timelines(runs: Sequence[RankRun], rows_of: Callable[[Timeline], list[Typed]]) -> list[Typed]:
     return joined_rows(runs, lambda run: rows_of(run.timeline))
 
 

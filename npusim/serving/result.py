@@ -81,13 +81,9 @@ class ServingResult:
         return ServingResult({**saved.record, "summary": summary}, saved.files.__getitem__)
 
     def _table(self, name: str) -> pyarrow.Table:
-        import pyarrow.parquet
+        from npusim.results.parquet import read_table
 
-        try:
-            file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(self._file(f"{name}.parquet")))
-            return file.read(use_threads=False)
-        except (OSError, pyarrow.ArrowException):
-            raise FileError(f"The serving run's {name}.parquet is damaged. Run `npusim serve` again.") from None
+        return read_table(self._file(f"{name}.parquet"), Path(f"{name}.parquet"))
 
     def __repr__(self) -> str:
         text = "{model} on {chips} x {soc}, TTFT {mean_ttft_ms:,.1f} ms, TPOT {mean_tpot_ms:,.1f} ms"

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow
-import pyarrow.parquet
 from numpy.typing import NDArray
 
+from npusim.results.parquet import tables_bytes
 from npusim.serving.figures import positions, request_times_ms
 from npusim.serving.server import Benchmark
 from npusim.serving.steps import PARTS, StepSeries
@@ -24,7 +24,7 @@ def requests_parquet(benchmark: Benchmark) -> bytes:
     ]
     columns = dict(zip(names, np.array(rows).T))
     columns |= {f"{name}_ms": values for name, values in request_times_ms(benchmark).items()}
-    return _parquet(iter([{name: _numbers(values) for name, values in columns.items()}]))
+    return tables_bytes(iter([pyarrow.table({name: _numbers(values) for name, values in columns.items()})]))
 
 
 def steps_parquet(benchmark: Benchmark, drafts: int) -> bytes:
@@ -38,7 +38,7 @@ def steps_parquet(benchmark: Benchmark, drafts: int) -> bytes:
                 yield _step_columns(group, first, benchmark.replicas, 1 + drafts)
                 first, cells, group = first + sum(each.count for each in group), 0, []
 
-    return _parquet(groups())
+    return tables_bytes(map(pyarrow.table, groups()))
 
 
 def _step_columns(
@@ -78,15 +78,6 @@ def _step_columns(
         "query_lens": _lists(new, sizes),
         "kv_lens": _lists(lengths, sizes),
     }
-
-
-def _parquet(groups: Iterator[dict[str, Any]]) -> bytes:
-    sink, tables = pyarrow.BufferOutputStream(), map(pyarrow.table, groups)
-    first = next(tables)
-    with pyarrow.parquet.ParquetWriter(sink, first.schema) as writer:
-        for table in chain([first], tables):
-            writer.write_table(table)
-    return bytes(sink.getvalue())
 
 
 def _numbers(values: NDArray[Any]) -> pyarrow.Array:

@@ -3,12 +3,13 @@
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Final
 
 from compiler.errors import Error, OptionError
 from compiler.ir import Graph
 from compiler.kernels.streaming import SLOW_PATH
 from npusim.results.schema import Row
+from npusim.results.tables import KernelRow
 from npusim.results.units import duration
 from npusim.runs.models import Wanted, load_graph, model_file, workload_name
 from npusim.runs.pipeline import run_model, settings_of
@@ -16,7 +17,7 @@ from npusim.runs.result import Result
 from npusim.studies.trials import Trial, listed, trials_for
 
 LEAST_GAIN_PERCENT = 1.0
-_IDENTITY = ("macs", "weights_bytes", "batch")
+_IDENTITY: Final = ("macs", "weights_bytes", "batch")
 """Figures that differ if the model is no longer the one that ran."""
 _LOST_GROUND = 0.2
 """A change that takes this much of the time out of measured kernels says so."""
@@ -114,10 +115,13 @@ class _Bench:
         if trial.kind.startswith("aicpu") and after["aicpu_kernel_count"] >= before["aicpu_kernel_count"]:
             raise _NothingToChange
         samples, caveat = 1.0, trial.caveat
-        if trial.kind.startswith("layout") and (rate := after["samples_per_s"] / before["samples_per_s"]) < 1:
+        if (
+            trial.kind.startswith("layout")
+            and (rate := (after["samples_per_s"] or 0) / (before["samples_per_s"] or 1)) < 1
+        ):
             caveat = f"Its steady throughput is {1 - rate:.0%} lower."
         if trial.kind == "batch":
-            samples = after["batch"] / before["batch"]
+            samples = (after["batch"] or 1) / (before["batch"] or 1)
             if samples == 1 or not math.isclose(after["macs"], samples * before["macs"], rel_tol=0.05):
                 raise _NothingToChange  # the first axis is no batch
             caveat = f"The gain is for each sample: a run then takes {duration(after['latency_us'])}."
@@ -128,7 +132,7 @@ class _Bench:
         if before["latency_low_us"] is not None and after["latency_low_us"] is None:
             caveat = f"{caveat} It has no range: {after['no_range_reason']}.".strip()
         elif after["validated_share"] < before["validated_share"] - _LOST_GROUND:
-            span = f"{duration(after['latency_low_us'])} to {duration(after['latency_high_us'])}"
+            span = f"{duration(after['latency_low_us'] or 0)} to {duration(after['latency_high_us'] or 0)}"
             caveat = f"{caveat} Only {after['validated_share']:.0%} of it is validated: expect {span}.".strip()
         return {
             **{key: getattr(trial, key) for key in ("kind", "changes", "title", "how")},
@@ -156,7 +160,7 @@ class _Bench:
             )
 
     def _note_slow_paths(self) -> None:
-        by_reason: dict[str, list[Row]] = {}
+        by_reason: dict[str, list[KernelRow]] = {}
         for row in self.baseline.rows("kernels"):
             by_reason.setdefault((row["tiling"] or "").partition(SLOW_PATH)[2], []).append(row)
         for reason, rows in by_reason.items():

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -15,9 +15,18 @@ from npusim.results.attribution import NO_LAYER, summed_causes
 from npusim.results.closeness import closeness
 from npusim.results.folders import kind_of
 from npusim.results.schema import PATH_COLUMNS, Row
+from npusim.results.tables import LayerRow
 from npusim.runs.result import Result, load_run
+from npusim.serving.result import ServingResult
 
-FIGURES = ("latency_us", "end_to_end_us", "kernel_count", "aicpu_kernel_count", "dram_bytes", "peak_memory_bytes")
+FIGURES: Final = (
+    "latency_us",
+    "end_to_end_us",
+    "kernel_count",
+    "aicpu_kernel_count",
+    "dram_bytes",
+    "peak_memory_bytes",
+)
 SERVING_FIGURES = (
     "latency_us",
     *(f"{statistic}_{metric}_ms" for metric in ("ttft", "tpot", "itl") for statistic in ("mean", "p99")),
@@ -52,13 +61,13 @@ def diff(a: Result | PathLike, b: Result | PathLike) -> dict[str, Any]:
 
 
 def _is_serving(run: Any) -> bool:
-    return kind_of(os.path.expanduser(run)) == "serve" if isinstance(run, str | os.PathLike) else hasattr(run, "engine")
+    if isinstance(run, str | os.PathLike):
+        return kind_of(os.path.expanduser(run)) == "serve"
+    return isinstance(run, ServingResult)
 
 
 def _diff_serving(*given: Any) -> dict[str, Any]:
     """The latency is a request's mean, and its causes are what that was spent on."""
-    from npusim.serving.result import ServingResult
-
     if not all(map(_is_serving, given)):
         raise OptionError("A serving run can only be compared with another serving run.")
     a, b = (run if isinstance(run, ServingResult) else ServingResult.load(run) for run in given)
@@ -136,14 +145,14 @@ def _largest_first(rows: Iterable[Row]) -> list[Row]:
 
 def _by_layer(a: Result, b: Result) -> list[Row]:
     leader = _leaders(row["layers"] for run in (a, b) for row in run.rows("kernels"))
-    groups: dict[str, tuple[list[Row], list[Row]]] = defaultdict(lambda: ([], []))
+    groups: dict[str, tuple[list[LayerRow], list[LayerRow]]] = defaultdict(lambda: ([], []))
     for side, run in enumerate((a, b)):
         for row in run.rows("layers"):
             groups[leader.get(row["layer"]) or row["layer"]][side].append(row)
     return _largest_first(_of_group(*sides) for sides in groups.values())
 
 
-def _of_group(before: list[Row], after: list[Row]) -> Row:
+def _of_group(before: list[LayerRow], after: list[LayerRow]) -> Row:
     rows = [row for side in (before, after) for row in sorted(side, key=lambda row: -row["kernel_us"])]
     layers = list(dict.fromkeys([*(row["layer"] for row in rows), *(n for row in rows for n in row["fused_layers"])]))
     causes = _by_cause(summed_causes(before), summed_causes(after))

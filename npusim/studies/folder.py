@@ -16,7 +16,7 @@ from npusim.results.schema import Columns, Row
 from npusim.results.summary import FIGURES
 
 RESULTS_FILE = "results.parquet"
-_REMARKS: Columns = {"warnings": [str], "error": str}
+_REMARKS: Columns = {"warnings": list[str], "error": str}
 OUTCOME_COLUMNS = FIGURES | _REMARKS
 
 

@@ -129,7 +129,8 @@ def _off_the_aicpu(result: Result) -> Iterator[Trial]:
 
 
 def _batching(result: Result, graph: Graph, model: Any, settings: Settings) -> Iterator[Trial]:
-    batch, larger = result.summary["batch"], result.summary["batch"] * BATCH_FACTOR
+    batch = result.summary["batch"] or 1
+    larger = batch * BATCH_FACTOR
     if symbols_in([x.shape for x in graph.inputs.values()]):
         return
     title = f"Run {larger} samples at once"

@@ -29,11 +29,11 @@ def pipe_events(result: Record, lanes: Lanes, *, every_core: bool, detail: bool)
     """Instructions where they were recorded. Elsewhere one slice a kernel, as long as the pipe was busy in it."""
     spans: dict[tuple[str, int, str], list[_Span]] = defaultdict(list)
     detailed = set()
-    for row in result.rows("instructions") if detail else ():
-        detailed.add((row["task"], row["core_kind"], row["core_id"]))
-        if every_core or row["core_id"] == 0:
-            span = _span(row["start_us"], row["end_us"], row["label"], "instruction")
-            spans[row["core_kind"], row["core_id"], _PIPE_NAMES[row["pipe"]]].append(span)
+    for step in result.rows("instructions") if detail else ():
+        detailed.add((step["task"], step["core_kind"], step["core_id"]))
+        if every_core or step["core_id"] == 0:
+            span = _span(step["start_us"], step["end_us"], step["label"], "instruction")
+            spans[step["core_kind"], step["core_id"], _PIPE_NAMES[Pipe(step["pipe"])]].append(span)
     names = {row["task"]: row["name"] for row in result.rows("kernels")}
     for row in result.rows("pipes"):
         task, kind, start_us = row["task"], row["core_kind"], row["start_us"]

@@ -2,14 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Literal
 
 from compiler.ir.dims import ceil_div
 from npusim.export.chrome.lanes import Lanes, nanoseconds
 from npusim.results.record import Record
-from npusim.results.schema import Row
+from npusim.results.tables import MemoryRow
 
 PROCESS = "Memory"
-_BANDWIDTHS = {"dram_gb_s": "DRAM", "l2_gb_s": "L2", "h2d_gb_s": "PCIe to device", "d2h_gb_s": "PCIe to host"}
+_BANDWIDTHS: dict[Literal["dram_gb_s", "l2_gb_s", "h2d_gb_s", "d2h_gb_s"], str] = {
+    "dram_gb_s": "DRAM",
+    "l2_gb_s": "L2",
+    "h2d_gb_s": "PCIe to device",
+    "d2h_gb_s": "PCIe to host",
+}
 
 
 def counter_events(result: Record, lanes: Lanes, most_samples: int) -> Iterator[str]:
@@ -31,8 +37,14 @@ def counter_events(result: Record, lanes: Lanes, most_samples: int) -> Iterator[
             previous = value
 
 
-def _total_bytes(row: Row) -> int:
-    return sum(value or 0 for column, value in row.items() if column.endswith("_bytes"))
+def _total_bytes(row: MemoryRow) -> int:
+    return (
+        row["weights_bytes"]
+        + row["kv_cache_bytes"]
+        + row["activations_bytes"]
+        + row["workspace_bytes"]
+        + row["hccl_bytes"]
+    )
 
 
 def _thinned(samples: Sequence[tuple[float, float]], most: int) -> Sequence[tuple[float, float]]:

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Final
 
 from npusim.export.chrome.lanes import Lane, Lanes, Slice, arrow, nanoseconds, spaced
 from npusim.results.record import Record
 from npusim.results.schema import Row
+from npusim.results.tables import HostRow, KernelRow, TaskRow, operands_of
 
 HOST, STREAMS, DMA, AICPU = "Host", "Streams", "DMA", "AICPU"
 _HOST_LANE = Lane(HOST, "Host thread", 0)
-_KERNEL_ARGS = (
+_KERNEL_ARGS: Final = (
     *("type", "engine", "bound", "blocks", "tiling", "macs", "dram_bytes", "l2_bytes"),
     *("ops", "layers", "nodes", "cut_reason", "estimated_us", "link_bytes", "waited_us"),
 )
@@ -23,7 +25,9 @@ class RankTracks:
         self.tasks = sorted(result.rows("tasks"), key=lambda task: (task["start_us"], task["task"]))
         calls = [_slice(call, "waiting" if call["waiting"] else "host") for call in result.rows("host")]
         kernels = {row["task"]: row for row in result.rows("kernels")}
-        records_ns = {task["task"]: nanoseconds(task["end_us"]) for task in self.tasks if task["kind"] == "record"}
+        records_ns: dict[int | None, int] = {
+            task["task"]: nanoseconds(task["end_us"]) for task in self.tasks if task["kind"] == "record"
+        }
         lanes: dict[Lane, list[Slice]] = defaultdict(list, {_HOST_LANE: calls})
         self.positions: dict[int, tuple[Lane, int]] = {}
         for task in self.tasks:
@@ -74,25 +78,24 @@ def all_arrows(schedules: Sequence[RankTracks]) -> Iterator[str]:
                 yield from _arrow_to(task, "collective", holders[other].placed(other), schedule.placed(task["task"]))
 
 
-def _arrow_to(task: Row, name: str, source: tuple[str, Slice], target: tuple[str, Slice]) -> Iterator[str]:
+def _arrow_to(task: TaskRow, name: str, source: tuple[str, Slice], target: tuple[str, Slice]) -> Iterator[str]:
     if source[1].start_ns < target[1].end_ns:
         yield from arrow(2 * task["task"] + 2, name, (source[0], source[1].start_ns), (target[0], target[1].end_ns - 1))
 
 
-def _slice(row: Row, category: str) -> Slice:
+def _slice(row: TaskRow | HostRow, category: str) -> Slice:
     return Slice(nanoseconds(row["start_us"]), nanoseconds(row["end_us"]), row["name"] or category, category)
 
 
-def _args(task: Row, kernel: Row | None) -> Row:
+def _args(task: TaskRow, kernel: KernelRow | None) -> Row:
     if kernel is None:
         return {"task": task["task"]} | ({"bytes": task["copied_bytes"]} if task["kind"] == "copy" else {})
-    args = {"task": task["task"]}
+    args: Row = {"task": task["task"]}
     for key in _KERNEL_ARGS:
         if value := kernel[key]:
             args[key] = (
                 ", ".join(value) if isinstance(value, list) else round(value, 3) if isinstance(value, float) else value
             )
     for side in ("input", "output"):
-        operands = zip(*(kernel[f"{side}_{part}"] or () for part in ("dtypes", "shapes", "formats")))
-        args[f"{side}s"] = "; ".join(f"{dtype}{shape} {layout}" for dtype, shape, layout in operands)
+        args[f"{side}s"] = "; ".join(f"{x.dtype}{x.shape} {x.format}" for x in operands_of(kernel, side))
     return args

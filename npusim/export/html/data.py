@@ -2,16 +2,28 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Final
 
 from npusim.export.html.tokens import token_parts
 from npusim.export.html.waits import Waits
 from npusim.results.attribution import block_pattern, causes_of, cube_busy_us, cube_useful_us, main_layer, summed_causes
 from npusim.results.record import Record
 from npusim.results.schema import PIPE_COLUMNS, TABLES, Row
+from npusim.results.tables import HostRow, KernelRow, TaskRow, operands_of
 
 MOST_SAMPLES = 4000
-_KIND = ("type", "ops", "engine", "family", "dtype", "tiling", "blocks", "macs", "issued_macs", "peak_macs_per_us")
+_KIND: Final = (
+    "type",
+    "ops",
+    "engine",
+    "family",
+    "dtype",
+    "tiling",
+    "blocks",
+    "macs",
+    "issued_macs",
+    "peak_macs_per_us",
+)
 _RECORDED = ("summary", "options", "chip", "system", "warnings", "advice", "elided", "decisions")
 
 
@@ -53,7 +65,9 @@ def _kernels(result: Record) -> dict[str, list[Row]]:
                 **waits.before(row)._asdict(),
                 "busy": round(cube_busy_us(row, result.chip["cores"]["cube"]), 3),
                 "useful": round(cube_useful_us(row), 3),
-                **{level: round(row[f"{level}_bytes"] or 0) for level in ("dram", "l2", "link")},
+                "dram": round(row["dram_bytes"]),
+                "l2": round(row["l2_bytes"]),
+                "link": round(row["link_bytes"] or 0),
                 "causes": _rounded(causes_of(row)),
                 "pipes": _rounded({str(pipe): row[column] for pipe, column in PIPE_COLUMNS.items()}),
             }
@@ -64,7 +78,7 @@ def _kernels(result: Record) -> dict[str, list[Row]]:
 def _on_path(result: Record) -> dict[int, Counter[str]]:
     """Each shown kernel's part of the latency, with the gap before it, whichever rank the path leads through."""
     by_name = {row["name"]: row["task"] for row in result.counted_kernels}
-    shown = {row["task"]: by_name.get(row["name"]) for row in result.rows("kernels")}
+    shown: dict[int | None, int | None] = {row["task"]: by_name.get(row["name"]) for row in result.rows("kernels")}
     shown |= {row["task"]: row["task"] for row in result.counted_kernels}
     times: dict[int, Counter[str]] = {}
     for step in result.rows("critical_path"):
@@ -73,17 +87,18 @@ def _on_path(result: Record) -> dict[int, Counter[str]]:
     return times
 
 
-def _operands(kernel: Row, side: str) -> list[str]:
-    operands = zip(*(kernel[f"{side}_{part}"] or () for part in ("dtypes", "shapes", "formats")))
-    return [f"{dtype}[{', '.join(map(str, shape))}] {layout}".removesuffix(" ND") for dtype, shape, layout in operands]
+def _operands(kernel: KernelRow, side: str) -> list[str]:
+    return [f"{x.dtype}{x.shape} {x.format}".removesuffix(" ND") for x in operands_of(kernel, side)]
 
 
 def _rank(result: Record, rank: int) -> Row:
     """Its memory, and the timeline's slices that are no kernels."""
-    working = [(call, "Host", "host") for call in result.rows("host") if not call["waiting"]]
+    working: list[tuple[HostRow | TaskRow, str, str]] = [
+        (call, "Host", "host") for call in result.rows("host") if not call["waiting"]
+    ]
     for task in result.rows("tasks"):
-        if task["kind"] == "copy":
-            working.append((task, f"DMA {task['dma_engine']}", "dram" if "d2d" in task["dma_engine"] else "pcie"))
+        if task["kind"] == "copy" and (engine := task["dma_engine"]):
+            working.append((task, f"DMA {engine}", "dram" if "d2d" in engine else "pcie"))
     activity = [
         {"lane": lane, "name": row["name"], "bound": cause}
         | {"start": round(row["start_us"], 3), "time": round(row["end_us"] - row["start_us"], 3)}
@@ -92,7 +107,7 @@ def _rank(result: Record, rank: int) -> Row:
     return {"rank": rank, "activity": activity, "memory": _memory(result.rows("memory"))}
 
 
-def _memory(rows: Sequence[Row]) -> dict[str, list[float]]:
+def _memory(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[float]]:
     """Steps over time. Past `MOST_SAMPLES`, neighbours merge into their peak."""
     stride = -(-len(rows) // MOST_SAMPLES) or 1
     spans = [rows[at : at + stride] for at in range(0, len(rows), stride)]

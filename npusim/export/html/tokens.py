@@ -3,7 +3,7 @@
 from compiler.plan.plan import Region
 from npusim.results.attribution import causes_of
 from npusim.results.record import Record
-from npusim.results.schema import Row
+from npusim.results.tables import KernelRow
 
 PARTS = ("weights", "attention", "link", "launch", "rest")
 _BY_CAUSE = {"link": "link", "launch": "launch", "host": "launch", "event_wait": "launch"}
@@ -14,7 +14,7 @@ def token_parts(result: Record) -> dict[str, float] | None:
     if not (result.summary["ttft_us"] or result.summary["tpot_us"]):
         return None
     regions = {(row["rank"], row["name"]): row["region"] for row in result.rows("tensors")}
-    parts = {row["task"]: _part_of(row, regions) for row in result.rows("kernels")}
+    parts: dict[int | None, str] = {row["task"]: _part_of(row, regions) for row in result.rows("kernels")}
     times_us = dict.fromkeys(PARTS, 0.0)
     for step in result.rows("critical_path"):
         for cause, time_us in causes_of(step).items() if step["in_latency"] else ():
@@ -22,7 +22,7 @@ def token_parts(result: Record) -> dict[str, float] | None:
     return times_us
 
 
-def _part_of(kernel: Row, regions: dict[tuple[int, str], str | None]) -> str:
+def _part_of(kernel: KernelRow, regions: dict[tuple[int, str], str | None]) -> str:
     read = {regions.get((kernel["rank"], name)) for name in kernel["input_names"] or ()}
     if kernel["family"] == "attention" or Region.STATE in read:
         return "attention"

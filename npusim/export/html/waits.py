@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from npusim.results.record import Record
-from npusim.results.schema import Row
+from npusim.results.tables import KernelRow, TaskRow
 
 _EVENTS = ("record", "wait")
 
@@ -17,8 +17,10 @@ class Wait(NamedTuple):
 
 class Waits:
     def __init__(self, result: Record) -> None:
-        self._tasks = {row["task"]: row for row in result.rows("tasks")}
-        self._calls = {(row["rank"], row["host_call"]): row["name"] for row in result.rows("host")}
+        self._tasks: dict[int | None, TaskRow] = {row["task"]: row for row in result.rows("tasks")}
+        self._calls: dict[tuple[int, int | None], str] = {
+            (row["rank"], row["host_call"]): row["name"] for row in result.rows("host")
+        }
         self._idle_from: dict[int, float] = {}
         ended: dict[tuple[int, int], float] = {}
         for task in self._tasks.values():
@@ -27,11 +29,11 @@ class Waits:
                     self._idle_from[task["task"]] = ended[stream]
                 ended[stream] = task["end_us"]
 
-    def before(self, kernel: Row) -> Wait:
+    def before(self, kernel: KernelRow) -> Wait:
         gap_us = max(0.0, kernel["start_us"] - self._idle_from.get(kernel["task"], kernel["start_us"]))
         return Wait(round(gap_us, 3), self._releaser(self._tasks[kernel["task"]]))
 
-    def _releaser(self, task: Row) -> str:
+    def _releaser(self, task: TaskRow) -> str:
         """Leads back through records and waits to the work that they stand for."""
         if late := self._tasks.get(task["waited_for"]):
             return f"rank {late['rank']} to reach {late['name']}"

@@ -6,7 +6,8 @@ from itertools import pairwise
 from npusim.export.chrome.lanes import nanoseconds
 from npusim.results.ranks import merged
 from npusim.results.record import Record
-from npusim.results.schema import COLLECTIVE_ENGINE, Row
+from npusim.results.schema import COLLECTIVE_ENGINE
+from npusim.results.tables import KernelRow
 
 __all__ = ["STEP", "nanoseconds", "overlap", "timestamp"]
 
@@ -33,7 +34,7 @@ def overlap(result: Record) -> dict[str, Spans]:
     }
 
 
-def _busy(kernels: Iterable[Row]) -> Spans:
+def _busy(kernels: Iterable[KernelRow]) -> Spans:
     return merged((nanoseconds(row["start_us"]), nanoseconds(row["start_us"] + row["duration_us"])) for row in kernels)
 
 

@@ -3,14 +3,16 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
+from compiler.ir.program import Pipe
 from npusim.export.msprof.clock import STEP, nanoseconds, overlap, timestamp
 from npusim.export.msprof.communication import profiler_names
 from npusim.results.attribution import cube_busy_us
 from npusim.results.encoding import json_text
 from npusim.results.record import Record
-from npusim.results.schema import COLLECTIVE_ENGINE, Row
+from npusim.results.schema import COLLECTIVE_ENGINE, PIPE_COLUMNS, Row
+from npusim.results.tables import KernelRow, operands_of
 from npusim.silicon.replay.draft import DRAM_BYTES, HIT_SHARES
 
 NO_MODEL = 2**32 - 1
@@ -35,14 +37,14 @@ _MIXED_VECTOR_PIPES = {**_VECTOR_PIPES, "scalar": "vector_scalar", "mte2": "vect
 _COUPLED_PIPES = {"vec": "vector", "mac": "cube", "scalar": "scalar", "mte1": "mte1", "mte2": "mte2", "mte3": "mte3"}
 
 
-def core_type(kernel: Row) -> str:
+def core_type(kernel: KernelRow) -> str:
     return "MIX_AIC" if kernel["engine"] == "MIX" else str(kernel["engine"])
 
 
 def kernel_details(result: Record) -> Iterator[list[str]]:
     """The profiler's columns, then `Attributes` and `Cache`, which tell `replay` what the shapes do not."""
     split, kernels = result.chip["cores"]["split"], result.rows("kernels")
-    yield [*_IDENTITY, *_counters(defaultdict(float), result.chip, split), "Attributes", "Cache"]
+    yield [*_IDENTITY, *_counters(cast(KernelRow, defaultdict(float)), result.chip, split), "Attributes", "Cache"]
     ended_ns: dict[tuple[int, int], int] = {}
     names = profiler_names(result)
     for row in kernels:
@@ -65,15 +67,15 @@ def kernel_details(result: Record) -> Iterator[list[str]]:
         yield [str(cell) or "N/A" for cell in cells]  # MindStudio Insight drops a row that ends in an empty cell
 
 
-def _operands(kernel: Row, side: str) -> tuple[str, str, str]:
-    if not kernel[f"{side}_dtypes"]:
+def _operands(kernel: KernelRow, side: str) -> tuple[str, str, str]:
+    if not (operands := operands_of(kernel, side)):
         return "N/A", "N/A", "N/A"
-    shapes = ";".join(",".join(map(str, shape)) for shape in kernel[f"{side}_storage_shapes"])
-    dtypes = ";".join(_DTYPES.get(dtype, dtype.upper()) for dtype in kernel[f"{side}_dtypes"])
-    return f'"{shapes}"', dtypes, ";".join(kernel[f"{side}_formats"])
+    shapes = ";".join(",".join(map(str, x.storage_shape)) for x in operands)
+    dtypes = ";".join(_DTYPES.get(x.dtype, x.dtype.upper()) for x in operands)
+    return f'"{shapes}"', dtypes, ";".join(x.format for x in operands)
 
 
-def _counters(kernel: Row, chip: Row, split: bool) -> dict[str, str]:
+def _counters(kernel: KernelRow, chip: Row, split: bool) -> dict[str, str]:
     """A chip with split cores has one set of columns for each kind of core."""
     engine = kernel["engine"]
     if split:
@@ -89,7 +91,7 @@ def _counters(kernel: Row, chip: Row, split: bool) -> dict[str, str]:
         core_us = kernel["duration_us"] if cores else 0.0
         cells[title], cells[f"{prefix}total_cycles"] = f"{core_us:.3f}", f"{core_us * cores * chip['clock_mhz']:.0f}"
         for name, pipe in pipes.items():
-            busy_us = kernel[f"pipe_{pipe}_us"] if cores else 0.0
+            busy_us = kernel[PIPE_COLUMNS[Pipe(pipe)]] if cores else 0.0
             cells[f"{prefix}{name}_time(us)"] = f"{busy_us:.3f}"
             cells[f"{prefix}{name}_ratio"] = f"{busy_us / (core_us or 1):.3f}"
     on_cube = cube_busy_us(kernel, chip["cores"]["cube"]) > 0
@@ -97,7 +99,7 @@ def _counters(kernel: Row, chip: Row, split: bool) -> dict[str, str]:
     return dict.fromkeys(cells, "N/A") if engine in ("AI_CPU", COLLECTIVE_ENGINE) else cells
 
 
-def _attributes(kernel: Row) -> dict[str, Any]:
+def _attributes(kernel: KernelRow) -> dict[str, Any]:
     attributes = {
         key: value for key, value in json.loads(kernel["attributes"] or "{}").items() if value not in (None, [])
     }
@@ -106,7 +108,7 @@ def _attributes(kernel: Row) -> dict[str, Any]:
         attributes |= {"fused": fused} if fused else {}
     if kernel["structure"] and len(kernel["structure"]) <= MOST_STRUCTURE_CHARACTERS:
         attributes = {"structure": json.loads(kernel["structure"])}
-    elif kernel["family"] == "matmul" and kernel["main_op"]:
+    elif kernel["family"] == "matmul" and kernel["output_shapes"]:
         attributes["rows"] = kernel["output_shapes"][0][-2]
     if kernel["group"]:
         attributes["group"] = kernel["group"]
@@ -116,7 +118,7 @@ def _attributes(kernel: Row) -> dict[str, Any]:
     return attributes
 
 
-def _cache(kernel: Row) -> str:
+def _cache(kernel: KernelRow) -> str:
     shares = set(kernel["input_l2_hit_shares"] or ())
     if kernel["group"]:
         return ""

@@ -7,7 +7,7 @@ from npusim.export.msprof.clock import STEP, nanoseconds, overlap, timestamp
 from npusim.export.msprof.communication import profiler_names
 from npusim.export.msprof.tables import NO_MODEL, core_type
 from npusim.results.record import Record
-from npusim.results.schema import Row
+from npusim.results.tables import HostRow, TaskRow
 
 Event = dict[str, Any]
 _PROCESSES = ("Python", "Ascend Hardware", "Overlap Analysis", "HCCL")
@@ -35,7 +35,7 @@ def _host(result: Record, host: int) -> Iterator[Event]:
     calls = result.rows("host")
     yield from _thread(host, host, "Host thread")
     if calls:
-        step = {"start_us": calls[0]["start_us"], "end_us": calls[-1]["end_us"], "name": f"ProfilerStep#{STEP}"}
+        step = calls[0] | {"end_us": calls[-1]["end_us"], "name": f"ProfilerStep#{STEP}"}
         for call in (step, *calls):
             start_ns, end_ns = _span(call)
             end_ns -= call is not step and end_ns > start_ns  # the tools nest a call that starts as the last one ends
@@ -69,14 +69,14 @@ def _overlap(result: Record, process: int) -> Iterator[Event]:
 def _links(result: Record, process: int, names: Mapping[int, str]) -> Iterator[Event]:
     threads: dict[tuple[int, ...], int] = {}
     for row in (row for row in result.rows("kernels") if row["task"] in names):
-        if (group := tuple(row["group"])) not in threads:
+        if (group := tuple(row["group"] or ())) not in threads:
             threads[group] = len(threads)
             yield from _thread(process, threads[group], f"Group {threads[group]} Communication")
         span = nanoseconds(row["start_us"]), nanoseconds(row["start_us"] + row["duration_us"])
         yield _slice(names[row["task"]], process, threads[group], *span) | {"args": {"alg_type": row["tiling"]}}
 
 
-def _span(row: Row) -> tuple[int, int]:
+def _span(row: HostRow | TaskRow) -> tuple[int, int]:
     return nanoseconds(row["start_us"]), nanoseconds(row["end_us"])
 
 

@@ -18,7 +18,9 @@ Timer = Callable[[Graph, Options], float]
 
 def findings_of(execution: Execution, origin: Origin | None, latency_with: Timer) -> Findings:
     overflow = execution.overflow
-    found = Findings({"first_overflow": overflow and overflow.layer}, [overflow.sentence] if overflow else [], [])
+    found = Findings(
+        {"first_overflow": overflow.layer if overflow else None}, [overflow.sentence] if overflow else [], []
+    )
     if origin and origin.model is not None:
         model, options = origin.model, origin.options
         bench = Bench(model, execution.plan.chip, options, execution.inputs)
@@ -32,7 +34,7 @@ def findings_of(execution: Execution, origin: Origin | None, latency_with: Timer
 
 def _check(bench: Bench, latency_keeping: Callable[[tuple[str, ...]], float], found: Findings) -> None:
     comparison = bench.compare()
-    found.figures.update(output_error=_finite(comparison.error), keep_dtype=bench.kept)
+    found.figures.update({"output_error": _finite(comparison.error), "keep_dtype": list(bench.kept)})
     if comparison.error > TOLERANCE:
         cure = find_cure(bench, comparison)
         off = f"differ from fp32's by {comparison.error:.1%}" if comparison.error < math.inf else "are unlike fp32's"
@@ -41,15 +43,27 @@ def _check(bench: Bench, latency_keeping: Callable[[tuple[str, ...]], float], fo
             found.warnings.append(f"The outputs {off}, and keeping every layer's dtype does not cure that. {cause}")
         else:
             kept = [*bench.kept, *cure.layers]
-            found.figures.update(keep_dtype=kept, cured_error=cure.error, cured_latency_us=latency_keeping(tuple(kept)))
+            found.figures.update(
+                {"keep_dtype": kept, "cured_error": cure.error, "cured_latency_us": latency_keeping(tuple(kept))}
+            )
             effect = "cure that" if cure.error <= TOLERANCE else f"bring that to {cure.error:.1%}, but no list cures it"
             found.warnings.append(f"The outputs {off}. With --keep-dtype, the layers in {KEEP_DTYPE_FILE} {effect}.")
-    listed = set(found.figures["keep_dtype"])
+    listed = set(found.figures["keep_dtype"] or ())
     for node, dtype, close in comparison.readings.values():
         layer = node.layers[0] if node.layers else node.name
-        names = {"layer": layer, "node": node.name, "op": node.op, "dtype": dtype.value, "keep": layer in listed}
-        errors = {key: getattr(close, key) for key in ("not_finite_share", "cosine", "relative_error")}
-        found.rows.append({**names, "largest_value": close.largest, **errors})
+        found.rows.append(
+            {
+                "layer": layer,
+                "node": node.name,
+                "op": node.op,
+                "dtype": dtype.value,
+                "largest_value": close.largest,
+                "not_finite_share": close.not_finite_share,
+                "cosine": close.cosine,
+                "relative_error": close.relative_error,
+                "keep": layer in listed,
+            }
+        )
 
 
 def _finite(error: float) -> float | None:

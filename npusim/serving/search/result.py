@@ -26,7 +26,14 @@ from npusim.serving.search.trials import NOT_TRIED, TOO_SLOW
 from npusim.serving.summary import FIGURES
 
 PLOT_FILE = "capacity.png"
-COLUMNS: Columns = {**FIGURES, "ttft_ms": float, "tpot_ms": float, "meets": bool, "misses": [str], "warnings": [str]}
+COLUMNS: Columns = {
+    **FIGURES,
+    "ttft_ms": float,
+    "tpot_ms": float,
+    "meets": bool,
+    "misses": list[str],
+    "warnings": list[str],
+}
 
 
 @dataclass(frozen=True, repr=False)
