@@ -19,10 +19,15 @@ def report(bench: Bench) -> Report:
         _LARGE_BATCH: (npusim_run(resnet_arguments(bench, 256)), Budget(times=(1.5, _RESNET))),
         "The same at batch 1, with no bytecode on disk": (bench.without_bytecode(npusim_run(one)), Budget(1.4, 300)),
         "The same at batch 1, `--fidelity exact`": (npusim_run(f"{one} --fidelity exact"), Budget(4)),
+        "The same at batch 1, `--partition cost`": (npusim_run(f"{one} --partition cost"), Budget(2, 300)),
         "1024³ GEMM": (npusim_run(gemm_arguments(1024)), Budget(1)),
         "16384³ GEMM": (npusim_run(gemm_arguments(16384)), Budget(1)),
         "`qwen3_32b`, 4,096-token prefill": (
             npusim_run("qwen3_32b --param seq_len=4096 --allow-oversize"),
+            Budget(3, 500),
+        ),
+        "`llama3_70b` on 4 chips, 4,096-token prefill": (
+            npusim_run("llama3_70b --tp 4 --param seq_len=4096"),
             Budget(3, 500),
         ),
         "`deepseek_v3`, one decode step": (

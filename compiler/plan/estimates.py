@@ -21,26 +21,28 @@ from compiler.timing.collectives import lower
 from compiler.timing.collectives.estimate import program_us
 from compiler.timing.cost_file import coefficients_for
 from compiler.timing.estimate import CostModel
-from compiler.timing.l2 import L2Cache, Residency, Span, Visit, visit_of_copy
+from compiler.timing.l2 import Residency, Span, Visit, repeated_walk, visit_of_copy
 from compiler.timing.schedule import Demand, Queued, Schedule, cores_held
 from compiler.timing.traffic import Traffic
 
 _BASES = {region: number << 60 for number, region in enumerate(Region)}
 
 
-def plan_residencies(plan: RankPlan) -> list[Residency]:
-    """What L2 does for each kernel task, in a run that follows another."""
+def task_residencies(plan: RankPlan) -> tuple[Residency, ...]:
+    """What L2 does for each task, if they run in the plan's order and the run follows another."""
     spans = {name: _span(address) for name, address in plan.addresses.items()}
-    visits, l2 = [_visit(task, spans) for task in plan.tasks], L2Cache(plan.chip)
-    l2.warm(visits)
-    residencies = [l2.run(*visit) for visit in visits]
-    return [residency for residency, task in zip(residencies, plan.tasks) if isinstance(task, KernelTask)]
+    return repeated_walk(plan.chip, tuple(_visit(task, spans) for task in plan.tasks))
+
+
+def plan_residencies(plan: RankPlan) -> list[Residency]:
+    """Those of the kernel tasks alone."""
+    return [own for own, task in zip(task_residencies(plan), plan.tasks) if isinstance(task, KernelTask)]
 
 
 def _visit(task: Task, spans: Mapping[str, Span]) -> Visit:
     if isinstance(task, KernelTask):
         operands = [spans[name] for name in task.inputs + task.outputs]
-        return Visit(task.kernel.program.accesses, [*operands, _span(task.workspace)])
+        return Visit(task.kernel.program.accesses, (*operands, _span(task.workspace)))
     if isinstance(task, CollectiveTask):
         return visit_of_copy(*(spans[names[0]] if names else None for names in (task.inputs, task.outputs)))
     if isinstance(task, CopyTask):

@@ -4,6 +4,8 @@ import heapq
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from compiler.ir.program import Access
@@ -48,7 +50,8 @@ def visit_of_copy(source: Span | None, destination: Span | None) -> Visit:
     return Visit((Access(source.nbytes), Access(written_bytes=destination.nbytes)), (source, destination))
 
 
-class _Range(NamedTuple):
+@dataclass(slots=True)
+class _Range:
     end: int
     stamp: int
     dirty_share: float
@@ -96,7 +99,9 @@ class L2Cache:
             return 0
         self._stamp += 1
         if (old := self._ranges.get(start)) and old.end == end:  # the usual hit, which need not shift `_starts`
-            self._ranges[start] = _Range(end, self._stamp, 1.0 if writes else old.dirty_share)
+            old.stamp = self._stamp
+            if writes:
+                old.dirty_share = 1.0
             heapq.heappush(self._by_age, (self._stamp, start))
             return end - start
         found, dirty = self._remove(start, end)
@@ -142,6 +147,14 @@ class L2Cache:
                 if cut < entry.end:
                     self._add(cut, entry)
         return written_back
+
+
+@lru_cache(maxsize=2)
+def repeated_walk(chip: Chip, visits: tuple[Visit, ...]) -> tuple[Residency, ...]:
+    """What L2 does for each visit, in a run that follows another. The estimate and the simulation share it."""
+    l2 = L2Cache(chip)
+    l2.warm(visits)
+    return tuple(l2.run(*visit) for visit in visits)
 
 
 def _distinct_bytes(visits: Sequence[Visit]) -> int:

@@ -66,6 +66,7 @@ class Device:
         fabric.samples = self.timeline.bandwidth
         self._pools = Pools(env, chip, port.system.hccl.sdma_engines if port else 0)
         self._l2 = L2Cache(chip)
+        self._foreseen: deque[Residency] = deque()
         self._streams: dict[int, deque[tuple[Job, TaskRecord, _Event | Meeting | None]]] = {}
         self._events: dict[int, _Event] = {}
         self._awaited: dict[TaskRecord, simpy.Event] = {}
@@ -119,6 +120,13 @@ class Device:
     def warm(self, jobs: Iterable[Job]) -> None:
         """Leave L2 as these jobs would, in no time."""
         self._l2.warm([_visit(job) for job in jobs if not isinstance(job, RecordJob | WaitJob)])
+
+    def foresee(self, residencies: Iterable[Residency]) -> None:
+        """What L2 will do for each of the next jobs, where that is known already because one stream runs them all."""
+        self._foreseen = deque(residencies)
+
+    def _through_l2(self, job: KernelJob | CopyJob | CollectiveJob) -> Residency:
+        return self._foreseen.popleft() if self._foreseen else self._l2.run(*_visit(job))
 
     def _admit(self, job: KernelJob) -> None:
         for kind, count in cores_needed(job.program, self.chip).items():
@@ -176,7 +184,7 @@ class Device:
         record.start_us = self.now_us
         if job.on_start:
             job.on_start()
-        residency = self._l2.run(job.program.accesses, job.operands)
+        residency = self._through_l2(job)
         if self.fidelity == "exact":
             record.stats = yield from KernelRun(job.program, residency, self.chip, "exact", job.detail).run(self.fabric)
         elif self._may_overlap(job, record):
@@ -259,7 +267,7 @@ class Device:
 
     def _copy_through_l2(self, job: CopyJob | CollectiveJob) -> float:
         """DRAM bytes for each byte copied."""
-        hit_shares, written_back = self._l2.run(*_visit(job))
+        hit_shares, written_back = self._through_l2(job)
         return 1 - hit_shares[0] + written_back / max(1, job.source.nbytes) if job.source else 1.0
 
 

@@ -12,11 +12,12 @@ from compiler.ops import Array
 from compiler.options import require_choice
 from compiler.plan.binding import bind_plan
 from compiler.plan.data_sizes import at_sizes, kept_boxes, typical_sizes
+from compiler.plan.estimates import task_residencies
 from compiler.plan.plan import Plan, RankPlan
 from compiler.plan.ranks import MAX_VALUE_CHIPS, as_seen_by, classes_of, for_values, value_bytes
 from compiler.timing.l2 import Span
 from npusim.device import Cluster, KernelTimer, Process
-from npusim.device.jobs import CollectiveJob, Job
+from npusim.device.jobs import CollectiveJob, Job, RecordJob, WaitJob
 from npusim.device.timeline import Timeline
 from npusim.device.timer import SHARED_TIMER
 from npusim.host.host import Host
@@ -118,7 +119,10 @@ class _Runner(NamedTuple):
 
     def _host(self, host: Host, plan: RankPlan, jobs: Jobs) -> Process:
         if self.warm:
-            host.device.warm([job for _, job in jobs])
+            if all(stream == 0 and not isinstance(job, RecordJob | WaitJob) for stream, job in jobs):
+                host.device.foresee(task_residencies(plan))
+            else:
+                host.device.warm([job for _, job in jobs])
             host.cache.update(task.kernel.program for task in plan.kernel_tasks)
         yield from issue(host, plan, jobs, self.eager)
         yield from host.synchronize()

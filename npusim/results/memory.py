@@ -63,16 +63,17 @@ def memory_rows(timeline: Timeline, plan: RankPlan, tensors: Sequence[TensorRow]
             spans.append((start_us, end_us, ("workspace_bytes", workspace.offset, workspace.nbytes)))
     changes = sorted([(start, 1, block) for start, _, block in spans] + [(end, -1, block) for _, end, block in spans])
 
+    most = plan.memory
     in_use = {"activations_bytes": plan.region_bytes.get(Region.IO, 0), "workspace_bytes": 0}
 
     def sample(time_us: float) -> MemoryRow:
         return {
             "time_us": time_us,
-            "weights_bytes": plan.memory.weights_bytes,
-            "kv_cache_bytes": plan.memory.kv_cache_bytes,
-            "activations_bytes": min(in_use["activations_bytes"], plan.memory.activations_bytes),
-            "workspace_bytes": min(in_use["workspace_bytes"], plan.memory.workspace_bytes),
-            "hccl_bytes": plan.memory.hccl_bytes,
+            "weights_bytes": most.weights_bytes,
+            "kv_cache_bytes": most.kv_cache_bytes,
+            "activations_bytes": min(in_use["activations_bytes"], most.activations_bytes),
+            "workspace_bytes": min(in_use["workspace_bytes"], most.workspace_bytes),
+            "hccl_bytes": most.hccl_bytes,
             "rank": plan.rank,
         }
 
