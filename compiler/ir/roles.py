@@ -9,6 +9,7 @@ class NodeRole(StrEnum):
     """Work across the tokens of a sequence, such as attention. It depends on their lengths, not just their count."""
     EXPERTS = "experts"
     """From sorting tokens by their expert to summing the experts' results, with any exchange between ranks."""
+    SHARED_EXPERT = "shared_expert"
 
 
 class TensorRole(StrEnum):

@@ -37,7 +37,7 @@ def attention(writer: RankWriter, x: Handle, block: Attention, mix: Mix) -> Hand
     if gate is not None:
         y = y * apply("Sigmoid", gate)
     output = writer.linear("o_proj", x.shape[1], block.heads * block.head_dim, block.output_bias, RESIDUAL_GAIN)
-    return writer.collective("AllReduce", writer.project(y, "o_proj", output.depth(tp)))
+    return writer.output(y, output)
 
 
 def _projection(writer: RankWriter, block: Attention) -> Linear:

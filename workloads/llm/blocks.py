@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from compiler.ir import DType
+from compiler.target.system import Exchange
 from workloads.llm.quantisation import Quantisation, Scheme
 
 
@@ -165,6 +166,28 @@ class Head:
     soft_cap: float = 0.0
 
 
+@dataclass(frozen=True, slots=True)
+class Switches:
+    """Ways in which a serving engine can run the same model."""
+
+    exchange: Exchange | None = None
+    """How tokens reach experts that lie on other ranks. None leaves it to the system's rule."""
+    samples_all_tokens: bool = False
+    """The sampler sorts the whole vocabulary and draws noise for it, not just for the likeliest tokens."""
+    whole_shared_expert: bool = False
+    """Where tokens are sent to their experts, each rank has all of the shared one, for its own share of the tokens."""
+    split_rows: bool = False
+    """Sequence parallelism: between blocks, each tensor-parallel rank has only its share of the tokens."""
+    split_queries: bool = False
+    """Context parallelism in sparse attention: each tensor-parallel rank has all heads, for its share of the tokens."""
+    head_ranks: int = 1
+    """So many data-parallel neighbours each hold a part of the head, and apply it to the tokens of all."""
+    output_ranks: int = 1
+    """The same for attention's output projection."""
+    mlp_ranks: int = 1
+    """The same for MLPs without experts."""
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     name: str
@@ -187,6 +210,9 @@ class Model:
     page_size: int = 128
     top_k: int = 50
     expert_skew: float = 0.0
+    switches: Switches = Switches()
+    tower_parameters: int = 0
+    """Those of a vision tower, which is not simulated but takes a server's memory."""
     warnings: tuple[str, ...] = ()
 
     @property

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from compiler.errors import LimitError, OptionError
 from compiler.files import MAX_SETTINGS_BYTES, PathLike, read_json
@@ -18,7 +18,7 @@ from compiler.ir.ranks import Group, Shard
 from compiler.ops.collectives import is_collective
 from compiler.plan.collectives import buffer_bytes
 from compiler.plan.plan import ChipMemory
-from workloads.llm.blocks import Attention, Experts, Layer, Model
+from workloads.llm.blocks import Attention, Experts, Layer, Model, Switches
 from workloads.llm.checkpoint import Checkpoint
 from workloads.llm.layouts import check_parallelism, stage_layers
 from workloads.llm.published import CONFIGS, STEP_PARAMETERS, default_parameters
@@ -52,8 +52,21 @@ class _Census:
     weight_bytes: int
     token_bytes: int
     state_bytes: int
+    largest_state_bytes: int
     groups: frozenset[Group]
     """Those of its collectives."""
+
+
+class LayerCache(NamedTuple):
+    """What each of some equal layers keeps of a sequence."""
+
+    layers: int
+    token_bytes: int
+    span: int
+    """The most tokens that it keeps; 0 for all."""
+    state_bytes: int
+    largest_state_bytes: int
+    """Of the tensors that make up the state."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +76,8 @@ class Decoder(Model):
     @cached_property
     def parameters(self) -> int:
         """Without the predictor's."""
-        return sum(count * census.parameters for census, count, _ in self._parts(ONE_CHIP))
+        plain = self.switched(Switches())
+        return sum(count * census.parameters for census, count, _ in plain._parts(ONE_CHIP))
 
     def stage(self, shard: Shard) -> range:
         return stage_layers(len(self.layers), shard.parallelism.pp, shard.index("pp"))
@@ -87,6 +101,24 @@ class Decoder(Model):
     def state_bytes(self, shard: Shard = ONE_CHIP) -> int:
         """What linear attention keeps for one sequence, however long."""
         return sum(count * census.state_bytes for census, count, _ in self._parts(shard))
+
+    def caches(self, shard: Shard, drafts: bool = False) -> list[LayerCache]:
+        """One for each distinct kind of layer on the rank that remembers anything."""
+        return [
+            LayerCache(count, census.token_bytes, span, census.state_bytes, census.largest_state_bytes)
+            for census, count, span in self._parts(shard, drafts)
+            if census.token_bytes or census.state_bytes
+        ]
+
+    def switched(self, switches: Switches) -> Decoder:
+        """Equal switches give the same object, so that what is remembered of it is found again."""
+        if switches != self.switches and switches not in self._switched:
+            self._switched[switches] = replace(self, switches=switches)
+        return self._switched.get(switches, self)
+
+    @cached_property
+    def _switched(self) -> dict[Switches, Decoder]:
+        return {}
 
     @cached_property
     def _known(self) -> dict[Any, list[tuple[_Census, int, int]]]:
@@ -117,9 +149,9 @@ class Decoder(Model):
 
         parameters = sum(writer.weights.sizes.values())
         groups = frozenset(node.attributes["group"] for node in graph.nodes if is_collective(node))
-        return _Census(
-            parameters, held(TensorRole.PARAMETER), held(TensorRole.KV_CACHE), held(TensorRole.STATE), groups
-        )
+        states = [tensor.nbytes for tensor in graph.tensors() if tensor.role is TensorRole.STATE]
+        weight_bytes, token_bytes = held(TensorRole.PARAMETER), held(TensorRole.KV_CACHE)
+        return _Census(parameters, weight_bytes, token_bytes, sum(states), max(states, default=0), groups)
 
 
 def load_decoder(model: PathLike, params: Mapping[str, Any] | None = None) -> Decoder:
@@ -202,7 +234,7 @@ def _load(
         file = Path(os.path.expanduser(model))
         file = file / "config.json" if file.is_dir() else file
         config, source = read_json(file, MAX_SETTINGS_BYTES), f"'{file}'"
-        name = file.absolute().parent.name or "llm" if file.stem.lower() == "config" else file.stem
+        name = _folder_name(file.absolute().parent) if file.stem.lower() == "config" else file.stem
     stated = read_model(config, name, source)
     values = resolve(source, default_parameters(len(stated.layers), stated.dtype.value, stated.max_positions), params)
     if values["dtype"] not in ("fp16", "bf16", "fp32"):
@@ -229,6 +261,13 @@ def _load(
     if checkpoint:
         checkpoint.expect_no_layer(stated.stored_name(f"layers.{len(stated.layers)}"))
     return decoder, values, checkpoint
+
+
+def _folder_name(folder: Path) -> str:
+    """The hub's cache keeps a model in `models--OWNER--NAME/snapshots/COMMIT`."""
+    if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
+        return folder.parent.parent.name.rpartition("--")[2]
+    return folder.name or "llm"
 
 
 def _with_schemes(model: Model, index: int) -> Layer:

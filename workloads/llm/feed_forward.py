@@ -2,6 +2,7 @@
 
 from compiler.frontends.builder import Handle, apply
 from compiler.ir import DType, NodeRole, ceil_div
+from compiler.target.system import Exchange
 from workloads.llm.blocks import Experts, Mlp
 from workloads.llm.projections import Quantised, Routing, project_experts
 from workloads.llm.recipes import WHOLE, Cut
@@ -11,23 +12,54 @@ from workloads.llm.writer import RankWriter
 
 def feed_forward(writer: RankWriter, x: Handle, block: Mlp | Experts) -> Handle:
     if isinstance(block, Mlp):
-        return writer.collective("AllReduce", _mlp(writer, x, block))
-    layout = writer.shard.parallelism
-    ranks, share = layout.size("ep"), ceil_div(x.shape[0], layout.tp)
-    exchange = "all_gather"
-    if layout.ep and ranks > 1 and writer.system:
-        exchange = writer.system.expert_exchange(ranks, block.count // ranks, int(share))
-    logits = writer.project(x, "gate", writer.linear("gate", block.count, bias=block.router_bias))
+        return _dense(writer, writer.all_rows(x), block)
+    switches, exchange = writer.model.switches, _exchange(writer, block)
+    if exchange != "all_gather" and switches.split_rows:
+        return _with_whole_shared(writer, x, _logits(writer, x, block), block, exchange)
+    x = writer.all_rows(x)
+    logits = _logits(writer, x, block)
     if exchange == "all_gather":
         y = _gathered(writer, x, logits, block)
-        return writer.collective("AllReduce", y + _shared(writer, x, block, block.shared) if block.shared else y)
-    y = _dispatched(writer, x, logits, block, share, exchange)
-    return y + writer.collective("AllReduce", _shared(writer, x, block, block.shared)) if block.shared else y
+        return writer.summed(y + _shared(writer, x, block, block.shared, writer.tp) if block.shared else y)
+    tokens, tp = x.shape[0], writer.tp
+    share, parts = ceil_div(tokens, tp.parts), [x, logits]
+    if (spare := share * tp.parts - tokens) != 0:
+        parts = [apply("Pad", part, pads=(0, 0, spare, 0)) for part in parts]
+    own, logits = (_rows(part, tp.part * share, share) for part in parts)
+    apply_experts = _with_whole_shared if switches.whole_shared_expert else _dispatched
+    y = _rows(writer.collective("AllGather", apply_experts(writer, own, logits, block, exchange), axis=0), 0, tokens)
+    if block.shared and not switches.whole_shared_expert:
+        return y + writer.summed(_shared(writer, x, block, block.shared, tp))
+    return y
 
 
-def _mlp(writer: RankWriter, x: Handle, block: Mlp) -> Handle:
-    """This rank's term of the result."""
-    width, tp = block.width, writer.tp
+def _exchange(writer: RankWriter, block: Experts) -> Exchange:
+    layout, system = writer.shard.parallelism, writer.system
+    if not layout.ep or (ranks := layout.size("ep")) == 1:
+        return "all_gather"
+    if chosen := writer.model.switches.exchange:
+        return chosen
+    if not system:
+        return "all_gather"
+    is_small = int(ceil_div(writer.step.tokens, layout.tp)) <= system.experts.most_tokens
+    return system.expert_exchange(ranks, block.count, block.active, is_small)
+
+
+def _logits(writer: RankWriter, x: Handle, block: Experts) -> Handle:
+    return writer.project(x, "gate", writer.linear("gate", block.count, bias=block.router_bias))
+
+
+def _dense(writer: RankWriter, x: Handle, block: Mlp) -> Handle:
+    group, mine = writer.neighbours(writer.model.switches.mlp_ranks)
+    if mine.parts == 1:
+        return writer.summed(_mlp(writer, x, block, writer.tp))
+    y = _mlp(writer, apply("AllGather", x, group=group, axis=0), block, mine)
+    return apply("ReduceScatter", y, group=group, axis=0)
+
+
+def _mlp(writer: RankWriter, x: Handle, block: Mlp, tp: Cut) -> Handle:
+    """The term of the result that this part of its width gives."""
+    width = block.width
     if not block.gated:
         y = writer.project(x, "up_proj", writer.linear("up_proj", width, bias=block.bias).features(tp))
         y = _activation(y, block.activation)
@@ -41,9 +73,9 @@ def _mlp(writer: RankWriter, x: Handle, block: Mlp) -> Handle:
     return writer.project(y, "down_proj", down.depth(tp))
 
 
-def _shared(writer: RankWriter, x: Handle, block: Experts, mlp: Mlp) -> Handle:
-    with writer.builder.scope("shared_expert"):
-        y = _mlp(writer, x, mlp)
+def _shared(writer: RankWriter, x: Handle, block: Experts, mlp: Mlp, tp: Cut) -> Handle:
+    with writer.builder.scope("shared_expert", NodeRole.SHARED_EXPERT):
+        y = _mlp(writer, x, mlp, tp)
     if not block.shared_gate:
         return y
     return y * apply("Sigmoid", writer.project(x, "shared_expert_gate", writer.linear("shared_expert_gate", 1)))
@@ -63,12 +95,9 @@ def _gathered(writer: RankWriter, x: Handle, logits: Handle, block: Experts) -> 
     return writer.collective("ReduceScatter", _summed(y, tokens), "dp", axis=0)
 
 
-def _dispatched(writer: RankWriter, x: Handle, logits: Handle, block: Experts, share: int, exchange: str) -> Handle:
-    """Each rank sends its share of its replica's tokens to the ranks that hold their experts."""
-    tokens, tp, group = x.shape[0], writer.tp, writer.shard.group("ep")
-    if (spare := share * tp.parts - tokens) != 0:
-        x, logits = (apply("Pad", part, pads=(0, 0, spare, 0)) for part in (x, logits))
-    x, logits = (_rows(part, tp.part * share, share) for part in (x, logits))
+def _dispatched(writer: RankWriter, x: Handle, logits: Handle, block: Experts, exchange: Exchange) -> Handle:
+    """Each rank sends `x`, its share of its replica's tokens, to the ranks that hold their experts."""
+    share, group = x.shape[0], writer.shard.group("ep")
     x, shares, chosen = _choose(writer, x, logits, block)
     local = writer.cut("ep")
     count, routed = block.count // len(group), share * len(group)
@@ -86,7 +115,12 @@ def _dispatched(writer: RankWriter, x: Handle, logits: Handle, block: Experts, s
             rows = apply("MoeUnpermute", _apply_experts(writer, rows, sizes, block, routed, local, WHOLE), arrivals)
             rows = apply("MoeAllToAllBack", rows, all_sizes, group=group, rows=sent.shape[0])
             y = apply("MoeUnpermute", rows, places, *shares)
-    return _rows(writer.collective("AllGather", _summed(y, share), axis=0), 0, tokens)
+    return _summed(y, share)
+
+
+def _with_whole_shared(writer: RankWriter, x: Handle, logits: Handle, block: Experts, exchange: Exchange) -> Handle:
+    y = _dispatched(writer, x, logits, block, exchange)
+    return y + _shared(writer, x, block, block.shared, WHOLE) if block.shared else y
 
 
 def _rows(x: Handle, start: int, count: int) -> Handle:

@@ -1,7 +1,11 @@
 """Multi-head latent attention. Each rank has some of the heads, and all the latents."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from compiler.frontends.builder import Handle, apply
-from workloads.llm.blocks import Indexer, LatentAttention, Norm
+from compiler.ir.ranks import Shard
+from workloads.llm.blocks import Indexer, LatentAttention, Mixer, Norm
 from workloads.llm.history import History
 from workloads.llm.weights import RESIDUAL_GAIN, Linear
 from workloads.llm.writer import RankWriter
@@ -10,6 +14,39 @@ _LATENT_NORM = Norm(1e-6)
 
 
 def latent_attention(writer: RankWriter, x: Handle, block: LatentAttention, history: History) -> Handle:
+    if splits_queries(writer, block):
+        y = _for_own_tokens(writer, x, block, history)
+    else:
+        y = _attended(writer, x, block, history, lambda keys: keys)
+    output = writer.linear("o_proj", x.shape[1], block.heads * block.value_dim, block.bias, RESIDUAL_GAIN)
+    return writer.output(y, output)
+
+
+def splits_queries(writer: RankWriter, block: Mixer) -> bool:
+    return writer.model.switches.split_queries and isinstance(block, LatentAttention) and bool(block.indexer)
+
+
+def _for_own_tokens(writer: RankWriter, x: Handle, block: LatentAttention, history: History) -> Handle:
+    """The ranks gather each other's keys. In the end each gets all tokens of its own heads."""
+    ranks, step = writer.tp.parts, writer.step.share(writer.tp.parts)
+    alone = replace(writer, shard=Shard(), step=step)
+
+    def shared(keys: Handle) -> Handle:
+        return writer.collective("AllGather", keys, axis=0)[-step.tokens :]
+
+    own = replace(history, writer=alone, step=step)
+    if own.chosen_keys is not None and own.chosen_keys.shape[:2] != step.grid:
+        own.chosen_keys = own.chosen_keys[: step.grid[0], : step.grid[1]]
+    y = _attended(alone, x[: step.tokens], block, own, shared)
+    history.chosen_keys = own.chosen_keys
+    y = y.reshape(step.tokens, ranks, -1).permute(1, 0, 2).reshape(ranks * step.tokens, -1)
+    return writer.collective("AllToAll", y)[: writer.step.tokens]
+
+
+def _attended(
+    writer: RankWriter, x: Handle, block: LatentAttention, history: History, shared: Callable[[Handle], Handle]
+) -> Handle:
+    """`shared` passes what will be cached on to the other ranks that need it."""
     step, tp, rope = writer.step, writer.tp, block.rope
     query_width = block.heads * (block.plain_dim + rope.width)
     down = writer.linear("kv_a_proj_with_mqa", block.kv_rank + rope.width, bias=block.bias)
@@ -28,11 +65,8 @@ def latent_attention(writer: RankWriter, x: Handle, block: LatentAttention, hist
     q = q.reshape(step.tokens, block.heads // tp.parts, -1)
     q, q_rope = apply("Split", q, axis=2, sizes=[block.plain_dim, rope.width])
     latent = writer.norm(latent, "kv_a_layernorm", _LATENT_NORM)
-    parts = [q, writer.rotate(q_rope, rope), latent, writer.rotate(k_rope[:, None], rope)]
-
-    y = history.attend_latent(block, parts)
-    output = writer.linear("o_proj", x.shape[1], block.heads * block.value_dim, block.bias, RESIDUAL_GAIN)
-    return writer.collective("AllReduce", writer.project(y, "o_proj", output.depth(tp)))
+    parts = [q, writer.rotate(q_rope, rope), shared(latent), writer.rotate(k_rope[:, None], rope)]
+    return history.attend_latent(block, parts)
 
 
 def _choose_keys(writer: RankWriter, x: Handle, short_q: Handle, block: Indexer, history: History) -> None:

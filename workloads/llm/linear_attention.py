@@ -35,7 +35,7 @@ def linear_attention(writer: RankWriter, x: Handle, block: LinearAttention, hist
 
     y = apply("SwiGlu", z.reshape(y.shape), writer.norm(y, "norm", Norm(writer.model.norm.epsilon))).reshape(z.shape)
     output = writer.linear("out_proj", x.shape[1], values, gain=RESIDUAL_GAIN)
-    return writer.collective("AllReduce", writer.project(y, "out_proj", output.depth(tp)))
+    return writer.summed(writer.project(y, "out_proj", output.depth(tp)))
 
 
 def _projections(writer: RankWriter, block: LinearAttention, keys: int, values: int) -> tuple[Linear, Linear]:

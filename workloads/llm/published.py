@@ -39,32 +39,45 @@ _QWEN3_5 = {"rope_theta": 1e7, "num_nextn_predict_layers": 1, "mamba_ssm_dtype":
 
 CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
     "gpt2": ("GPT-2, 124M", _config("gpt2", "fp16", 12, 768, 12, 12, 3072, 50257, max_position_embeddings=1024)),
-    "llama2_7b": ("Llama 2 7B", _config("llama", "fp16", 32, 4096, 32, 32, 11008, 32000, rms_norm_eps=1e-5)),
-    "llama2_13b": ("Llama 2 13B", _config("llama", "fp16", 40, 5120, 40, 40, 13824, 32000, rms_norm_eps=1e-5)),
-    "llama3_8b": ("Llama 3 8B", _config("llama", "bf16", 32, 4096, 32, 8, 14336, 128256, **_LLAMA3)),
-    "llama3_70b": ("Llama 3 70B", _config("llama", "bf16", 80, 8192, 64, 8, 28672, 128256, **_LLAMA3)),
+    "llama2_7b": ("Llama 2 7B", _config("llama", "fp16", 32, 4096, 32, 32, 11008, 32000, 4096, rms_norm_eps=1e-5)),
+    "llama2_13b": ("Llama 2 13B", _config("llama", "fp16", 40, 5120, 40, 40, 13824, 32000, 4096, rms_norm_eps=1e-5)),
+    "llama3_8b": ("Llama 3 8B", _config("llama", "bf16", 32, 4096, 32, 8, 14336, 128256, 8192, **_LLAMA3)),
+    "llama3_70b": ("Llama 3 70B", _config("llama", "bf16", 80, 8192, 64, 8, 28672, 128256, 8192, **_LLAMA3)),
     "llama3_2_1b": (
         "Llama 3.2 1B",
-        _config("llama", "bf16", 16, 2048, 32, 8, 8192, 128256, tie_word_embeddings=True, **_LLAMA3),
+        _config("llama", "bf16", 16, 2048, 32, 8, 8192, 128256, 131072, tie_word_embeddings=True, **_LLAMA3),
     ),
     "mistral_7b": (
         "Mistral 7B v0.1: sliding-window attention",
-        _config("mistral", "bf16", 32, 4096, 32, 8, 14336, 32000, rms_norm_eps=1e-5),
+        _config("mistral", "bf16", 32, 4096, 32, 8, 14336, 32000, 32768, rms_norm_eps=1e-5),
     ),
     "mixtral_8x7b": (
         "Mixtral 8x7B: 2 of 8 experts",
-        _config("mixtral", "bf16", 32, 4096, 32, 8, 14336, 32000, num_experts=8, num_experts_per_tok=2, rope_theta=1e6),
+        _config(
+            "mixtral",
+            "bf16",
+            32,
+            4096,
+            32,
+            8,
+            14336,
+            32000,
+            32768,
+            num_experts=8,
+            num_experts_per_tok=2,
+            rope_theta=1e6,
+        ),
     ),
-    "qwen2_5_7b": ("Qwen2.5 7B", _config("qwen2", "bf16", 28, 3584, 28, 4, 18944, 152064, **_QWEN)),
+    "qwen2_5_7b": ("Qwen2.5 7B", _config("qwen2", "bf16", 28, 3584, 28, 4, 18944, 152064, 32768, **_QWEN)),
     "qwen3_0_6b": (
         "Qwen3 0.6B",
-        _config("qwen3", "bf16", 28, 1024, 16, 8, 3072, 151936, tie_word_embeddings=True, **_QWEN),
+        _config("qwen3", "bf16", 28, 1024, 16, 8, 3072, 151936, 40960, tie_word_embeddings=True, **_QWEN),
     ),
-    "qwen3_8b": ("Qwen3 8B", _config("qwen3", "bf16", 36, 4096, 32, 8, 12288, 151936, **_QWEN)),
-    "qwen3_32b": ("Qwen3 32B", _config("qwen3", "bf16", 64, 5120, 64, 8, 25600, 151936, **_QWEN)),
+    "qwen3_8b": ("Qwen3 8B", _config("qwen3", "bf16", 36, 4096, 32, 8, 12288, 151936, 40960, **_QWEN)),
+    "qwen3_32b": ("Qwen3 32B", _config("qwen3", "bf16", 64, 5120, 64, 8, 25600, 151936, 40960, **_QWEN)),
     "qwen3_30b_a3b": (
         "Qwen3 30B-A3B: 8 of 128 experts",
-        _config("qwen3_moe", "bf16", 48, 2048, 32, 4, 6144, 151936, **_QWEN, **_experts(128, 8, 768)),
+        _config("qwen3_moe", "bf16", 48, 2048, 32, 4, 6144, 151936, 40960, **_QWEN, **_experts(128, 8, 768)),
     ),
     "qwen3_235b_a22b": (
         "Qwen3 235B-A22B: 8 of 128 experts",
@@ -127,7 +140,7 @@ CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "llama4_scout": (
         "Llama 4 Scout, 109B: chunked attention, 1 of 16 experts",
-        _config("llama4", "bf16", 48, 5120, 40, 8, 8192, 202048),
+        _config("llama4", "bf16", 48, 5120, 40, 8, 8192, 202048, 10485760),
     ),
     "minimax_m2": (
         "MiniMax-M2, 230B: 8 of 256 experts",

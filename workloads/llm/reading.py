@@ -49,6 +49,7 @@ def read_model(raw: Any, name: str, source: str) -> Model:
         Quantisation(),
         predictor=family.layer(config, count) if config.optional("num_nextn_predict_layers") else None,
         spellings=tuple(spellings.items()),
+        tower_parameters=_tower_parameters(outer.values.get("vision_config")),
         warnings=tuple(warnings),
     )
     return family.finish(config, model)
@@ -76,6 +77,18 @@ def _decoder_settings(outer: Config, raw: Mapping[str, Any]) -> tuple[Config, Fa
             if key not in config.values and family.defaults[key]:
                 warnings.append(f"{source} lacks '{key}', so it is {named}'s default of {config.count(key)}.")
     return config, family, warnings
+
+
+def _tower_parameters(tower: Any) -> int:
+    """Those of its blocks, which are nearly all."""
+
+    def size(*keys: str) -> int:
+        return next((tower[key] for key in keys if type(tower.get(key)) is int), 0)
+
+    if not isinstance(tower, Mapping):
+        return 0
+    hidden = size("embed_dim", "hidden_size")
+    return size("depth", "num_hidden_layers") * hidden * (4 * hidden + 2 * (size("intermediate_size") or 4 * hidden))
 
 
 def _head(outer: Config, tied: bool, warnings: list[str]) -> Head:

@@ -10,7 +10,7 @@ from workloads.llm.attention import attention
 from workloads.llm.blocks import Attention, LatentAttention, Layer
 from workloads.llm.feed_forward import feed_forward
 from workloads.llm.history import History
-from workloads.llm.latent_attention import latent_attention
+from workloads.llm.latent_attention import latent_attention, splits_queries
 from workloads.llm.linear_attention import linear_attention
 from workloads.llm.repeats import Repeats
 from workloads.llm.step import Step
@@ -39,7 +39,7 @@ def write_stage(
     if embedding:
         stream = embed(writer, input_ids(writer)), None
     else:
-        shape = (step.tokens, model.hidden)
+        shape = (step.tokens // writer.tp.parts if model.switches.split_rows else step.tokens, model.hidden)
         stream = arriving("hidden_states", shape, model.dtype), arriving("residual", shape, model.dtype)
     if layers and (count := _borrowed_keys(model.layers[layers[0]])):
         history.chosen_keys = arriving("chosen_keys", (*step.grid, count), DType.INT32, (0, 1))
@@ -79,6 +79,7 @@ def _layer(writer: RankWriter, stream: Stream, layer: Layer, history: History) -
 
     residual, mixer = _total(stream), layer.mixer
     x = normed(residual, 0)
+    x = x if splits_queries(writer, mixer) else writer.all_rows(x)
     with writer.builder.scope("self_attn" if isinstance(mixer, Attention | LatentAttention) else "linear_attn"):
         if isinstance(mixer, Attention):
             x = attention(writer, x, mixer, history.attend)

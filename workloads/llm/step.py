@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from compiler.errors import LimitError, OptionError
-from compiler.ir import Symbolic
+from compiler.ir import Symbolic, ceil_div
 from compiler.ir.info import GraphInfo, Phase
 
 MAX_TOKENS = 2**22
@@ -58,6 +58,12 @@ class Step:
                 f"kv_len={total} counts the new tokens too, so it needs a fixed seq_len no larger than it."
             )
         return Step((new,), (total,), drafts, values["batch"])
+
+    def share(self, ranks: int) -> Step:
+        """The most that one of so many ranks gets, if they split its new tokens: the last of each prompt."""
+        if self.repeats >= ranks or (self.repeats > 1 and max(self.query_lens) <= 1 + MAX_DRAFT_TOKENS):
+            return replace(self, repeats=ceil_div(self.repeats, ranks))
+        return replace(self, query_lens=tuple(ceil_div(new, ranks) for new in self.query_lens))
 
     @property
     def sequences(self) -> list[tuple[int, int]]:

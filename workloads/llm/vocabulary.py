@@ -6,6 +6,7 @@ from compiler.frontends.builder import Handle, apply
 from compiler.ir import Constant, NodeRole, TensorRole, ceil_div
 from workloads.layers import spread
 from workloads.llm import recipes
+from workloads.llm.recipes import Cut
 from workloads.llm.weights import SMALL, Linear
 from workloads.llm.writer import RankWriter
 
@@ -47,15 +48,25 @@ def last_rows(writer: RankWriter, x: Handle, drafts: bool = False) -> Handle:
 def logits(writer: RankWriter, x: Handle) -> Handle:
     model, head = writer.model, writer.model.head
     with writer.builder.scope("lm_head"):
-        bias = _share(writer, writer.weights.tensor("lm_head.bias", (model.vocabulary,), SMALL)) if head.bias else None
-        if head.tied:
-            y = apply("MatMul", x, _table(writer), *([writer.hold("bias", bias)] if bias else []), transpose_b=True)
+        group, mine = writer.neighbours(1 if head.tied else model.switches.head_ranks)
+        if mine.parts == 1:
+            y = writer.collective("AllGather", _scores(writer, x, writer.tp), axis=1)
         else:
-            whole = writer.weights.linear("lm_head", model.vocabulary, model.hidden, head.bias)
-            y = writer.project(x, "", Linear(_share(writer, whole.weight), bias, whole.scheme))
-        y = writer.collective("AllGather", y, axis=1)[:, : model.vocabulary]
+            y = apply("AllToAll", _scores(writer, apply("AllGather", x, group=group, axis=0), mine), group=group)
+            y = y.reshape(mine.parts, x.shape[0], -1).permute(1, 0, 2).reshape(x.shape[0], -1)
+        y = y[:, : model.vocabulary]
         y = y if head.gain == 1 else y * head.gain
         return apply("Tanh", y / head.soft_cap) * head.soft_cap if head.soft_cap else y
+
+
+def _scores(writer: RankWriter, x: Handle, part: Cut) -> Handle:
+    """For this part of the vocabulary."""
+    model, head = writer.model, writer.model.head
+    bias = _share(writer.weights.tensor("lm_head.bias", (model.vocabulary,), SMALL), part) if head.bias else None
+    if head.tied:
+        return apply("MatMul", x, _table(writer), *([writer.hold("bias", bias)] if bias else []), transpose_b=True)
+    whole = writer.weights.linear("lm_head", model.vocabulary, model.hidden, head.bias)
+    return writer.project(x, "", Linear(_share(whole.weight, part), bias, whole.scheme))
 
 
 def sample(writer: RankWriter, logits: Handle, top_k: int) -> Handle:
@@ -63,6 +74,8 @@ def sample(writer: RankWriter, logits: Handle, top_k: int) -> Handle:
     with writer.builder.scope("sampler"):
         if not top_k:
             return apply("ArgMax", logits, axes=-1, keepdims=True).to("int32")
+        if writer.model.switches.samples_all_tokens:
+            return _race_of_all(writer, logits.to("fp32"), min(top_k, logits.shape[1]))
         logits = logits.to("fp16") if logits.dtype.bits == 16 else logits  # not every chip's AI Cores sort bf16
         scores, tokens = apply("TopK", logits, k=min(top_k, logits.shape[1]), indices_dtype="int32")
         noise = writer.builder.input(
@@ -72,16 +85,24 @@ def sample(writer: RankWriter, logits: Handle, top_k: int) -> Handle:
         return apply("GatherElements", tokens, winner, axis=1)
 
 
+def _race_of_all(writer: RankWriter, logits: Handle, top_k: int) -> Handle:
+    """The same race, with every token in it and no chance for the unlikely ones."""
+    ranked, _ = apply("TopK", logits, k=logits.shape[1], indices_dtype="int32")
+    kept = logits - (logits < ranked[:, top_k - 1 : top_k]).to("fp32") * 1e30
+    even = writer.builder.input("sampling_noise", logits.shape, "fp32", values=(0.01, 0.99), role=TensorRole.OPTIONAL)
+    return apply("ArgMax", apply("Softmax", kept) / -apply("Log", even), axes=-1, keepdims=True).to("int32")
+
+
 def _table(writer: RankWriter) -> Handle:
     model, name = writer.model, "embed_tokens.weight"
     whole = writer.weights.tensor(name, (model.vocabulary, model.hidden), spread(model.hidden))
-    return writer.once(name, lambda: writer.builder.parameter(_share(writer, whole), name))
+    return writer.once(name, lambda: writer.builder.parameter(_share(whole, writer.tp), name))
 
 
-def _share(writer: RankWriter, whole: Constant) -> Constant:
+def _share(whole: Constant, part: Cut) -> Constant:
     """This rank's rows. The vocabulary is padded until the ranks divide it."""
-    size, parts = whole.shape[0], writer.tp.parts
+    size, parts = whole.shape[0], part.parts
     if spare := ceil_div(size, parts) * parts - size:
         rank = len(whole.shape)
         whole = recipes.derived("Pad", whole, pads=(*[0] * rank, spare, *[0] * (rank - 1)))
-    return recipes.cut(whole, 0, writer.tp)
+    return recipes.cut(whole, 0, part)

@@ -13,7 +13,7 @@ import numpy as np
 
 from compiler.frontends.builder import Builder, Handle, apply
 from compiler.ir import Constant, DType, NodeRole
-from compiler.ir.ranks import Axis, Shard
+from compiler.ir.ranks import Axis, Group, Shard
 from workloads.llm import recipes
 from workloads.llm.blocks import Model, Norm, Rope
 from workloads.llm.projections import project
@@ -95,6 +95,30 @@ class RankWriter:
     def collective(self, op: str, x: Handle, over: Axis = "tp", **attributes: Any) -> Handle:
         group = self.shard.group(over)
         return apply(op, x, group=group, **attributes) if len(group) > 1 else x
+
+    def summed(self, y: Handle) -> Handle:
+        """A block's result, from each tensor-parallel rank's term of it."""
+        if self.model.switches.split_rows:
+            return self.collective("ReduceScatter", y, axis=0)
+        return self.collective("AllReduce", y)
+
+    def all_rows(self, x: Handle) -> Handle:
+        """A block's input, from what `summed` gave."""
+        return self.collective("AllGather", x, axis=0) if self.model.switches.split_rows else x
+
+    def neighbours(self, count: int) -> tuple[Group, Cut]:
+        """The run of so many data-parallel ranks that holds this one, and its place among them."""
+        run, place = divmod(self.shard.index("dp"), count)
+        return self.shard.group("dp")[run * count : (run + 1) * count], Cut(place, count)
+
+    def output(self, y: Handle, linear: Linear) -> Handle:
+        """Attention's output projection, of this rank's heads."""
+        group, mine = self.neighbours(self.model.switches.output_ranks)
+        if mine.parts == 1:
+            return self.summed(self.project(y, "o_proj", linear.depth(self.tp)))
+        y = y.reshape(y.shape[0], mine.parts, -1).permute(1, 0, 2).reshape(mine.parts * y.shape[0], -1)
+        y = self.project(apply("AllToAll", y, group=group), "o_proj", linear.depth(mine))
+        return apply("ReduceScatter", y, group=group, axis=0)
 
     def counting(self, runs: Runs) -> Handle:
         """The integers of each run, one after the other. A single run may have symbols."""
