@@ -12,6 +12,8 @@ from compiler.target.values import Values, values_of
 
 _SAME_CHIP = {"950": "950pr", "950pr9589": "950pr", "710": "310p3"}
 """Other names of presets. Older releases of CANN call the 310P the 710."""
+_PRODUCTS = {"a2": "Ascend910B", "a3": "Ascend910_93"}
+"""The family of chips behind each generation of Atlas products."""
 
 
 def preset_names() -> list[str]:
@@ -40,6 +42,7 @@ def preset_named(spelling: str) -> str:
             "want of a platform file or a measured kernel. Use Ascend310P3 or Ascend310B1, or give your Ascend310.ini."
         )
     members = [name for name in preset_tables() if short and _bare(name).startswith(short)]
+    members = members or [name for name in preset_tables() if preset(name).family == _PRODUCTS.get(short)]
     if len(members) > 1:
         raise ChipError(f"The chip '{spelling}' is ambiguous. Choose from: {', '.join(members)}.")
     if members and _bare(preset(members[0]).family) == short:

@@ -77,6 +77,9 @@ class Hccl(Section, frozen=True):
     """Unaligned adds from all peers queue for the same lines of memory, which they read, change and write back."""
 
 
+Exchange = Literal["all_gather", "dispatch", "all_to_all"]
+
+
 class Experts(Section, frozen=True):
     """When the inference engine uses the fused dispatch and combine."""
 
@@ -85,6 +88,8 @@ class Experts(Section, frozen=True):
     most_tokens: Limit = 512
     all_to_all: bool = False
     """Past `most_tokens` it exchanges tokens all to all. If not, every rank gathers them all."""
+    gathers_on_few_ranks: bool = False
+    """It gathers them too if there are no more ranks than a token has experts."""
 
 
 class System(Section, frozen=True):
@@ -126,12 +131,11 @@ class System(Section, frozen=True):
     def latency_us(self, distance: Distance) -> float:
         return self.link(distance).latency_us + self.supernode_latency_us * (distance == "supernode")
 
-    def expert_exchange(
-        self, ranks: int, experts_per_rank: int, tokens: int
-    ) -> Literal["all_gather", "dispatch", "all_to_all"]:
-        """How `tokens` on each rank reach experts that are spread over `ranks`."""
-        if ranks < self.experts.least_ranks or experts_per_rank > self.experts.most_per_rank:
+    def expert_exchange(self, ranks: int, experts: int, active: int, is_small: bool) -> Exchange:
+        """How tokens reach `experts` that are spread over `ranks`. Only a small step can be dispatched."""
+        if ranks < self.experts.least_ranks or experts // ranks > self.experts.most_per_rank:
             return "all_gather"
-        if tokens <= self.experts.most_tokens:
+        if is_small:
             return "dispatch"
-        return "all_to_all" if self.experts.all_to_all else "all_gather"
+        is_gathered = not self.experts.all_to_all or (self.experts.gathers_on_few_ranks and ranks <= active)
+        return "all_gather" if is_gathered else "all_to_all"

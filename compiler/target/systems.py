@@ -70,5 +70,6 @@ def split_overrides(overrides: Mapping[str, Any] | None) -> tuple[Values, Values
 def load_system(system: PathLike | System | None, chip: Chip, overrides: Mapping[str, Any] | None = None) -> System:
     """A preset, a system file or a system, by default the chip's usual one. The keys of `overrides` have no prefix."""
     if system is None:
-        system = next((name for name, own in system_presets().items() if chip.family in own.families), _ANY_CHIP)
+        usual = {family: name for name, own in system_presets().items() for family in own.families}
+        system = usual.get(chip.name.partition("_")[0]) or usual.get(chip.family, _ANY_CHIP)
     return SYSTEMS.load(system, overrides)

@@ -65,8 +65,11 @@ def nested(values: Values) -> dict[str, Any]:
     """The inverse of `flattened`."""
     table: dict[str, Any] = {}
     for key, value in values.items():
-        section, _, name = key.rpartition(".")
-        (table.setdefault(section, {}) if section else table)[name] = value
+        *sections, name = key.split(".")
+        inner = table
+        for section in sections:
+            inner = inner.setdefault(section, {})
+        inner[name] = value
     return table
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+import npusim
 from compiler.errors import ChipError, FileError
 from compiler.target import load_chip, preset_names
 from compiler.target.systems import SYSTEMS, load_system, split_overrides, system_presets
@@ -81,12 +82,20 @@ def test_a_bad_file_is_named_with_its_fault(text, message, tmp_path):
 
 def test_each_system_exchanges_experts_as_its_engine_does():
     a2, a3, duo = (load_system(name, A2).expert_exchange for name in ("a2", "a3", "Atlas300IDuo"))
-    assert [a2(8, 16, 4), a2(16, 16, 4), a2(16, 32, 4), a2(16, 16, 513)] == [
-        "all_gather",
-        "dispatch",
-        *["all_gather"] * 2,
-    ]
-    assert [a3(4, 64, 512), a3(4, 64, 513), duo(8, 4, 1)] == ["dispatch", "all_to_all", "all_gather"]
+    small = [a2(8, 128, 8, True), a2(16, 256, 8, True), a2(16, 512, 8, True)]
+    assert [*small, a2(16, 256, 8, False)] == ["all_gather", "dispatch", "all_gather", "all_gather"]
+    assert [a3(4, 256, 8, True), a3(4, 256, 8, False), duo(8, 32, 8, True)] == ["dispatch", "all_to_all", "all_gather"]
+
+
+def test_the_950dt_has_its_own_server():
+    systems = [load_system(None, npusim.load_chip(soc)) for soc in ("950DT_9581", "950PR")]
+    assert [(own.name, own.chips_per_server) for own in systems] == [("Atlas850", 8), ("Atlas350", 4)]
+
+
+@pytest.mark.parametrize(("product", "member"), [("A2", "Ascend910B3"), ("a3", "Ascend910_9382")])
+def test_a_generation_of_products_lists_its_chips(product, member):
+    with pytest.raises(npusim.ChipError, match=f"Choose from: .*{member}"):
+        npusim.load_chip(product)
 
 
 def test_list_systems(cli):
