@@ -1,10 +1,12 @@
 """Reading files as people save them, within limits of size and nesting."""
 
+import codecs
 import json
 import math
 import os
 import re
 import tomllib
+from itertools import islice
 from typing import Any
 
 from compiler.errors import FileError, LimitError, reason_of
@@ -22,10 +24,13 @@ _COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|(?://|#).*|,(?=(?:\s|(?://|#)[^\n]
 _DEEP_KEY = re.compile(rf"(?:^|[\[{{,])[ \t]*+(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{{MAX_KEY_PARTS}}}", re.MULTILINE)
 
 
-def read_bytes(path: PathLike, max_bytes: int) -> bytes:
+def read_bytes(path: PathLike, max_bytes: int, first_lines: int | None = None) -> bytes:
     note_input(path)
     try:
         with open(os.path.expanduser(path), "rb") as file:
+            if first_lines:
+                start = b"".join(islice(iter(lambda: file.readline(MAX_SETTINGS_BYTES), b""), first_lines))
+                return start + file.read(start.startswith(codecs.BOM_UTF16_LE))  # the second byte of its last newline
             too_large = os.fstat(file.fileno()).st_size > max_bytes
             data = bytearray()
             while not too_large and (chunk := file.read(2**22)):  # a pipe reports no size
@@ -42,11 +47,11 @@ def read_bytes(path: PathLike, max_bytes: int) -> bytes:
     return bytes(data)
 
 
-def read_text(path: PathLike, max_bytes: int = MAX_TEXT_BYTES) -> str:
+def read_text(path: PathLike, max_bytes: int = MAX_TEXT_BYTES, first_lines: int | None = None) -> str:
     """The text of a file in one of `_ENCODINGS`, with no BOM and with `\\n` ending its lines."""
     from charset_normalizer import from_bytes
 
-    readings = from_bytes(read_bytes(path, max_bytes), cp_isolation=_ENCODINGS, threshold=math.inf)
+    readings = from_bytes(read_bytes(path, max_bytes, first_lines), cp_isolation=_ENCODINGS, threshold=math.inf)
     reading = min(readings, key=lambda own: _ENCODINGS.index(own.encoding), default=None)
     if reading is None or "\0" in str(reading):
         raise FileError(f"'{path}' is not a text file. Save it as plain text in UTF-8.")

@@ -15,11 +15,14 @@ from npusim.batch.progress import progress
 from npusim.calibration.engine.fit import MAX_ROUNDS, USUAL, fit
 from npusim.calibration.engine.results import read_results
 from npusim.cli import options
+from npusim.cli.engine_flags import WithEngineFlags, scripts_option
 from npusim.cli.output import console, print_json, printable, shortened, table, warn
 from npusim.serving.deployment import Deployment
 from npusim.serving.engine import Checked
 from npusim.serving.engines import ENGINES
-from npusim.serving.options import PrefillPool, Server, split_keywords
+from npusim.serving.keywords import split_keywords
+from npusim.serving.launch.resolving import resolved
+from npusim.serving.options import Fleet, Server
 
 MAX_RESULTS = 200
 _POOR_FIT = 0.15
@@ -27,20 +30,22 @@ _MOST_POOR_SHARE = 0.1
 """With more figures than this left poorly fitted, the engine does not describe the server."""
 
 
-@click.command("engine")
+@click.command("engine", cls=WithEngineFlags)
 @click.argument("model")
 @click.argument("paths", metavar="RESULT.json...", nargs=-1, required=True)
 @click.option("--out", "--output", "-o", metavar="FILE.toml", required=True, help="The engine file to write.")
 @options.settings_options(Use.SERVE)
 @options.declared(options_of(Server).values())
-@options.declared(options_of(PrefillPool).values())
+@options.declared(options_of(Fleet).values())
+@scripts_option
 @options.json_option
 def command(model: str, paths: tuple[str, ...], out: str, as_json: bool, **rest: Any) -> None:
     """Fit the host times of --engine to results of `vllm bench serve --save-result`, and write an engine file.
 
     The files tell the loads. MODEL and the options must describe the server that they were measured on.
     """
-    deployment = Deployment.of(model, *split_keywords(options.given(rest)))
+    model, keywords = resolved(model, options.given(rest))
+    deployment = Deployment.of(model, *split_keywords(keywords))
     benchmarks = [own for path in paths for own in read_results(path, deployment)]
     if len(benchmarks) > MAX_RESULTS:
         raise LimitError(f"The files hold {len(benchmarks):,} results; the limit is {MAX_RESULTS}. Give fewer.")

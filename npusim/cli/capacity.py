@@ -8,6 +8,7 @@ import click
 
 from compiler.declared import Use, options_of
 from npusim.cli import options
+from npusim.cli.engine_flags import WithEngineFlags, scripts_option
 from npusim.cli.output import RUNS_FOLDER, console, print_figures, print_json, printable, table, warn
 from npusim.cli.serve import serving_figures
 from npusim.serving.options import Load, Server
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 _MOST_ROWS = 12
 
 
-@click.command("capacity")
+@click.command("capacity", cls=WithEngineFlags)
 @options.model_argument
 @options.declared(options_of(Limits).values())
 @options.out_option(f"{RUNS_FOLDER}/capacity-MODEL-CHIP")
@@ -27,6 +28,7 @@ _MOST_ROWS = 12
 @options.declared(options_of(Load).values())
 @options.declared(options_of(Server).values())
 @options.worker_options
+@scripts_option
 @options.json_option
 def command(
     model: str | None, atc_model: str | None, out: Path | None, workers: int | None, as_json: bool, **rest: Any
@@ -40,7 +42,8 @@ def command(
 
     if out:
         check_writable(out, "capacity")
-    answer = capacity(options.one_model(model, atc_model), workers=workers, **options.given(rest))
+    named = options.one_model(model, atc_model) if model or atc_model or not rest["scripts"] else ""
+    answer = capacity(named, workers=workers, **options.given(rest))
     folder = answer.save(out or Path(RUNS_FOLDER, folder_name("capacity", answer.model, answer.soc)))
     for warning in answer.warnings:
         warn(warning)

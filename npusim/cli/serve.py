@@ -9,16 +9,18 @@ import click
 
 from compiler.declared import Use, options_of
 from npusim.cli import options
+from npusim.cli.engine_flags import WithEngineFlags, scripts_option
 from npusim.cli.output import RUNS_FOLDER, console, print_figures, print_json, table, warn
 from npusim.serving.options import Serving
 
 if TYPE_CHECKING:
     from npusim.serving.result import ServingResult
+    from npusim.serving.summary import PoolSummary
 
 _METRICS = {"ttft": "First token (TTFT)", "tpot": "Per token (TPOT)", "itl": "Between tokens (ITL)", "e2el": "Request"}
 
 
-@click.command("serve")
+@click.command("serve", cls=WithEngineFlags)
 @options.model_argument
 @options.out_option(f"{RUNS_FOLDER}/serve-MODEL-CHIP")
 @options.settings_options(Use.SERVE)
@@ -26,20 +28,21 @@ _METRICS = {"ttft": "First token (TTFT)", "tpot": "Per token (TPOT)", "itl": "Be
 @click.option(
     "--step", type=int, metavar="N", help="MODEL is a saved serving run: print this step's `npusim run` line."
 )
+@scripts_option
 @options.json_option
 def command(
     model: str | None, atc_model: str | None, out: Path | None, step: int | None, as_json: bool, **rest: Any
 ) -> None:
     """Simulate `vllm bench serve` against MODEL; print TTFT, TPOT and throughput, and write a folder.
 
-    MODEL is a built-in language model, or a Hugging Face config.json or its folder. No port is opened.
+    MODEL is a built-in language model, a Hugging Face config.json or its folder, or a name on the hub.
+    No port is opened.
     """
     from npusim.results.folders import check_writable, folder_name
-    from npusim.serving.api import serve_with
-    from npusim.serving.options import split_keywords
+    from npusim.serving.api import serve
     from npusim.serving.result import ServingResult
 
-    model = options.one_model(model, atc_model)
+    model = options.one_model(model, atc_model) if model or atc_model or not rest["scripts"] else ""
     if step is not None:
         if out or options.given(rest):
             raise click.UsageError("--step reads a saved serving run, so it takes no option but --json.")
@@ -51,7 +54,7 @@ def command(
         return
     if out:
         check_writable(out, "serve")
-    result = serve_with(model, *split_keywords(options.given(rest)))
+    result = serve(model, **options.given(rest))
     summary = result.summary
     folder = result.save(out or Path(RUNS_FOLDER, folder_name("serve", summary["model"], summary["soc"])))
     for warning in result.warnings:
@@ -64,14 +67,12 @@ def command(
 
 def _print_summary(result: "ServingResult", folder: Path) -> None:
     summary = result.summary
-    layouts = ", ".join(
-        f"{pool} {' '.join(words) or 'one chip'}".removeprefix("server ")
-        for pool, words in result.settings["layouts"].items()
-    )
+    pools = ", ".join(map(_pool_text, summary["pools"]))
     title = f"{summary['model']} on {summary['chips']} x {summary['soc']}"
-    print_figures(title, f"{layouts}, engine {summary['engine']}", serving_figures(summary))
+    how = [summary["quant"], pools, f"system {summary['system']}", f"engine {summary['engine']}"]
+    print_figures(title, ", ".join(filter(None, how)), serving_figures(summary))
     statistics, terminal = ("mean", "median", "p99"), console()
-    rows = [(label, *(f"{summary[f'{name}_{key}_ms']:,.1f}" for name in statistics)) for key, label in _METRICS.items()]
+    rows = [(label, *(f"{result[f'{name}_{key}_ms']:,.1f}" for name in statistics)) for key, label in _METRICS.items()]
     terminal.print()
     terminal.print(table(("Latency", ">Mean ms", ">Median ms", ">P99 ms"), rows))
     terminal.print(
@@ -83,6 +84,15 @@ def _print_summary(result: "ServingResult", folder: Path) -> None:
     )
     terminal.print(
         f"  npusim serve {shlex.quote(str(folder))} --step {summary['slowest_step']}", style="dim", soft_wrap=True
+    )
+
+
+def _pool_text(pool: "PoolSummary") -> str:
+    layout = pool["layout"] if pool["chips"] > pool["replicas"] else "one chip"
+    return (
+        f"{pool['name']} ".removeprefix("server ")
+        + f"{pool['replicas']} replicas of " * (pool["replicas"] > 1)
+        + layout
     )
 
 
@@ -104,7 +114,20 @@ def serving_figures(summary: Mapping[str, Any]) -> Iterator[tuple[str, str, str]
         f" in {summary['duration']:,.1f} s and {summary['steps']:,} steps",
     )
     if summary["overloaded"]:
-        yield "", "Overloaded", ": the queue was still growing when the last request came"
+        yield "", "Overloaded", ": requests come faster than it can serve them"
+    if summary.get("request_goodput") is not None:
+        share = summary["request_goodput"] / summary["request_throughput"]
+        yield (
+            "Goodput",
+            f"{summary['request_goodput']:,.2f} requests/s",
+            f", the {share:.0%} that are within the limits",
+        )
+    for pool in pools if len(pools := summary.get("pools") or ()) > 1 else ():
+        waiting = f", and a request waits {pool['mean_wait_ms']:,.1f} ms for it" + "; overloaded" * pool["overloaded"]
+        yield f"{pool['name'].capitalize()} pool", f"{pool['busy_share']:.0%} busy", waiting
+    if summary.get("speculative_method"):
+        gain = f"{summary['acceptance_length']:g} tokens a step"
+        yield "Drafts", gain, f", by {summary['speculative_method']}; --acceptance-length sets that"
     parts = {part: summary[f"{part}_ms"] for part in ("queueing", "prefill", "decode", "link", "host")}
     shares = [
         f"{part} {ms / sum(parts.values()):.0%}"
@@ -112,7 +135,9 @@ def serving_figures(summary: Mapping[str, Any]) -> Iterator[tuple[str, str, str]
         if ms > 1e-6
     ]
     yield "A request's time", shares[0], "".join(f", {share}" for share in shares[1:])
-    events = f"; {summary['preemptions']:,} preemptions" * bool(summary["preemptions"])
+    events = f"; {summary['preemptions']:,} preemptions cost {summary.get('recomputed_tokens') or 0:,} tokens" * bool(
+        summary["preemptions"]
+    )
     events += f"; {summary['prefix_hit_share']:.0%} of the input was found in it" * bool(summary["prefix_hit_share"])
     yield (
         "KV cache",

@@ -7,6 +7,7 @@ import click
 
 from compiler.declared import Use, options_of
 from npusim.cli import options
+from npusim.cli.engine_flags import WithEngineFlags, scripts_option
 from npusim.cli.output import RUNS_FOLDER, console, print_json, report_batch, table
 from npusim.results.units import labelled
 from npusim.serving.options import Serving
@@ -14,7 +15,7 @@ from npusim.serving.options import Serving
 _MOST_ROWS = 40
 
 
-@click.command("sweep")
+@click.command("sweep", cls=WithEngineFlags)
 @options.model_argument
 @click.option(
     "--vary",
@@ -35,6 +36,7 @@ _MOST_ROWS = 40
 @click.option("--serve", is_flag=True, help="Each point is a serving run. Any load or engine option implies it.")
 @options.declared(options_of(Serving).values())
 @options.runner_options
+@scripts_option
 @options.json_option
 def command(
     model: str | None,

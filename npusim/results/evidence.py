@@ -68,7 +68,7 @@ class Evidence:
         return Evidence(*(own * times for own in astuple(self)))
 
     def trust(self, chip: Chip) -> Trust:
-        if reason := _unlike_silicon(chip):
+        if reason := unlike_silicon(chip):
             return Trust(0.0, None, None, None, reason)
         if not self.supported_us:
             return Trust(0.0, None, None, None, "nothing like this work was measured on this architecture")
@@ -122,7 +122,7 @@ def chip_warnings(chip: Chip) -> list[str]:
     ]
 
 
-def _unlike_silicon(chip: Chip) -> str | None:
+def unlike_silicon(chip: Chip) -> str | None:
     if chip.stale_fit:
         return "its timing was fitted to an earlier simulator, and needs `npusim calibrate device` again"
     if keys := [key for key in dict.fromkeys(chip.overridden) if not key.startswith(_NOT_TIMED)]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args, get_origin
+from typing import TYPE_CHECKING, Any, get_args, get_origin, is_typeddict
 
 import pyarrow
 import pyarrow.json
@@ -13,7 +13,7 @@ import pyarrow.parquet
 
 from compiler.errors import FileError
 from npusim.results.encoding import json_lines
-from npusim.results.schema import ONE_CHIP, Columns, Row
+from npusim.results.schema import ONE_CHIP, Columns, Row, columns_of
 
 if TYPE_CHECKING:
     import pandas
@@ -73,4 +73,6 @@ def _arrow_table(rows: Sequence[Mapping[str, Any]], columns: Columns) -> pyarrow
 
 
 def _arrow_type(kind: Any) -> pyarrow.DataType:
+    if is_typeddict(kind):
+        return pyarrow.struct([(name, _arrow_type(held)) for name, held in columns_of(kind).items()])
     return pyarrow.list_(_arrow_type(get_args(kind)[0])) if get_origin(kind) is list else _TYPES[kind]

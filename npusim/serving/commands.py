@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from compiler.declared import flag_of
+from compiler.ir import ceil_div
 from npusim.options.settings import OPTIONS
 from npusim.options.spelling import words_of
 from npusim.runs.models import model_file, workload_name
@@ -18,8 +19,11 @@ def run_arguments(model: Any, deployment: Deployment) -> list[str]:
     """The model, the chip and the compiler's options."""
     keywords = {name: value for name, value in deployment.settings.keywords.items() if name not in _LAYOUT}
     arguments = [workload_name(model) or os.path.abspath(model_file(model) or model), *words_of(keywords, OPTIONS)]
-    if (drafts := deployment.serving.num_speculative_tokens) and deployment.decoder.predictor:
+    if (drafts := deployment.serving.num_speculative_tokens) and deployment.has_predictor:
         arguments += ["--param", f"draft_tokens={drafts}"]
+    share = ceil_div(deployment.timer.graphs.most_tokens, deployment.layout.tp)
+    if deployment.layout.ep and share < deployment.system.experts.most_tokens:
+        arguments += ["--set", f"system.experts.most_tokens={share}"]
     return arguments
 
 

@@ -1,6 +1,6 @@
 """A benchmark's figures, by the definitions of `vllm bench serve`, and where a request's time went."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,8 +30,7 @@ def request_times_ms(benchmark: Benchmark) -> dict[str, Floats]:
     }
 
 
-def figures_of(benchmark: Benchmark, host: HostCosts, lanes: dict[str, int]) -> dict[str, Any]:
-    """`lanes` has the pipeline stages of each pool."""
+def figures_of(benchmark: Benchmark, host: HostCosts) -> dict[str, Any]:
     times, sequences, steps = request_times_ms(benchmark), benchmark.sequences, benchmark.history.steps
     duration = float(times["end"].max()) / 1000
     inputs = sum(each.request.input_tokens for each in sequences)
@@ -48,7 +47,8 @@ def figures_of(benchmark: Benchmark, host: HostCosts, lanes: dict[str, int]) -> 
     for metric in METRICS:
         values, counts = _gaps_ms(benchmark) if metric == "itl" else (times[metric][~np.isnan(times[metric])], None)
         figures |= {f"{name}_{metric}_ms": value for name, value in zip(STATISTICS, _statistics(values, counts))}
-    depths = [lanes[pool] for pool, _ in benchmark.replicas]
+    stages = {pool.name: pool.rules.stages for pool in benchmark.pools}
+    depths = [stages[pool] for pool, _ in benchmark.replicas]
     parts_us = [sum(each.part_us(at) * _present(each, depths) for each in steps) for at in range(len(PARTS))]
     parts_us[PARTS.index("link")] += benchmark.transfer_us
     parts_us[PARTS.index("host")] += host.request_us * len(sequences) + host.prompt_token_us * inputs
@@ -61,22 +61,17 @@ def figures_of(benchmark: Benchmark, host: HostCosts, lanes: dict[str, int]) -> 
             each.count for each in steps[: max(range(len(steps)), key=lambda at: sum(steps[at].cost.parts_us))]
         ),
         "preemptions": sum(each.preemptions for each in sequences),
+        "recomputed_tokens": sum(each.recomputed_tokens for each in sequences),
         "prefix_hit_share": sum(each.cached_tokens for each in sequences) / inputs,
         "peak_kv_share": max(each.kv_share for each in steps),
-        "overloaded": queue_growth(times) is not None,
     }
 
 
-def queue_growth(times: dict[str, Floats]) -> tuple[int, float] | None:
-    """If the queue grew for as long as requests came: its length at the last arrival, and the arrivals a second."""
-    arrivals, count = times["arrival"], len(times["arrival"])
-    if count < 16 or arrivals[count // 4] == arrivals[-1]:
-        return None
-    queue = np.arange(1, count + 1) - np.searchsorted(np.sort(times["scheduled"]), arrivals, side="right")
-    _, second, third, last = (float(part.mean()) for part in np.array_split(queue, 4))
-    if not (second < third < last <= 1.25 * queue[-1] and last > max(1.5 * second, 4, count**0.5 / 2)):
-        return None
-    return int(queue[-1]), (count - 1) * 1000 / float(arrivals[-1])
+def goodput(benchmark: Benchmark, limits_ms: Mapping[str, float]) -> float:
+    """The requests a second that stay within all these limits. An answer of one token has no TPOT to miss."""
+    times = request_times_ms(benchmark)
+    misses = np.any([times[metric] > limit_ms for metric, limit_ms in limits_ms.items()], axis=0)
+    return float(np.sum(~misses) / times["end"].max() * 1000)
 
 
 def positions(counts: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -86,7 +81,9 @@ def positions(counts: NDArray[np.int64]) -> NDArray[np.int64]:
 
 def _present(steps: StepSeries, depths: Sequence[int]) -> float:
     """The requests that sat through it. A chunk's successor starts as soon as it has left the first stage."""
-    return steps.decoding + steps.completed + (steps.prefilling - steps.completed) / depths[steps.replica]
+    return (
+        steps.decoding + steps.paused + steps.completed + (steps.prefilling - steps.completed) / depths[steps.replica]
+    )
 
 
 def _gaps_ms(benchmark: Benchmark) -> tuple[Floats, Floats]:

@@ -14,9 +14,9 @@ MAX_OUTPUT_TOKENS = 100_000_000
 
 
 def requests_of(serving: Serving) -> list[Request]:
-    """In the order of their arrival, the first at time 0. A request rate replaces a file's own times."""
+    """In the order of their arrival. A request rate replaces a file's own times."""
     lengths, gaps = map(np.random.default_rng, np.random.SeedSequence(serving.seed).spawn(2))
-    requests = _from_file(serving.requests, serving.num_prompts) if serving.requests else _random(serving, lengths)
+    requests = _from_file(serving.requests, serving) if serving.requests else _random(serving, lengths)
     if (total := sum(request.output_tokens for request in requests)) > MAX_OUTPUT_TOKENS:
         raise LimitError(
             f"The load asks for {total:,} output tokens, past the limit of {MAX_OUTPUT_TOKENS:,}. Lower --num-prompts."
@@ -27,8 +27,9 @@ def requests_of(serving: Serving) -> list[Request]:
     return [request._replace(arrival_us=time_us) for request, time_us in zip(requests, arrivals_us.tolist())]
 
 
-def _from_file(path: str, count: int | None) -> list[Request]:
-    requests = read_requests(path)
+def _from_file(path: str, serving: Serving) -> list[Request]:
+    count = serving.num_prompts
+    requests = read_requests(path, count, needs_times=serving.request_rate is None)
     if count and count > len(requests):
         raise OptionError(f"--num-prompts asks for {count:,} requests, and '{path}' holds {len(requests):,}.")
     return requests[:count]
@@ -42,14 +43,29 @@ def _random(serving: Serving, generator: np.random.Generator) -> list[Request]:
         generator.integers(max(1, math.floor(mean * (1 - ratio))), math.ceil(mean * (1 + ratio)), count, endpoint=True)
         for mean in (serving.random_input_len, serving.random_output_len)
     )
-    prefix = (0,) if shared else ()
+    starts = generator.permutation(np.arange(count) % serving.num_prefixes).tolist()
     return [
-        Request(0.0, shared + own, output, prefix, shared) for own, output in zip(inputs.tolist(), outputs.tolist())
+        Request(0.0, shared + own, output, (start,) if shared else (), shared)
+        for own, output, start in zip(inputs.tolist(), outputs.tolist(), starts)
     ]
 
 
 def _arrivals_us(count: int, rate: float, burstiness: float, generator: np.random.Generator) -> NDArray[np.float64]:
-    """Gaps follow a gamma distribution, and are scaled so that their mean is exactly that of the rate."""
-    gaps = np.ones(count - 1) if burstiness == math.inf else generator.gamma(burstiness, size=count - 1) + 1e-300
-    times = np.concatenate([[0.0], np.cumsum(gaps)])
-    return np.asarray(times / (times[-1] or 1) * ((count - 1) * 1e6 / rate))
+    """A gap goes before each. Gaps follow a gamma distribution, scaled so that their mean is that of the rate."""
+    gaps = np.ones(count) if burstiness == math.inf else generator.gamma(burstiness, size=count) + 1e-300
+    times = np.cumsum(gaps)
+    return np.asarray(times / times[-1] * (count * 1e6 / rate))
+
+
+def accepted(requests: list[Request], serving: Serving) -> list[Request]:
+    """A server rejects those that are longer than its `max_model_len`, and a trace's failed ones have no lengths."""
+    if not (requests := [request for request in requests if request.output_tokens]):
+        raise OptionError(f"Every request that is taken from '{serving.requests}' is marked as failed.")
+    most = serving.max_model_len or 2 * MAX_LENGTH
+    if kept := [request for request in requests if request.input_tokens + request.output_tokens <= most]:
+        return kept
+    shortest = min(request.input_tokens + request.output_tokens for request in requests)
+    raise OptionError(
+        f"The server would reject every request: the shortest has {shortest:,} tokens with its answer, and "
+        f"--max-model-len is {most:,}."
+    )

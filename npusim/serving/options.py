@@ -3,20 +3,21 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from compiler.declared import Flag, Use, checked, flag_of, options_of
-from compiler.errors import OptionError, suggestion
-from compiler.ir.ranks import Parallelism
-from compiler.target.values import flattened
-from npusim.options.settings import Settings, options_for
+from compiler.declared import Flag, flag_of, options_of
+from compiler.errors import OptionError
+from compiler.ir.ranks import MAX_CHIPS
 from workloads.llm.step import MAX_DRAFT_TOKENS
 
 MAX_REQUESTS = 1_000_000
 MAX_STEP_TOKENS = 2**20
 MAX_SEQUENCES = 16_384
 ENGINE_PREFIX = "engine."
-_RANDOM = ("random_input_len", "random_output_len", "random_range_ratio", "random_prefix_len")
+PREFILL_PREFIX = "prefill_"
+GraphMode = Literal["none", "piecewise", "full", "full_decode_only", "full_and_piecewise"]
+DraftMethod = Literal["mtp", "eagle3", "draft_model", "ngram"]
+_GOODPUT_METRICS = ("ttft", "tpot", "e2el")
 _ENGINES = "the engine's"
 
 
@@ -44,13 +45,23 @@ class Load:
         None
     )
     seed: Annotated[int, Flag("For lengths and arrivals.", least=0)] = 0
+    num_prefixes: Annotated[int, Flag("Different starts of --random-prefix-len, dealt out at random.", least=1)] = 1
+    goodput: Annotated[tuple[str, ...], Flag("Count the requests within this limit.", "ttft|tpot|e2el:MS")] = ()
+    expert_spread: Annotated[
+        float | None, Flag("How unevenly its tokens load the experts.", least=0, most=8, shown_default=_ENGINES)
+    ] = None
+    acceptance_spread: Annotated[
+        float | None, Flag("How much its requests differ in accepted drafts.", least=0, shown_default=_ENGINES)
+    ] = None
 
 
 @dataclass(frozen=True)
 class Server:
     """The engine and its limits. None leaves a value to the engine."""
 
-    engine: Annotated[str, Flag("vllm-ascend, ideal, or an engine file.", "NAME|FILE", reads_file=True)] = "vllm-ascend"
+    engine: Annotated[str, Flag("vllm-ascend, sglang, ideal, or an engine file.", "NAME|FILE", reads_file=True)] = (
+        "vllm-ascend"
+    )
     engine_overrides: Annotated[Mapping[str, Any], Flag()] = field(default_factory=dict)
     """The `overrides` whose keys start with `ENGINE_PREFIX`, without it."""
     max_num_batched_tokens: Annotated[
@@ -62,7 +73,13 @@ class Server:
             "Sequences that run at once on a data-parallel rank.", least=1, most=MAX_SEQUENCES, shown_default=_ENGINES
         ),
     ] = None
+    max_model_len: Annotated[
+        int | None, Flag("Reject requests of more tokens.", least=2, shown_default="the model's")
+    ] = None
     enforce_eager: Annotated[bool, Flag("Use no graphs: the host launches every kernel.")] = False
+    cudagraph_mode: Annotated[GraphMode | None, Flag("Which steps are graphs.", shown_default=_ENGINES)] = None
+    cudagraph_capture_sizes: Annotated[tuple[int, ...], Flag("A size of step that has a graph.", "N")] = ()
+    max_cudagraph_capture_size: Annotated[int | None, Flag("No larger step has a graph.", least=1)] = None
     enable_chunked_prefill: Annotated[bool | None, Flag("Let a prompt take several steps.", shown_default=_ENGINES)] = (
         None
     )
@@ -79,76 +96,93 @@ class Server:
         int | None,
         Flag("The KV cache of a data-parallel rank.", least=1, most=2**40, shown_default="all memory that is left"),
     ] = None
+    kv_offload_gb: Annotated[
+        float, Flag("Keep so many GiB of a rank's evicted pages in the host's memory.", least=0, most=2**20)
+    ] = 0.0
+    hccl_buffsize: Annotated[
+        int | None, Flag("HCCL_BUFFSIZE, in MiB, for the experts' exchange.", least=1, shown_default=_ENGINES)
+    ] = None
     num_speculative_tokens: Annotated[
         int, Flag("Tokens drafted for each sequence and step.", least=0, most=MAX_DRAFT_TOKENS)
     ] = 0
-    acceptance_length: Annotated[float | None, Flag("Tokens that a sequence then gains in a step, on average.")] = None
-    """The one that needs no draft is included."""
-
-
-@dataclass(frozen=True)
-class PrefillPool:
-    """Chips that only prefill. With no size given there are none."""
-
-    prefill_tp: Annotated[
-        int | None, Flag("Prefill on a pool of its own with this --tp, and send caches over the links.")
+    acceptance_length: Annotated[
+        float | None, Flag("Tokens that a sequence then gains in a step, on average.", shown_default="by the method")
     ] = None
-    prefill_pp: Annotated[int | None, Flag("That pool's --pp.", shown_default="1")] = None
-    prefill_dp: Annotated[int | None, Flag("That pool's --dp.", shown_default="1")] = None
+    """The one that needs no draft is included."""
+    speculative_method: Annotated[
+        DraftMethod | None, Flag("Where drafts come from.", shown_default="mtp if the model has it, or else eagle3")
+    ] = None
+    draft_model: Annotated[str | None, Flag("The smaller model that drafts.", "MODEL", reads_file=True)] = None
+    eager_drafts: Annotated[bool, Flag("The drafter uses no graphs.")] = False
+    fused_experts: Annotated[bool, Flag("One kernel sends tokens, applies their experts and sends them back.")] = False
+    overlap_shared_expert: Annotated[bool, Flag("The shared expert runs while tokens travel.")] = False
+    shared_expert_dp: Annotated[bool, Flag("Each rank holds the whole shared expert.")] = False
+    balanced_experts: Annotated[bool, Flag("Experts are placed so that ranks get equal loads on average.")] = False
+    mla_preprocess: Annotated[
+        bool | None, Flag("One kernel prepares latent attention's decodes.", shown_default="in a decode pool")
+    ] = None
+    sequence_parallel: Annotated[bool, Flag("Between blocks, each --tp rank has a share of the tokens.")] = False
+    context_parallel: Annotated[bool, Flag("So it has in sparse attention too, for all heads.")] = False
+    head_tp: Annotated[int, Flag("Cut the head over so many data-parallel ranks.", least=1)] = 1
+    output_tp: Annotated[int, Flag("The same for attention's output projection.", least=1)] = 1
+    mlp_tp: Annotated[int, Flag("The same for MLPs without experts.", least=1)] = 1
+    quantization: Annotated[str | None, Flag()] = None
+    """The scheme of the weights, if the model's files state none."""
+    ignored_options: Annotated[tuple[str, ...], Flag()] = ()
+    """Flags of the real engine that were given, may change its time, and are not simulated."""
 
 
 @dataclass(frozen=True)
-class Serving(PrefillPool, Server, Load):
+class Fleet:
+    """Several servers."""
+
+    replicas: Annotated[int, Flag("Independent servers behind a router.", least=1, most=MAX_CHIPS)] = 1
+    router: Annotated[Literal["least-requests", "round-robin", "prefix"], Flag("How it picks one.")] = "least-requests"
+    prefill: Annotated[Mapping[str, Any], Flag()] = field(default_factory=dict)
+    """The keywords that start with `PREFILL_PREFIX`, without it. With any, a pool of its own prefills."""
+
+
+@dataclass(frozen=True)
+class Serving(Fleet, Server, Load):
     """All of a serving run's own options."""
 
     def __post_init__(self) -> None:
         drafts, accepted = self.num_speculative_tokens, self.acceptance_length
-        if drafts and accepted is None:
-            raise OptionError(
-                f"Give --acceptance-length too: the tokens that a sequence gains in a step, from 1 to {drafts + 1}."
-            )
+        sizes = self.cudagraph_capture_sizes
         for name, holds, range_ in (
             ("random_range_ratio", 0 <= self.random_range_ratio < 1, "at least 0 and less than 1"),
             ("gpu_memory_utilization", _within(self.gpu_memory_utilization, 1e-3, 1), "more than 0 and at most 1"),
             ("acceptance_length", _within(accepted, 1, drafts + 1), "from 1 to --num-speculative-tokens plus 1"),
+            ("acceptance_spread", _within(self.acceptance_spread, 0, 0.9), "from 0 to 0.9"),
+            ("cudagraph_capture_sizes", all(1 <= size <= MAX_STEP_TOKENS for size in sizes), "counts of tokens"),
         ):
             if not holds:
                 raise OptionError(f"{flag_of(name)} must be {range_}, not {getattr(self, name)}.")
         if self.burstiness != 1 and self.request_rate in (None, math.inf):
             raise OptionError("--burstiness shapes the gaps between arrivals, so it needs --request-rate.")
+        if not drafts and (self.speculative_method or self.draft_model):
+            raise OptionError("Give --num-speculative-tokens too: the tokens that are drafted in a step.")
+        if self.speculative_method and (self.speculative_method == "draft_model") != bool(self.draft_model):
+            raise OptionError("--draft-model and --speculative-method draft_model go together.")
+        if self.num_prefixes > 1 and not self.random_prefix_len:
+            raise OptionError("--num-prefixes needs --random-prefix-len, the tokens in each.")
+        self.goodput_limits_ms()
 
-    def prefill_pool(self, decode: Parallelism) -> Parallelism | None:
-        """The chips that only prefill, if there are such. They are cut like the others, unless a size is given."""
-        sizes = self.prefill_tp, self.prefill_pp, self.prefill_dp
-        if sizes == (None, None, None):
-            return None
-        tp, pp, dp = (default if size is None else size for size, default in zip(sizes, (decode.tp, 1, 1)))
-        return Parallelism(tp, pp, dp, decode.ep and tp * dp > 1)
+    def goodput_limits_ms(self) -> dict[str, float]:
+        limits = {}
+        for text in (word for given in self.goodput for word in given.split()):
+            metric, _, limit = text.lower().partition(":")
+            if metric not in _GOODPUT_METRICS or not limit.replace(".", "", 1).isdecimal():
+                raise OptionError(f"--goodput takes ttft:MS, tpot:MS or e2el:MS, not '{text:.40}'.")
+            limits[metric] = float(limit)
+        return limits
 
 
 SERVING_OPTIONS = options_of(Serving)
 
 
-def split_keywords(keywords: dict[str, Any]) -> tuple[Settings, Serving]:
-    """The keywords of `serve`, as those of the model and its chips, and those of the load and the engine."""
-    given = {name: value for name, value in keywords.items() if value is not None}
-    known = [*SERVING_OPTIONS, *(option.name for option in options_for(Use.SERVE))]
-    for name in given:
-        if name not in known:
-            raise OptionError(f"A serving run has no option '{name}'.{suggestion(name, known)}")
-    own = {name: given.pop(name) for name in SERVING_OPTIONS if name in given}
-    if "requests" in own and (clash := next((name for name in _RANDOM if name in own), None)):
-        raise OptionError(f"The lengths come from --requests, so leave {flag_of(clash)} out.")
-    settings = Settings.of(**given)
-    overrides = flattened(settings.overrides)
-    if of_engine := [key for key in overrides if key.lower().startswith(ENGINE_PREFIX)]:
-        own["engine_overrides"] = {key[len(ENGINE_PREFIX) :]: overrides.pop(key) for key in of_engine}
-        settings = settings.changed(overrides=overrides)
-    return settings, checked(Serving, own)
-
-
 def is_serving_key(key: str) -> bool:
-    return key in SERVING_OPTIONS or key.startswith(ENGINE_PREFIX)
+    return key in SERVING_OPTIONS or key.startswith((ENGINE_PREFIX, PREFILL_PREFIX))
 
 
 def _within(value: float | None, least: float, most: float) -> bool:

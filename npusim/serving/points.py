@@ -6,7 +6,8 @@ from dataclasses import asdict
 from npusim.batch.points import Point, make_point, unpack_point
 from npusim.batch.shipping import Parcel
 from npusim.options.settings import OPTIONS, Settings
-from npusim.serving.options import SERVING_OPTIONS, Serving, split_keywords
+from npusim.serving.keywords import split_keywords
+from npusim.serving.options import SERVING_OPTIONS, Serving
 
 _OPTIONS = OPTIONS | SERVING_OPTIONS
 

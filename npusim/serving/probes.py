@@ -1,6 +1,6 @@
 """Compiling and simulating one part of a step on one rank: a layer, its attention alone, or the model's two ends."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -8,13 +8,13 @@ from typing import NamedTuple
 import simpy
 
 from compiler.driver import Compiler
-from compiler.ir import Graph, NodeRole, TensorRole
+from compiler.ir import Graph, NodeRole, TensorRole, round_up
 from compiler.ir.ranks import Parallelism, Shard
 from compiler.kernels import Lowering
 from compiler.options import Options
 from compiler.plan.plan import CopyTask, KernelTask, RankPlan, Region, Task
 from compiler.target import Chip
-from compiler.target.system import System
+from compiler.target.system import Exchange, System
 from compiler.timing.l2 import Span
 from compiler.timing.overheads import queued_us
 from npusim.device import Cluster, Device, Process
@@ -34,15 +34,29 @@ class Sample(NamedTuple):
     """The work that depends on the count of tokens alone."""
 
     time_us: float
-    link_us: float
-    """This and the next three are parts of `time_us`."""
-    experts_us: float
-    expert_link_us: float
-    embedding_us: float
-    kernels: float
-    collectives: float
-    working_bytes: float
+    link_us: float = 0.0
+    """This and the next four are parts of `time_us`."""
+    experts_us: float = 0.0
+    expert_link_us: float = 0.0
+    shared_us: float = 0.0
+    """In the shared expert's kernels."""
+    embedding_us: float = 0.0
+    kernels: float = 0.0
+    collectives: float = 0.0
+    expert_kernels: float = 0.0
+    expert_collectives: float = 0.0
+    working_bytes: float = 0.0
     """Activations and workspace."""
+
+
+class Way(NamedTuple):
+    """The switches that depend on the size of a step."""
+
+    exchange: Exchange | None = None
+    split_rows: bool = False
+
+
+USUAL_WAY = Way()
 
 
 class Prober:
@@ -55,7 +69,7 @@ class Prober:
         """The simulated sizes lie on both sides of the real ones."""
         self._fits_in_l2 = decoder.weight_bytes(Shard(layout)) <= chip.l2_capacity_bytes
         self.layer, self.ends, self.core_us = cache(self._layer), cache(self._ends), cache(self._core_us)
-        self.evidence = cache(self._evidence)
+        self.evidence, self.core_kernels = cache(self._evidence), cache(self._core_kernels)
         self.warnings: dict[str, None] = {}
         """The compiler's, as an ordered set."""
 
@@ -71,8 +85,9 @@ class Prober:
                 links_us += time_us
         return of_kernels(self.chip, kernels, in_network=False) + of_links(self.system, links_us, records)
 
-    def _layer(self, layer: int, tokens: int) -> Sample:
-        return self._sample(self._plan(layer, Step((tokens,), (tokens,))))
+    def _layer(self, layer: int, tokens: int, way: Way) -> Sample:
+        tokens = round_up(tokens, self.layout.tp) if way.split_rows else tokens
+        return self._sample(self._plan(layer, Step((tokens,), (tokens,)), way))
 
     def _ends(self, sequences: int, tokens: int) -> Sample:
         """The embedding and the head, for sequences of so many tokens each."""
@@ -81,18 +96,26 @@ class Prober:
     def _core_us(self, layer: int, sequences: int, new: int, cached: int) -> float:
         return self.core_of(layer, Step((new,), (new + cached,), 0, sequences))
 
+    def _core_kernels(self, layer: int, prefills: bool, decodes: bool) -> int:
+        """How many the core launches in a step with prompts, decodes or both."""
+        news, totals = zip(*[(1, 130), (1, 131)] * decodes, *[(64, 64)] * prefills)
+        plan = self._plan(layer, Step(news, totals))
+        core = {node.name for node in plan.graph.nodes if node.role is NodeRole.MIXING}
+        return sum(task.name in core for task in plan.kernel_tasks)
+
     def core_of(self, layer: int, step: Step) -> float:
         """The time of the work that depends on the sequences' lengths."""
         graph = self._graph(layer, step)
         _keep_only_the_core(graph, caches_are_old=step.reads_history)
         return sum(time_us for _, time_us in self._timed(self._run(self._compiled(graph))))
 
-    def _graph(self, layer: int | None, step: Step) -> Graph:
+    def _graph(self, layer: int | None, step: Step, way: Way = USUAL_WAY) -> Graph:
         ends, layers = layer is None, [] if layer is None else [layer]
-        return build_step(self._unbounded, step, Shard(self.layout), self.system, layers, embedding=ends, head=ends)
+        decoder = self._unbounded.switched(replace(self.decoder.switches, **way._asdict()))
+        return build_step(decoder, step, Shard(self.layout), self.system, layers, embedding=ends, head=ends)
 
-    def _plan(self, layer: int | None, step: Step) -> RankPlan:
-        return self._compiled(self._graph(layer, step))
+    def _plan(self, layer: int | None, step: Step, way: Way = USUAL_WAY) -> RankPlan:
+        return self._compiled(self._graph(layer, step, way))
 
     def _compiled(self, graph: Graph) -> RankPlan:
         graph.info.warnings = ()  # they are about the probe's sizes, and not the user's
@@ -102,23 +125,25 @@ class Prober:
 
     def _sample(self, plan: RankPlan) -> Sample:
         records = self._run(plan)
+        roles = {node.name: node.role for node in plan.graph.nodes}
         timed = self._timed(records)
 
-        roles = {node.name: node.role for node in plan.graph.nodes}
+        def times_us(kind: str | None = None, role: NodeRole | None = None) -> list[float]:
+            of_kind = ((record, time_us) for record, time_us in timed if kind in (None, record.kind))
+            return [time_us for record, time_us in of_kind if role in (None, roles[record.name])]
 
-        def total(role: NodeRole, kinds: Collection[str] = ("kernel", "collective")) -> float:
-            return sum(time_us for record, time_us in timed if record.kind in kinds and roles[record.name] is role)
-
-        links_us = [time_us for record, time_us in timed if record.kind == "collective"]
         return Sample(
-            max(record.end_us or 0.0 for record in records) - total(NodeRole.MIXING),
-            sum(links_us),
-            total(NodeRole.EXPERTS),
-            total(NodeRole.EXPERTS, ["collective"]),
-            total(NodeRole.EMBEDDING),
-            len(timed) - len(links_us),
-            len(links_us),
-            plan.memory.working_bytes,
+            time_us=max(record.end_us or 0.0 for record in records) - sum(times_us(role=NodeRole.MIXING)),
+            link_us=sum(times_us("collective")),
+            experts_us=sum(times_us(role=NodeRole.EXPERTS)),
+            expert_link_us=sum(times_us("collective", NodeRole.EXPERTS)),
+            shared_us=sum(times_us("kernel", NodeRole.SHARED_EXPERT)),
+            embedding_us=sum(times_us(role=NodeRole.EMBEDDING)),
+            kernels=len(times_us("kernel")) - len(times_us("kernel", NodeRole.MIXING)),
+            collectives=len(times_us("collective")),
+            expert_kernels=len(times_us("kernel", NodeRole.EXPERTS)),
+            expert_collectives=len(times_us("collective", NodeRole.EXPERTS)),
+            working_bytes=plan.memory.working_bytes,
         )
 
     def _timed(self, records: Sequence[TaskRecord]) -> list[tuple[TaskRecord, float]]:

@@ -1,5 +1,6 @@
-"""Files of requests, known by their columns: Mooncake's JSON lines, and Azure's and Vidur's CSV."""
+"""Files of requests, as JSON lines or CSV, known by their columns."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -17,9 +18,12 @@ from npusim.silicon.profiles.table import Table, column_key, is_blank, number, r
 MAX_LENGTH = 2**21
 MOONCAKE_BLOCK_TOKENS = 512
 _EXPECTED = (
-    "A request file is JSON lines with timestamp, input_length and output_length, or CSV with the columns TIMESTAMP, "
-    "ContextTokens and GeneratedTokens, or with arrived_at, num_prefill_tokens and num_decode_tokens."
+    "A request file is JSON lines or CSV with timestamp, input_length and output_length, or with the fields of an "
+    "Azure, Vidur, BurstGPT or LLMServingSim trace."
 )
+_WHOLE_FILE_BYTES = 2**24
+"""Of a larger file only the start is read, if that is all that is wanted."""
+_SPARE_LINES = 1000
 _BLOCK_SIZES = tuple(2**power for power in range(15))
 
 
@@ -27,6 +31,7 @@ class Request(NamedTuple):
     arrival_us: float
     input_tokens: int
     output_tokens: int
+    """0 for one that failed when its trace was recorded."""
     prefix: tuple[int, ...] = ()
     """A number for each block at the start of the prompt. Prompts share the blocks that start with equal numbers."""
     block_tokens: int = MOONCAKE_BLOCK_TOKENS
@@ -40,6 +45,8 @@ class _Form(NamedTuple):
     output: str
     unit_us: float | None
     """None for a date and time."""
+    marks_failures: bool = False
+    """A request with no tokens in it has failed."""
 
 
 _MOONCAKE = _Form("timestamp", "input_length", "output_length", 1e3)
@@ -47,17 +54,23 @@ _FORMS = (
     _MOONCAKE,
     _Form("TIMESTAMP", "ContextTokens", "GeneratedTokens", None),
     _Form("arrived_at", "num_prefill_tokens", "num_decode_tokens", 1e6),
+    _Form("Timestamp", "Request tokens", "Response tokens", 1e6, marks_failures=True),
+    _Form("arrival_time_ns", "input_toks", "output_toks", 1e-3),
 )
 
 
-def read_requests(path: PathLike) -> list[Request]:
-    """In the order of their arrival, the first at time 0."""
-    text = read_text(path)
+def read_requests(path: PathLike, wanted: int | None = None, needs_times: bool = True) -> list[Request]:
+    """In the order of their arrival, the first at time 0. It gives at least those `wanted`, if the file has them."""
+    is_huge = os.path.isfile(own := os.path.expanduser(path)) and os.path.getsize(own) > _WHOLE_FILE_BYTES
+    text = read_text(path, first_lines=wanted + _SPARE_LINES if wanted and is_huge else None)
+    if wanted and is_huge and text.lstrip().startswith("["):  # one JSON list has no lines to count
+        text = read_text(path)
     if text.count("\n") > 2 * MAX_REQUESTS:
         raise _too_many(path)
     is_json = re.match(r"(\s*(#|//).*\n)*\s*(\[\s*)?\{", text)
     requests = sorted(
-        _json_requests(path, text) if is_json else _csv_requests(path, text), key=lambda each: each.arrival_us
+        _json_requests(path, text, needs_times) if is_json else _csv_requests(path, text, needs_times),
+        key=lambda each: each.arrival_us,
     )
     if not requests:
         raise FileError(f"'{path}' holds no requests. {_EXPECTED}")
@@ -97,14 +110,16 @@ def _too_many(path: PathLike) -> LimitError:
     return LimitError(f"'{path}' holds more than {MAX_REQUESTS:,} requests, which is the limit. Keep a part of it.")
 
 
-def _json_requests(path: PathLike, text: str) -> Iterator[Request]:
+def _json_requests(path: PathLike, text: str, needs_times: bool) -> Iterator[Request]:
     for line, record in _json_records(path, text):
         where = f"'{path}', {'entry' if text.lstrip().startswith('[') else 'line'} {line}"
         if not isinstance(record, dict):
             raise FileError(f"{where}: this is not a JSON object. {_EXPECTED}")
         record = {column_key(key): value for key, value in record.items()}
-        time, *lengths = (str(record.get(column_key(name), "")).strip() for name in _MOONCAKE[:3])
-        request = _request(where, line, _MOONCAKE, _time_us(where, _MOONCAKE, time), lengths)
+        form = next((form for form in _FORMS if form.unit_us and column_key(form.input) in record), _MOONCAKE)
+        time, *lengths = (str(record.get(column_key(name), "")).strip() for name in form[:3])
+        arrival_us = _time_us(where, form, time) if time or needs_times else 0.0
+        request = _request(where, line, form, arrival_us, lengths)
         yield _with_prefix(where, request, record.get("hashids") or [], str(record.get("blocksize") or ""))
 
 
@@ -136,17 +151,21 @@ def _json_records(path: PathLike, text: str) -> Iterator[tuple[int, Any]]:
             yield from enumerate(decoded, 1) if whole else [(line, decoded)]
 
 
-def _csv_requests(path: PathLike, text: str) -> Iterator[Request]:
+def _csv_requests(path: PathLike, text: str, needs_times: bool) -> Iterator[Request]:
     anchors = {column_key(form.input): form for form in _FORMS}
-    table = read_table(path, anchors, lambda key: key == "arrivedat", _EXPECTED)
+    table = read_table(path, anchors, lambda key: key == "arrivedat", _EXPECTED, text)
     form = next(form for key, form in anchors.items() if table.column(key) is not None)
-    for name in form[:3]:
-        if table.column(column_key(name)) is None:
-            raise FileError(f"'{path}' has no column {name}. {_EXPECTED}")
+    if table.column(column_key(form.output)) is None:
+        raise FileError(f"'{path}' has no column {form.output}. {_EXPECTED}")
+    has_times = table.column(column_key(form.time)) is not None
+    if needs_times and not has_times:
+        raise FileError(f"'{path}' has no column {form.time}. Give --request-rate, which is inf for all at once.")
     _refuse_stray_lines(table, text.split("\n"), column_key(form.input))
     times, inputs, outputs = (table.cells(column_key(name)) for name in form[:3])
     places = [f"'{path}', line {line}" for line in table.lines]
-    if form.unit_us is None:
+    if not has_times:
+        arrivals_us = [0.0] * len(places)
+    elif form.unit_us is None:
         arrivals_us = times_us(times, [f"{where}: {form.time}" for where in places])
     else:
         arrivals_us = [_time_us(where, form, time) for where, time in zip(places, times)]
@@ -167,6 +186,8 @@ def _refuse_stray_lines(table: Table, lines: list[str], anchor: str) -> None:
 
 
 def _request(where: str, line: int, form: _Form, arrival_us: float, lengths: Sequence[Any]) -> Request:
+    if form.marks_failures and _count(lengths[1]) == 0:
+        return Request(arrival_us, 0, 0, line=line)
     input_tokens, output_tokens = _whole(where, form.input, lengths[0]), _whole(where, form.output, lengths[1])
     if (tokens := input_tokens + output_tokens) > MAX_LENGTH:
         raise LimitError(f"{where}: a request of {tokens:,} tokens is past the limit of {MAX_LENGTH:,}.")

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Mapping
 from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from compiler.errors import FileError, OptionError
 from compiler.files import PathLike
@@ -14,7 +14,7 @@ from npusim import __version__
 from npusim.results.folders import Folder
 from npusim.serving.commands import step_arguments
 from npusim.serving.steps import PARTS
-from npusim.serving.summary import FIGURES
+from npusim.serving.summary import FIGURES, ServingSummary
 
 if TYPE_CHECKING:
     import pandas
@@ -29,7 +29,7 @@ class ServingResult:
 
     def __init__(self, record: Mapping[str, Any], make_file: Callable[[str], bytes]) -> None:
         self.npusim_version: str = record.get("npusim_version", __version__)
-        self.summary: dict[str, Any] = record["summary"]
+        self.summary: ServingSummary = record["summary"]
         self.settings: dict[str, Any] = record["settings"]
         self.engine: dict[str, Any] = record["engine"]
         self.run: list[str] = record["run"]
@@ -40,10 +40,10 @@ class ServingResult:
     @property
     def attribution(self) -> dict[str, float]:
         """A request's mean latency in microseconds, by what it was spent on."""
-        return {part: 1000 * self.summary[f"{part}_ms"] for part in ("queueing", *PARTS)}
+        return {part: 1000 * self[f"{part}_ms"] for part in ("queueing", *PARTS)}
 
     def __getitem__(self, figure: str) -> Any:
-        return self.summary[figure]
+        return cast(dict[str, Any], self.summary)[figure]
 
     @cached_property
     def requests(self) -> pandas.DataFrame:

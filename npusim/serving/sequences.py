@@ -2,6 +2,8 @@
 
 import heapq
 import math
+from array import array
+from collections.abc import Sequence as Many
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,10 +25,15 @@ class Sequence:
     """Tokens whose keys and values are in the cache."""
     cached_tokens: int = 0
     preemptions: int = 0
+    recomputed_tokens: int = 0
     replica: int = 0
     sent_us: float = 0.0
     queued_us: float = 0.0
     scheduled_us: float | None = None
+    handed_us: float | None = None
+    """When its cache reached the decode pool, if there is one."""
+    resumed_us: float | None = None
+    """When that pool let it run."""
     first_token_us: float = 0.0
     last_token_us: float = 0.0
 
@@ -68,19 +75,22 @@ class Cohort:
         self.offsets: dict[Sequence, int] = {}
         """Oldest first. A member's cached tokens are its offset plus `progress`."""
         self._offset_sum = 0
-        self._frozen: tuple[int, ...] | None = ()
+        self._frozen: Many[int] | None = ()
         self._ends: list[tuple[int, int, Sequence]] = []
         self._drafting: dict[Sequence, int] = {}
         """The members that accept drafts, each with the step at which it joined."""
         self.last_token_us = 0.0
+        self.newcomers: list[Sequence] = []
+        """The members that have not yet taken a step in it."""
 
     @property
     def cached_tokens(self) -> int:
         return self._offset_sum + len(self.offsets) * self.progress
 
-    def frozen_offsets(self) -> tuple[int, ...]:
+    def frozen_offsets(self) -> Many[int]:
+        """As an array, since a long benchmark keeps millions of them."""
         if self._frozen is None:
-            self._frozen = tuple(self.offsets.values())
+            self._frozen = array("i", list(self.offsets.values()))
         return self._frozen
 
     def gain(self, steps: int) -> int:
@@ -96,13 +106,14 @@ class Cohort:
         self._offset_sum, self._frozen = self._offset_sum + offset, None
         steps = math.ceil((sequence.request.output_tokens - sequence.produced - 0.499) / sequence.acceptance_length)
         heapq.heappush(self._ends, (self.progress + steps, sequence.index, sequence))
+        self.newcomers.append(sequence)
         if sequence.acceptance_length > 1:
             self._drafting[sequence] = self.progress
 
     def advance(self, steps: int, now_us: float) -> list[Sequence]:
         """Returns those that have ended, and left."""
         self.progress = progress = self.progress + steps
-        self.last_token_us = now_us
+        self.last_token_us, self.newcomers = now_us, []
         if self._drafting:
             for each, joined in self._drafting.items():
                 self.offsets[each] = each.computed + int((progress - joined) * each.acceptance_length + 0.5) - progress
@@ -116,6 +127,7 @@ class Cohort:
         sequence = next(reversed(self.offsets))
         self._ends = [entry for entry in self._ends if entry[2] is not sequence]
         heapq.heapify(self._ends)
+        self.newcomers = [other for other in self.newcomers if other is not sequence]
         return self._leave(sequence)
 
     def _leave(self, sequence: Sequence) -> Sequence:

@@ -12,45 +12,62 @@ from npusim.device import Process
 from npusim.serving.engine import HostCosts
 from npusim.serving.replica import History, Price, Replica
 from npusim.serving.request_files import Request
+from npusim.serving.routing import Router
 from npusim.serving.scheduler import Rules
 from npusim.serving.sequences import Sequence, acceptance_lengths
 
+_WAITING_WEIGHT = 4
+"""To a server that balances its ranks, a request that waits counts as this many that run."""
+
 
 class Pool(NamedTuple):
-    """Data-parallel ranks that are alike."""
+    """Servers that are alike."""
 
     name: str
     ranks: int
+    """The data-parallel ranks of each."""
     together: bool
     """They share experts, so they step as one."""
     rules: Rules
     price: Price
+    servers: int = 1
+    router: str = "least-requests"
 
 
 class Benchmark(NamedTuple):
     sequences: list[Sequence]
     history: History
     replicas: list[tuple[str, int]]
-    """The pool and the first data-parallel rank of each."""
+    """The pool and the first data-parallel rank of each. Ranks are numbered on through a pool's servers."""
     transfer_us: float
     """Summed over the requests."""
+    pools: Many[Pool]
 
 
 class _Ranks:
-    """A pool at work. A request goes to the rank that has the fewest."""
+    """A pool at work."""
 
     def __init__(self, server: "_Server", pool: Pool, on_done: Callable[[int, Sequence], None]) -> None:
-        self.loads = [0] * pool.ranks
+        self.pool, self.router = pool, Router(pool.router, pool.servers)
+        self.loads = [0] * (pool.ranks * pool.servers)
         self.places: list[tuple[Replica, int]] = []
         size = pool.ranks if pool.together else 1
-        for first in range(0, pool.ranks, size):
+        for first in range(0, len(self.loads), size):
             done = partial(lambda first, rank, sequence: on_done(first + rank, sequence), first)
             replica = Replica(server.env, len(server.replicas), size, pool.rules, pool.price, server.history, done)
             server.replicas.append((pool.name, first))
             self.places += [(replica, rank) for rank in range(size)]
 
-    def choose(self) -> int:
-        rank = self.loads.index(min(self.loads))
+    def choose(self, sequence: Sequence) -> int:
+        """The router picks a server, which picks the rank with the least to do."""
+
+        def work(rank: int) -> int:
+            replica, place = self.places[rank]
+            running = replica.ranks[place].running
+            return running + _WAITING_WEIGHT * (self.loads[rank] - running)
+
+        first = self.router.choose(sequence.request) * self.pool.ranks
+        rank = min(range(first, first + self.pool.ranks), key=work)
         self.loads[rank] += 1
         return rank
 
@@ -62,6 +79,7 @@ class _Ranks:
     def release(self, rank: int, sequence: Sequence) -> None:
         replica, place = self.places[rank]
         self.loads[rank] -= 1
+        self.router.loads[rank // self.pool.ranks] -= 1
         replica.ranks[place].release(sequence)
 
 
@@ -72,7 +90,8 @@ class _Server:
         self.entry = _Ranks(self, pools[0], self._hand_over if len(pools) > 1 else self._end)
         self.decode = _Ranks(self, pools[1], self._end) if len(pools) > 1 else self.entry
         self.transfer_us, self.transferred_us = transfer_us, 0.0
-        self._front_free_us, self._link_free_us = [0.0] * pools[0].ranks, [0.0] * pools[0].ranks
+        self._front_free_us = [0.0] * len(self.entry.loads)
+        self._link_free_us = [0.0] * len(self.entry.loads)
         self._slots = slots
         self._held: deque[Sequence] = deque()
 
@@ -87,23 +106,19 @@ class _Server:
                 self._held.append(sequence)
 
     def _send(self, sequence: Sequence) -> None:
-        rank, sequence.sent_us = self.entry.choose(), self.env.now
+        rank, sequence.sent_us = self.entry.choose(sequence), self.env.now
         work_us = self.host.request_us + self.host.prompt_token_us * sequence.request.input_tokens
         self._front_free_us[rank] = max(self.env.now, self._front_free_us[rank]) + work_us
         self._at(self._front_free_us[rank], lambda: self.entry.submit(rank, sequence))
 
     def _hand_over(self, rank: int, sequence: Sequence) -> None:
-        """A rank sends one cache at a time, and keeps its pages until then. The first token leaves with it."""
-        if sequence.is_finished:
-            self.entry.release(rank, sequence)
-            self._next()
-            return
+        """A rank sends one cache at a time, and keeps its pages till then. The decoder redoes the last token."""
 
         def arrive() -> None:
             self.entry.release(rank, sequence)
             self.entry.places[rank][0].wake()
-            sequence.first_token_us = sequence.last_token_us = self.env.now
-            self.decode.submit(self.decode.choose(), sequence)
+            sequence.handed_us, sequence.computed = self.env.now, sequence.computed - 1
+            self.decode.submit(self.decode.choose(sequence), sequence)
 
         self.transferred_us += (duration_us := self.transfer_us(sequence.computed))
         self._link_free_us[rank] = max(self.env.now, self._link_free_us[rank]) + duration_us
@@ -141,4 +156,4 @@ def run_benchmark(
     server.env.process(server.client(sequences))
     server.env.run()
     assert all(sequence.is_finished for sequence in sequences), "the server has stopped with requests unfinished"
-    return Benchmark(sequences, server.history, server.replicas, server.transferred_us)
+    return Benchmark(sequences, server.history, server.replicas, server.transferred_us, pools)

@@ -19,6 +19,8 @@ class StepCost(NamedTuple):
     padded_tokens: int
     batch: Batch
     """That of the slowest of the ranks that step together."""
+    lead_us: float = 0.0
+    """So long before its end, the host has launched it all and turns to the next."""
 
 
 @dataclass(slots=True)
@@ -36,6 +38,8 @@ class StepSeries:
     completed: int
     waiting: int
     kv_share: float
+    paused: int = 0
+    """Sequences that would decode, but wait for the prompts."""
     count: int = 1
     growth_us: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
     """Of each of `PARTS`."""

@@ -1,113 +1,185 @@
-"""The headline figures of a serving run, with what it ran on and how far to trust it."""
+"""The headline figures of a serving run, with what it ran on."""
 
-import math
-from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
-from npusim.results.evidence import Evidence, Trust, chip_warnings
-from npusim.results.schema import Columns
+from npusim.results.evidence import chip_warnings
+from npusim.results.schema import blank, columns_of
 from npusim.results.units import labelled
 from npusim.serving.deployment import Deployment
-from npusim.serving.figures import METRICS, STATISTICS, figures_of, queue_growth, request_times_ms
-from npusim.serving.server import Benchmark
-from npusim.serving.steps import PARTS, StepSeries
-
-FIGURES: Columns = {
-    **dict.fromkeys(("model", "soc", "engine"), str),
-    **dict.fromkeys(("chips", "tp", "pp", "dp"), int),
-    "ep": bool,
-    **dict.fromkeys(("max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"), int),
-    "duration": float,
-    **dict.fromkeys(("completed", "total_input_tokens", "total_output_tokens"), int),
-    **dict.fromkeys(("request_throughput", "output_throughput", "total_token_throughput"), float),
-    **dict.fromkeys(("output_throughput_per_chip", "output_throughput_per_user"), float),
-    **{f"{statistic}_{metric}_ms": float for metric in METRICS for statistic in STATISTICS},
-    **{f"{part}_ms": float for part in ("queueing", *PARTS)},
-    **dict.fromkeys(("steps", "slowest_step", "preemptions"), int),
-    **dict.fromkeys(("prefix_hit_share", "peak_kv_share"), float),
-    "overloaded": bool,
-    **dict.fromkeys(("latency_us", "latency_low_us", "latency_high_us"), float),
-    **{f"{metric}_{end}_ms": float for metric in ("ttft", "tpot") for end in ("low", "high")},
-    "no_range_reason": str,
-}
+from npusim.serving.figures import figures_of, goodput
+from npusim.serving.pools import busy_share, is_overloaded, visits_to
+from npusim.serving.ranges import trust_in
+from npusim.serving.server import Benchmark, Pool
 
 
-def summarise(deployment: Deployment, benchmark: Benchmark) -> dict[str, Any]:
-    """Every one of `FIGURES` but the ranges, which `ranges` adds."""
-    layout, limits, engine = deployment.layout, deployment.engine.scheduler, deployment.engine
-    figures = figures_of(benchmark, engine.host, {name: own.pp for name, own in deployment.layouts.items()})
-    rules = deployment.rules(layout, [each.request for each in benchmark.sequences])
-    return dict.fromkeys(FIGURES) | {
+class PoolSummary(TypedDict):
+    name: str
+    layout: str
+    """Of each of its replicas."""
+    replicas: int
+    chips: int
+    busy_share: float
+    mean_wait_ms: float
+    overloaded: bool
+
+
+class ServingSummary(TypedDict):
+    """The layout and the limits are those of the servers that decode."""
+
+    model: str
+    quant: str | None
+    soc: str
+    system: str
+    engine: str
+    chips: int
+    tp: int
+    pp: int
+    dp: int
+    ep: bool
+    replicas: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    kv_cache_tokens: int
+    speculative_method: str | None
+    acceptance_length: float | None
+    ignored_options: list[str]
+    duration: float
+    completed: int
+    failed: int
+    total_input_tokens: int
+    total_output_tokens: int
+    request_throughput: float
+    request_goodput: float | None
+    output_throughput: float
+    total_token_throughput: float
+    output_throughput_per_chip: float
+    output_throughput_per_user: float | None
+    mean_ttft_ms: float
+    median_ttft_ms: float
+    std_ttft_ms: float
+    p99_ttft_ms: float
+    mean_tpot_ms: float
+    median_tpot_ms: float
+    std_tpot_ms: float
+    p99_tpot_ms: float
+    mean_itl_ms: float
+    median_itl_ms: float
+    std_itl_ms: float
+    p99_itl_ms: float
+    mean_e2el_ms: float
+    median_e2el_ms: float
+    std_e2el_ms: float
+    p99_e2el_ms: float
+    queueing_ms: float
+    prefill_ms: float
+    decode_ms: float
+    link_ms: float
+    host_ms: float
+    steps: int
+    slowest_step: int
+    preemptions: int
+    recomputed_tokens: int
+    prefix_hit_share: float
+    peak_kv_share: float
+    overloaded: bool
+    pools: list[PoolSummary]
+    latency_us: float
+    latency_low_us: float | None
+    latency_high_us: float | None
+    ttft_low_ms: float | None
+    ttft_high_ms: float | None
+    tpot_low_ms: float | None
+    tpot_high_ms: float | None
+    no_range_reason: str | None
+
+
+FIGURES = columns_of(ServingSummary)
+
+
+def summarise(deployment: Deployment, benchmark: Benchmark, rejected: int = 0) -> ServingSummary:
+    layout, limits, serving = deployment.layout, deployment.engine.scheduler, deployment.serving
+    rules, limits_ms = benchmark.pools[-1].rules, serving.goodput_limits_ms()
+    pools = [_of_pool(deployment.pools[pool.name], pool, benchmark) for pool in benchmark.pools]
+    summary = blank(ServingSummary)
+    summary.update(figures_of(benchmark, deployment.engine.host))  # type: ignore[typeddict-item]
+    summary |= {
         "model": deployment.decoder.name,
+        "quant": deployment.decoder.quantisation.label or None,
         "soc": deployment.chip.name,
-        "engine": engine.name,
+        "system": deployment.system.name,
+        "engine": deployment.engine.name,
         "chips": deployment.chips,
-        **{name: getattr(layout, name) for name in ("tp", "pp", "dp", "ep")},
+        "tp": layout.tp,
+        "pp": layout.pp,
+        "dp": layout.dp,
+        "ep": layout.ep,
+        "replicas": serving.replicas,
         "max_num_seqs": limits.max_num_seqs,
         "max_num_batched_tokens": limits.max_num_batched_tokens,
         "kv_cache_tokens": rules.footprint.tokens_in(rules.cache_bytes),
-        **figures,
-        "output_throughput_per_chip": figures["output_throughput"] / deployment.chips,
-        "output_throughput_per_user": 1000 / figures["mean_tpot_ms"] if figures["mean_tpot_ms"] else None,
-        "latency_us": 1000 * figures["mean_e2el_ms"],
+        "speculative_method": serving.speculative_method,
+        "acceptance_length": serving.acceptance_length,
+        "ignored_options": list(serving.ignored_options),
+        "failed": rejected,
+        "request_goodput": goodput(benchmark, limits_ms) if limits_ms else None,
+        "output_throughput_per_chip": summary["output_throughput"] / deployment.chips,
+        "output_throughput_per_user": 1000 / summary["mean_tpot_ms"] if summary["mean_tpot_ms"] else None,
+        "overloaded": any(pool["overloaded"] for pool in pools),
+        "pools": pools,
+        "latency_us": 1000 * summary["mean_e2el_ms"],
+    }
+    first, later = trust_in(deployment, benchmark)
+    summary["ttft_low_ms"], summary["ttft_high_ms"] = first.around(summary["mean_ttft_ms"])
+    summary["tpot_low_ms"], summary["tpot_high_ms"] = later.around(summary["mean_tpot_ms"])
+    summary["latency_low_us"], summary["latency_high_us"] = later.around(summary["latency_us"])
+    summary["no_range_reason"] = later.reason
+    return summary
+
+
+def _of_pool(own: Deployment, pool: Pool, benchmark: Benchmark) -> PoolSummary:
+    visits = visits_to(pool, benchmark)
+    return {
+        "name": pool.name,
+        "layout": str(own.layout),
+        "replicas": pool.servers,
+        "chips": own.own_chips,
+        "busy_share": busy_share(pool, benchmark),
+        "mean_wait_ms": float((visits.began_us - visits.came_us).mean()) / 1000,
+        "overloaded": is_overloaded(pool, benchmark),
     }
 
 
-def ranges(deployment: Deployment, benchmark: Benchmark, summary: dict[str, Any]) -> dict[str, Any]:
-    """Where silicon should land: by the evidence for a typical step, or the engine's own errors if wider."""
-    history = benchmark.history.steps
-    prefills = _evidence(deployment, benchmark, [steps for steps in history if steps.prefilling])
-    decodes = _evidence(deployment, benchmark, [steps for steps in history if not steps.prefilling])
-    figures: dict[str, Any] = {}
-    for key, value, evidence in (
-        ("ttft_{}_ms", summary["mean_ttft_ms"], prefills),
-        ("tpot_{}_ms", summary["mean_tpot_ms"], prefills + decodes),
-        ("latency_{}_us", summary["latency_us"], prefills + decodes),
-    ):
-        trust = _widened(evidence.trust(deployment.chip), deployment)
-        figures |= dict(zip((key.format("low"), key.format("high")), trust.around(value)))
-    return figures | {"no_range_reason": trust.reason}
-
-
-def warnings_of(deployment: Deployment, benchmark: Benchmark, summary: dict[str, Any]) -> list[str]:
-    decoder, requests = deployment.decoder, [each.request for each in benchmark.sequences]
+def warnings_of(deployment: Deployment, benchmark: Benchmark, summary: ServingSummary) -> list[str]:
+    decoder, serving = deployment.decoder, deployment.serving
+    requests = [each.request for each in benchmark.sequences]
     warnings = [*chip_warnings(deployment.chip), *decoder.warnings, *deployment.compiler_warnings()]
-    if growth := queue_growth(request_times_ms(benchmark)):
-        offered, ended = (labelled("rate", rate) for rate in (growth[1], summary["request_throughput"]))
+    if ignored := serving.ignored_options:
+        warnings.append(f"These may change the real server's time, and are not simulated: {', '.join(ignored)}.")
+    if scheme := serving.quantization:
         warnings.append(
-            f"The server is overloaded: {offered} requests come each second and it ends {ended}. Its queue was still "
-            f"growing, at {growth[0]:,} requests, when the last one came, so a longer benchmark would wait longer."
+            f"The model's files name no quantisation, so it is taken as {scheme}. --param quant sets another."
         )
+    if behind := [pool["name"] for pool in summary["pools"] if pool["overloaded"]]:
+        where = "" if behind == ["server"] else f", in the {' and the '.join(behind)} pool"
+        offered = labelled("rate", (len(requests) - 1) * 1e6 / (requests[-1].arrival_us - requests[0].arrival_us))
+        warnings.append(
+            f"The server is overloaded{where}: {offered} requests come each second and it ends "
+            f"{labelled('rate', summary['request_throughput'])}, so a longer benchmark would wait longer."
+        )
+    if summary["failed"]:
+        causes = [f"are longer than --max-model-len {serving.max_model_len}"] if serving.max_model_len else []
+        causes += ["are marked as failed in their file"] if serving.requests else []
+        warnings.append(f"The figures leave out {summary['failed']:,} requests, which {' or '.join(causes)}.")
     if 0 < decoder.max_positions < (longest := max(each.input_tokens + each.output_tokens for each in requests)):
         warnings.append(f"{longest:,} tokens is past the {decoder.max_positions:,} that the model was made for.")
-    shares = deployment.rules(deployment.layout, requests).scheduling.enable_prefix_caching
-    if deployment.engine.scheduler.enable_prefix_caching and not shares and any(each.prefix for each in requests):
-        warnings.append(f"Prefix caching is off, since the layers of {decoder.name} do not keep their whole past.")
+    rules = benchmark.pools[-1].rules
+    starts = rules.footprint.while_prefilling(decoder.max_positions) <= rules.cache_bytes
+    if not (starts or serving.max_model_len or serving.kv_cache_tokens):
+        warnings.append(
+            f"vLLM would not start this server without --max-model-len: the model takes {decoder.max_positions:,} "
+            f"tokens, and the cache holds {summary['kv_cache_tokens']:,}."
+        )
+    is_off = deployment.asked.enable_prefix_caching is None and serving.enable_prefix_caching is False
+    if is_off and any(each.prefix for each in requests):
+        warnings.append("With linear attention, prefix caching is off unless you add --enable-prefix-caching.")
     return warnings
-
-
-def _evidence(deployment: Deployment, benchmark: Benchmark, history: Sequence[StepSeries]) -> Evidence:
-    """That of the step in the middle of their time, for all of their time on the device."""
-    ordered = sorted(history, key=lambda steps: sum(steps.cost.parts_us))
-    times_us = [steps.end_us - steps.start_us for steps in ordered]
-    left_us = math.fsum(times_us) / 2
-    for steps, time_us in zip(ordered, times_us):
-        if (left_us := left_us - time_us) <= 0:
-            timer = deployment.timer(deployment.layouts[benchmark.replicas[steps.replica][0]])
-            evidence = timer.evidence(steps.cost.batch)
-            return evidence * (sum(times_us) / evidence.total_us)
-    return Evidence()
-
-
-def _widened(trust: Trust, deployment: Deployment) -> Trust:
-    checked, linked = deployment.engine.checked, deployment.chips > 1
-    low, high = (checked.linked_low, checked.linked_high) if linked else (checked.low, checked.high)
-    if trust.low is None or trust.high is None:
-        return trust
-    if not high:
-        name = deployment.engine.name
-        reason = f"the engine {name} was never measured with these costs on {'several chips' if linked else 'one chip'}"
-        if checked.misfit_percent:
-            reason = f"the fit of the engine {name} left it up to {checked.misfit_percent:.0f}% off its own benchmarks"
-        return trust._replace(low=None, high=None, reason=reason)
-    return trust._replace(low=min(trust.low, low), high=max(trust.high, high))

@@ -1,7 +1,6 @@
 """A benchmark's requests and steps as Parquet. Columns are built from buffers, since steps may number millions."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from npusim.serving.figures import positions, request_times_ms
 from npusim.serving.server import Benchmark
 from npusim.serving.steps import PARTS, StepSeries
 
-_GROUP_CELLS = 500_000
+_GROUP_CELLS = 250_000
 
 
 def requests_parquet(benchmark: Benchmark) -> bytes:
@@ -56,11 +55,10 @@ def _step_columns(
     parts_us = parts_us + later[:, None] * growth_us
     batches = [each.cost.batch for each in group]
     sizes = np.where(later, 0, spread([len(batch.offsets) + len(batch.chunks) for batch in batches]))
-    new = ([width] * len(batch.offsets) + [new for new, _ in batch.chunks] for batch in batches)
-    lengths = (
-        [offset + batch.progress + width for offset in batch.offsets] + [length for _, length in batch.chunks]
-        for batch in batches
-    )
+    decodes = [np.asarray(batch.offsets, np.int32) + (batch.progress + width) for batch in batches]
+    chunks = [np.array(batch.chunks, np.int32).reshape(-1, 2) for batch in batches]
+    new = [part for own, prompts in zip(decodes, chunks) for part in (np.full_like(own, width), prompts[:, 0])]
+    lengths = [part for own, prompts in zip(decodes, chunks) for part in (own, prompts[:, 1])]
     return {
         "step": _numbers(first + np.arange(len(later))),
         "pool": _texts([replicas[each.replica][0] for each in group], counts),
@@ -92,9 +90,9 @@ def _texts(words: Sequence[str], counts: NDArray[Any]) -> pyarrow.Array:
     return pyarrow.Array.from_buffers(pyarrow.string(), int(counts.sum()), buffers)
 
 
-def _lists(lists: Iterator[list[int]], sizes: NDArray[Any]) -> pyarrow.Array:
+def _lists(parts: Sequence[NDArray[np.int32]], sizes: NDArray[Any]) -> pyarrow.Array:
     """A row of size 0 is null."""
-    values = _numbers(np.fromiter(chain.from_iterable(lists), np.int32))
+    values = _numbers(np.concatenate(parts))
     buffers = [_validity(sizes > 0), _offsets(sizes)]
     return pyarrow.Array.from_buffers(pyarrow.list_(values.type), len(sizes), buffers, children=[values])
 

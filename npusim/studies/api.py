@@ -14,6 +14,7 @@ from compiler.files import PathLike
 from compiler.target import Chip
 from npusim.batch.schedule import Pool
 from npusim.options.settings import Settings
+from npusim.serving.launch.resolving import SCRIPTS, program_of, resolved
 from npusim.serving.options import is_serving_key
 from npusim.studies.folder import RESULTS_FILE, Batch
 from npusim.studies.suites import EVERYTHING, find_suite, run_suite
@@ -83,6 +84,8 @@ def plan_sweep(
     serve: bool,
 ) -> Sweep:
     """Any key or keyword of a serving run makes each point one."""
+    if serve or any(key == SCRIPTS or is_serving_key(key) or program_of(key) for key in keywords):
+        (model, keywords), serve = resolved(model, keywords), True
     serving_keys = [key for key in (*keywords, *(key for key, _ in varied)) if is_serving_key(key)]
     if serve or serving_keys:
         from npusim.studies.sweeps.serving import TRADED, serving_study

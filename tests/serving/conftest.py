@@ -30,3 +30,12 @@ def tiny_experts(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "experts.json"
     path.write_text(json.dumps(SIZES | EXPERTS))
     return str(path)
+
+
+@pytest.fixture(scope="session")
+def tiny_linear(tmp_path_factory):
+    """Three layers of linear attention, and one of full attention."""
+    heads = {f"linear_num_{kind}_heads": 4 for kind in ("key", "value")}
+    path = tmp_path_factory.mktemp("models") / "linear.json"
+    path.write_text(json.dumps(SIZES | heads | {"model_type": "qwen3_5_text", "full_attention_interval": 4}))
+    return str(path)

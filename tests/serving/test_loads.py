@@ -18,6 +18,9 @@ SAVED = {
     "mooncake": MOONCAKE,
     "azure": AZURE,
     "vidur": VIDUR,
+    "burstgpt": "Timestamp,Model,Request tokens,Response tokens\n5,GPT-4,1200,7\n6.5,ChatGPT,30,9\n",
+    "nanoseconds": '{"arrival_time_ns": 0, "input_toks": 1200, "output_toks": 7}\n'
+    '{"arrival_time_ns": 1500000000, "input_toks": 30, "output_toks": 9}\n',
     "bom, crlf and blank lines": "\ufeff" + MOONCAKE.replace("\n", "\r\n\r\n"),
     "one list": f"[{MOONCAKE.strip().replace(chr(10), ',')}]",
     "a title and semicolons": "Mine\nARRIVED_AT;Num_Prefill_Tokens;num_decode_tokens\n0,5;1200;7\n2;30;9\n",
@@ -92,3 +95,32 @@ def test_the_size_of_a_block_follows_from_the_counts_of_ids(tmp_path, prompts, b
     assert {each.block_tokens for each in read(tmp_path, "\n".join(lines))} == {block_tokens}
     stated = [line.replace("}", ', "block_size": 8}') for line in lines]
     assert {each.block_tokens for each in read(tmp_path, "\n".join(stated))} == {8}
+
+
+def test_a_benchmark_has_a_gap_before_its_first_request():
+    requests = requests_of(Serving(num_prompts=4, request_rate=2, burstiness=float("inf")))
+    assert [each.arrival_us for each in requests] == [0.5e6, 1e6, 1.5e6, 2e6]
+
+
+def test_lengths_alone_take_their_times_from_the_rate(tiny, tmp_path):
+    (path := tmp_path / "lengths.csv").write_text("num_prefill_tokens,num_decode_tokens\n90,12\n35,4\n")
+    result = npusim.serve(tiny, requests=path, request_rate=2)
+    assert (result["total_input_tokens"], result["total_output_tokens"]) == (125, 16)
+    with pytest.raises(npusim.FileError, match="--request-rate"):
+        npusim.serve(tiny, requests=path)
+
+
+def test_failed_and_overlong_requests_are_left_out_and_counted(tiny, tmp_path):
+    rows = "Timestamp,Request tokens,Response tokens\n0,20,5\n1,30,0\n2,500,5\n3,0,0\n4,10,2\n"
+    (path := tmp_path / "burst.csv").write_text(rows)
+    result = npusim.serve(tiny, requests=path, max_model_len=256)
+    assert (result["completed"], result["failed"], result["total_input_tokens"]) == (2, 3, 30)
+    assert any("leave out 3 requests" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_only_the_start_of_a_huge_file_is_read(tmp_path, encoding):
+    (path := tmp_path / "huge.csv").write_text(VIDUR + "3.0,10,10\n" * 2_100_000, encoding=encoding)
+    assert [each.input_tokens for each in requests_of(Serving(requests=str(path), num_prompts=3))] == [1200, 30, 10]
+    with pytest.raises(npusim.LimitError):
+        read_requests(path)

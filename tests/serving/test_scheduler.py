@@ -9,6 +9,7 @@ from npusim.serving import replica
 from npusim.serving.engine import HostCosts, Scheduling
 from npusim.serving.figures import figures_of, request_times_ms
 from npusim.serving.pages import Footprint
+from npusim.serving.pools import is_overloaded
 from npusim.serving.request_files import Request
 from npusim.serving.scheduler import Rules
 from npusim.serving.server import Pool, run_benchmark
@@ -18,15 +19,29 @@ PAGE = 4
 
 
 def pool(
-    pages=1000, ranks=1, together=False, lanes=1, drafts=0, accepted=1, prefills=False, cached_us=0, spread=0, **limits
+    pages=1000,
+    ranks=1,
+    together=False,
+    lanes=1,
+    drafts=0,
+    accepted=1,
+    prefills=False,
+    cached_us=0,
+    spread=0,
+    late=False,
+    **limits,
 ):
-    def price(batches):
-        tokens, batch = max((len(own.offsets) + sum(new for new, _ in own.chunks), own[:4]) for own in batches)
-        time_us = 1000 + 10 * tokens + cached_us * max(own.cached_tokens for own in batches)
-        batch = next(own for own in batches if own[:4] == batch)
-        return StepCost((time_us / lanes,) * lanes, (0, time_us, 0, 0), "graph", tokens, batch)
+    lead = limits.get("async_scheduling", False) and lanes == 1
 
-    rules = Rules(Scheduling(**limits), Footprint(PAGE, int), pages * PAGE, drafts, accepted, lanes, prefills, spread)
+    def price(batches, _lead_us):
+        batch = max(batches, key=lambda own: (len(own.offsets) + sum(new for new, _ in own.chunks), own.cached_tokens))
+        tokens = len(batch.offsets) + sum(new for new, _ in batch.chunks)
+        time_us = 1000 + 10 * tokens + cached_us * max(own.cached_tokens for own in batches)
+        return StepCost((time_us / lanes,) * lanes, (0, time_us, 0, 0), "graph", tokens, batch, lead * time_us)
+
+    rules = Rules(
+        Scheduling(**limits), Footprint(PAGE, int), pages * PAGE, drafts, accepted, lanes, prefills, spread, 0, late
+    )
     return Pool("prefill" if prefills else "server", ranks, together, rules, price)
 
 
@@ -39,7 +54,7 @@ def times(benchmark, *names):
 
 
 def figures(benchmark):
-    return figures_of(benchmark, HostCosts(), {"server": 1})
+    return figures_of(benchmark, HostCosts())
 
 
 def batches(benchmark):
@@ -60,8 +75,14 @@ def test_without_chunks_a_prompt_waits_for_a_step_that_holds_it():
     assert times(benchmark, "ttft") == [[1.06, 2.12]]
 
 
+def test_a_preempted_request_finds_the_pages_that_no_other_has_taken():
+    benchmark = served([(0, 4, 7), (0, 4, 7)], pages=4)  # the first takes one of the second's two pages
+    assert [chunks for _, chunks, _ in batches(benchmark) if chunks] == [((4, 4), (4, 4)), ((5, 9),)]
+    assert figures(benchmark)["recomputed_tokens"] == 4
+
+
 def test_the_newest_is_preempted_and_computes_its_prompt_and_output_again():
-    benchmark = served([(0, 4, 7), (0, 4, 7)], pages=4)
+    benchmark = served([(0, 4, 7), (0, 4, 7)], pages=4, enable_prefix_caching=False)
     assert [chunks for _, chunks, _ in batches(benchmark) if chunks] == [((4, 4), (4, 4)), ((9, 9),)]
     assert times(benchmark, "end") == [pytest.approx([1.08 + 4 * 1.02 + 2 * 1.01, 7.18 + 1.09 + 1.01])]
     assert [each.preemptions for each in benchmark.sequences] == [0, 1]
@@ -71,6 +92,45 @@ def test_the_newest_is_preempted_and_computes_its_prompt_and_output_again():
 def test_an_arrival_joins_the_next_step_or_with_async_scheduling_the_one_after(is_async, ttft_ms):
     benchmark = served([(0, 4, 50), (2500, 4, 1)], async_scheduling=is_async)  # steps end at 1.04, 2.05, 3.06
     assert times(benchmark, "ttft")[0][1] == pytest.approx(ttft_ms)
+
+
+def test_with_drafts_the_last_page_that_matches_is_computed_again():
+    prompts = [(0, 10, 1, (7,), 8), (1e4, 10, 1, (7,), 8)]
+    assert [served(prompts, drafts=drafts).sequences[1].cached_tokens for drafts in (0, 1)] == [8, 4]
+
+
+def test_prompts_that_go_first_run_alone_and_hold_up_the_decodes():
+    benchmark = served([(0, 4, 4), (1500, 10, 2)], prefills_first=True)
+    assert batches(benchmark) == [(0, ((4, 4),), 1), (1, (), 1), (0, ((10, 10),), 1), (2, (), 1), (1, (), 1)]
+    assert times(benchmark, "ttft", "end") == [[1.04, 1.65], [5.18, 4.17]]
+
+
+def test_an_engine_that_reserves_answers_never_preempts():
+    tight = {"requests": [(0, 4, 7), (0, 4, 7)], "pages": 4}
+    assert [figures(served(**tight, reserved_output_tokens=most))["preemptions"] for most in (0, 100)] == [1, 0]
+
+
+def test_a_late_token_leaves_once_the_next_step_is_launched():
+    def ttft_ms(late):  # its host launches for as long as a step runs
+        return times(
+            served([(0, 100, 2), (0, 100, 2)], max_num_batched_tokens=100, prefills_first=True, late=late), "ttft"
+        )
+
+    assert [ttft_ms(False), ttft_ms(True)] == [[[2.0, 4.0]], [[4.0, 5.02]]]
+
+
+def test_with_async_scheduling_only_chunks_overlap_in_a_pipeline():
+    assert times(served([(0, 300, 1)], lanes=2, max_num_batched_tokens=100, async_scheduling=True), "ttft") == [[4.0]]
+    load = {"requests": [(0, 100, 50)] * 2, "lanes": 2, "max_num_batched_tokens": 100}
+    together, apart = (
+        max(own.decoding for own in served(**load, async_scheduling=on).history.steps) for on in (True, False)
+    )
+    assert (together, apart) == (2, 1)
+
+
+def test_a_waiting_request_counts_four_times_when_ranks_are_balanced():
+    first, second = [(0, 4, 99), (1e4, 4, 99), (2e4, 4, 99)], [(3e4, 4, 2)] * 3  # two run on rank 0, and one on rank 1
+    assert [each.replica for each in served(first + second, ranks=2).sequences] == [0, 1, 0, 1, 0, 1]
 
 
 def test_a_shared_prefix_is_computed_once_and_is_forgotten_when_its_room_is_needed():
@@ -116,9 +176,9 @@ def test_ranks_that_share_experts_wait_for_each_other(together, ends):
 
 
 def test_caches_cross_the_link_one_at_a_time_before_decoding_starts():
-    pools = [pool(prefills=True), pool()]
+    pools = [pool(prefills=True), pool()._replace(name="decode")]
     benchmark = run_benchmark([Request(0, 10, 2)] * 2, pools, HostCosts(), None, lambda tokens: 300 * tokens)
-    assert times(benchmark, "ttft", "end") == [[4.2, 7.2], [5.21, 8.21]]
+    assert times(benchmark, "ttft", "end") == [[5.21, 8.21], [6.22, 9.22]]  # the decoder makes both tokens
 
 
 def test_littles_law_holds_in_a_closed_loop():
@@ -130,7 +190,7 @@ def test_littles_law_holds_in_a_closed_loop():
 @pytest.mark.parametrize(("gap_us", "overloaded"), [(1500, True), (4000, False), (0, False)])
 def test_a_queue_that_keeps_growing_is_an_overload(gap_us, overloaded):
     benchmark = served([(gap_us * at, 100, 1) for at in range(200)], max_num_batched_tokens=100)  # 2 ms each
-    assert figures(benchmark)["overloaded"] is overloaded
+    assert is_overloaded(benchmark.pools[0], benchmark) is overloaded
 
 
 def random_case(seed):
@@ -175,10 +235,10 @@ def test_joined_steps_in_a_pipeline_give_the_mean_times_of_single_ones(monkeypat
 
 
 def test_joined_steps_give_the_times_of_single_ones(monkeypatch):
-    cases = [(requests, own | {"lanes": 1, "accepted": 1}) for requests, own in map(random_case, range(40))]
+    cases = [(requests, own | {"lanes": 1, "accepted": 1}) for requests, own in map(random_case, range(130))]
     joined = [served(requests, cached_us=0.37, **options) for requests, options in cases]
     assert sum(each.count > 1 for benchmark in joined for each in benchmark.history.steps) > 500
     monkeypatch.setattr(replica.Replica, "_only_decodes", lambda *_: False)
     for benchmark, (requests, options) in zip(joined, cases):
         ends = times(served(requests, cached_us=0.37, **options), "end")[0]
-        assert times(benchmark, "end")[0] == pytest.approx(ends, rel=5e-3)
+        assert times(benchmark, "end")[0] == pytest.approx(ends, rel=5e-4)

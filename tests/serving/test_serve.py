@@ -6,12 +6,17 @@ import numpy as np
 import pytest
 
 import npusim
+from compiler.ir.ranks import Parallelism
+from compiler.target.systems import load_system
 from npusim.serving.deployment import Deployment
 from npusim.serving.engines import ENGINES
-from npusim.serving.options import split_keywords
+from npusim.serving.experts import exchange_of, imbalance
+from npusim.serving.graphs import Captured
+from npusim.serving.keywords import split_keywords
 from npusim.serving.result import ServingResult
 from npusim.serving.scheduler import Batch
 from npusim.serving.search.result import Capacity
+from workloads.llm.blocks import Experts, Mlp
 
 SMALL = {"random_input_len": 64, "random_output_len": 8, "num_prompts": 8}
 FLAGS = ["--random-input-len", 64, "--random-output-len", 8, "--num-prompts", 8]
@@ -36,16 +41,40 @@ def test_interpolated_steps_are_within_two_percent_of_simulated_ones():
     deployment = Deployment.of("qwen3_8b", *split_keywords({"engine": "ideal", "params": params}))
     for decoding, chunks in ((0, ((1100, 1100),)), (21, ()), (21, ((1070, 2500),))):
         cached = tuple(generator.randint(600, 1000) for _ in range(decoding))
-        cost = deployment.timer(deployment.layout).price([Batch(cached, 0, sum(cached), chunks)])
+        cost = deployment.timer.price([Batch(cached, 0, sum(cached), chunks)])
         query_lens, kv_lens = zip(*((1, length + 1) for length in cached), *chunks)
         direct_us = run_us("qwen3_8b", params | {"query_lens": query_lens, "kv_lens": kv_lens})
         assert sum(cost.parts_us) == pytest.approx(direct_us, rel=0.02)
 
 
+def captured(engine="vllm-ascend", drafts=0, **options):
+    serving = split_keywords(options)[1]
+    return Captured(ENGINES.load(engine).asked(serving), drafts, bool(serving.cudagraph_capture_sizes))
+
+
 def test_graphs_pad_and_larger_steps_run_eagerly():
-    engine = ENGINES.load("vllm-ascend")
-    launches = [engine.launch(*step) for step in ((3, False, 0), (41, True, 0), (257, True, 0), (257, False, 1))]
-    assert launches == [("graph", 4), ("piecewise", 48), ("eager", 257), ("graph", 272)]
+    launches = [captured().launch(*step) for step in ((3, False), (41, True), (257, True))]
+    assert launches == [("graph", 4), ("piecewise", 48), ("eager", 257)]
+    assert captured(drafts=1).launch(257, False) == ("graph", 272)
+
+
+def test_the_largest_graph_is_the_last_listed_size_within_a_full_batch():
+    assert captured(max_num_seqs=12).sizes == [1, 2, 4, 8]
+    assert captured(max_num_seqs=12, drafts=2).sizes == [3, 6, 9, 18, 24]  # from 1, 2, 4, 8, 16 and 24; 33 is past 32
+    assert captured(max_num_seqs=12, cudagraph_capture_sizes=[12, 20]).sizes == [12, 20]
+    assert captured("sglang", max_num_seqs=10, drafts=1).sizes == [2, 4, 8, 16, 20]
+
+
+@pytest.mark.parametrize("prompt", [False, True])
+def test_an_eager_step_takes_what_the_simulated_host_and_device_take(prompt):
+    batch = Batch((), 0, 0, ((512, 512),)) if prompt else Batch((500,) * 8, 0, 4000)
+    params = {"layers": 12} | ({"seq_len": 512} if prompt else {"kv_lens": [501] * 8})
+    for launch_us in (20, 200):
+        keywords = {"engine": "ideal", "enforce_eager": True, "overrides": {"engine.host.kernel_us": launch_us}}
+        timer = Deployment.of("qwen3_8b", *split_keywords(keywords | {"params": {"layers": 12}})).timer
+        plan = npusim.compile("qwen3_8b", params=params, overrides={"host.kernel_launch_us": launch_us})
+        whole_us = launch_us + npusim.simulate(plan, launch="eager").latency_us
+        assert sum(timer.price([batch]).stages_us) == pytest.approx(whole_us, rel=0.02)
 
 
 def test_the_hosts_time_adds_to_the_devices_or_hides_behind_it(tiny):
@@ -64,30 +93,54 @@ def test_the_device_waits_at_each_collective(tiny):
         deployment = Deployment.of(
             tiny, *split_keywords({"engine": "ideal", "tp": 2, "overrides": {"engine.host.join_us": join_us}})
         )
-        return sum(deployment.timer(deployment.layout).price([Batch((64,), 0, 64)]).parts_us)
+        return sum(deployment.timer.price([Batch((64,), 0, 64)]).parts_us)
 
     assert step_us(10) - step_us(0) == pytest.approx(10 * (2 * 4 + 2))  # two a layer, the embedding's and the head's
 
 
-def test_the_host_cannot_run_ahead_of_an_all_to_all(tiny_experts):
-    def host_us(tokens):
-        keywords = {"engine": "ideal", "soc": "Ascend910_9382", "tp": 2, "ep": True, "max_num_seqs": 64}
-        keywords |= {"enforce_eager": True, "overrides": {"engine.host.collective_us": 1}}
-        deployment = Deployment.of(tiny_experts, *split_keywords(keywords))
-        return deployment.timer(deployment.layout).price([Batch((), 0, 0, ((tokens, tokens),))]).parts_us[-1]
-
-    assert [host_us(64), host_us(65)] == pytest.approx([0, 4 * 4], abs=1e-6)  # four collectives a layer
+@pytest.mark.parametrize(
+    ("soc", "tp", "tokens", "exchange"),
+    [
+        ("910_9382", 2, 64, "dispatch"),
+        ("910_9382", 2, 65, "all_to_all"),
+        ("910B2", 8, 64, "all_gather"),
+        ("910B2", 16, 64, "dispatch"),
+        ("910B2", 16, 65, "all_gather"),
+        ("950PR", 4, 64, "dispatch"),
+        ("950PR", 4, 65, "all_gather"),
+        ("950PR", 16, 65, "all_to_all"),
+    ],
+)
+def test_tokens_are_dispatched_only_up_to_the_largest_graph(soc, tp, tokens, exchange):
+    system, block = load_system(None, npusim.load_chip(soc)), Experts(128, 8, Mlp(64, "silu"))
+    assert exchange_of(tokens, 64, block, Parallelism(tp, ep=True), system) == exchange
 
 
 def test_the_busiest_rank_of_a_small_step_is_that_of_random_draws():
-    engine = ENGINES.load("ideal", {"expert_spread": 1e-6})
     draws = np.random.default_rng(0).multinomial(128, [1 / 8] * 8, 2000)
-    assert engine.imbalance(256, 8, 128) == pytest.approx(draws.max(axis=1).mean() / 16, rel=0.03)
+    assert imbalance(0, 256, 8, 128) == pytest.approx(draws.max(axis=1).mean() / 16, rel=0.03)
 
 
 def test_a_stated_skew_replaces_the_engines_spread(tiny_experts):
     stated, usual = (Deployment.of(tiny_experts, *split_keywords({"params": own})) for own in ({"expert_skew": 0}, {}))
-    assert stated.engine.imbalance(8, 2, 16) == 1 < usual.engine.imbalance(8, 2, 16)
+    assert stated.engine.expert_spread == 0 < usual.engine.expert_spread
+
+
+@pytest.mark.parametrize(("method", "accepted"), [("mtp", 1 + 0.7 + 0.49), ("ngram", 1 + 0.2 + 0.04), (None, 1.853)])
+def test_each_method_of_drafting_has_its_own_acceptance(tiny, method, accepted):
+    result = npusim.serve(tiny, num_speculative_tokens=2, speculative_method=method, **SMALL)
+    assert (result["speculative_method"], result["acceptance_length"]) == (
+        method or "eagle3",
+        pytest.approx(accepted, abs=1e-3),
+    )
+
+
+def test_a_draft_model_takes_its_own_time_and_memory(tiny):
+    options = SMALL | {"num_speculative_tokens": 1, "acceptance_length": 1, "engine": "ideal"}
+    free = npusim.serve(tiny, speculative_method="ngram", **options)
+    twin = npusim.serve(tiny, draft_model=tiny, **options)
+    assert twin["mean_tpot_ms"] / free["mean_tpot_ms"] == pytest.approx(2, rel=0.2)
+    assert twin["kv_cache_tokens"] / free["kv_cache_tokens"] == pytest.approx(0.5, rel=0.01)
 
 
 def test_one_seed_gives_one_result(tiny):
@@ -128,7 +181,11 @@ def test_experts_drafts_and_a_prefill_pool_work_together(tiny_experts):
         (["--kv-cache-tokens", 512], "Request 0 can never fit"),
         (["--num-prompts", 10**7], "past the limit of 1,000,000"),
         (["--no-enable-chunked-prefill", "--max-num-batched-tokens", 512], "1,024 input tokens"),
-        (["--num-speculative-tokens", 2], "--acceptance-length"),
+        (["--acceptance-length", 2], "--acceptance-length"),
+        (["--max-model-len", "1k"], "would reject every request"),
+        (["--max-model-len", 9000, "--kv-cache-tokens", 8192], "would not start"),
+        (["--head-tp", 2], "needs a model with experts"),
+        (["--goodput", "ttft=3"], "ttft:MS"),
         (["--request-rate", "nan"], "--request-rate"),
         (["--requests", "x.csv", "--random-input-len", 5], "leave --random-input-len out"),
         (["--param", "batch=4"], "the requests decide"),
@@ -158,6 +215,8 @@ def test_saved_folders_and_engine_files_still_open(tiny):
     assert result.command(2).endswith("--param query_lens=1,1 --param kv_lens=18,18")
     assert Capacity.load(SAVED / "capacity").best["chips"] == 1
     assert npusim.serve(tiny, engine=SAVED / "engine.toml", **SMALL).engine["host"]["step_us"] == 2500
+    engine = npusim.serve(tiny, engine=SAVED.with_name("engine_version_2") / "engine.toml", **SMALL).engine
+    assert (engine["host"]["step_us"], engine["scheduler"]["prefills_first"]) == (1234, True)
 
 
 def test_an_option_of_run_alone_is_refused(tiny, cli):

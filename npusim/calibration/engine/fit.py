@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -20,30 +21,24 @@ MAX_ROUNDS = 15
 USUAL = {
     "host.request_us": 1000,
     "host.prompt_token_us": 1,
-    "host.step_us": 3000,
+    "host.step_us": 2500,
     "host.sequence_us": 20,
     "host.gap_us": 700,
     "host.kernel_us": 55,
+    "host.triton_us": 300,
     "host.collective_us": 200,
-    "host.piece_us": 600,
+    "host.wait_us": 200,
+    "host.piece_us": 700,
     "host.update_us": 150,
     "host.draft_us": 700,
-    "host.join_us": 15,
-    "expert_spread": 0.7,
-    "acceptance_spread": 0.25,
+    "host.join_us": 20,
+    "kernels.triton_us": 10,
+    "kernels.linear_prefill_factor": 4,
 }
 """The values that are fitted. One that the engine lacks starts here, since they move by factors."""
 _SEARCH = Search(pull=0.04, noise=0.05, rounds=MAX_ROUNDS, tolerance=1e-2, step=0.15)
 """Slopes are taken over wide steps, since a host that the device hides has none nearby."""
 _MOST_FACTOR = 30
-_LIMITS = {
-    "host.collective_us": 300,
-    "host.draft_us": 1500,
-    "host.join_us": 25,
-    "expert_spread": 1.0,
-    "acceptance_spread": 0.4,
-}
-"""Past these a value would stand in for an error elsewhere, as it could for the few benchmarks that show it."""
 
 
 class Measured(NamedTuple):
@@ -57,15 +52,8 @@ class Measured(NamedTuple):
 
     def predicted(self, engine: Engine) -> dict[str, float]:
         """With the fitted values of this engine."""
-        own = structs.replace(
-            self.deployment.engine,
-            host=(host := engine.host),
-            expert_spread=0.0 if "expert_skew" in self.deployment.settings.params else engine.expert_spread,
-            acceptance_spread=engine.acceptance_spread,
-        )
-        deployment = replace(self.deployment, engine=own)
-        lanes = {name: layout.pp for name, layout in deployment.layouts.items()}
-        figures = figures_of(deployment.run(self.requests), host, lanes)
+        own = structs.replace(self.deployment.defaults, host=engine.host, kernels=engine.kernels)
+        figures = figures_of(replace(self.deployment, defaults=own).run(self.requests), engine.host)
         figures["duration_ms"] = 1000 * figures["duration"]
         return {key: figures[key] for key in self.figures}
 
@@ -76,12 +64,17 @@ class Fit(NamedTuple):
     after: list[dict[str, float]]
     """The predicted figures of each benchmark."""
     undetermined: list[str]
+    at_bound: list[str]
 
 
-def fit(benchmarks: Sequence[Measured], start: Engine, advance: Callable[[], None] = lambda: None) -> Fit:
+def fit(
+    benchmarks: Sequence[Measured],
+    start: Engine,
+    advance: Callable[[], None] = lambda: None,
+    pull: float = _SEARCH.pull,
+) -> Fit:
     """`advance` is called after each of at most `MAX_ROUNDS` rounds."""
     first = np.array([values_of(start)[name] or usual for name, usual in USUAL.items()], dtype=float)
-    most = np.array([_LIMITS.get(name, value * _MOST_FACTOR) for name, value in zip(USUAL, first)])
 
     def engine_of(factors: Floats) -> Engine:
         return ENGINES.overridden(start, {name: f"{value:.4g}" for name, value in zip(USUAL, first * np.exp(factors))})
@@ -96,22 +89,32 @@ def fit(benchmarks: Sequence[Measured], start: Engine, advance: Callable[[], Non
             )
         return known[engine]
 
-    bounds = Bounds(np.full(len(USUAL), -np.log(_MOST_FACTOR)), np.log(np.maximum(most, first) / first) + 1e-6)
-    found = solve(errors, np.zeros(len(USUAL)), bounds, _SEARCH, advance=advance)
+    bounds = Bounds(np.full(len(USUAL), -np.log(_MOST_FACTOR)), np.full(len(USUAL), np.log(_MOST_FACTOR)))
+    found = solve(errors, np.zeros(len(USUAL)), bounds, _SEARCH._replace(pull=pull), advance=advance)
     engine = engine_of(found.point)
     before, after = ([own.predicted(each) for own in benchmarks] for each in (start, engine))
     engine = structs.replace(engine, checked=_checked(start.checked, benchmarks, after))
-    return Fit(engine, before, after, [name for name, is_free in zip(USUAL, found.undetermined) if is_free])
+    return Fit(
+        engine,
+        before,
+        after,
+        *(list(compress(USUAL, own)) for own in (found.undetermined, bounds.reached_by(found.point))),
+    )
+
+
+def times_of(key: str, predicted: float, measured: float) -> tuple[float, float]:
+    """A figure and its measurement, as amounts that grow with time."""
+    return (1 / predicted, 1 / measured) if key.endswith("throughput") else (predicted, measured)
 
 
 def _checked(earlier: Checked, benchmarks: Sequence[Measured], predicted: Sequence[Mapping[str, float]]) -> Checked:
     """From the errors that are left, widened since the fit has seen them. Too few only widen the earlier range."""
     for prefix, linked in (("", False), ("linked_", True)):
         pairs = [
-            (theirs, ours[key]) if key.endswith("throughput") else (ours[key], theirs)
+            times_of(key, ours[key], theirs)
             for own, ours in zip(benchmarks, predicted)
             for key, theirs in own.figures.items()
-            if (own.deployment.chips > 1) == linked
+            if (own.deployment.layout.chips > 1) == linked
         ]
         low, high = getattr(earlier, f"{prefix}low"), getattr(earlier, f"{prefix}high")
         if len(pairs) >= LEAST_ERRORS:
@@ -121,4 +124,4 @@ def _checked(earlier: Checked, benchmarks: Sequence[Measured], predicted: Sequen
             ratios = [round(measured / ours, 3) for ours, measured in pairs]
             low, high = min(low, *ratios), max(high, *ratios)
         earlier = structs.replace(earlier, misfit_percent=0.0, **{f"{prefix}low": low, f"{prefix}high": high})
-    return earlier
+    return structs.replace(earlier, architecture=benchmarks[0].deployment.chip.architecture)

@@ -1,125 +1,140 @@
-"""Refit the engine `vllm-ascend` to a folder of measurements, which holds `serving.csv` and `configs/`.
+"""Refits the built-in engines: `python -m npusim.calibration.engine.presets MEASUREMENTS`."""
 
-    python -m npusim.calibration.engine.presets FOLDER [--score]
-
-About a third of the benchmarks are set aside by a fixed rule. `--score` fits nothing, and gives the errors on those.
-"""
-
-import re
-import sys
-import zlib
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import click
 import numpy as np
+from msgspec import to_builtins
 
-from npusim.calibration.engine.fit import USUAL, Measured, fit
-from npusim.serving.deployment import Deployment
-from npusim.serving.engine import Engine
-from npusim.serving.engines import ENGINES, FOLDER
-from npusim.serving.load import requests_of
-from npusim.serving.options import split_keywords
-from npusim.silicon.profiles.table import read_table
+from compiler.files.toml import toml_text
+from compiler.target.values import nested, values_of
+from npusim.calibration.engine.benchmarks import Case, read_cases
+from npusim.calibration.engine.fit import USUAL, fit, times_of
+from npusim.calibration.fitting import cross_fitted
+from npusim.results.errors import Errors
+from npusim.serving.engine import Checked, Engine
+from npusim.serving.engines import ENGINES, FITTED, engine_presets
 
-NAME = "vllm-ascend"
-_SERVER = ("engine", "soc", "model", "quant", "chips", "tp", "dp", "ep", "pp", "graph_mode")
-_LOAD = ("input_len", "output_len", "concurrency")
-_CHIPS = {"A2": "Ascend910B2", "A3": "Ascend910_9382"}
-_NOTED = {
-    "max_num_batched_tokens": r"(?:token|prefill) budget (\d+)",
-    "max_num_seqs": r"max_num_seqs (\d+)",
-    "gpu_memory_utilization": r"memory share ([\d.]+\d)",
-    "acceptance_length": r"([\d.]+) accepted",
-}
-_WEIGHTS = {"A": 1.0, "B, several chips": 0.6, "C, piecewise graphs": 0.3}
-"""Other rows are of old releases, or of other engines with only mean lengths."""
-_PIECEWISE = r"vllm-ascend (\(page of|0\.(1\d|2[012])\.)"
-"""Before release 0.23, piecewise graphs were the default for decoding too."""
+NAMES = ("vllm-ascend", "sglang")
+_PULL = 0.1
+"""More than for a user's own server: these benchmarks come from many hosts and releases, and disagree."""
+_QUANTILES = (0.1, 0.9)
 
 
-class Case(NamedTuple):
-    group: str
-    set_aside: bool
-    measured: Measured
+class Scored(NamedTuple):
+    case: Case
+    key: str
+    predicted: float
+
+    @property
+    def slowness(self) -> float:
+        """Measured over predicted time."""
+        predicted, measured = times_of(self.key, self.predicted, self.case.measured.figures[self.key])
+        return measured / predicted
+
+    @property
+    def is_in_range(self) -> bool:
+        checked = ENGINES.load(self.case.engine or NAMES[0]).checked
+        if self.case.measured.deployment.chips == 1:
+            return checked.low <= self.slowness <= checked.high
+        return checked.linked_low <= self.slowness <= checked.linked_high
 
 
-def read_cases(folder: Path) -> list[Case]:
-    """A set-up is a server. Grade A has just two, so there it is a load, and is set aside for both."""
-    benchmarks = defaultdict(list)
-    table = read_table(folder / "serving.csv", ("metric",), lambda key: False, "It lists serving benchmarks.")
-    for row in (dict(zip(table.header, record)) for record in table.records):
-        benchmarks[tuple(row[key] for key in (*_SERVER, *_LOAD, "num_prompts", "request_rate", "note"))].append(row)
-    cases = []
-    for row, *others in benchmarks.values():
-        group = row["grade"] + ", several chips" * (row["grade"] == "B" and row["chips"] != "1")
-        group += ", piecewise graphs" * bool(group == "C" and re.match(_PIECEWISE, row["engine"]))
-        set_up = ",".join(row[key] for key in (_LOAD if group == "A" else _SERVER))
-        if group in _WEIGHTS:
-            measured = _measured([row, *others], folder)._replace(weight=_WEIGHTS[group])
-            cases.append(Case(group, zlib.crc32(set_up.encode()) % 3 == 0, measured))
-    return cases
+def scored(cases: Iterable[Case], engine: Engine) -> list[Scored]:
+    return [Scored(case, *figure) for case in cases for figure in case.measured.predicted(engine).items()]
 
 
-def errors_by_group(cases: Sequence[Case], engine: Engine) -> dict[str, list[float]]:
-    """In percent."""
-    errors: dict[str, list[float]] = defaultdict(list)
-    for group, _, measured in cases:
-        errors[group] += [100 * abs(own / measured.figures[key] - 1) for key, own in measured.predicted(engine).items()]
-    return errors
+def range_of(scores: Sequence[Scored]) -> tuple[float, float]:
+    """Each model counts by its grade alone, since its benchmarks err alike. It always holds the prediction."""
+    models = [score.case.model for score in scores]
+    weights = [score.case.measured.weight / models.count(score.case.model) for score in scores]
+    low, high = np.quantile([score.slowness for score in scores], _QUANTILES, weights=weights, method="inverted_cdf")
+    return round(min(1.0, float(low)), 2), round(max(1.0, float(high)), 2)
 
 
-def _measured(rows: Sequence[Mapping[str, str]], folder: Path) -> Measured:
-    row, note = rows[0], rows[0]["note"]
-    keywords: dict[str, Any] = {key: found[1] for key, pattern in _NOTED.items() if (found := re.search(pattern, note))}
-    keywords |= {key: row[key] for key in ("tp", "pp", "dp", "num_prompts")}
-    keywords |= {"soc": _CHIPS.get(row["soc"], row["soc"]), "ep": row["ep"] != "1", "engine": NAME}
-    keywords |= {"random_input_len": row["input_len"], "random_output_len": row["output_len"]}
-    keywords |= {"max_concurrency": row["concurrency"] or None, "request_rate": row["request_rate"] or None}
-    keywords |= {"enforce_eager": row["graph_mode"] == "eager", "enable_chunked_prefill": "prefill off" not in note}
-    keywords["params"] = {} if row["quant"] == "bf16" else {"quant": row["quant"]}
-    if "forced expert balance" in note:
-        keywords["params"]["expert_skew"] = 0
-    if "one prefill step" in note:
-        keywords["max_num_batched_tokens"] = int(row["input_len"]) * -(-int(row["num_prompts"]) // int(row["dp"]))
-    if row["grade"] == "C":
-        keywords["num_prompts"] = 2 * int(float(row["concurrency"]))  # further waves repeat these two
-    if row["graph_mode"] == "unknown" and re.match(_PIECEWISE, row["engine"]):
-        keywords["overrides"] = {"engine.graphs.decode": "piecewise"}
-    if verified := re.search(r"(\d+) tokens verified", note):
-        keywords["num_speculative_tokens"] = int(verified[1]) - 1
-    if 0 < (drafts_accepted := float(keywords.get("acceptance_length", 0))) < 1:
-        keywords = {"num_speculative_tokens": 1} | keywords | {"acceptance_length": 1 + drafts_accepted}
-    deployment = Deployment.of(folder / "configs" / f"{row['model']}.json", *split_keywords(keywords))
-    requests = requests_of(deployment.serving)
-    name = " ".join(row[key] for key in (*_SERVER, *_LOAD))
-    return Measured(name, deployment.for_load(requests), requests, {_figure(own): float(own["value"]) for own in rows})
-
-
-def _figure(row: Mapping[str, str]) -> str:
-    """The key of its metric. A fixed batch ends as one, and its step is a prefill if it writes one token."""
-    if row["metric"] == "output_tokens_per_s":
-        return "output_throughput"
-    if row["metric"] in ("e2e_ms", "step_ms") and row["kind"] == "latency":
-        return "mean_tpot_ms" if row["metric"] == "step_ms" and row["output_len"] != "1" else "duration_ms"
-    return f"{row['statistic']}_{row['metric'].replace('e2e_', 'e2el_')}"
-
-
-def main(folder: str, *flags: str) -> None:
-    engine, scoring = ENGINES.load(NAME), "--score" in flags
-    cases = [case for case in read_cases(Path(folder)) if case.set_aside == scoring]
-    if not scoring:
-        engine = fit([case.measured for case in cases], ENGINES.overridden(engine, USUAL)).engine
-        heading = "vLLM with its Ascend plug-in, as recent releases start by default.\n"
-        heading += f"Fitted: the two spreads, [host] and [checked], by {__spec__.name}."
-        (FOLDER / f"{NAME}.toml").write_text(ENGINES.text(engine, heading), encoding="utf-8")
-    for group, errors in errors_by_group(cases, engine).items():
-        median, p90 = np.percentile(errors, (50, 90))
-        print(
-            f"{'Aside' if scoring else 'Fit'}, grade {group}: {len(errors)} rows, median {median:.1f}%, p90 {p90:.1f}%"
+def table(title: str, scores: Sequence[Scored]) -> str:
+    groups: dict[str, list[Scored]] = defaultdict(list)
+    for score in scores:
+        chips = "one chip" if score.case.measured.deployment.chips == 1 else "several chips"
+        for group in (chips, "TTFT") if "ttft" in score.key else (chips,):
+            groups[f"{score.case.engine or 'other engines'}, {group}"].append(score)
+    lines = [f"| {title} | Rows | Median % | p90 % | Signed median % | In the range |", "|---|--:|--:|--:|--:|--:|"]
+    for group, own in sorted(groups.items()):
+        rows, median, p90, _, bias = Errors.of(
+            (score.predicted, score.case.measured.figures[score.key]) for score in own
         )
+        held = sum(score.is_in_range for score in own) / rows
+        lines.append(f"| {group} | {rows} | {median:.0f} | {p90:.0f} | {bias:+.0f} | {held:.0%} |")
+    return "\n".join(lines)
+
+
+class _Refitted(NamedTuple):
+    values: Mapping[str, float]
+    remarks: Mapping[str, str]
+
+
+def _fitted(folder: Path, name: str, left_out: Sequence[str]) -> _Refitted:
+    """From the usual values, and to this engine's own benchmarks alone."""
+    cases = [case for case in read_cases(folder) if case.engine == name and case.model not in left_out]
+    rows = Counter(case.model for case in cases for _ in case.measured.figures)
+    # A model with many figures counts for more than one with few, but not in proportion.
+    benchmarks = [case.measured._replace(weight=case.measured.weight * rows[case.model] ** -0.25) for case in cases]
+    found = fit(benchmarks, ENGINES.overridden(engine_presets(fitted=False)[name], USUAL), pull=_PULL)
+    remarks = dict.fromkeys(found.undetermined, "the data does not determine it")
+    remarks |= dict.fromkeys(found.at_bound, "at its limit")
+    return _Refitted({key: values_of(found.engine)[key] for key in USUAL}, remarks)
+
+
+def _submitted(workers: ProcessPoolExecutor, folder: Path, name: str, left_out: Sequence[str]) -> Future[_Refitted]:
+    return workers.submit(_fitted, folder, name, left_out)
+
+
+def _checked(held_out: Sequence[Scored], name: str) -> Checked:
+    """The engines have too few models for a range each. One that never ran on one chip takes the wider range there."""
+    alone = [own for own in held_out if own.case.measured.deployment.chips == 1 and own.case.engine == name]
+    linked = [own for own in held_out if own.case.measured.deployment.chips > 1]
+    return Checked(*range_of(alone or linked), *range_of(linked), linked[0].case.measured.deployment.chip.architecture)
+
+
+def refit(folder: Path) -> list[Scored]:
+    """Returns each figure as predicted by a fit that saw no benchmark of its model."""
+    cases, held_out = read_cases(folder), []
+    with ProcessPoolExecutor() as workers:
+        whole = {name: workers.submit(_fitted, folder, name, ()) for name in NAMES}
+        without = {}
+        for name in NAMES:
+            models = sorted({case.model for case in cases if case.engine == name})
+            without[name] = cross_fitted(models, len(models), partial(_submitted, workers, folder, name))
+        for name, fits in without.items():
+            for model, found in fits.items():
+                engine = ENGINES.overridden(engine_presets(fitted=False)[name], found.result().values)
+                held_out += scored((case for case in cases if (case.engine, case.model) == (name, model)), engine)
+    tables = {}
+    for name, found in whole.items():
+        checked = _checked(held_out, name)
+        tables[name] = nested({**found.result().values}) | {"checked": to_builtins(checked)}
+    remarks = {f"{name}.{key}": text for name, own in whole.items() for key, text in own.result().remarks.items()}
+    heading = "The engines' costs, fitted to benchmarks, and their range. Generated: see docs/reference/engines.md."
+    FITTED.write_text(toml_text(tables, heading, remarks), encoding="utf-8")
+    engine_presets.cache_clear()
+    return held_out
+
+
+@click.command(help=__doc__)
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--score", is_flag=True, help="Fit nothing, and print the error on the rows that are set aside.")
+def main(folder: Path, score: bool) -> None:
+    if not score:
+        click.echo(table("Each model left out", refit(folder)) + "\n")
+    cases = read_cases(folder, set_aside=score)
+    scores = [own for case in cases for own in scored([case], ENGINES.load(case.engine or NAMES[0]))]
+    click.echo(table("Set aside" if score else "With the shipped values", scores))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

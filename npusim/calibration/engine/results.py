@@ -59,7 +59,7 @@ def _measured(name: str, result: Any, deployment: Deployment) -> Measured:
     load: dict[str, Any] = {"random_input_len": inputs, "random_output_len": outputs, "num_prompts": count}
     load |= {"request_rate": rate, "burstiness": _number(result, "burstiness", 1) if rate < math.inf else 1}
     load["max_concurrency"] = int(min(count, _number(result, "max_concurrency", count)))
-    serving: Serving = replace(deployment.serving, **load)
+    serving: Serving = replace(deployment.asked, **load)
     requests = requests_of(serving)
     lengths: tuple[Any, Any] = result.get("input_lens"), result.get("output_lens")
     if all(
@@ -70,7 +70,7 @@ def _measured(name: str, result: Any, deployment: Deployment) -> Measured:
     figures = {key: _number(result, key) for key in _FITTED if result.get(key)}
     if not figures:
         raise FileError(f"it has none of {', '.join(_FITTED)}. {_EXPECTED}")
-    return Measured(name, replace(deployment, serving=serving).for_load(requests), requests, figures)
+    return Measured(name, replace(deployment, asked=serving).for_load(requests), requests, figures)
 
 
 def _number(result: Mapping[str, Any], key: str, default: float | None = None) -> float:

@@ -13,6 +13,8 @@ from compiler.target.values import Values, flattened, struct_of, values_of
 from npusim.serving.engine import Checked, Engine
 
 FOLDER = Path(__file__).parent
+FITTED = FOLDER / "fitted.toml"
+_COSTS = ("host.", "kernels.", "launches.", "step")
 
 
 class Engines(Catalogue[Engine]):
@@ -20,10 +22,10 @@ class Engines(Catalogue[Engine]):
     noun = "engine"
     file_kind = "an engine file"
     usual = "vllm-ascend"
-    version = 1
+    version = 2
 
     def presets(self) -> Mapping[str, Engine]:
-        return _presets()
+        return engine_presets()
 
     def marked(self, item: Engine, base: Engine | None) -> Engine:
         """The range of its base does not hold for other costs than were measured with it."""
@@ -42,16 +44,15 @@ ENGINES = Engines()
 
 
 @cache
-def _presets() -> dict[str, Engine]:
+def engine_presets(fitted: bool = True) -> dict[str, Engine]:
+    found = tomllib.loads(FITTED.read_text(encoding="utf-8")) if fitted else {}
     engines = {}
-    for path in sorted(FOLDER.glob("*.toml")):
-        values = flattened(tomllib.loads(path.read_text(encoding="utf-8")))
+    for path in sorted(set(FOLDER.glob("*.toml")) - {FITTED}):
+        values = flattened(tomllib.loads(path.read_text(encoding="utf-8"))) | flattened(found.get(path.stem, {}))
         del values["format_version"]
         engines[path.stem] = struct_of(values | {"name": path.stem}, Engine)
     return engines
 
 
 def _fitted(engine: Engine) -> Values:
-    return {
-        key: value for key, value in values_of(engine).items() if key.startswith("host.") or key.endswith("_spread")
-    }
+    return {key: value for key, value in values_of(engine).items() if key.startswith(_COSTS)}

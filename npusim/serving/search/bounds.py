@@ -85,7 +85,7 @@ class Roofline:
     def likely(self, layout: Parallelism) -> float:
         """No bound, but a guess at the TPOT over its limit: a decode step, and the prompts that join it."""
         serving, outputs, inputs = self.deployment.serving, self._outputs.mean(), int(self._new.mean())
-        apart = 1 if self.deployment.steps_together(layout) else layout.dp
+        apart = 1 if self._experts else layout.dp
         host_us = len(self.deployment.decoder.layers) * self.deployment.engine.host.piece_us
         prefill_us, held = max(host_us, self._step_us(layout, inputs, 0)), self._held_bytes(layout)
         sent, step_us = min(len(self._new), serving.max_concurrency or len(self._new)), self._step_us(layout, 1, 0)
@@ -125,7 +125,7 @@ class Roofline:
         if not (experts := self._experts):
             return 2 * len(decoder.layers) * reduce_us
         share, replicas = -(-tokens // layout.tp), [layout.rank(dp=rank) for rank in range(layout.dp)]
-        if layout.ep and system.expert_exchange(ranks, experts.count // ranks, share) != "all_gather":
+        if layout.ep and system.expert_exchange(ranks, experts.count, experts.active, True) != "all_gather":
             group = [first + rank for first in replicas for rank in range(layout.tp)]
             exchange_us = 2 * time_us("all_to_all", group, share * experts.active * decoder.hidden)
         else:

@@ -17,8 +17,9 @@ from npusim.results.folders import Folder, check_writable
 from npusim.results.schema import Columns, Row
 from npusim.serving.commands import launch_line
 from npusim.serving.deployment import Deployment
-from npusim.serving.load import requests_of
-from npusim.serving.options import split_keywords
+from npusim.serving.keywords import split_keywords
+from npusim.serving.launch.resolving import resolved
+from npusim.serving.load import accepted, requests_of
 from npusim.serving.points import serving_point
 from npusim.serving.search.limits import Limits
 from npusim.serving.search.search import Findings, layout_of, search
@@ -74,7 +75,7 @@ class Capacity:
 
 
 def capacity(
-    model: PathLike,
+    model: PathLike = "",
     soc: PathLike | Chip | None = None,
     *,
     ttft_ms: float | None = None,
@@ -91,12 +92,18 @@ def capacity(
     """
     asked = {name: options.pop(name) for name in options_of(Limits) if name in options}
     limits = checked(Limits, asked | {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms})
-    settings, serving = split_keywords({"soc": soc, **options})
-    if serving.prefill_pool(settings.options.parallelism):
-        raise OptionError("capacity searches one pool of chips. Try a prefill pool with serve, or with sweep.")
+    model, keywords = resolved(model, {"soc": soc, **options})
+    settings, serving = split_keywords(keywords)
+    if serving.prefill or serving.replicas > 1:
+        raise OptionError(
+            "capacity searches one pool of chips. Try a prefill pool or replicas with serve, or with sweep."
+        )
     if out:
         check_writable(out, "capacity")
-    requests = requests_of(serving)
+    sent = requests_of(serving)
+    requests = accepted(sent, serving)
+    if rejected := sum(bool(request.output_tokens) for request in sent) - len(requests):
+        raise OptionError(f"Any server would reject {rejected:,} of the requests. Raise --max-model-len.")
     deployment = Deployment.of(model, settings, serving).for_load(requests)
     found = search(
         deployment, requests, limits, serving_point(os.fspath(model), settings, serving), Pool(workers, scheduler)

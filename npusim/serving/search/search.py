@@ -11,8 +11,9 @@ from npusim.batch.points import Point
 from npusim.batch.schedule import Pool, run_all
 from npusim.batch.shipping import Parcel
 from npusim.results.schema import Row
-from npusim.serving.deployment import Deployment, NoRoom
+from npusim.serving.deployment import Deployment
 from npusim.serving.request_files import Request
+from npusim.serving.room import NoRoom, checked_room
 from npusim.serving.search.bounds import Roofline
 from npusim.serving.search.limits import Limits
 from npusim.serving.search.trials import NO_ROOM, NOT_TRIED, TOO_SLOW, strain, try_layouts
@@ -87,7 +88,7 @@ def _kinds(deployment: Deployment, requests: Sequence[Request], limits: Limits, 
     kinds: dict[Parallelism, Kind] = defaultdict(dict)
     for layout, (_, reason) in bounds.items():
         if layout in kept:
-            kinds[deployment.probed(layout)][layout] = likely[layout]
+            kinds[deployment.probed(deployment.decoder, layout)][layout] = likely[layout]
         else:
             pruned.append(_pruned(layout, TOO_SLOW, reason))
     return list(kinds.values())
@@ -98,7 +99,9 @@ def _without_room(deployment: Deployment, requests: Sequence[Request], kinds: Se
     reasons = {}
     for layout in (layout for kind in kinds for layout in kind):
         try:
-            deployment.check_room(layout if deployment.steps_together(layout) else replace(layout, dp=1), requests)
+            checked_room(
+                deployment.changed(layout if deployment.decoder.has_experts else replace(layout, dp=1)), requests
+            )
         except NoRoom as error:
             reasons[layout] = str(error)
     return reasons

@@ -10,14 +10,15 @@ from compiler.ir.ranks import Parallelism
 from npusim.batch.points import Point
 from npusim.batch.shipping import Parcel
 from npusim.results.schema import Row
-from npusim.serving.deployment import Deployment, NoRoom
+from npusim.serving.deployment import Deployment
 from npusim.serving.figures import request_times_ms
-from npusim.serving.load import requests_of
+from npusim.serving.load import accepted, requests_of
 from npusim.serving.options import MAX_SEQUENCES
 from npusim.serving.points import unpack_serving
 from npusim.serving.request_files import Request
+from npusim.serving.room import NoRoom
 from npusim.serving.search.limits import Limits
-from npusim.serving.summary import ranges, summarise, warnings_of
+from npusim.serving.summary import summarise, warnings_of
 
 _LEAST_BUDGET, _MOST_BUDGET = 512, 32_768
 NO_ROOM, TOO_SLOW, NOT_TRIED = "memory", "cost model", "ranking"
@@ -38,7 +39,7 @@ class LayoutsPoint(Point):
 def try_layouts(point: LayoutsPoint, parcel: Parcel) -> dict[str, Any]:
     """Returns the point's `candidates`, and the layouts that it `pruned`."""
     model, settings, serving = unpack_serving(point, parcel)
-    requests = requests_of(serving)
+    requests = accepted(requests_of(serving), serving)
     trials = _Trials(Deployment.of(model, settings, serving).for_load(requests), requests, Limits(**point["limits"]))
     by_depth = defaultdict(list)
     for sizes in point["layouts"]:
@@ -135,11 +136,11 @@ class _Trials:
         except NoRoom as error:
             self.pruned.append((layout, NO_ROOM, str(error)))
             return None
-        row, times = summarise(deployment, benchmark), request_times_ms(benchmark)
-        row |= ranges(deployment, benchmark, row)
+        summary, times = summarise(deployment, benchmark), request_times_ms(benchmark)
+        row: Row = dict(summary)
         row |= {f"{metric}_ms": self.limits.judged(times[metric]) for metric in ("ttft", "tpot")}
         misses = [metric for metric, limit in self.limits.given.items() if row[f"{metric}_ms"] > limit]
-        row |= {"meets": not misses, "misses": misses, "warnings": warnings_of(deployment, benchmark, row)}
+        row |= {"meets": not misses, "misses": misses, "warnings": warnings_of(deployment, benchmark, summary)}
         self.candidates.append(row)
         costs = [steps.cost for steps in benchmark.history.steps]
         busiest = layout.pp * max(len(cost.batch.offsets) + len(cost.batch.chunks) for cost in costs)

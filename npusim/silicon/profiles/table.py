@@ -59,11 +59,20 @@ class Table:
         return [""] * len(self.records) if position is None else [record[position] for record in self.records]
 
 
-def read_table(path: PathLike, anchors: Collection[str], is_numeric: Callable[[str], object], expected: str) -> Table:
-    """The header is the first line with one of the `anchors` among its keys. `expected` describes a good file."""
+def read_table(
+    path: PathLike,
+    anchors: Collection[str],
+    is_numeric: Callable[[str], object],
+    expected: str,
+    text: str | None = None,
+) -> Table:
+    """The header is the first line with one of the `anchors` among its keys.
+
+    `expected` describes a good file, and `text` is its content if that has been read.
+    """
     if str(path).lower().endswith((".xlsx", ".xls", ".ods")):
         raise FileError(f"'{path}' is a workbook. Save its sheet as CSV.")
-    text = read_text(path)
+    text = read_text(path) if text is None else text
     delimiter, skipped = _find_header(text, anchors) or ("", 0)
     if not delimiter:
         raise FileError(f"'{path}' {'has no header that npusim knows' if text.strip() else 'is empty'}. {expected}")

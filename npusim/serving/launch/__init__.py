@@ -1,0 +1,1 @@
+"""The launch lines and scripts of real servers and benchmarks, as the keywords of `serve`."""

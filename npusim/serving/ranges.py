@@ -1,0 +1,58 @@
+"""Where silicon should land, around the figures of a serving run."""
+
+import math
+from collections.abc import Sequence
+
+from npusim.results.evidence import Evidence, Trust, unlike_silicon
+from npusim.serving.deployment import Deployment
+from npusim.serving.server import Benchmark
+from npusim.serving.steps import StepSeries
+
+
+def trust_in(deployment: Deployment, benchmark: Benchmark) -> tuple[Trust, Trust]:
+    """In the first token's time, and in the other times.
+
+    An engine's errors on whole benchmarks include those of the kernels and links that it ran on. On another
+    architecture or on changed links, the evidence for a typical step widens them.
+    """
+    trust, engine, system = _of_engine(deployment), deployment.engine, deployment.system
+    is_like = engine.checked.architecture == deployment.chip.architecture
+    if trust.reason or (is_like and not set(system.overridden) - {"hccl.vector"}):
+        return trust, trust
+    history = benchmark.history.steps
+    prefills = _evidence(deployment, benchmark, [steps for steps in history if steps.prefilling])
+    decodes = _evidence(deployment, benchmark, [steps for steps in history if not steps.prefilling])
+    return _widened(trust, prefills.trust(deployment.chip)), _widened(
+        trust, (prefills + decodes).trust(deployment.chip)
+    )
+
+
+def _of_engine(deployment: Deployment) -> Trust:
+    checked, name = deployment.engine.checked, deployment.engine.name
+    linked = any(pool.layout.chips > 1 for pool in deployment.pools.values())
+    low, high = (checked.linked_low, checked.linked_high) if linked else (checked.low, checked.high)
+    reason = unlike_silicon(deployment.chip)
+    if not reason and checked.misfit_percent:
+        reason = f"the fit of the engine {name} left it up to {checked.misfit_percent:.0f}% off its own benchmarks"
+    elif not reason and not high:
+        reason = f"the engine {name} was never measured with these costs on {'several chips' if linked else 'one chip'}"
+    return Trust(0.0, None, None, None, reason) if reason else Trust(0.0, None, low, high, None)
+
+
+def _widened(trust: Trust, of_kernels: Trust) -> Trust:
+    if not (trust.low and trust.high and of_kernels.low and of_kernels.high):
+        return of_kernels
+    return trust._replace(low=min(trust.low, of_kernels.low), high=max(trust.high, of_kernels.high))
+
+
+def _evidence(deployment: Deployment, benchmark: Benchmark, history: Sequence[StepSeries]) -> Evidence:
+    """That of the step in the middle of their time, for all of their time on the device."""
+    ordered = sorted(history, key=lambda steps: sum(steps.cost.parts_us))
+    times_us = [steps.end_us - steps.start_us for steps in ordered]
+    left_us = math.fsum(times_us) / 2
+    for steps, time_us in zip(ordered, times_us):
+        if (left_us := left_us - time_us) <= 0:
+            pool = deployment.pools[benchmark.replicas[steps.replica][0]]
+            evidence = pool.timer.model.evidence(steps.cost.batch)
+            return evidence * (sum(times_us) / evidence.total_us)
+    return Evidence()
