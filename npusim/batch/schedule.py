@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, wait
-from contextlib import closing
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +33,30 @@ class Outcome(NamedTuple):
     resumed: bool = False
 
 
+class Crew(ExitStack):
+    """Workers that start when they are first needed. Kept over several calls, they keep what they have computed."""
+
+    def __init__(self, pool: Pool, shared: Any, most_points: int) -> None:
+        super().__init__()
+        if pool.workers is not None and (not isinstance(pool.workers, int) or pool.workers < 0):
+            raise OptionError(f"workers must be a number from 0, or None for one a core, not {pool.workers!r}.")
+        self.pool, self.shared = pool, shared
+        self._workers = min(core_count() if pool.workers is None else pool.workers, most_points)
+        self._place: Place | None = None
+
+    def place(self) -> Place:
+        if not self._place:
+            address = self.pool.scheduler
+            self._place = self.enter_context(
+                cluster(address, self.shared) if address else local(self._workers, self.shared)
+            )
+        return self._place
+
+    def dismiss(self) -> None:
+        self._place = None
+        self.close()
+
+
 def run_all(function: Function, points: Sequence[Any], pool: Pool, **settings: Any) -> list[Outcome]:
     """The outcomes of `run_each`, in the order of the points."""
     with closing(run_each(function, points, pool, **settings)) as outcomes:
@@ -45,6 +69,7 @@ def run_each(
     pool: Pool,
     *,
     shared: Any = None,
+    crew: Crew | None = None,
     journal: Path | None = None,
     context: Any = None,
     collect: Callable[[int, Any], Any] = lambda _, value: value,
@@ -56,9 +81,8 @@ def run_each(
     Points are plain data. `collect(position, value)` runs here, and what it returns is the outcome's value, as JSON
     gives it back. That is kept in `journal` under the point and `context`, plain data that must cover whatever in
     `shared` changes a result. Points that failed, or are not `still_valid`, run again in the next command.
+    A `crew` of the same pool brings its own `shared`, and stays afterwards.
     """
-    if pool.workers is not None and (not isinstance(pool.workers, int) or pool.workers < 0):
-        raise OptionError(f"workers must be a number from 0, or None for one a core, not {pool.workers!r}.")
     book = Journal(journal) if journal else None
     keys = [digest_of(source_digest(), function.__qualname__, context, point) for point in points] if book else []
     kept = book.read() if book and not pool.fresh else {}
@@ -71,7 +95,8 @@ def run_each(
     waiting = deque((position, point) for position, point in enumerate(points) if position not in resumed)
     with (
         progress(description, len(resumed), len(points)) as advance,
-        closing(_computed(function, waiting, pool, shared)) as outcomes,
+        nullcontext(crew) if crew else Crew(pool, shared, len(waiting)) as workers,
+        closing(_computed(function, waiting, workers)) as outcomes,
     ):
         for position, outcome in outcomes:
             if outcome.error is None:
@@ -83,20 +108,19 @@ def run_each(
 
 
 def _computed(
-    function: Function, waiting: deque[tuple[int, Any]], pool: Pool, shared: Any
+    function: Function, waiting: deque[tuple[int, Any]], crew: Crew
 ) -> Generator[tuple[int, Outcome], None, None]:
     """A dying process takes its whole pool along. The points it may have held run again alone, to find the cause."""
-    if pool.scheduler and waiting:
-        with cluster(pool.scheduler, shared) as place:
-            yield from _drain(function, waiting, place, deque())
+    if crew.pool.scheduler and waiting:
+        yield from _drain(function, waiting, crew.place(), deque())
         return
     while waiting:
         suspects: deque[tuple[int, Any]] = deque()
-        with local(min(core_count() if pool.workers is None else pool.workers, len(waiting)), shared) as place:
-            yield from _drain(function, waiting, place, suspects)
+        yield from _drain(function, waiting, crew.place(), suspects)
         while suspects:
+            crew.dismiss()
             culprits: deque[tuple[int, Any]] = deque()
-            with local(1, shared) as place:
+            with local(1, crew.shared) as place:
                 yield from _drain(function, suspects, place._replace(window=1), culprits)
             yield from ((position, Outcome(error=_CRASHED)) for position, _ in culprits)
 

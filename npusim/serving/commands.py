@@ -1,8 +1,8 @@
-"""Command lines that follow from a serving run: one step under `npusim run`, and the real server under vLLM."""
+"""Command lines that follow from a serving run: one step under `npusim run`, and the whole under `npusim serve`."""
 
 import os
-import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from compiler.declared import flag_of
@@ -11,6 +11,8 @@ from npusim.options.settings import OPTIONS
 from npusim.options.spelling import words_of
 from npusim.runs.models import model_file, workload_name
 from npusim.serving.deployment import Deployment
+from npusim.serving.keywords import split_keywords
+from npusim.serving.options import ENGINE_PREFIX, PREFILL_PREFIX, SERVING_OPTIONS
 
 _LAYOUT = ("tp", "pp", "dp", "ep")
 
@@ -34,32 +36,21 @@ def step_arguments(settings: Mapping[str, Any], row: Mapping[str, Any], kv_lens:
     return [*settings["layouts"][row["pool"]], *params]
 
 
-def launch_line(model: Any, deployment: Deployment) -> str:
-    """What starts the same server with vllm-ascend. The model's name stands for its checkpoint."""
-    layout, limits, serving, path = (
-        deployment.layout,
-        deployment.engine.scheduler,
-        deployment.serving,
-        model_file(model),
-    )
-    words = ["vllm", "serve", str(path.parent if path and path.name == "config.json" else deployment.decoder.name)]
-    values: dict[str, Any] = {"tensor_parallel_size": layout.tp}
-    values |= {
-        name: size
-        for name, size in (("pipeline_parallel_size", layout.pp), ("data_parallel_size", layout.dp))
-        if size > 1
-    }
-    values |= {"max_num_seqs": limits.max_num_seqs, "max_num_batched_tokens": limits.max_num_batched_tokens}
-    values["gpu_memory_utilization"] = limits.gpu_memory_utilization
-    if deployment.decoder.quantisation.default.weights:
-        values["quantization"] = "ascend"
-    if drafts := serving.num_speculative_tokens:
-        method = "mtp" if deployment.decoder.predictor else "eagle3"
-        values["speculative_config"] = f'{{"method": "{method}", "num_speculative_tokens": {drafts}}}'
-    words += [word for name, value in values.items() for word in (flag_of(name), str(value))]
-    words += ["--enable-expert-parallel"] * layout.ep + ["--enforce-eager"] * serving.enforce_eager
-    for name in ("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling"):
-        if (value := getattr(serving, name)) is not None:
-            words.append(flag_of(name if value else f"no_{name}"))
-    vector = deployment.system.hccl.vector and deployment.chips > 1
-    return "HCCL_OP_EXPANSION_MODE=AIV " * vector + shlex.join(words)
+def serve_arguments(model: str, keywords: Mapping[str, Any], scripts: Sequence[str] = ()) -> list[str]:
+    """Those of `npusim serve` for these keywords. Only the `scripts` can leave a prefill pool at a default."""
+    settings, serving = split_keywords(keywords)
+    own = {name: value for name, value in asdict(serving).items() if name != "prefill"}
+    words = [model, *words_of(settings.keywords, OPTIONS), *words_of(own, SERVING_OPTIONS)]
+    for key, value in serving.engine_overrides.items():
+        words += ["--set", f"{ENGINE_PREFIX}{key}={value}"]
+    if serving.quantization:
+        words += ["--quantization", serving.quantization]
+    for name, value in serving.prefill.items():
+        value = None if value is None else (OPTIONS | SERVING_OPTIONS)[name].converted(value)
+        if isinstance(value, bool):
+            words.append(flag_of("no_" * (not value) + PREFILL_PREFIX + name))
+        elif value is not None:
+            words += [flag_of(PREFILL_PREFIX + name), *map(str, value if isinstance(value, tuple) else [value])]
+    if None in serving.prefill.values():
+        words += [word for script in scripts for word in ("--from", script)]
+    return words

@@ -32,7 +32,7 @@ from npusim.serving.room import checked_room, footprint_on
 from npusim.serving.scheduler import Rules
 from npusim.serving.server import Benchmark, Pool, run_benchmark
 from npusim.serving.timer import StepTimer
-from workloads.llm import Decoder, check_parallelism, load_decoder
+from workloads.llm import Decoder, check_parallelism, layouts_of, load_decoder
 from workloads.llm.blocks import LinearAttention, Switches
 from workloads.llm.published import CONFIGS
 
@@ -75,11 +75,6 @@ class Deployment:
         return Deployment(
             decoder, chip, settings.system(chip), engine, settings, serving, "decode" if serving.prefill else "server"
         )
-
-    def changed(self, layout: Parallelism, **limits: int) -> "Deployment":
-        settings = self.settings.changed(tp=layout.tp, pp=layout.pp, dp=layout.dp, ep=layout.ep)
-        engine = structs.replace(self.defaults, scheduler=structs.replace(self.defaults.scheduler, **limits))
-        return replace(self, settings=settings, defaults=engine)
 
     @cached_property
     def serving(self) -> Serving:
@@ -155,7 +150,8 @@ class Deployment:
                 f"{self.named(longest, requests)} has {longest.input_tokens:,} input tokens, and a step holds "
                 f"{limits.max_num_batched_tokens:,}. Raise --max-num-batched-tokens, or add --enable-chunked-prefill."
             )
-        return self.changed(self.layout, max_num_batched_tokens=longest.input_tokens)
+        scheduler = structs.replace(self.defaults.scheduler, max_num_batched_tokens=longest.input_tokens)
+        return replace(self, defaults=structs.replace(self.defaults, scheduler=scheduler))
 
     @property
     def layout(self) -> Parallelism:
@@ -185,9 +181,9 @@ class Deployment:
         """Whether its data-parallel ranks do, which is when they share experts."""
         return self.model.has_experts and self.layout.dp > 1
 
-    def probed(self, decoder: Decoder, layout: Parallelism | None = None) -> Parallelism:
-        """The smallest layout whose layers run as they do in this one, or in `layout`."""
-        layout = layout or self.layout
+    def probed(self, decoder: Decoder) -> Parallelism:
+        """The smallest layout whose layers run as they do in this one."""
+        layout = self.layout
         if decoder.has_experts and layout.dp > 1:
             return replace(layout, pp=1) if decoder is not self.decoder else layout
         return Parallelism(layout.tp, ep=layout.ep and decoder.has_experts)
@@ -205,7 +201,8 @@ class Deployment:
 
         def forward(decoder: Decoder, layout: Parallelism) -> Forward:
             device = _device_timer(decoder, self.chip, self.system, options, self.probed(decoder))
-            return Forward(device, self.engine, serving, layout, graphs.most_tokens)
+            mixing = _device_timer(_unshared(decoder), self.chip, self.system, options, _attending(decoder, layout))
+            return Forward(device, mixing, self.engine, serving, layout, graphs.most_tokens)
 
         drafter = forward(self.drafter, self.probed(self.drafter)) if self.drafter else None
         return StepTimer(forward(self.decoder, self.layout), drafter, graphs)
@@ -216,8 +213,14 @@ class Deployment:
         return list(dict.fromkeys(warning for prober in probers for warning in prober.warnings))
 
     def run(self, requests: Sequence[Request]) -> Benchmark:
-        pools = [pool._pool(requests) for pool in self.pools.values()]
+        pools = [pool.pool(requests) for pool in self.pools.values()]
         return run_benchmark(requests, pools, self.engine.host, self.serving.max_concurrency, cache(self._transfer_us))
+
+    def pool(self, requests: Sequence[Request]) -> Pool:
+        rules, serving = self.rules(requests), self.serving
+        return Pool(
+            self.role, self.layout.dp, self.steps_together, rules, self.timer.price, serving.replicas, serving.router
+        )
 
     def rules(self, requests: Sequence[Request]) -> Rules:
         """Raises if some request could never be served. The first checks need no simulation."""
@@ -255,12 +258,6 @@ class Deployment:
                     f"{flag_of(name)} {ranks} needs a model with experts, --tp 1, and a --dp that {ranks} divides."
                 )
 
-    def _pool(self, requests: Sequence[Request]) -> Pool:
-        rules, serving = self.rules(requests), self.serving
-        return Pool(
-            self.role, self.layout.dp, self.steps_together, rules, self.timer.price, serving.replicas, serving.router
-        )
-
     def _transfer_us(self, tokens: int) -> float:
         """The decode pool follows the prefill pool in the system. The chips that hold more of a cache take longer."""
         nbytes = max(footprint.of(tokens) for footprint in self._footprints)
@@ -269,6 +266,15 @@ class Deployment:
     @cached_property
     def _footprints(self) -> list[Footprint]:
         return [footprint_on(pool, Shard(pool.layout)) for pool in self.pools.values()]
+
+
+def _attending(decoder: Decoder, layout: Parallelism) -> Parallelism:
+    """One data-parallel rank, whose attention is that of any layout with this --tp."""
+    return next(own for own in layouts_of(decoder, layout.tp) if own.tp == layout.tp)
+
+
+def _unshared(decoder: Decoder) -> Decoder:
+    return decoder.switched(replace(decoder.switches, head_ranks=1, output_ranks=1, mlp_ranks=1))
 
 
 def _decoder(model: Any, params: Mapping[str, Any]) -> Decoder:

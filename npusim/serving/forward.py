@@ -71,9 +71,16 @@ def total(works: Iterable[tuple[Work, float]]) -> Work:
 
 class Forward:
     def __init__(
-        self, device: DeviceTimer, engine: Engine, serving: Serving, layout: Parallelism, most_tokens: int
+        self,
+        device: DeviceTimer,
+        mixing: DeviceTimer,
+        engine: Engine,
+        serving: Serving,
+        layout: Parallelism,
+        most_tokens: int,
     ) -> None:
-        """`most_tokens` are those of the engine's largest graph."""
+        """`mixing` times the layers' cores, which many layouts share. `most_tokens` are those of the largest graph."""
+        self._mixing = mixing
         self.device, self.engine, self.serving, self.layout = device, engine, serving, layout
         self.decoder = decoder = device.prober.decoder
         self._most_tokens = most_tokens
@@ -119,7 +126,7 @@ class Forward:
 
     def _core(self, layer: int, batch: Batch, width: int) -> Cores:
         """Decodes take at least as long as the longest alone."""
-        device, count, decode_us = self.device, len(batch.offsets), 0.0
+        device, count, decode_us = self._mixing, len(batch.offsets), 0.0
         if count:
             mean, longest = batch.cached_tokens // count, max(batch.offsets) + batch.progress
             decode_us = device.decode_us(layer, count, width, mean)
@@ -169,7 +176,7 @@ class Forward:
         own = self._with_experts(layer, shape, way, sample) if way.exchange else self._eager(sample)
         work = total([(own, 1), (mixing, 1)])
         if shape.mode == "eager":
-            kernels = self.device.prober.core_kernels(layer, shape.prefills, shape.decodes)
+            kernels = self._mixing.prober.core_kernels(layer, shape.prefills, shape.decodes)
             return work._replace(launches=work.launches + kernels, host_us=work.host_us + kernels * host.kernel_us)
         if shape.mode == "piecewise":
             return Work(1 + mixing.launches, host.piece_us + mixing.host_us, work.compute_us, work.link_us)

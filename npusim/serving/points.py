@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict
+from typing import Any
 
 from npusim.batch.points import Point, make_point, unpack_point
 from npusim.batch.shipping import Parcel
@@ -18,6 +19,10 @@ def serving_point(model: str, settings: Settings, serving: Serving) -> Point:
     return make_point(model, settings, as_json, _OPTIONS)
 
 
+def unpack_keywords(point: Point, parcel: Parcel) -> tuple[str, dict[str, Any]]:
+    return unpack_point(point, parcel, _OPTIONS)
+
+
 def unpack_serving(point: Point, parcel: Parcel) -> tuple[str, Settings, Serving]:
-    model, keywords = unpack_point(point, parcel, _OPTIONS)
+    model, keywords = unpack_keywords(point, parcel)
     return model, *split_keywords(keywords)

@@ -45,10 +45,10 @@ def is_overloaded(pool: Pool, benchmark: Benchmark) -> bool:
     came_us, began_us, left_us = visits_to(pool, benchmark)
     came_us = np.sort(came_us) if pool.name == "decode" else arrivals_us  # the client may hold requests back
     wanted = (count - 1) / (came_us[-1] - came_us[0]) * float(np.mean(left_us - began_us))  # Little's law
-    return wanted > _places(pool, benchmark) or _queue_grows(came_us, began_us)
+    return wanted > places(pool, benchmark) or _queue_grows(came_us, began_us)
 
 
-def _places(pool: Pool, benchmark: Benchmark) -> float:
+def places(pool: Pool, benchmark: Benchmark) -> float:
     """The requests that it can run at once, each halfway through its answer."""
     rules, answers = pool.rules, 0 if pool.rules.only_prefills else 1
     own_tokens = (

@@ -15,7 +15,7 @@ def trust_in(deployment: Deployment, benchmark: Benchmark) -> tuple[Trust, Trust
     An engine's errors on whole benchmarks include those of the kernels and links that it ran on. On another
     architecture or on changed links, the evidence for a typical step widens them.
     """
-    trust, engine, system = _of_engine(deployment), deployment.engine, deployment.system
+    trust, engine, system = of_engine(deployment), deployment.engine, deployment.system
     is_like = engine.checked.architecture == deployment.chip.architecture
     if trust.reason or (is_like and not set(system.overridden) - {"hccl.vector"}):
         return trust, trust
@@ -27,7 +27,7 @@ def trust_in(deployment: Deployment, benchmark: Benchmark) -> tuple[Trust, Trust
     )
 
 
-def _of_engine(deployment: Deployment) -> Trust:
+def of_engine(deployment: Deployment) -> Trust:
     checked, name = deployment.engine.checked, deployment.engine.name
     linked = any(pool.layout.chips > 1 for pool in deployment.pools.values())
     low, high = (checked.linked_low, checked.linked_high) if linked else (checked.low, checked.high)

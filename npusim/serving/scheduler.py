@@ -28,7 +28,8 @@ class Rules(NamedTuple):
     @property
     def lanes(self) -> int:
         """Scheduling asynchronously, vLLM puts every decode into every batch, so they cannot overlap in a pipeline."""
-        return 1 if self.scheduling.async_scheduling and not self.scheduling.prefills_first else self.stages
+        holds_all = self.scheduling.async_scheduling and not (self.scheduling.prefills_first or self.only_prefills)
+        return 1 if holds_all else self.stages
 
 
 class Batch(NamedTuple):

@@ -84,7 +84,9 @@ class _Ranks:
 
 
 class _Server:
-    def __init__(self, pools: Many[Pool], host: HostCosts, transfer_us: Callable[[int], float], slots: int) -> None:
+    def __init__(
+        self, pools: Many[Pool], host: HostCosts, transfer_us: Callable[[int], float], slots: int, pause_us: float
+    ) -> None:
         self.env, self.history, self.host = simpy.Environment(), History(), host
         self.replicas: list[tuple[str, int]] = []
         self.entry = _Ranks(self, pools[0], self._hand_over if len(pools) > 1 else self._end)
@@ -92,7 +94,7 @@ class _Server:
         self.transfer_us, self.transferred_us = transfer_us, 0.0
         self._front_free_us = [0.0] * len(self.entry.loads)
         self._link_free_us = [0.0] * len(self.entry.loads)
-        self._slots = slots
+        self._slots, self._pause_us = slots, pause_us
         self._held: deque[Sequence] = deque()
 
     def client(self, sequences: Many[Sequence]) -> Process:
@@ -126,7 +128,7 @@ class _Server:
 
     def _end(self, rank: int, sequence: Sequence) -> None:
         self.decode.release(rank, sequence)
-        self._next()
+        self._at(self.env.now + self._pause_us, self._next)
 
     def _next(self) -> None:
         if self._held:
@@ -147,9 +149,13 @@ def run_benchmark(
     host: HostCosts,
     max_concurrency: int | None = None,
     transfer_us: Callable[[int], float] = lambda tokens: 0.0,
+    pause_us: float = 0.0,
 ) -> Benchmark:
-    """With two pools the first only prefills, and `transfer_us` is the time to send a cache of so many tokens."""
-    server = _Server(pools, host, transfer_us, max_concurrency or len(requests))
+    """With two pools the first only prefills, and `transfer_us` is the time to send a cache of so many tokens.
+
+    In a closed loop, a user pauses for `pause_us` before the next request.
+    """
+    server = _Server(pools, host, transfer_us, max_concurrency or len(requests), pause_us)
     rules = pools[-1].rules
     accepted = acceptance_lengths(len(requests), rules.acceptance_length, rules.drafts, rules.acceptance_spread)
     sequences = [Sequence(index, request, accepted[index]) for index, request in enumerate(requests)]

@@ -42,7 +42,7 @@ def step_us(model, batch, others=None, lead_us=0, **keywords):
 
     def forward(decoder):
         device = DeviceTimer(RoundFigures(deployment, decoder, others or {}))
-        return Forward(device, deployment.engine, deployment.serving, deployment.layout, graphs.most_tokens)
+        return Forward(device, device, deployment.engine, deployment.serving, deployment.layout, graphs.most_tokens)
 
     timer = StepTimer(forward(deployment.decoder), deployment.drafter and forward(deployment.drafter), graphs)
     return sum(timer.price([batch] * deployment.layout.dp, lead_us).stages_us)

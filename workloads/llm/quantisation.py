@@ -28,6 +28,8 @@ class Quantisation:
     """Regular expressions for whole names. The first that matches holds."""
     int8_cache: bool = False
     warnings: tuple[str, ...] = ()
+    is_modelslim: bool = False
+    """msModelSlim made the checkpoint, which an engine must be told."""
     matcher: Matcher = field(default_factory=Matcher, compare=False)
 
     def scheme_of(self, module: str) -> Scheme:
@@ -82,4 +84,6 @@ def read_quantisation(
         )
     warnings = (*shipped.warnings, *(shipped.cache_warnings if kv_quant == "auto" else ()))
     int8_cache = shipped.int8_cache if kv_quant == "auto" else kv_quant == "int8"
-    return Quantisation(shipped.default, shipped.named, tuple(shipped.patterns), int8_cache, warnings)
+    return Quantisation(
+        shipped.default, shipped.named, tuple(shipped.patterns), int8_cache, warnings, shipped.is_modelslim
+    )

@@ -72,6 +72,7 @@ class Shipped:
     unknown: str | None = None
     """The name of a scheme that nothing stands in for. It is refused, unless the user chooses another."""
     unknown_cache: str | None = None
+    is_modelslim: bool = False
 
     def scheme(self, name: str, group_size: int | None = None) -> Scheme:
         """The scheme of this name, or else the nearest, with a warning."""
@@ -176,6 +177,7 @@ def _read_cache(section: Config, shipped: Shipped) -> None:
 
 def _read_description(description: Config, shipped: Shipped, group_size: int | None) -> None:
     """msModelSlim names a scheme for every tensor. A module that it does not name gets that of its kind."""
+    shipped.is_modelslim = True
     _read_cache(description, shipped)
     group_size = _group_size(description, group_size)
     names = {

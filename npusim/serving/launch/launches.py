@@ -18,6 +18,7 @@ _SCHEME_IN_NAME = re.compile(r"w8a8|w8a16|w4a16|w4a8|w4a4")
 _REPETITION = {"random_prefix_len": 256, "random_input_len": 256, "random_output_len": 128, "num_prefixes": 10}
 """The defaults of vLLM's data set `prefix_repetition`."""
 _OF_ONE_HOST = ("headless", "node_rank", "data_parallel_rank", "data_parallel_start_rank", "data_parallel_size_local")
+_PAGE_TOKENS = 128
 _TRACES = ("burstgpt", "timed_trace")
 _SGLANG_PREFILL_TOKENS = 16_384
 
@@ -39,12 +40,15 @@ class Launch:
     ignored: list[str] = field(default_factory=list)
     is_part: bool = False
     """It starts only the ranks of one host."""
+    is_follower: bool = False
+    """Another launch starts its server's first rank."""
 
     def add(self, name: str, value: Any, where: str = "") -> None:
         """A flag, or with a `$` a variable of the environment. A later one wins, as it does in the real program."""
         prefix = f"{where or self.where}: " if self.where else ""
         known = flags_of(self.program).get(name.partition(".")[0])
         self.is_part |= name in _OF_ONE_HOST
+        self.is_follower |= name in _OF_ONE_HOST and name != "data_parallel_size_local" and str(value) != "0"
         if name not in RULES[self.program] and (known.is_harmless if known else name[0] == "$"):
             if rules.ENGINES_VARIABLES.match(name) and str(value) != "0":
                 self.ignored.append(name[1:])
@@ -86,6 +90,10 @@ class Launch:
             self._settle_data_set()
         if values.pop("_mlapo", None) is False:  # where it is allowed, it is on by default
             values["mla_preprocess"] = False
+        if pages := values.pop("_pages", None):
+            size = values.get("params.page_size", _PAGE_TOKENS)
+            missing = next((own for own in (pages, size) if isinstance(own, Missing)), None)
+            values["kv_cache_tokens"] = missing or pages * (count(size) or _PAGE_TOKENS)
         drafter = values.pop("_draft_model", None)
         if drafter and values.setdefault("speculative_method", _method_by_name(str(drafter))) == "draft_model":
             values["draft_model"] = drafter

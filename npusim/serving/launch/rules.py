@@ -5,13 +5,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from compiler.errors import OptionError
+from workloads.llm.schemes import SCHEMES
 
 VECTOR = "overrides.system.hccl.vector"
 _METHODS = {"eagle": "eagle3", "eagle3": "eagle3", "nextn": "mtp", "ngram": "ngram", "suffix": "ngram"}
 _METHODS |= {"draft_model": "draft_model", "standalone": "draft_model"}
 _DTYPES = {"auto": None, "half": "fp16", "float16": "fp16", "bfloat16": "bf16", "float": "fp32", "float32": "fp32"}
 _SCHEMES = {"ascend": "w8a8", "modelslim": "w8a8", "w8a8_int8": "w8a8", "compressed-tensors": "w8a8_dynamic"}
-_SCHEMES |= {"awq": "w4a16", "gptq": "w4a16", "fp8": "fp8", "mxfp4": "mxfp4"}
+_SCHEMES |= {name: name for name in SCHEMES}
+_SCHEMES |= {"awq": "w4a16", "gptq": "w4a16"}
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "prefill": "prefill", "decode": "decode", "null": None}
 
 
@@ -98,6 +100,7 @@ VLLM |= {
     "max_model_len": Rule("max_model_len", count),
     "max_num_batched_tokens": Rule("max_num_batched_tokens", count),
     "block_size": Rule("params.page_size"),
+    "num_gpu_blocks_override": Rule("_pages", count),
     "kv_offloading_size": Rule("kv_offload_gb"),
     "cudagraph_capture_sizes": Rule("cudagraph_capture_sizes", _sizes),
     "compilation_config.cudagraph_mode": Rule("cudagraph_mode"),

@@ -117,7 +117,8 @@ def _agreed(role: str, launches: Sequence[Launch], overridden: set[str]) -> dict
         for name in values.keys() - overridden:
             if lacking := next((launch for launch in launches if name not in launch.values), None):
                 raise _contradiction(name, firsts[name], values[name], lacking, "the default")
-        values.setdefault("replicas", len(launches))
+    if role != "load" and (servers := sum(not launch.is_follower for launch in launches)) > 1:
+        values.setdefault("replicas", servers)
     return values
 
 

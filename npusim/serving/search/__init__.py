@@ -1,1 +1,1 @@
-"""The search for the fewest chips that serve a load within limits on its latency."""
+"""The search for the servers that hold a load within limits on its latency, and for the load that chips hold."""

@@ -1,136 +1,183 @@
-"""The cost model of the search: times that no schedule can beat, from the chip's peak rates and the links' prices.
+"""Times that no choice of batch limits can beat, from a few steps of a pool's own timer.
 
-It compiles nothing, so it can judge every layout. It only prunes and ranks; no figure that is reported comes from it.
+They rest on two facts about a step: with more tokens it takes no less time, and with more decodes no more time for
+each. Every doubt is settled in the pool's favour. They only prune; no figure that is reported comes from them.
 """
 
-from collections.abc import Sequence
+import math
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from compiler.ir.ranks import Parallelism, Shard
-from compiler.timing.collectives import Collective, estimate_us
-from compiler.timing.collectives.program import Kind
 from npusim.serving.deployment import Deployment
 from npusim.serving.request_files import Request
+from npusim.serving.room import Room
+from npusim.serving.scheduler import Batch
+from npusim.serving.search.batches import BUDGETS, batch_sizes
 from npusim.serving.search.limits import Limits
-from workloads.llm.blocks import Experts
+from npusim.serving.search.loads import has_rate
+from npusim.serving.search.verdicts import must_run_all
+from npusim.serving.steps import PARTS
 
-_LINK_SHARE = 0.8
-"""Of the links' estimated time, so that it stays a bound."""
-_LARGE_STEP_TOKENS = 8192
-_SMALL_KERNELS_US = 200
-"""About what a layer takes beyond its roofline, for ranking."""
+_SHARE = 0.9
+"""Of a step's time. The rest allows for tiles that fit one size better than the next."""
+_STEP_TOKENS = (2048, 512, 8192, 1024, 256, 4096, 128)
+"""The likeliest to be good enough come first. No larger step is more efficient."""
+_BATCHES = (1, 2, 4, 8, 16, math.inf)
 
 
 class Bound(NamedTuple):
     pressure: float
-    """The least that the worse of its two latencies can be, as a multiple of its limit."""
+    """The least that something can be, as a multiple of what it may be."""
     reason: str
 
 
-class Roofline:
-    def __init__(self, deployment: Deployment, requests: Sequence[Request], limits: Limits) -> None:
-        self.deployment, self.limits = deployment, limits
-        decoder, chip = deployment.decoder, deployment.chip
-        blocks = [layer.feed_forward for layer in decoder.layers if isinstance(layer.feed_forward, Experts)]
-        self._experts, self._expert_layers = blocks[0] if blocks else None, len(blocks)
-        self._routed = sum(block.count * (2 + block.mlp.gated) * block.mlp.width * decoder.hidden for block in blocks)
-        self._shared = max(0, decoder.parameters - self._routed - 2 * decoder.vocabulary * decoder.hidden)
-        self._bytes_each = decoder.weight_bytes() / decoder.parameters
-        self._macs_per_us = chip.peak_macs_per_us(decoder.quantisation.default.inputs or decoder.dtype) or np.inf
+class Floor:
+    def __init__(self, pool: Deployment, requests: Sequence[Request], limits: Limits) -> None:
+        self.pool, self.limits = pool, limits
+        serving, layout = pool.serving, pool.layout
+        self._ranks = min(len(requests), layout.dp * serving.replicas)
+        self._users = min(len(requests), serving.max_concurrency or len(requests))
         self._arrivals_us = np.array([request.arrival_us for request in requests])
         self._outputs = np.array([request.output_tokens for request in requests])
         self._inputs = np.array([request.input_tokens for request in requests])
-        self._new = self._inputs - (_found(requests) if deployment.engine.scheduler.enable_prefix_caching else 0)
+        self._new = self._inputs - (_found(requests) if pool.engine.scheduler.enable_prefix_caching else 0)
+        self._must_run_all = must_run_all(serving, requests, limits)
+        self._width = 1 + serving.num_speculative_tokens
+        self._sizes = [size for size in batch_sizes(pool.engine) if size <= max(pool.engine.graphs.sizes or [math.inf])]
+        asked = replace(pool.asked, max_num_seqs=serving.max_num_seqs or self._sizes[-1])
+        self._timer = replace(pool, settings=pool.settings.changed(pp=1), asked=asked).timer
+        """Stages only add to a step, so one timer serves all depths."""
+        self._link_share = 0.5 if pool.steps_together and layout.pp > 1 else 1.0
+        """Stages also move the ranks that share experts onto other links."""
 
-    def free_bytes(self, layout: Parallelism) -> float:
-        """The most that the weights can leave of a chip's memory."""
-        weights = (self._shared + self._routed / layout.dp) * self._bytes_each / (layout.tp * layout.pp)
-        return (
-            self.deployment.chip.dram.usable_bytes * self.deployment.engine.scheduler.gpu_memory_utilization - weights
-        )
+    def of_one_request(self) -> Bound | None:
+        """It holds for any number of replicas."""
+        if not self.limits.tpot_ms or self.pool.role == "prefill":
+            return None
+        gain = self._width if self.limits.percentile else self.pool.serving.acceptance_length or 1
+        later = np.where(self._outputs > 1, self._outputs - 1, np.nan)
+        steps_a_token = self.limits.judged(np.maximum(0, later / gain - 1) / later)  # the first token may leave late
+        least_ms = steps_a_token * self._step_us(1, int(self._inputs.min()), ranks=1) / 1000
+        return _broken(least_ms / self.limits.tpot_ms, f"its TPOT is at least {least_ms:,.1f} ms, even for one user")
 
-    def bound(self, layout: Parallelism) -> Bound:
-        limits, serving, count = self.limits, self.deployment.serving, len(self._inputs)
-        gain, width = serving.acceptance_length or 1, 1 + serving.num_speculative_tokens
-        token_us = self._step_us(layout, _LARGE_STEP_TOKENS, 0) / _LARGE_STEP_TOKENS
-        own_us = self._new * token_us / (layout.pp * layout.dp)
-        sent = min(count, serving.max_concurrency or count)  # the others' clocks start later
-        ends_us = np.cumsum(own_us)
-        ttft_us = ends_us + np.maximum.accumulate(self._arrivals_us - ends_us + own_us) - self._arrivals_us
-        ttft_us[sent:] = 0
-        ttft_us = np.maximum(ttft_us * (1 if layout.dp == 1 else 0.5), self._new * token_us / layout.pp)
-        least_ms = {
-            "ttft": limits.judged(ttft_us) / 1000,
-            "tpot": self._step_us(layout, width, 0) / (gain + (gain > 1)) / 1000 * (self._outputs.max() > 1),
-        }
-        bounds = [
-            Bound(least_ms[metric] / limit, f"its {metric.upper()} is at least {least_ms[metric]:,.1f} ms")
-            for metric, limit in limits.given.items()
-        ]
-        if limits.ttft_ms and limits.tpot_ms and (limits.percentile or 100) >= 90:
-            life_us = 1000 * (limits.ttft_ms + limits.tpot_ms * (self._outputs.mean() - 1))
-            allowed_us = self._arrivals_us[-1] + life_us * (count / sent + 1)
-            held = self._held_bytes(layout)
-            batch = max(1, int(min(2 * self.free_bytes(layout) / held, sent / layout.dp) / layout.pp))
-            decode_us = self._step_us(layout, batch * width, batch * held) / batch / gain * (self._outputs - 1).sum()
-            work_us = own_us.sum() + decode_us / (layout.pp * layout.dp)
-            reason = (
-                f"the load is {work_us / 1e6:,.1f} s of work at least, and the limits leave {allowed_us / 1e6:,.1f} s"
-            )
-            bounds.append(Bound(work_us / allowed_us, reason))
-        return max(bounds)
+    def of_the_load(self, room: Room) -> Bound | None:
+        prompt_bytes = room.footprint.of(int(self._new.min()))
+        places = min(self.pool.serving.max_num_seqs or math.inf, max(1, room.cache_bytes // max(1, prompt_bytes)))
+        if self._must_run_all and self.pool.role != "prefill" and (most := places * self._ranks) < self._users:
+            return Bound(self._users / most, f"it has room for at most {most:,} of the {self._users:,} users")
+        return self._of_work(min(places, math.ceil(self._users / self._ranks))) or self._of_queue()
 
-    def likely(self, layout: Parallelism) -> float:
-        """No bound, but a guess at the TPOT over its limit: a decode step, and the prompts that join it."""
-        serving, outputs, inputs = self.deployment.serving, self._outputs.mean(), int(self._new.mean())
-        apart = 1 if self._experts else layout.dp
-        host_us = len(self.deployment.decoder.layers) * self.deployment.engine.host.piece_us
-        prefill_us, held = max(host_us, self._step_us(layout, inputs, 0)), self._held_bytes(layout)
-        sent, step_us = min(len(self._new), serving.max_concurrency or len(self._new)), self._step_us(layout, 1, 0)
-        small_us = len(self.deployment.decoder.layers) * _SMALL_KERNELS_US
-        for _ in range(4):
-            running = min(sent, len(self._new) * outputs * step_us / (self._arrivals_us[-1] or 1))
-            batch = int(min(running / layout.dp, self.deployment.engine.scheduler.max_num_seqs) / layout.pp) + 1
-            prompts = running / outputs / apart
-            prompts = min(prompts, max(1, prompts * apart / layout.dp))
-            step_us = self._step_us(layout, batch, batch * held) + small_us + prompts * prefill_us
-        return float(step_us / 1000 / self.limits.tpot_ms) if self.limits.tpot_ms else 0.0
+    def _of_queue(self) -> Bound | None:
+        """Prompts wait for those before them, even if nothing else does."""
+        if not self.limits.ttft_ms or self.pool.role == "decode":
+            return None
+        lead_us = self._step_us(1, int(self._inputs.max()))
+        least_ms = _least((self._ttft_ms(tokens, lead_us) for tokens in _STEP_TOKENS), self.limits.ttft_ms)
+        return _broken(least_ms / self.limits.ttft_ms, f"its TTFT is at least {least_ms:,.1f} ms")
 
-    def _held_bytes(self, layout: Parallelism) -> float:
-        """The cache of a mean prompt on one chip."""
-        whole = self.deployment.decoder.cache_bytes(int(self._new.mean()), Shard(Parallelism(layout.tp, ep=layout.ep)))
-        return max(1, whole / layout.pp)
+    def _ttft_ms(self, tokens: int, lead_us: float) -> float:
+        alone_us = self._new * self._step_us(0, 0, tokens, lead_us) / tokens / self.pool.layout.pp
+        shared_us = alone_us / self._ranks
+        ends_us = np.cumsum(shared_us)
+        queued_us = ends_us + np.maximum.accumulate(self._arrivals_us - ends_us + shared_us) - self._arrivals_us
+        queued_us[self._users :] = 0  # their clocks start later
+        overtaking = 1 if self._ranks == 1 else 0.5
+        return self.limits.judged(np.maximum(queued_us * overtaking, alone_us)) / 1000
 
-    def _step_us(self, layout: Parallelism, tokens: int, cache_bytes: float) -> float:
-        """Through all stages, with so many tokens on each data-parallel rank. The cache is that of one stage."""
-        experts, chip = self._experts, self.deployment.chip
-        active = experts.active / experts.count if experts else 0
-        touched = self._routed * (1 - (1 - active) ** (tokens * layout.dp)) / layout.dp
-        nbytes = (self._shared + touched) * self._bytes_each / layout.tp + cache_bytes * layout.pp
-        fits_in_l2 = nbytes / layout.pp < chip.l2.size_bytes
-        memory_us = 0.0 if fits_in_l2 else nbytes / (1000 * chip.dram.bandwidth_gb_s)
-        compute_us = tokens * (self._shared + self._routed * active) / layout.tp / self._macs_per_us
-        return max(memory_us, compute_us) + _LINK_SHARE * self._links_us(layout, tokens)
-
-    def _links_us(self, layout: Parallelism, tokens: int) -> float:
-        decoder, system = self.deployment.decoder, self.deployment.system
-        nbytes, ranks = decoder.dtype.nbytes(tokens * decoder.hidden), layout.tp * layout.dp
-
-        def time_us(kind: Kind, group: Sequence[int], nbytes: int) -> float:
-            return estimate_us(Collective(kind, tuple(group), nbytes), system, self.deployment.chip) if group[1:] else 0
-
-        reduce_us = time_us("all_reduce", range(layout.tp), nbytes)
-        if not (experts := self._experts):
-            return 2 * len(decoder.layers) * reduce_us
-        share, replicas = -(-tokens // layout.tp), [layout.rank(dp=rank) for rank in range(layout.dp)]
-        if layout.ep and system.expert_exchange(ranks, experts.count, experts.active, True) != "all_gather":
-            group = [first + rank for first in replicas for rank in range(layout.tp)]
-            exchange_us = 2 * time_us("all_to_all", group, share * experts.active * decoder.hidden)
+    def _of_work(self, places: float) -> Bound | None:
+        """A rank must end its share of the requests in the time that they leave it, and step often enough meanwhile."""
+        count = len(self._inputs)
+        life_us = self._life_us()
+        is_closed = not self._arrivals_us.any()
+        if has_rate(self.pool.serving):
+            allowed_us = self._arrivals_us[-1]
+        elif life_us == math.inf:
+            return None
         else:
-            exchange_us = reduce_us + 2 * time_us("all_gather", replicas, nbytes * layout.dp)
-        return (2 * len(decoder.layers) - self._expert_layers) * reduce_us + self._expert_layers * exchange_us
+            allowed_us = self._arrivals_us[-1] + life_us * (count / self._users + (not is_closed))
+        is_steady = is_closed or (has_rate(self.pool.serving) and self.pool.serving.burstiness >= 1)
+        gain = self.pool.serving.acceptance_length or 1
+        steps_each = max(0.0, (self._outputs.mean() - 1) / gain - 1) * (self.pool.role != "prefill")
+        decodes = steps_each * count / self._ranks
+        least_steps = min(decodes, allowed_us / life_us * steps_each * is_steady)  # pauses need no steps
+        steps = max(least_steps, decodes / places)
+        # The last users of a closed loop wait for only some of each other's work, but all take their own steps.
+        share = 1 - self._users / count / 2 * is_closed
+        own_us = (1 - share) * least_steps * self._step_us(1, int(self._inputs.min()), ranks=1) if share < 1 else 0
+        works_us = (own_us + share * self._work_us(steps, decodes, tokens) for tokens in _STEP_TOKENS)
+        work_us = _least(works_us, allowed_us)
+        reason = f"the load is at least {work_us / 1e6:,.1f} s of work, which must be done in {allowed_us / 1e6:,.1f} s"
+        return _broken(work_us / allowed_us, reason)
+
+    def _life_us(self) -> float:
+        """Without a limit on the TTFT, users may wait for as long as they are served. Any budget may serve them."""
+        limits, prompt = self.limits, self._new.mean()
+        if limits.ttft_ms or not limits.tpot_ms or self.pool.role != "server":
+            return 1000 * limits.life_ms(self._outputs.mean())
+        token_us = self._step_us(0, 0, _STEP_TOKENS[0]) / _STEP_TOKENS[0] / _SHARE
+        first_ms = limits.tpot_ms * prompt / BUDGETS[0] + token_us * (prompt + BUDGETS[-1]) / 1000
+        return 2000 * replace(limits, ttft_ms=first_ms).life_ms(self._outputs.mean())
+
+    def _work_us(self, steps: float, decodes: float, tokens: int) -> float:
+        """Those of its `steps` that hold prompts have so many `tokens`.
+
+        Where every batch of a pipeline holds every decode, prompts overlap in it only while none decodes.
+        """
+        stages, scheduling = self.pool.layout.pp, self.pool.engine.scheduler
+        if stages == 1 or not scheduling.async_scheduling or scheduling.prefills_first:
+            return self._mixed_us(steps, decodes / stages, tokens, stages)
+        if self._new.mean() / tokens * decodes > steps * self._outputs.mean():  # prompts outlast the answers
+            return self._mixed_us(steps, decodes, tokens, stages)
+        times_us = []
+        for least, most in pairwise(_BATCHES):  # of a batch of n, one prompt in n finds none decoding
+            overlap = 1 / (1 - 1 / least + 1 / least / stages)
+            times_us.append(self._mixed_us(max(steps, decodes / most), decodes, tokens, overlap))
+            if decodes / most <= steps:
+                break
+        return min(times_us)
+
+    def _mixed_us(self, steps: float, decodes: float, tokens: int, overlap: float) -> float:
+        prompt_tokens = self._new.sum() / self._ranks * (self.pool.role != "decode")
+        prefills = prompt_tokens / tokens
+        batch = decodes / max(steps, prefills / overlap) if steps else 0
+        batch = ([0, *self._sizes])[bisect_right(self._sizes, batch)] or int(steps > prefills)
+        length = int(self._inputs.mean() + self._outputs.mean() / 2)
+        decode_us = self._step_us(batch, length) if batch else 0.0
+        if not prefills or batch * self._width >= tokens:
+            return steps * decode_us if not prefills else math.inf
+        own = tokens - batch * self._width
+        prefills, mixed_us = prompt_tokens / own, self._step_us(batch, length, own, decode_us)
+        if prefills > steps:
+            return max(steps * decode_us, prefills * mixed_us / overlap)
+        return steps * decode_us + prefills * max(0.0, mixed_us - decode_us) / overlap
+
+    def _step_us(self, decodes: int, length: int, tokens: int = 0, lead_us: float = 0.0, ranks: int = 0) -> float:
+        """With so many decodes of a `length` and `tokens` of prompts, on all ranks that step together or on `ranks`."""
+        prompt = int(self._new.mean())
+        whole, rest = divmod(tokens, prompt)
+        chunks = ((prompt, prompt),) * whole + ((rest, rest),) * bool(rest)
+        batch = Batch((length,) * decodes, 0, decodes * length, chunks)
+        ranks = ranks or (min(self._ranks, self.pool.layout.dp) if self.pool.steps_together else 1)
+        parts_us = self._timer.price([batch] * ranks, lead_us).parts_us
+        return _SHARE * (sum(parts_us) - (1 - self._link_share) * parts_us[PARTS.index("link")])
+
+
+def _least(values: Iterator[float], enough: float) -> float:
+    """Or the first that is small enough, since each costs simulated kernels."""
+    least = math.inf
+    for value in values:
+        if (least := min(least, value)) <= enough:
+            break
+    return least
+
+
+def _broken(pressure: float, reason: str) -> Bound | None:
+    return Bound(float(pressure), reason) if pressure > 1 else None
 
 
 def _found(requests: Sequence[Request]) -> list[int]:

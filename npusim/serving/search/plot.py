@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from npusim.export.pictures import BESIDE, FRONT_COLOUR, drawing, png_of
 from npusim.results.schema import Row
-from npusim.serving.search.search import layout_of
+from npusim.serving.search.wording import layout_text
 
 _X, _Y = "output_throughput_per_user", "output_throughput_per_chip"
 
@@ -29,7 +29,7 @@ def plot_png(title: str, candidates: Sequence[Row], best: Row | None, limits: Ma
                 1000 / limits["tpot_ms"], color="0.4", linestyle=":", label=f"TPOT of {limits['tpot_ms']:g} ms"
             )
         if best and best[_X]:
-            label = f"best: {layout_of(best)}"
+            label = f"best: {layout_text(best)}"
             panel.scatter(
                 best[_X], best[_Y], s=220, edgecolors=FRONT_COLOUR, facecolors="none", linewidths=2, label=label
             )

@@ -2,44 +2,42 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from compiler.declared import checked, options_of
-from compiler.errors import FileError, OptionError
+from compiler.errors import Error, FileError
 from compiler.files import PathLike
+from compiler.ir.ranks import MAX_CHIPS
 from compiler.target import Chip
-from npusim.batch.schedule import Pool
-from npusim.results.folders import Folder, check_writable
-from npusim.results.schema import Columns, Row
-from npusim.serving.commands import launch_line
-from npusim.serving.deployment import Deployment
+from npusim.batch.points import JOURNAL_FILE, Point
+from npusim.batch.schedule import Crew, Pool, run_all
+from npusim.batch.shipping import Parcel
+from npusim.results.folders import Folder, check_writable, marker_in
+from npusim.results.locks import claimed
+from npusim.results.schema import Row
 from npusim.serving.keywords import split_keywords
-from npusim.serving.launch.resolving import resolved
-from npusim.serving.load import accepted, requests_of
+from npusim.serving.launch.writing import launch_script
 from npusim.serving.points import serving_point
-from npusim.serving.search.limits import Limits
-from npusim.serving.search.search import Findings, layout_of, search
-from npusim.serving.search.trials import NOT_TRIED, TOO_SLOW
-from npusim.serving.summary import FIGURES
+from npusim.serving.search.question import Question, question_of
+from npusim.serving.search.rounds import Finding, Workers
+from npusim.serving.search.rows import COLUMNS, candidate_of, pruned_of
+from npusim.serving.search.search import Found, cheapest, highest, level_of
+from npusim.serving.search.space import Space
+from npusim.serving.search.trials import Job, Report, try_jobs
+from npusim.serving.search.wording import answer_text, failure_text
 
-PLOT_FILE = "capacity.png"
-COLUMNS: Columns = {
-    **FIGURES,
-    "ttft_ms": float,
-    "tpot_ms": float,
-    "meets": bool,
-    "misses": list[str],
-    "warnings": list[str],
-}
+PLOT_FILE, LAUNCH_FILE = "capacity.png", "launch.sh"
 
 
 @dataclass(frozen=True, repr=False)
 class Capacity:
-    """`best` is the candidate with the fewest chips that meets the limits, or None. `launch` starts it under vLLM."""
+    """`best` is the candidate that answers the question, or None, and `launch` starts it.
+
+    `sure` answers it at the slow end of its range too.
+    """
 
     model: str
     soc: str
@@ -50,6 +48,7 @@ class Capacity:
     candidates: list[Row]
     pruned: list[Row]
     warnings: list[str]
+    sure: Row | None = None
 
     def __getitem__(self, key: str) -> Any:
         return vars(self)[key]
@@ -61,14 +60,16 @@ class Capacity:
         files = {"candidates.parquet": parquet_bytes(self.candidates, COLUMNS)}
         if any(row["output_throughput_per_user"] for row in self.candidates):
             files[PLOT_FILE] = plot_png(f"{self.model} on {self.soc}", self.candidates, self.best, self.limits)
+        if self.launch:
+            files[LAUNCH_FILE] = f"{self.launch}\n".encode()
         return Folder("capacity", vars(self), files).save(folder)
 
     @staticmethod
     def load(folder: PathLike) -> Capacity:
         record = Folder.open(folder, "capacity").record
-        if missing := [field.name for field in fields(Capacity) if field.name not in record]:
+        if missing := [own.name for own in fields(Capacity) if own.name not in record and own.default is MISSING]:
             raise FileError(f"'{Path(folder, 'capacity.json')}' lacks '{missing[0]}'. Run `npusim capacity` again.")
-        return Capacity(**{field.name: record[field.name] for field in fields(Capacity)})
+        return Capacity(**{own.name: record[own.name] for own in fields(Capacity) if own.name in record})
 
     def __repr__(self) -> str:
         return f"<Capacity: {self.model} on {self.soc}. {self.verdict}>"
@@ -76,78 +77,86 @@ class Capacity:
 
 def capacity(
     model: PathLike = "",
-    soc: PathLike | Chip | None = None,
+    soc: PathLike | Chip | Sequence[PathLike | Chip] | None = None,
     *,
     ttft_ms: float | None = None,
     tpot_ms: float | None = None,
     workers: int | None = 0,
     scheduler: str | None = None,
+    fresh: bool = False,
     out: PathLike | None = None,
     **options: Any,
 ) -> Capacity:
     """Find the fewest chips that serve a load within limits on the mean TTFT and TPOT, or on a `percentile` of them.
 
-    `options` are those of `npusim capacity`; a size or a batch limit among them is kept, and not searched. It works in
-    this process, unless `workers` asks for others, None being one a core. With `out`, the answer is also saved.
+    With `price`, find the cheapest; with `chips`, the highest load on so many. `options` are those of `npusim
+    capacity`; a size or a batch limit among them is kept, and not searched. It works in this process, unless `workers`
+    asks for others, None being one a core. With `out`, the answer is saved, and a search that was stopped resumes.
     """
-    asked = {name: options.pop(name) for name in options_of(Limits) if name in options}
-    limits = checked(Limits, asked | {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms})
-    model, keywords = resolved(model, {"soc": soc, **options})
-    settings, serving = split_keywords(keywords)
-    if serving.prefill or serving.replicas > 1:
-        raise OptionError(
-            "capacity searches one pool of chips. Try a prefill pool or replicas with serve, or with sweep."
-        )
-    if out:
-        check_writable(out, "capacity")
-    sent = requests_of(serving)
-    requests = accepted(sent, serving)
-    if rejected := sum(bool(request.output_tokens) for request in sent) - len(requests):
-        raise OptionError(f"Any server would reject {rejected:,} of the requests. Raise --max-model-len.")
-    deployment = Deployment.of(model, settings, serving).for_load(requests)
-    found = search(
-        deployment, requests, limits, serving_point(os.fspath(model), settings, serving), Pool(workers, scheduler)
-    )
-    best = found.candidates[0] if found.candidates and found.candidates[0]["meets"] else None
-    launch, warnings = None, list(best["warnings"] if best else deployment.decoder.warnings)
-    if best:
-        batch = {name: best[name] for name in ("max_num_seqs", "max_num_batched_tokens")}
-        launch = launch_line(model, deployment.changed(layout_of(best), **batch))
-    if skipped := sum(row["by"] == NOT_TRIED and not (best and row["chips"] == best["chips"]) for row in found.pruned):
-        fewer = " with fewer chips" if best else ""
-        warnings.append(
-            f"{skipped:,} layouts{fewer} that the cost model ranks lower were not simulated. Raise --max-layouts."
-        )
-    name, chip = deployment.decoder.name, deployment.chip.name
-    answer = Capacity(name, chip, asdict(limits), best, _verdict(found, limits), launch, *found, warnings)
-    if out:
-        answer.save(out)
+    question = question_of(model, {"soc": soc, "ttft_ms": ttft_ms, "tpot_ms": tpot_ms, **options})
+    return answered(question, Pool(workers, scheduler, fresh), out)
+
+
+def answered(question: Question, pool: Pool, out: PathLike | None) -> Capacity:
+    files = [path for space in question.spaces for path in _point(space, {})["files"] if pool.scheduler]
+    with Crew(pool, Parcel(files), MAX_CHIPS) as crew, claimed(Path(out)) if out else nullcontext():
+        answer = _answer(question, _search(question, crew, _journal_in(out) if out else None))
+        if out:
+            answer.save(out)
     return answer
 
 
-def _verdict(found: Findings, limits: Limits) -> str:
-    if not found.candidates:
-        if slow := [row for row in found.pruned if row["by"] == TOO_SLOW]:
-            return (
-                f"Nothing up to {limits.max_chips} chips meets the limits. On {_named(slow[-1])}, {slow[-1]['reason']}."
-            )
-        return f"Nothing fits in {limits.max_chips} chips. {found.pruned[-1]['reason']}"
-    if (first := found.candidates[0])["meets"]:
-        return f"{_named(first)} {'meets' if first['chips'] == 1 else 'meet'} the limits."
-    sentences = [f"Nothing up to {limits.max_chips} chips meets the limits."]
-    for metric, limit in limits.given.items():
-        if (row := min(found.candidates, key=lambda row: row[f"{metric}_ms"]))[f"{metric}_ms"] > limit:
-            sentences.append(
-                f"{metric.upper()} fails: the best {limits.statistic} found is {row[f'{metric}_ms']:,.1f} ms, "
-                f"on {_named(row)}, against a limit of {limit:,g} ms."
-            )
-    if len(sentences) == 1:
-        sentences.append(
-            f"Each can be met, but not both: the nearest is {_named(first)}, with a TTFT of {first['ttft_ms']:,.1f} ms "
-            f"and a TPOT of {first['tpot_ms']:,.1f} ms."
-        )
-    return " ".join(sentences)
+def _journal_in(out: PathLike) -> Path:
+    """An earlier answer there stays until the new one is whole."""
+    check_writable(out, "capacity")
+    if not marker_in(out, "capacity"):
+        Folder("capacity", {"unfinished": True}).save(out)
+    return Path(out).expanduser() / JOURNAL_FILE
 
 
-def _named(row: Mapping[str, Any]) -> str:
-    return "1 chip" if row["chips"] == 1 else f"{row['chips']} chips ({layout_of(dict(row))})"
+def _point(space: Space, load: Mapping[str, Any]) -> Point:
+    return serving_point(space.model, *split_keywords({**space.keywords, **space.least_drafting, **load}))
+
+
+def _search(question: Question, crew: Crew, journal: Path | None) -> Found:
+    def hire(space: Space, load: Mapping[str, Any], is_slow: bool) -> Workers:
+        point = {**_point(space, load), "limits": asdict(question.limits), "is_slow": is_slow}
+
+        def work(groups: Sequence[Sequence[Job]], description: str) -> list[list[Report]]:
+            points = [point | {"jobs": jobs} for jobs in groups]
+            outcomes = run_all(try_jobs, points, crew.pool, crew=crew, journal=journal, description=description)
+            if errors := [outcome.error for outcome in outcomes if outcome.error]:
+                raise Error(errors[0])
+            return [outcome.value for outcome in outcomes]
+
+        return work
+
+    if question.limits.chips:
+        return highest(question.spaces, question.limits, hire, question.requests)
+    return cheapest(question.spaces, question.limits, hire)
+
+
+def _answer(question: Question, found: Found) -> Capacity:
+    def place(finding: Finding) -> tuple[Any, ...]:
+        """The best first: then those that hold, by their load and cost, and the others by how near they come."""
+        row, limits = finding.report["row"], question.limits.given
+        merit = (-level_of(finding), finding.space.cost(finding.chips)) if row["meets"] else (0, 0)
+        strain = max(row[f"{metric}_ms"] / limit for metric, limit in limits.items())
+        return finding is not found.best, not row["meets"], merit, finding is not found.sure, strain
+
+    rows: dict[tuple[str, ...], Row] = {}
+    best = sure = launch = None
+    for finding in sorted((own for own in found.findings if own.is_candidate), key=place):
+        row = candidate_of(finding, question)
+        row = rows.setdefault((row["soc"], *row["serve"]), row)
+        best, sure = row if finding is found.best else best, row if finding is found.sure else sure
+    candidates, pruned, names_chip = list(rows.values()), pruned_of(found.findings, question), len(question.spaces) > 1
+    if best and found.best:
+        space = found.best.space
+        verdict, warnings = answer_text(best, question.limits, names_chip), best["warnings"]
+        launch = launch_script(question.hub_name or space.model, space.deployed(found.best.report["chosen"]))
+    else:
+        verdict = failure_text(candidates, pruned, question.limits, names_chip)
+        warnings = candidates[0]["warnings"] if candidates else question.spaces[0].base.decoder.warnings
+    limits = asdict(question.limits)
+    return Capacity(question.model, question.soc, limits, best, verdict, launch, candidates, pruned, [*warnings], sure)

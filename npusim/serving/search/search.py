@@ -1,153 +1,161 @@
-"""Every layout up to so many chips: pruned by memory and by the cost model, and then simulated in waves."""
+"""The two searches: the cheapest servers for a load, and the highest load on given chips."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
 
-from compiler.errors import Error, OptionError
-from compiler.ir.ranks import Parallelism
-from npusim.batch.points import Point
-from npusim.batch.schedule import Pool, run_all
-from npusim.batch.shipping import Parcel
-from npusim.results.schema import Row
-from npusim.serving.deployment import Deployment
-from npusim.serving.request_files import Request
-from npusim.serving.room import NoRoom, checked_room
-from npusim.serving.search.bounds import Roofline
+from npusim.serving.ranges import of_engine
 from npusim.serving.search.limits import Limits
-from npusim.serving.search.trials import NO_ROOM, NOT_TRIED, TOO_SLOW, strain, try_layouts
-from workloads.llm import layouts_of
+from npusim.serving.search.loads import is_closed, keywords_at
+from npusim.serving.search.rounds import Finding, Reach, Round, Workers
+from npusim.serving.search.space import Setup, Space
+from npusim.serving.search.trials import TOO_SLOW
 
-MAX_STAGES = 8
-_FEW_CHIPS = 4
-"""Up to here every kind of layout is simulated, whatever --max-layouts says."""
-_ABLE = 0.8
-"""The guess leaves much out, so it must lie this far within the limits."""
-_WAVE = 4
-"""Kinds of layout that run side by side. It is fixed, so that the answer does not depend on the workers."""
+_NEAREST = 2
+"""If the bounds leave nothing, so many are simulated all the same, to show the best that can be had."""
+_CLOSE = 1.02
+_LEAP = 4
+_LEAST_RATE, _MOST_RATE, _MOST_USERS = 1e-3, 1e6, 2**15
 
-Kind = dict[Parallelism, float]
-"""Layouts that share their kernels, fewest chips first, each with a guess at its worse latency over the limit."""
-
-
-class Findings(NamedTuple):
-    candidates: list[Row]
-    """The best first: those that hold by their chips, and then the others by how near they come."""
-    pruned: list[Row]
+Hire = Callable[[Space, Mapping[str, Any], bool], Workers]
+"""For a chip, the keywords of a load, and whether to judge at the slow end of the range."""
 
 
-def search(deployment: Deployment, requests: Sequence[Request], limits: Limits, point: Point, pool: Pool) -> Findings:
-    """`point` is the deployment as the workers get it."""
-    pruned: list[Row] = []
-    kinds = _kinds(deployment, requests, limits, pruned)
-    candidates: list[Row] = []
-    parcel = Parcel(point["files"] if pool.scheduler else ())
-    fewest, left = limits.max_chips, limits.max_layouts
-    while left and (wave := _next_wave(kinds, left)):
-        if full := _without_room(deployment, requests, wave):
-            pruned += [_pruned(layout, NO_ROOM, reason) for layout, reason in full.items()]
-            kinds = _only(kinds, lambda layout, full=full: layout not in full)
-            continue
-        points = [point | {"limits": asdict(limits), "layouts": [asdict(own) for own in kind]} for kind in wave]
-        chips = sorted(layout.chips for kind in wave for layout in kind)
-        description = f"Simulating layouts of up to {chips[-1]} chips"
-        for outcome in run_all(try_layouts, points, pool, shared=parcel, description=description):
-            if outcome.error:
-                raise Error(outcome.error)
-            candidates += outcome.value["candidates"]
-            tried = {layout_of(row) for row in candidates}
-            for sizes, by, reason in outcome.value["pruned"]:
-                if (layout := Parallelism(**sizes)) not in tried:
-                    pruned.append(_pruned(layout, by, reason))
-        fewest, left = (
-            min([fewest, *(row["chips"] for row in candidates if row["meets"])]),
-            left - sum(_fewest(kind) > _FEW_CHIPS for kind in wave),
-        )
-        kinds = _only([kind for kind in kinds if kind not in wave], lambda layout, most=fewest: layout.chips <= most)
-        if len(kinds) > left and any(row["meets"] for row in candidates):  # no simulation is left for a tie
-            kinds = _only(kinds, lambda layout, most=fewest: layout.chips < most)
-    reason = "the cost model ranks others higher, and --max-layouts is reached"
-    pruned += [_pruned(layout, NOT_TRIED, reason) for kind in kinds for layout in kind]
-    candidates.sort(key=lambda row: (not row["meets"], row["chips"] * row["meets"], strain(row, limits)))
-    return Findings(candidates, pruned)
+class Found(NamedTuple):
+    best: Finding | None
+    sure: Finding | None
+    findings: list[Finding]
 
 
-def _kinds(deployment: Deployment, requests: Sequence[Request], limits: Limits, pruned: list[Row]) -> list[Kind]:
-    """If the cost model leaves nothing, its likeliest layouts stay, to show the best that can be had."""
-    roofline, bounds, likely = Roofline(deployment, requests, limits), {}, {}
-    for layout in _layouts(deployment, limits):
-        if roofline.free_bytes(layout) <= 0:
-            reason = f"With {layout}, the weights of {deployment.decoder.name} alone fill the chips."
-            pruned.append(_pruned(layout, NO_ROOM, reason))
+def cheapest(spaces: Sequence[Space], limits: Limits, hire: Hire) -> Found:
+    """Counts of chips are tried in the order of their cost, so the first that holds is the answer."""
+    usual = [Round(space, Reach(limits.pools), hire(space, {}, False)) for space in spaces]
+    best, sure, slow = _first(usual, limits, 0), None, []
+    if not best:
+        _simulate_nearest(usual)
+    elif not (sure := _sure_among(usual, best)):
+        ranged = [own for own in usual if _has_range(own.space)]
+        slow = [Round(own.space, _like(best, limits), hire(own.space, {}, True), dropped=own.failed) for own in ranged]
+        sure = _first(slow, limits, best.space.cost(best.chips))
+    if best and any(servers.layout.pp > 1 for servers in best.setup):
+        _simulate_unstaged(usual[spaces.index(best.space)], best.chips, limits)
+    findings = [finding for own in usual for finding in own.findings.values()]
+    known = {(finding.space, finding.setup) for finding in findings}
+    for finding in (finding for own in slow for finding in own.findings.values()):
+        if finding is sure or (finding.is_candidate and (finding.space, finding.setup) not in known):
+            findings.append(finding)
+    return Found(best, sure, findings)
+
+
+def highest(spaces: Sequence[Space], limits: Limits, hire: Hire, count: int) -> Found:
+    """`count` is the number of requests in the user's load. With prices, the best has the cheapest tokens."""
+    bests, sures, findings = [], [], []
+    for space in spaces:
+        best, rounds = _climb(space, limits, hire, count, None)
+        if not best:
+            _simulate_nearest(rounds[-1:])
         else:
-            bounds[layout] = roofline.bound(layout)
-            likely[layout] = max(bounds[layout].pressure, roofline.likely(layout))
-    kept = [layout for layout, bound in bounds.items() if bound.pressure <= 1]
-    kept = kept or sorted(bounds, key=lambda layout: (likely[layout], -layout.chips))[:_WAVE]
-    kinds: dict[Parallelism, Kind] = defaultdict(dict)
-    for layout, (_, reason) in bounds.items():
-        if layout in kept:
-            kinds[deployment.probed(deployment.decoder, layout)][layout] = likely[layout]
+            bests.append(best)
+        if best and _has_range(space) and (sure := _climb(space, limits, hire, count, best)[0]):
+            sures.append(sure)
+        findings += _at_their_highest(rounds)
+
+    def merit(finding: Finding) -> float:
+        price = finding.space.price
+        return finding.report["row"]["output_throughput"] / price if price else level_of(finding)
+
+    return Found(max(bests, key=merit, default=None), max(sures, key=merit, default=None), findings + bests + sures)
+
+
+def level_of(finding: Finding) -> float:
+    """Its rate or its users, where those were searched."""
+    return float(finding.load.get("request_rate") or finding.load.get("max_concurrency") or 0)
+
+
+def _first(rounds: Sequence[Round], limits: Limits, least_cost: float) -> Finding | None:
+    counts = range(1, limits.max_chips + 1)
+    levels = [(own.space.cost(chips), own, chips) for own in rounds for chips in counts if own.space.allows(chips)]
+    levels = sorted((level for level in levels if level[0] >= least_cost), key=lambda level: level[0])
+    for _, equals in groupby(levels, key=lambda level: level[0]):
+        if held := [finding for _, own, chips in equals if (finding := own.best_on(chips))]:
+            return min(held, key=lambda finding: finding.report["strain"])
+    return None
+
+
+def _sure_among(rounds: Sequence[Round], best: Finding) -> Finding | None:
+    """One that has been simulated already, and so costs no more than the best."""
+    findings = [best, *(finding for own in rounds for finding in own.findings.values() if finding.is_candidate)]
+    return next((own for own in findings if own.report["row"]["is_sure"] and own.report["lasts"]), None)
+
+
+def _climb(
+    space: Space, limits: Limits, hire: Hire, count: int, ceiling: Finding | None
+) -> tuple[Finding | None, list[Round]]:
+    """Halves the span between a load that some servers hold and one that none do. Those that fall behind drop out.
+
+    With a `ceiling`, it looks below that for the load that is sure.
+    """
+    assert limits.chips
+    serving = space.base.serving
+    least, most = (1, count if serving.requests else _MOST_USERS) if is_closed(serving) else (_LEAST_RATE, _MOST_RATE)
+    level: float = min(most, serving.max_concurrency or 1) if is_closed(serving) else serving.request_rate or 1
+    if ceiling:
+        level = most = level_of(ceiling)
+    level = level if level < math.inf else 1
+    best, rounds, low, high = None, [], 0.0, math.inf
+    dropped: set[Setup] = set()
+    while low < level < high:
+        load = keywords_at(level, serving, count)
+        reach = _like(ceiling, limits) if ceiling else Reach(limits.pools)
+        rounds.append(Round(space, reach, hire(space, load, bool(ceiling)), load, dropped))
+        if held := rounds[-1].best_on(limits.chips):
+            best, low, dropped = held, level, rounds[-1].failed
         else:
-            pruned.append(_pruned(layout, TOO_SLOW, reason))
-    return list(kinds.values())
+            high = level
+        if high <= low * _CLOSE:
+            break
+        level = level * _LEAP if high == math.inf else math.sqrt(low * high) if low else level / _LEAP
+        level = min(most, max(least, round(level) if is_closed(serving) else float(f"{level:.3g}")))
+    return best, rounds
 
 
-def _without_room(deployment: Deployment, requests: Sequence[Request], kinds: Sequence[Kind]) -> dict[Parallelism, str]:
-    """The exact check builds graphs, so it is made only for layouts whose turn has come."""
-    reasons = {}
-    for layout in (layout for kind in kinds for layout in kind):
-        try:
-            checked_room(
-                deployment.changed(layout if deployment.decoder.has_experts else replace(layout, dp=1)), requests
-            )
-        except NoRoom as error:
-            reasons[layout] = str(error)
-    return reasons
+def _at_their_highest(rounds: Iterable[Round]) -> list[Finding]:
+    """Each setup at the highest load that it held, or else at the lowest that it missed."""
+
+    def standing(finding: Finding) -> tuple[bool, float]:
+        holds = finding.report.get("holds")
+        return finding.is_candidate, level_of(finding) if holds else -level_of(finding)
+
+    findings = sorted((finding for own in rounds for finding in own.findings.values()), key=standing)
+    return list({finding.setup: finding for finding in findings}.values())
 
 
-def _only(kinds: Sequence[Kind], is_kept: Callable[..., bool]) -> list[Kind]:
-    return list(filter(None, ({layout: at for layout, at in kind.items() if is_kept(layout)} for kind in kinds)))
+def _like(best: Finding, limits: Limits) -> Reach:
+    """A sure answer has stages or two pools only if the best one does, since no benchmark covers their range."""
+    return Reach(limits.pools if len(best.setup) > 1 else "one", any(own.layout.pp > 1 for own in best.setup))
 
 
-def _layouts(deployment: Deployment, limits: Limits) -> list[Parallelism]:
-    """A size that the user gave is not searched."""
-    keywords = deployment.settings.keywords
-    fixed = {name: keywords[name] for name in ("tp", "pp", "dp", "ep") if name in keywords}
-    layouts = [
-        layout
-        for chips in range(1, limits.max_chips + 1)
-        for layout in layouts_of(deployment.decoder, chips)
-        if all(getattr(layout, name) == size for name, size in fixed.items())
-        and (layout.pp <= MAX_STAGES or "pp" in fixed)
-    ]
-    if not layouts:
-        name = deployment.decoder.name
-        raise OptionError(f"No layout of {name} has {deployment.layout} and at most {limits.max_chips} chips.")
-    return layouts
+def _has_range(space: Space) -> bool:
+    return not of_engine(space.base).reason
 
 
-def _next_wave(kinds: Sequence[Kind], left: int) -> list[Kind]:
-    """From the fewest chips up, if all can be simulated. If not, the smallest that look able, and the ablest."""
-    ranked = sorted(kinds, key=lambda kind: (_fewest(kind), min(kind.values())))
-    if few := [kind for kind in ranked if _fewest(kind) <= _FEW_CHIPS]:
-        ranked, left = few, len(few)
-    if len(ranked) <= left:
-        return [kind for kind in ranked[:_WAVE] if _fewest(kind) <= 2 * _fewest(ranked[0])]
-    ablest = sorted(ranked, key=lambda kind: min(kind.values()))
-    able = [kind for kind in ranked if next(iter(kind.values())) < _ABLE and kind not in ablest[: _WAVE // 2]]
-    wave = [*ablest[: _WAVE // 2], *able[: _WAVE // 2]]
-    return [*wave, *(kind for kind in ablest if kind not in wave)][: min(left, _WAVE)]
+def _simulate_nearest(rounds: Sequence[Round]) -> None:
+    for own in rounds:
+        bounded = [
+            finding
+            for finding in own.findings.values()
+            if finding.report.get("by") == TOO_SLOW and finding.setup[0].role == "server"
+        ]
+        if not any(finding.is_candidate for finding in own.findings.values()):
+            nearest = sorted(bounded, key=lambda finding: finding.report["strain"])[:_NEAREST]
+            own.attempt([finding.setup for finding in nearest], "force")
 
 
-def _fewest(kind: Kind) -> int:
-    return next(iter(kind)).chips
-
-
-def layout_of(row: Row) -> Parallelism:
-    return Parallelism(row["tp"], row["pp"], row["dp"], row["ep"])
-
-
-def _pruned(layout: Parallelism, by: str, reason: str) -> Row:
-    return {"chips": layout.chips, **asdict(layout), "by": by, "reason": reason}
+def _simulate_unstaged(own: Round, least_chips: int, limits: Limits) -> None:
+    """Beside an answer with a pipeline go the smallest servers without one, which is what most people run."""
+    for chips in range(least_chips, min(2 * least_chips, limits.max_chips + 1)) if own.reach.pools != "split" else ():
+        setups = own.kinds("server", chips)[0]
+        own.attempt([setup for setup in setups if setup not in own.findings and own.space.allows(chips)], "glance")
+        if any(setup in own.findings and own.findings[setup].is_candidate for setup in setups):
+            return
