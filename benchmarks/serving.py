@@ -18,9 +18,10 @@ _WORK = {
         f"capacity qwen3_32b {_LOAD} --request-rate 5 --ttft-ms 500 --tpot-ms 40 --max-chips 16 -j 0",
         Budget(30),
     ),
-    "`capacity`: `deepseek_v3` in w8a8, up to 64 chips": (
-        f"capacity deepseek_v3 --param quant=w8a8 {_LOAD} --request-rate 1 --ttft-ms 2000 --tpot-ms 100 -j 0",
-        Budget(60),
+    "`capacity`: `deepseek_v3` in w8a8, up to 128 chips": (
+        f"capacity deepseek_v3 --param quant=w8a8 {_LOAD} --request-rate 1 --ttft-ms 2000 "
+        "--tpot-ms 100 --max-chips 128 -j 0",
+        Budget(80, 1000),
     ),
 }
 _STEPS = 60

@@ -53,8 +53,8 @@ def _unpacked(parcel: Parcel) -> tuple[TemporaryDirectory[str], dict[str, str]]:
 
 def file_digest(path: str) -> str:
     try:
-        status = os.stat(path)
-        return _digest(path, status.st_size, status.st_mtime_ns)
+        files = {own: os.stat(own) for own in (path, *map(str, _companions(Path(path))))}
+        return "".join(_digest(own, status.st_size, status.st_mtime_ns) for own, status in files.items())
     except OSError as error:
         raise FileError(f"Cannot read '{path}': {(error.strerror or '').lower()}. Check the path.") from None
 
@@ -65,9 +65,15 @@ def _digest(path: str, _size: int, _modified_ns: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _companions(path: Path) -> list[Path]:
+    """The files beside a model's config that may state its quantisation."""
+    return sorted(set(path.parent.glob("*quant*.json")) - {path}) if path.suffix.lower() == ".json" else []
+
+
 def _contents(path: Path) -> dict[str, bytes]:
-    """The file; then, for an ONNX model, the external data that it names, unless large. Timing needs no weights."""
+    """The file and its companions; for an ONNX model, its external data too, unless large. Timing needs no weights."""
     files = {path.name: (data := read_bytes(path, MAX_FILE_BYTES))}
+    files |= {other.name: read_bytes(other, MAX_FILE_BYTES) for other in _companions(path)}
     if path.suffix.lower() == ".onnx" and b"location" in data:
         with suppress(OSError):
             named = [other for other in path.parent.iterdir() if other.is_file() and os.fsencode(other.name) in data]

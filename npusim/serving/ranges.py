@@ -29,7 +29,7 @@ def trust_in(deployment: Deployment, benchmark: Benchmark) -> tuple[Trust, Trust
 
 def of_engine(deployment: Deployment) -> Trust:
     checked, name = deployment.engine.checked, deployment.engine.name
-    linked = any(pool.layout.chips > 1 for pool in deployment.pools.values())
+    linked = deployment.layout.chips > 1 or len(deployment.pools) > 1
     low, high = (checked.linked_low, checked.linked_high) if linked else (checked.low, checked.high)
     reason = unlike_silicon(deployment.chip)
     if not reason and checked.misfit_percent:

@@ -160,6 +160,16 @@ def test_a_search_that_was_stopped_goes_on_where_it_was(tiny, tmp_path, monkeypa
     assert Capacity.load(tmp_path / "sized").best == whole.best
 
 
+def test_a_cluster_times_a_checkpoint_with_the_scheme_beside_its_config(tiny, tmp_path):
+    distributed = pytest.importorskip("distributed")
+    (tmp_path / "config.json").write_text(Path(tiny).read_text())
+    (tmp_path / "quant_model_description.json").write_text('{"model.layers.0.mlp.up_proj.weight": "W8A8"}')
+    settings = {"host": "127.0.0.1", "dashboard_address": None, "protocol": "tcp://", "local_directory": tmp_path}
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, processes=False, **settings) as cluster:
+        best = npusim.capacity(tmp_path, ttft_ms=1e6, scheduler=cluster.scheduler_address, **LOAD).best
+    assert best["quant"] == "w8a8" and best == npusim.capacity(tmp_path, ttft_ms=1e6, **LOAD).best
+
+
 def test_workers_give_the_same_answer(tiny):
     asked = {"ttft_ms": 0.7 * npusim.serve(tiny, **LOAD)["mean_ttft_ms"], "max_chips": 2, **LOAD}
     assert npusim.capacity(tiny, workers=2, **asked).candidates == npusim.capacity(tiny, **asked).candidates

@@ -43,6 +43,10 @@ def holds(deployment, benchmark, limits):
     return max(strains_of(deployment, benchmark, benchmark.pools, request_times_ms(benchmark), limits).values()) <= 1
 
 
+def mean_latency(benchmark):
+    return request_times_ms(benchmark)["e2el"].mean()
+
+
 def limits_around(benchmark, factor, percentile=None):
     times, judge = request_times_ms(benchmark), Limits(1, 1, percentile).judged
     return {f"{metric}_ms": factor * judge(times[metric]) for metric in ("ttft", "tpot")} | {"percentile": percentile}
@@ -99,7 +103,8 @@ def test_a_grid_finds_nothing_smaller_and_looser_limits_nothing_larger(tiny, tin
     batches = [{"max_num_seqs": seqs, "max_num_batched_tokens": tokens} for seqs in (4, 256) for tokens in (512, 2048)]
     grid = [run(model, **load, **own, **batch)[::2] for own, batch in product(servers, batches)]
     answers = set()
-    for _, reference in generator.sample(grid, 4):
+    quickest = {own.chips: (own, each) for own, each in sorted(grid, key=lambda own: -mean_latency(own[1]))}
+    for _, reference in (*quickest.values(), *generator.sample(grid, 3)):
         chips = []
         for factor in (1.02, 1.3):
             limits = limits_around(reference, factor)

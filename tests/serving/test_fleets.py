@@ -35,6 +35,13 @@ def test_a_router_that_knows_prefixes_computes_each_only_once(tiny):
     assert misses[0] == 4 < 12 <= misses[1]
 
 
+def test_the_stages_of_a_prefill_pool_overlap_even_with_async_scheduling(tiny):
+    """Each prompt fills one step. Its token is dropped there, so no batch waits for it."""
+    load = SMALL | {"random_input_len": 2048, "num_prompts": 32, "async_scheduling": True}
+    one, two = (npusim.serve(tiny, prefill_pp=stages, **load).requests.first_token_ms.max() for stages in (1, 2))
+    assert two < 0.75 * one
+
+
 def test_goodput_counts_the_requests_within_every_limit(tiny):
     limit_ms = npusim.serve(tiny, num_prompts=64, **SMALL).requests.ttft_ms.min() + 1e-6  # the first step's 32 prompts
     result = npusim.serve(tiny, num_prompts=64, goodput=[f"ttft:{limit_ms:.6f}", "tpot:1000"], **SMALL)

@@ -35,7 +35,8 @@ def serve_data(folder: Path) -> dict[str, Any]:
 
 def capacity_data(folder: Path) -> dict[str, Any]:
     keys = ("model", "soc", "limits", "best", "verdict", "launch", "candidates", "pruned", "warnings")
-    return _about(folder, Folder.open(folder, "capacity"), keys)
+    saved = Folder.open(folder, "capacity")
+    return _about(folder, saved, keys) | {"sure": saved.record.get("sure")}
 
 
 def _about(folder: Path, saved: Folder, keys: tuple[str, ...]) -> dict[str, Any]:

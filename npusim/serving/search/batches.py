@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 from npusim.serving.engine import Engine
@@ -9,6 +10,7 @@ from npusim.serving.engine import Engine
 BUDGETS = (128, 256, 512, 1024, 2048, 4096, 8192, 16_384, 32_768)
 _USUAL_SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
 _UNCAPTURED_SIZES = (384, 512, 768, 1024, 1536, 2048)
+_NEAR = 1.35
 _FAR, _LITTLE = 1.15, 0.95
 """Once budgets miss by the first factor, and doubling or halving gains less than the second, those beyond miss too."""
 
@@ -20,6 +22,8 @@ class Trial(NamedTuple):
     misses: list[str]
     strain: float
     """Its worst figure, as a multiple of the limit."""
+    least_sequences: float
+    """With fewer at once, a rank that just meets the TPOT would end too few requests."""
     most_sequences: int
     most_tokens: int
     """These two are the most that a rank had."""
@@ -76,13 +80,25 @@ def best_trial(simulate: Simulate, choices: Choices) -> Trial | None:
 
 
 def _at_budget(simulate: Simulate, choices: Choices, budget: int) -> Trial | None:
-    """More sequences shorten the queue and lengthen each token, so their number is found by halving."""
+    """A near miss also gets the limits that just hold its batches, since those capture fewer graphs and pad less."""
     sizes = [size for size in choices.sizes if size * choices.width <= budget] or choices.sizes[:1]
+    trials = _halved(simulate, choices, sizes, budget)
+    if not (best := reduce(_better, trials.values(), None)):
+        return None
+    snug = bisect_left(sizes, max(trial.most_sequences for trial in trials.values()))
+    for size in reversed(sizes[max(0, snug - 1) : snug + 1]):
+        if best and best.misses and best.strain < _NEAR and size not in trials:
+            best = _better(best, simulate(size, budget))
+    return best
+
+
+def _halved(simulate: Simulate, choices: Choices, sizes: Sequence[int], budget: int) -> dict[int, Trial]:
+    """More sequences shorten the queue and lengthen each token, so their number is found by halving."""
     wanted = budget if budget <= choices.graph_tokens else choices.first_size
-    low, high, best = 0, len(sizes), None
+    low, high, trials = 0, len(sizes), {}
     at = max(0, bisect_right(sizes, wanted) - 1)
     while low <= at < high and (trial := simulate(sizes[at], budget)):
-        best = _better(best, trial)
+        trials[sizes[at]] = trial
         is_capped = trial.most_sequences >= sizes[at]
         if not trial.misses:
             break
@@ -93,10 +109,11 @@ def _at_budget(simulate: Simulate, choices: Choices, budget: int) -> Trial | Non
             at = max(at + 1, bisect_right(sizes, choices.graph_tokens // choices.width) - 1)
         elif trial.may_gain_by_fewer:
             high = min(at, bisect_left(sizes, trial.most_sequences))
+            low = max(low, min(high, bisect_right(sizes, trial.least_sequences)) - 1)
             at = (low + high) // 2
         else:
             break
-    return best
+    return trials
 
 
 def _better(one: Trial | None, other: Trial | None) -> Trial | None:

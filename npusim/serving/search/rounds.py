@@ -54,7 +54,11 @@ class Round:
 
     @property
     def failed(self) -> set[Setup]:
-        return self._dropped | {setup for setup, finding in self.findings.items() if not finding.report.get("holds")}
+        """Those that hold with no batch limits."""
+        reports = {setup: finding.report for setup, finding in self.findings.items()}
+        return self._dropped | {
+            setup for setup, own in reports.items() if not (own.get("holds") or own.get("may_hold"))
+        }
 
     def best_on(self, chips: int) -> Finding | None:
         """The simplest kind of setup that holds wins: plain, with drafts, with stages, or in two pools."""
@@ -89,13 +93,12 @@ class Round:
 
     def _best_of(self, setups: list[Setup]) -> Finding | None:
         """Other batch limits are searched only if none holds with the usual ones."""
-        efforts: tuple[Effort, ...] = "glance", "search"
+        efforts: tuple[Effort, ...] = ("glance", "search") if len(setups) > 1 else ("search",)
         for effort in efforts:
             for finding in self.attempt(setups, effort):
                 if lasting := [finding] if finding.report["lasts"] else self.attempt([finding.setup], "confirm"):
                     return lasting[0]
-            missed = (setup for setup in setups if setup in self.findings and self.findings[setup].is_candidate)
-            setups = [setup for setup in missed if "sustained" not in self.findings[setup].report["row"]["misses"]]
+            setups = [own for own in setups if own in self.findings and self.findings[own].report.get("may_hold")]
         return None
 
     def _is_open(self, setup: Setup) -> bool:

@@ -74,7 +74,7 @@ def _unmentioned(space: Space, findings: Sequence[Finding], question: Question) 
             if report := final.get(space.kind(servers)):
                 yield _pruned(space, (servers,), report["by"], report["reason"])
             elif role == "decode":
-                yield _pruned(space, (servers,), LARGER, "it leaves too little for a prefill pool that holds")
+                yield _pruned(space, (servers,), LARGER, "a prefill pool would take it past the answer or the chips")
             else:
                 yield _pruned(space, (servers,), LARGER, "it costs no less than the answer, and is no simpler")
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Literal, TypedDict, cast
 
 import numpy as np
@@ -12,23 +11,23 @@ from npusim.batch.points import Point
 from npusim.batch.shipping import Parcel
 from npusim.results.schema import Row
 from npusim.serving.deployment import Deployment
-from npusim.serving.engine import HostCosts, Scheduling
 from npusim.serving.figures import Floats, request_times_ms
 from npusim.serving.keywords import split_keywords
 from npusim.serving.load import accepted, requests_of
-from npusim.serving.options import MAX_SEQUENCES, MAX_STEP_TOKENS, PREFILL_PREFIX
+from npusim.serving.options import PREFILL_PREFIX
 from npusim.serving.points import unpack_keywords
 from npusim.serving.pools import is_overloaded
 from npusim.serving.ranges import of_engine
 from npusim.serving.request_files import Request
 from npusim.serving.room import NoRoom, checked_room
+from npusim.serving.search.alone import run_alone
 from npusim.serving.search.batches import BUDGETS, Choices, Trial, batch_sizes, best_trial
 from npusim.serving.search.bounds import Floor
 from npusim.serving.search.limits import Limits
 from npusim.serving.search.loads import has_rate, longer_load
 from npusim.serving.search.verdicts import must_run_all, slowness_of, strains_of
-from npusim.serving.server import Benchmark, Pool, run_benchmark
-from npusim.serving.steps import StepCost, StepSeries
+from npusim.serving.server import Benchmark
+from npusim.serving.steps import StepSeries
 from npusim.serving.summary import summarise, warnings_of
 
 NO_ROOM, TOO_SLOW, CANNOT_RUN = "memory", "bound", "compiler"
@@ -36,12 +35,12 @@ Part = Literal["whole", "prefill", "decode"]
 Effort = Literal["glance", "search", "force", "confirm"]
 """Each goes further: the usual batch limits alone; others too; whatever the bounds say; and in a longer run too."""
 _FAR, _FULL_CACHE = 1.15, 0.9
+_SPARE = 0.8
 _PREFILL_BUDGET = 8192
 _TRADE, _THRASHING = 1.1, 2
 """How much more efficient a smaller batch may be: by fitting a graph or a tile better, and by fitting the cache."""
 _SETTLED_STRAIN, _SETTLED_LIVES = 0.7, 10
 """A run that is this far within its limits, and lasts so many times as long as a request, needs no longer one."""
-_FOREVER_MS = 1e7
 
 
 class Job(TypedDict):
@@ -59,6 +58,8 @@ class Report(TypedDict, total=False):
     chosen: dict[str, Any]
     """The keywords of that row."""
     holds: bool
+    may_hold: bool
+    """It missed at a glance."""
     lasts: bool
     """It needs no longer run, or has had one."""
     strain: float
@@ -119,7 +120,8 @@ class _Attempt:
             assert self._refusal
             raise self._refusal
         report = cast(Report, trial.report | {"holds": not trial.misses, "strain": trial.strain})
-        report["is_too_deep"] &= not glanced
+        if glanced:
+            report |= {"is_too_deep": False, "may_hold": bool(trial.misses)}
         return report
 
     def _deployed(self, changes: Mapping[str, Any]) -> Deployment:
@@ -207,21 +209,10 @@ class _Attempt:
             strains_of(deployment, benchmark, benchmark.pools, request_times_ms(benchmark), self.limits).values()
         )
 
-    def _alone(self, deployment: Deployment) -> Trial:
-        """The other pool takes no time, and users pause for as long as the limits would let it take."""
-        own, limits = deployment.pool(self.requests), self._least_tight
-        answer_ms = limits.tpot_ms * self._output_tokens if limits.tpot_ms else _FOREVER_MS
-        first_ms = limits.ttft_ms or 2 * answer_ms  # any longer, and users mostly wait
-        if deployment.role == "prefill":
-            pools, host, pause_ms = [own, _instant("decode", own)], deployment.engine.host, answer_ms
-            limits = replace(limits, ttft_ms=first_ms, tpot_ms=None)
-        else:
-            pools, host, pause_ms = [_instant("prefill", own), own], HostCosts(), first_ms
-        benchmark = run_benchmark(
-            self.requests, pools, host, deployment.serving.max_concurrency, pause_us=1000 * pause_ms
-        )
-        times = request_times_ms(benchmark)
-        return self._trial({}, strains_of(deployment, benchmark, [own], times, limits), deployment, benchmark, times)
+    def _alone(self, pool: Deployment) -> Trial:
+        benchmark, limits = run_alone(pool, self.requests, self._least_tight)
+        times, own = request_times_ms(benchmark), [each for each in benchmark.pools if each.name == pool.role]
+        return self._trial({}, strains_of(pool, benchmark, own, times, limits), pool, benchmark, times)
 
     def _trial(
         self,
@@ -242,13 +233,16 @@ class _Attempt:
         eager = [each for each in steps if each.cost.mode == "eager" and each.cost.padded_tokens <= captured]
         strain, life_ms = max(strains.values()), self._least_tight.life_ms(self._output_tokens)
         is_thrashing = any(each.preemptions for each in benchmark.sequences)
-        can_trade = times["e2el"].mean() < (_THRASHING if is_thrashing else _TRADE) * life_ms
+        e2el_ms, pool = float(times["e2el"].mean()), benchmark.pools[-1]
+        running = np.sum(times["end"] - times["first_token"]) / times["end"].max() / (pool.ranks * pool.servers)
+        can_trade = e2el_ms < (_THRASHING if is_thrashing else _TRADE) * life_ms
         is_roomy = max(each.kv_share for each in steps) < _FULL_CACHE
-        is_serial = benchmark.pools[-1].rules._replace(stages=2).lanes == 1
+        is_serial = pool.rules._replace(stages=2).lanes == 1
         return Trial(
             report | {"is_too_deep": is_serial and is_roomy and strains.get("tpot", 0) > _FAR},
             misses,
             strain,
+            least_sequences=_SPARE * float(running) / max(1, strains.get("tpot", 1)) * min(1, e2el_ms / life_ms),
             most_sequences=sequences,
             most_tokens=max(each.cost.padded_tokens for each in steps),
             may_gain_by_fewer=bool(can_trade and (is_thrashing or misses == ["tpot"]) and "waiting" not in misses)
@@ -259,11 +253,3 @@ class _Attempt:
 
 def _busy_us(steps: Sequence[StepSeries]) -> float:
     return sum(each.end_us - each.start_us for each in steps)
-
-
-def _instant(name: str, like: Pool) -> Pool:
-    """A pool without limits, whose steps take no time to speak of."""
-    unlimited = Scheduling(MAX_STEP_TOKENS, MAX_SEQUENCES, enable_prefix_caching=False)
-    rules = like.rules._replace(scheduling=unlimited, cache_bytes=2**62, stages=1, only_prefills=name == "prefill")
-    rules = rules._replace(has_late_tokens=False, offload_bytes=0)
-    return Pool(name, 1, False, rules, lambda batches, _: StepCost((1e-3,), (0, 0, 0, 1e-3), "graph", 0, batches[0]))

@@ -2,34 +2,40 @@
 
 import { breakdown } from "./causes.js";
 import { element, figures, heading, section, warnings } from "./elements.js";
-import { counted, fixed, groupBy, layout, rate } from "./format.js";
+import { counted, distinct, fixed, groupBy, layout, rate } from "./format.js";
 import { axis, chart, logAxis, plot } from "./plots.js";
 import { requestParts, servingHeadlines } from "./serve.js";
 import { numbers, table } from "./table.js";
 
-const COLOURS = { best: "#15865b", "meets the limits": "#2f62d9", "misses a limit": "#9aa5b9" };
-const SETTINGS = ["tp", "pp", "dp", "ep", "max_num_seqs", "max_num_batched_tokens"];
+const COLOURS = { best: "#15865b", sure: "#8a4fd3", "meets the limits": "#2f62d9", "misses a limit": "#9aa5b9" };
+const SETTINGS = ["soc", "tp", "pp", "dp", "ep", "max_num_seqs", "max_num_batched_tokens", "serve"];
+const MISSES = {
+  ttft: "misses TTFT",
+  tpot: "misses TPOT",
+  overloaded: "overloaded",
+  waiting: "users wait",
+  sustained: "fails in a longer run",
+};
 
-export function capacityPage({ model, soc, limits, best, verdict, launch, candidates, pruned, warnings: texts }) {
+export function capacityPage(answer) {
+  const { model, soc, limits, best, sure, verdict, launch, candidates, pruned, warnings: texts } = answer;
   const statistic = limits.percentile ? `p${limits.percentile}` : "mean";
   const metrics = ["ttft", "tpot"].filter((metric) => limits[`${metric}_ms`]);
   const tags = [
-    ...metrics.map((metric) => `${statistic} ${metric.toUpperCase()} ≤ ${fixed(limits[`${metric}_ms`])} ms`),
-    `up to ${counted(limits.max_chips, "chip")}`,
+    ...metrics.map((metric) => `${statistic} ${metric.toUpperCase()} ≤ ${limits[`${metric}_ms`]} ms`),
+    `${limits.chips ? "on" : "up to"} ${counted(limits.max_chips, "chip")}`,
+    ...(candidates.length && load(candidates[0]) ? [load(candidates[0])] : []),
   ];
+  const is = (row, other) => other && SETTINGS.every((key) => String(row[key]) === String(other[key]));
   const rows = candidates.map((row) => ({
     ...row,
-    outcome: SETTINGS.every((key) => row[key] === best?.[key])
-      ? "best"
-      : row.meets
-        ? "meets the limits"
-        : "misses a limit",
+    outcome: is(row, best) ? "best" : is(row, sure) ? "sure" : row.meets ? "meets the limits" : "misses a limit",
   }));
   const plots = ["ttft", "tpot"].map((metric) => tradeOff(rows, metric, statistic, limits[`${metric}_ms`]));
   return [
     heading(`Capacity for ${model}`, soc, tags, element("b", {}, verdict), launch && element("code.block", {}, launch)),
     warnings(texts),
-    best ? figures([["Chips", fixed(best.chips), layout(best)], ...servingHeadlines(best).slice(0, 5)]) : [],
+    best ? figures(headlines(best, sure)) : [],
     rows.length
       ? section(
           "trade-off",
@@ -43,41 +49,76 @@ export function capacityPage({ model, soc, limits, best, verdict, launch, candid
       "candidates",
       "Candidates",
       "Candidates",
-      "Click a row to see where its requests' time goes.",
-      table("candidates.csv", candidateColumns(statistic), rows, { detail: (row) => breakdown(requestParts(row)) }),
+      "Click a row to see where its requests' time goes, and the command that simulates it.",
+      table("candidates.csv", candidateColumns(statistic, limits, rows), rows, { detail }),
     ),
     pruned.length
       ? section(
           "pruned",
           "Left out",
           "Layouts that were left out",
-          "These were not simulated.",
-          table("pruned.csv", [...layoutColumns(), { title: "Why", value: (row) => row.reason }], pruned),
+          "Each has the reason why it cannot be the answer.",
+          table("pruned.csv", [...layoutColumns(pruned), { title: "Why", value: (row) => row.reason }], pruned),
         )
       : [],
   ];
 }
 
-const layoutColumns = () => [{ title: "Layout", value: layout }, numbers("Chips", 0, (row) => row.chips)];
+function setup(row) {
+  const pool = (prefix) => {
+    const sizes = Object.fromEntries(["tp", "pp", "dp", "ep"].map((key) => [key, row[prefix + key]]));
+    return (row[`${prefix}replicas`] > 1 ? `${row[`${prefix}replicas`]} × ` : "") + layout(sizes);
+  };
+  const role = row.pool && row.pool !== "server" ? `${row.pool} ` : "";
+  const drafts = row.num_speculative_tokens ? `; ${counted(row.num_speculative_tokens, "draft")}` : "";
+  return (row.prefill_tp ? `prefill ${pool("prefill_")}; decode ${pool("")}` : role + pool("")) + drafts;
+}
 
-function candidateColumns(statistic) {
+function load(row) {
+  if (row.request_rate) return `${row.request_rate} requests/s`;
+  return row.max_concurrency ? `${counted(row.max_concurrency, "user")} at once` : "";
+}
+
+function headlines(best, sure) {
+  const cards = [["Chips", fixed(best.chips), setup(best)]];
+  if (sure) cards.push(["To be sure", counted(sure.chips, "chip"), [setup(sure), load(sure)].filter(Boolean).join("; ")]);
+  if (best.cost_per_hour)
+    cards.push(["Cost an hour", fixed(best.cost_per_hour, 2), `${rate(best.cost_per_million_tokens)} a million tokens`]);
+  const [throughput, , ...latencies] = servingHeadlines(best);
+  return [...cards, throughput, ...latencies].slice(0, 6);
+}
+
+function detail(row) {
+  const quoted = (word) => (/^[\w.,:=/+-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+  const command = row.serve && element("code.block", {}, `npusim serve ${row.serve.map(quoted).join(" ")}`);
+  return element("div", {}, breakdown(requestParts(row)), command);
+}
+
+const layoutColumns = (rows) => [
+  { title: "Layout", value: setup },
+  ...(distinct(rows.map((row) => row.soc)).length > 1 ? [{ title: "Chip", value: (row) => row.soc }] : []),
+  numbers("Chips", 0, (row) => row.chips),
+];
+
+function candidateColumns(statistic, limits, rows) {
   const figure = (title, digits, key) => numbers(title, digits, (row) => row[key]);
-  const outcome = (row) =>
-    row.meets ? row.outcome : `misses ${row.misses.join(" and ").toUpperCase().replace("AND", "and")}`;
+  const outcome = (row) => (row.meets ? row.outcome : row.misses.map((name) => MISSES[name]).join(", "));
   return [
-    ...layoutColumns(),
-    figure("Most sequences", 0, "max_num_seqs"),
-    figure("Most tokens a step", 0, "max_num_batched_tokens"),
-    figure(`TTFT ms, ${statistic}`, 1, "ttft_ms"),
-    figure(`TPOT ms, ${statistic}`, 2, "tpot_ms"),
-    figure("Output tokens/s", 1, "output_throughput"),
-    figure("Tokens/s a chip", 1, "output_throughput_per_chip"),
+    ...layoutColumns(rows),
     {
       title: "Outcome",
       value: outcome,
       show: (text, row) =>
         element(row.meets ? `span.tag.cut.${row.outcome === "best" ? "best" : "good"}` : "span.tag.cut", {}, text),
     },
+    ...(limits.chips ? [numbers("Load", 2, (row) => row.request_rate ?? row.max_concurrency)] : []),
+    ...(rows.some((row) => row.cost_per_hour) ? [figure("Cost an hour", 2, "cost_per_hour")] : []),
+    figure("Most sequences", 0, "max_num_seqs"),
+    numbers("Most tokens a step", 0, (row) => row.prefill_max_num_batched_tokens ?? row.max_num_batched_tokens),
+    figure(`TTFT ms, ${statistic}`, 1, "ttft_ms"),
+    figure(`TPOT ms, ${statistic}`, 2, "tpot_ms"),
+    figure("Output tokens/s", 1, "output_throughput"),
+    figure("Tokens/s a chip", 1, "output_throughput_per_chip"),
   ];
 }
 
@@ -106,7 +147,7 @@ function tradeOff(all, metric, statistic, limit) {
         },
         hovertext: own.map(
           (row) =>
-            `${layout(row)}, ${counted(row.max_num_seqs, "sequence")}<br>${rate(row[key])} ms; ${rate(row.output_throughput_per_chip)} tokens/s a chip`,
+            `${setup(row)}, ${counted(row.max_num_seqs, "sequence")}<br>${rate(row[key])} ms; ${rate(row.output_throughput_per_chip)} tokens/s a chip`,
         ),
       };
     });
