@@ -8,11 +8,14 @@ from typing import Any
 from benchmarks.bench import Bench, Report, table
 from compiler.kernels import Lowering
 from compiler.partition.cost import Moves
-from compiler.target import Chip, load_chip
+from compiler.target import load_chip
 from compiler.timing.cost_file import coefficients_for
 from compiler.timing.estimate import CostModel
+from npusim.batch.points import Point, make_point
 from npusim.batch.schedule import Pool, run_all
+from npusim.batch.shipping import Parcel
 from npusim.calibration.partition.subjects import Subject, latency_us, simulated
+from npusim.options.settings import Settings
 
 WORKLOADS: dict[str, tuple[str, dict[str, Any]]] = {
     "ResNet-50": ("resnet50", {}),
@@ -32,10 +35,10 @@ BARRIERS_US = (0.75, 6.0)
 """No measurement gives a barrier's time. These are half and four times the presets' estimate."""
 
 
-def latencies(workload: dict[str, Any], chip: Chip) -> dict[str, list[float]]:
+def latencies(workload: Point, parcel: Parcel) -> dict[str, list[float]]:
     """By the rules, then with one more kind of choice at a time; and the whole speed-up at each of `BARRIERS_US`."""
-    subject, allowed = Subject.of(workload, chip), list(accumulate(CAUSES, or_))
-    chips = (load_chip(chip, {"timing.barrier_us": barrier_us}) for barrier_us in BARRIERS_US)
+    subject, allowed = Subject.of(workload, parcel), list(accumulate(CAUSES, or_))
+    chips = (load_chip(subject.chip, {"timing.barrier_us": barrier_us}) for barrier_us in BARRIERS_US)
     others = (_latencies(Subject(subject.graph, Lowering(each)), [Moves.ALL]) for each in chips)
     return {"steps": _latencies(subject, allowed), "speed_ups": [rules_us / cost_us for rules_us, cost_us in others]}
 
@@ -47,11 +50,12 @@ def _latencies(subject: Subject, allowed: list[Moves]) -> list[float]:
 
 
 def report(bench: Bench) -> Report:
-    workloads = [{"model": model, "params": params, "options": {}} for model, params in WORKLOADS.values()]
     headers = ("Speed-up", f"With barriers of {BARRIERS_US[1]:g} to {BARRIERS_US[0]:g} µs", *CAUSES.values())
     rows = []
     for chip in map(load_chip, bench.chips or ["Ascend910B2", "Ascend310P3"]):
-        for name, outcome in zip(WORKLOADS, run_all(latencies, workloads, Pool(), shared=chip, description=chip.name)):
+        points = [make_point(model, Settings.of(soc=chip, params=params)) for model, params in WORKLOADS.values()]
+        outcomes = run_all(latencies, points, Pool(), shared=Parcel(()), description=chip.name)
+        for name, outcome in zip(WORKLOADS, outcomes):
             if outcome.error:
                 sys.exit(f"{name} fails on {chip.name}: {outcome.error}")
             times, (high, low) = outcome.value["steps"], outcome.value["speed_ups"]

@@ -4,13 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import msgspec
 
 from compiler.declared import Option
 from compiler.errors import Error
-from compiler.files import guarded
 from compiler.ir import Graph
 from compiler.target import Chip
 from npusim.batch.schedule import Function, Outcome, Pool, run_each
@@ -18,12 +17,14 @@ from npusim.batch.shipping import Parcel, file_digest
 from npusim.options.settings import OPTIONS, Settings
 from npusim.options.spelling import with_paths
 from npusim.results.encoding import plain
-from npusim.results.folders import Folder
+from npusim.results.folders import Folder, seal_of
 from npusim.runs.models import Wanted, load_graph, model_file
 from npusim.runs.pipeline import run_model
-from npusim.runs.result import Result, load_run, run_folder
+from npusim.runs.plugins import forgetting
+from npusim.runs.result import Result, run_folder
 
 JOURNAL_FILE = "points.jsonl"
+_SEAL = "seal"
 _MOST_GRAPHS = 4
 _GRAPHS: dict[str, Graph] = {}
 """Those that this process used last, the latest at the end."""
@@ -38,6 +39,8 @@ class Point(TypedDict):
     """With each file's absolute path."""
     files: dict[str, str]
     """The digest of each file that it reads, by that path."""
+    serves: NotRequired[bool]
+    """It is a serving run among others that are not."""
 
 
 def make_point(
@@ -76,7 +79,7 @@ def run_points(
 ) -> None:
     """Adds to `outcomes` as points end, so the caller has them even if interrupted. A value is a run's summary.
 
-    With `runs`, each point also writes the run folder of that name, inside `folder`. `work` takes the place of a run.
+    `work` takes the place of a run. With `runs`, it also gives a folder, which is saved under that name in `folder`.
     """
     parcel = Parcel(path for point in points.values() for path in point["files"] if pool.scheduler)
     positions = list(points)
@@ -84,33 +87,29 @@ def run_points(
     def collect(index: int, value: tuple[dict[str, Any], Folder | None]) -> dict[str, Any]:
         figures, run = value
         if run:
-            run.save(folder / runs[positions[index]], nested=True)
+            return figures | {_SEAL: seal_of(run.save(folder / runs[positions[index]], nested=True))}
         return figures
+
+    def is_kept(index: int, figures: Mapping[str, Any]) -> bool:
+        """Its folder may be damaged, or hold a run with other inputs by now."""
+        return not runs or figures[_SEAL] == seal_of(folder / runs[positions[index]])
 
     with closing(
         run_each(
-            work or (_whole_run if runs else _figures),
+            work or _figures,
             list(points.values()),
             pool,
             shared=parcel,
             journal=folder / JOURNAL_FILE,
             collect=collect,
-            still_valid=lambda index: not runs or _is_whole(folder / runs[positions[index]]),
+            still_valid=is_kept,
             description=description,
         )
     ) as ended:
         for index, outcome in ended:
+            if outcome.value:
+                outcome.value.pop(_SEAL, None)
             outcomes[positions[index]] = outcome
-
-
-def _is_whole(run: Path) -> bool:
-    try:
-        with guarded():  # a run that is only checked is no input
-            load_run(run)
-        msgspec.json.decode((run / "trace.json").read_bytes(), type=msgspec.Raw)
-    except (Error, OSError, msgspec.DecodeError):
-        return False
-    return True
 
 
 def _figures(point: Point, parcel: Parcel) -> tuple[dict[str, Any], Folder | None]:
@@ -118,7 +117,7 @@ def _figures(point: Point, parcel: Parcel) -> tuple[dict[str, Any], Folder | Non
     return result.summary | {"warnings": result.warnings}, None
 
 
-def _whole_run(point: Point, parcel: Parcel) -> tuple[dict[str, Any], Folder | None]:
+def whole_run(point: Point, parcel: Parcel) -> tuple[dict[str, Any], Folder | None]:
     result = _simulated(point, parcel)
     return result.summary | {"warnings": result.warnings}, run_folder(result)
 
@@ -142,8 +141,10 @@ def _simulated(point: Point, parcel: Parcel) -> Result:
             _GRAPHS.pop(old, None)
         return graph
 
+    settings = Settings.of(**keywords)
     try:
-        _, result = run_model(model, Settings.of(**keywords), load)
+        with forgetting(settings.plugins):
+            _, result = run_model(model, settings, load)
     except Error as error:
         raise type(error)(str(error).replace(model, point["model"])) from None
     result.source["model"] = originals.get(model, result.source["model"])

@@ -73,7 +73,7 @@ def run_each(
     journal: Path | None = None,
     context: Any = None,
     collect: Callable[[int, Any], Any] = lambda _, value: value,
-    still_valid: Callable[[int], bool] = lambda _: True,
+    still_valid: Callable[[int, Any], bool] = lambda _position, _value: True,
     description: str = "",
 ) -> Generator[tuple[int, Outcome], None, None]:
     """Call the module-level `function(point, shared)` for each point; yield positions and outcomes as they come.
@@ -89,7 +89,7 @@ def run_each(
     resumed = {
         position: Outcome(kept[key], resumed=True)
         for position, key in enumerate(keys)
-        if key in kept and still_valid(position)
+        if key in kept and still_valid(position, kept[key])
     }
     yield from resumed.items()
     waiting = deque((position, point) for position, point in enumerate(points) if position not in resumed)

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from compiler.ops import Array
+from npusim.results.errors import Errors
 
 Key = TypeVar("Key", bound=Hashable)
 _NEAR_BOUND = 0.01
@@ -89,3 +90,9 @@ def cross_fitted(keys: Iterable[Key], folds: int, fit_without: Callable[[Sequenc
             held = distinct[fold::folds]
             fits |= dict.fromkeys(held, fit_without(held))
     return fits
+
+
+def is_worse(predicted: Sequence[float], earlier: Sequence[float], measured: Sequence[float]) -> bool:
+    """Whether predictions are further from the measurements than earlier ones were, at the median or on average."""
+    new, old = (Errors.of(zip(times, measured)) for times in (predicted, earlier))
+    return new.median_percent > old.median_percent or new.mean_percent > old.mean_percent

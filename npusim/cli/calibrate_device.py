@@ -5,24 +5,19 @@ from typing import Any
 
 import click
 
-from compiler.errors import FileError, OptionError
+from compiler.errors import OptionError
 from compiler.files import check_output
 from compiler.target import CHIPS, Chip, load_chip
 from compiler.target.systems import load_system, split_overrides
-from npusim.batch.progress import progress
-from npusim.calibration.device.cases import Case, of_latency, of_profile
-from npusim.calibration.device.fit import FOLDS, ROUNDS, Fit, fit
-from npusim.calibration.device.parameters import BOUNDS, Parameters, section_of
+from npusim.calibration.device.cases import Case
+from npusim.calibration.device.fit import FOLDS, Fit
+from npusim.calibration.device.own import cases_in, fitted, save_chip
+from npusim.calibration.device.parameters import Parameters
 from npusim.calibration.device.report import errors_by_group
 from npusim.cli.calibrate_links import calibrate_links
 from npusim.cli.options import chip_options, json_option
 from npusim.cli.output import console, print_json, printable, table, warn
-from npusim.silicon.profiles import read_latencies, read_profile
 from npusim.silicon.profiles.collectives import is_collective_table
-from npusim.silicon.profiles.latencies import is_latency_list
-from npusim.silicon.profiles.reader import HOW_TO_RECORD_SHAPES
-
-MAX_CASES = 20_000
 
 
 @click.command("device")
@@ -57,30 +52,11 @@ def command(
 
 
 def _calibrate_chip(paths: tuple[str, ...], out: str, chip: Chip, folds: int) -> dict[str, Any]:
-    cases = [case for path in paths for case in _cases(path, chip)]
-    if not cases:
-        raise FileError(f"No row has both a duration and shapes that can be modelled. {HOW_TO_RECORD_SHAPES}")
-    if len(cases) > MAX_CASES:
-        raise FileError(f"The files hold {len(cases):,} distinct kernels; the limit is {MAX_CASES:,}. Give fewer.")
+    cases = cases_in(paths, chip, warn)
     check_output(out, CHIPS.file_kind)
-    with progress("Fitting", 0, ROUNDS + 2) as advance:
-        found = fit(cases, Parameters.of(chip), folds, advance)
-    comments = {f"{section_of(name)}.{name}": found.remark(name) for name in BOUNDS if found.remark(name)}
-    CHIPS.save(found.parameters.on(chip), out, f"{chip.name}, fitted to {len(cases)} measurements.", comments)
+    found = fitted(cases, chip, folds, warn)
+    save_chip(found, chip, out)
     return _report(cases, found, chip)
-
-
-def _cases(path: str, chip: Chip) -> list[Case]:
-    if is_latency_list(path):
-        latencies = read_latencies(path)
-        own = [row for row in latencies if not row.soc or load_chip(row.soc).name == chip.name]
-        if len(own) < len(latencies):
-            warn(f"'{path}': left out {len(latencies) - len(own)} rows measured on other chips than {chip.name}.")
-        return [of_latency(row, path, chip) for row in own]
-    cases, unused = of_profile(read_profile(path), path, chip)
-    if unused:
-        warn(f"'{path}': left out {unused} rows with no duration or no model. `npusim replay` gives the reasons.")
-    return cases
 
 
 def _report(cases: list[Case], found: Fit, chip: Chip) -> dict[str, Any]:
@@ -90,7 +66,8 @@ def _report(cases: list[Case], found: Fit, chip: Chip) -> dict[str, Any]:
         for group, figures in (errors_by_group(pairs) | errors_by_group(pairs, lambda _: "all")).items():
             errors.setdefault(group, {})[stage] = figures._asdict()
     parameters = {
-        name: {"before": Parameters.of(chip).value(name), "after": found.parameters.value(name)} for name in BOUNDS
+        name: {"before": Parameters.of(chip).value(name), "after": found.parameters.value(name)}
+        for name in found.fitted
     }
     return {
         "soc": chip.name,

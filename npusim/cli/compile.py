@@ -16,7 +16,7 @@ from npusim.results.units import size
 @options.model_argument
 @click.option("--output", "-o", type=click.Path(path_type=Path), metavar="PLAN", help="The plan file to write.")
 @options.settings_options(Use.COMPILE)
-@options.inspection_options
+@options.explain_option
 @options.json_option
 def command(
     model: str | None, atc_model: str | None, output: Path | None, explain: bool, as_json: bool, **rest: Any

@@ -10,76 +10,100 @@ import click
 from npusim.cli.options import json_option
 from npusim.cli.output import console, print_json, printable, shortened, table, warn
 from npusim.results.units import duration, labelled
+from npusim.studies.gates import LATENCY, gates_of
+from npusim.studies.regressions import change_text, decision_text, explanation, junit, markdown
+from npusim.studies.suite_comparison import Verdict, judged
 
 _MOST_SETTINGS = 8
 _NOT_FINITE = {"A": "a_not_finite_share", "B": "not_finite_share"}
-
-
-def _percent(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
-    if text is None:
-        return None
-    try:
-        value = float(text.strip().removesuffix("%"))
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value) or value <= -100:
-        raise click.BadParameter(f"'{text}' is no percentage. Write a number, such as 5 or 2.5%.")
-    return value
 
 
 @click.command("diff")
 @click.argument("run_a", type=click.Path(path_type=Path))
 @click.argument("run_b", type=click.Path(path_type=Path))
 @click.option(
-    "--fail-above", metavar="PERCENT", callback=_percent, help="Exit 1 if B's latency exceeds A's by more than this."
+    "--fail-above",
+    metavar="[KEY=]PERCENT",
+    multiple=True,
+    help="Exit 1 if B's latency, or this figure, is worse than A's by more than this. Repeatable.",
 )
 @click.option("--top", type=click.IntRange(0), metavar="N", default=10, show_default=True, help="Layers to list.")
+@click.option(
+    "--format",
+    "format_name",
+    type=click.Choice(["markdown", "junit", "chrome"], case_sensitive=False),
+    help="For a pull request, for CI, or both runs in one trace.",
+)
+@click.option(
+    "--output", "--out", "-o", type=click.Path(path_type=Path), metavar="FILE", help="Write that format here."
+)
 @json_option
-def command(run_a: Path, run_b: Path, fail_above: float | None, top: int, as_json: bool) -> int:
-    """Show how the run folder RUN_B differs from RUN_A, by cause and by layer.
+def command(
+    run_a: Path,
+    run_b: Path,
+    fail_above: tuple[str, ...],
+    top: int,
+    format_name: str | None,
+    output: Path | None,
+    as_json: bool,
+) -> int:
+    """Show how the run folder RUN_B differs from RUN_A, by cause, by layer and by the compiler's decisions.
 
-    Two suite folders are compared workload by workload, and two serving runs by a request's mean latency.
+    Two suites, each a folder or a baseline, are compared workload by workload, and two serving runs by a request's
+    mean latency.
     """
-    from npusim.results.folders import kind_of
-    from npusim.studies.comparison import diff, is_slower
-    from npusim.studies.suite_comparison import diff_suites
-
-    if kind_of(run_a) == "suite":
-        difference = diff_suites(run_a, run_b)
-        compared = {row["name"]: row for row in difference["workloads"]}
-        lost = [f"{name} ran in A, but failed or is missing in B." for name in difference["only_in_a"]]
-    else:
-        difference, lost = diff(run_a, run_b), []
-        compared = {"The latency": difference}
-    for before, after in dict.fromkeys((row["a_version"], row["b_version"]) for row in compared.values()):
+    if output and not format_name:
+        raise click.UsageError("--output needs a --format.")
+    if format_name and not output and (as_json or format_name == "chrome"):
+        raise click.UsageError(f"Give --output FILE for --format {format_name}{' beside --json' * as_json}.")
+    gates = gates_of(fail_above)
+    verdict = judged(run_a, run_b, gates)
+    difference, failures = verdict.difference, verdict.failures
+    versions = ((own.difference["a_version"], own.difference["b_version"]) for own in verdict.checks if own.difference)
+    for before, after in dict.fromkeys(versions):
         if before != after:
             warn(
                 f"A is from npusim {before}, and B from {after}. Releases differ in their timing, so this is not only "
                 "your change. Run A again with this release."
             )
-    failures = []
-    if fail_above is not None:
-        failures = lost + [
-            f"{name} changed by {_change(row)}, which is above the limit of {fail_above:g}%."
-            for name, row in compared.items()
-            if is_slower(row, fail_above)
-        ]
+    if format_name:
+        _write(format_name, verdict, run_a, run_b, output)
     if as_json:
-        print_json({"a": run_a, "b": run_b, "fail_above_percent": fail_above, "failed": bool(failures), **difference})
-    else:
+        gated = {"fail_above_percent": gates.get(LATENCY), "fail_above": gates, "failed": bool(failures)}
+        print_json({"a": run_a, "b": run_b, **gated, "failures": failures, **difference})
+    elif output or not format_name:
         click.echo(f"A: {printable(run_a)}\nB: {printable(run_b)}")
         if "workloads" in difference:
             _print_suites(difference)
         else:
             _print_runs(difference, top)
+        click.echo(f"\nWrote {output}.\n" if output else "", nl=False)
     for failure in failures:
         click.echo(f"{click.style('Failed:', fg='red')} {printable(failure)}", err=True)
     return 1 if failures else 0
 
 
+def _write(format_name: str, verdict: Verdict, run_a: Path, run_b: Path, output: Path | None) -> None:
+    from compiler.files import write_file
+    from npusim.export.chrome.trace import TRACE_FILE
+    from npusim.studies.traces import side_by_side
+
+    if format_name == "chrome" and output:
+        trace, warnings = side_by_side(run_a, run_b)
+        write_file(output, trace, TRACE_FILE)
+        for warning in warnings:
+            warn(warning)
+        return
+    text = markdown(verdict) if format_name == "markdown" else junit(verdict)
+    if output:
+        write_file(output, text, "a comparison")
+    else:
+        click.echo(text, nl=False)
+
+
 def _print_runs(difference: Mapping[str, Any], top: int) -> None:
     before, after = duration(difference["a_us"]), duration(difference["b_us"])
-    click.echo(click.style(f"\nLatency {before} -> {after} ({_change(difference)})", bold=True))
+    click.echo(click.style(f"\nLatency {before} -> {after} ({change_text(difference)})", bold=True))
     settings = difference["settings"]
     lines = [(row["name"], _setting(row, "a"), _setting(row, "b")) for row in settings[:_MOST_SETTINGS]]
     if len(settings) > _MOST_SETTINGS:
@@ -99,6 +123,7 @@ def _print_runs(difference: Mapping[str, Any], top: int) -> None:
     _print(("Layers", ">A us", ">B us", ">Change us", ">Kernels", "Mostly"), rows if top else [])
     if not layers:
         click.echo("No layer's time has changed.")
+    _print(("Decisions that changed",), [(decision_text(row),) for row in difference["decisions"][:top]])
     _print(("Output", "B against A"), [(shortened(row["name"], 44), _values(row)) for row in difference["outputs"]])
 
 
@@ -113,10 +138,19 @@ def _values(row: Mapping[str, Any]) -> str:
 
 def _print_suites(difference: Mapping[str, Any]) -> None:
     rows = [
-        (row["name"], *_times(row), _change(row), _mostly({own["cause"]: own["change_us"] for own in row["causes"]}))
+        (
+            row["name"],
+            *_times(row),
+            change_text(row),
+            _mostly({own["cause"]: own["change_us"] for own in row["causes"]}),
+        )
         for row in difference["workloads"]
     ]
     _print(("Workload", ">A us", ">B us", ">Change us", ">Change", "Mostly"), rows)
+    for row in difference["workloads"]:
+        if row["failures"] or row["change_us"] > 0:
+            lines = (f"  {label}: {printable(text)}" for label, text in explanation(row))
+            click.echo("\n".join([f"\n{printable(row['name'])}", *lines]))
     for side in "ab":
         if names := difference[f"only_in_{side}"]:
             click.echo(f"\nOnly {side.upper()} has a result for: {printable(', '.join(names))}")
@@ -127,11 +161,6 @@ def _print(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         terminal = console()
         terminal.print()
         terminal.print(table(headers, rows))
-
-
-def _change(row: Mapping[str, Any]) -> str:
-    percent = row["change_percent"]
-    return f"{row['change_us']:+,.1f} us" if percent is None else f"{percent if row['change_us'] else 0:+.2f}%"
 
 
 def _times(row: Mapping[str, Any]) -> tuple[str, str, str]:

@@ -23,8 +23,8 @@ COMMANDS = {
     "capacity": "Find the fewest chips that serve a load within latency limits.",
     "suite": "Run many workloads into one table.",
     "sweep": "Run a model over a grid of chips, sizes and options.",
-    "diff": "Show what changed between two runs.",
-    "export": "Turn a run into a trace, a report or profiler files.",
+    "diff": "Show what changed between two runs or suites.",
+    "export": "Turn a run or suite into traces, a report, a baseline or profiler files.",
     "replay": "Predict the kernels of a real profile.",
     "calibrate": "Fit a chip, an engine or the partition cost model.",
     "list": "List chips, workloads, suites, ops or passes.",
@@ -32,7 +32,7 @@ COMMANDS = {
 CALIBRATIONS = {
     "device": "Fit a chip's parameters to measured profiles.",
     "engine": "Fit an engine's host times to results of `vllm bench serve`.",
-    "partition": "Fit the partition cost model to the simulator.",
+    "partition": "Fit the partition cost model, to the simulator or to your profiles.",
 }
 BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 2, 70, 130
 _EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

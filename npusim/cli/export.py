@@ -9,7 +9,8 @@ from npusim.cli.options import given, json_option
 from npusim.cli.output import print_json, warn
 
 EXPORTERS = {
-    "chrome": ("npusim.export.chrome.trace", ("max_mb",)),
+    "chrome": ("npusim.studies.traces", ("max_mb",)),
+    "csv": ("npusim.studies.baselines", ()),
     "html": ("npusim.studies.report", ("no_advice",)),
     "msprof": ("npusim.export.msprof", ()),
 }
@@ -43,7 +44,8 @@ EXPORTERS = {
 def command(run: Path, format_name: str, output: Path, as_json: bool, **rest: object) -> None:
     """Turn the run folder RUN into another format.
 
-    For html, RUN may also be the folder of a suite, a serving run or a capacity search.
+    A suite gives a baseline for `diff` as csv, and a folder of traces as chrome. For html, RUN may also be a suite, a
+    serving run or a capacity search.
     """
     module, accepted = EXPORTERS[format_name]
     options = given(rest)

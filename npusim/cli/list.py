@@ -76,11 +76,12 @@ def _workloads() -> _Listing:
 
 
 def _suites() -> _Listing:
-    from workloads.suites import SUITES, load_suite
+    from npusim.studies.entries import find_suite
+    from workloads.suites import SUITES
 
     return _Listing(
         [
-            {"name": name, "description": description, "workloads": [entry.name for entry in load_suite(name).entries]}
+            {"name": name, "description": description, "workloads": [entry.name for entry in find_suite(name).entries]}
             for name, description in SUITES.items()
         ],
         {

@@ -91,16 +91,7 @@ def out_option(default: str) -> Callable[[Function], Function]:
 chip_options = declared([OPTIONS["soc"], OPTIONS["overrides"]])
 system_option = declared([OPTIONS["system"]])
 
-inspection_options = group(
-    click.option("--explain", is_flag=True, help="List what each pass did, and why a rule declined."),
-    click.option(
-        "--plugin",
-        "plugins",
-        metavar="FILE.py",
-        multiple=True,
-        help="Run this file, for its passes and converters. Repeatable.",
-    ),
-)
+explain_option = click.option("--explain", is_flag=True, help="List what each pass did, and why a rule declined.")
 
 worker_options = group(
     click.option(
@@ -142,8 +133,4 @@ def keywords_of(options: dict[str, Any]) -> dict[str, Any]:
     keywords = atc.translated(given(options))
     for warning in atc.warnings():
         warn(warning)
-    if plugins := keywords.pop("plugins", ()):
-        from npusim.cli.plugins import load_plugins
-
-        keywords["custom_passes"] = load_plugins(plugins)
     return keywords

@@ -14,7 +14,7 @@ from npusim.cli.output import RUNS_FOLDER, print_json, warn
 @options.model_argument
 @options.out_option(f"{RUNS_FOLDER}/MODEL-CHIP")
 @options.settings_options(Use.RUN)
-@options.inspection_options
+@options.explain_option
 @click.option("--advise", is_flag=True, help="Simulate likely improvements, and rank them by their gain.")
 @click.option("--top", type=click.IntRange(0), metavar="N", default=10, show_default=True, help="Kernels to list.")
 @options.json_option

@@ -10,6 +10,8 @@ from npusim.cli import options
 from npusim.cli.output import RUNS_FOLDER, console, print_json, report_batch, table
 from npusim.results.units import size
 
+_SERVING_HEADERS = ("Serving", "Chips", ">TTFT ms", ">TPOT ms", ">Output tok/s", "")
+
 
 @click.command("suite")
 @click.argument("suite", metavar="[NAME | FILE.toml]", default="all")
@@ -22,12 +24,13 @@ def command(
 ) -> int:
     """Run a suite's workloads, into one table and a run folder for each.
 
-    NAME is one of `npusim list suites`; without it, all of them run. Options given here win over the suite's own.
+    NAME is one of `npusim list suites`; without it, all but `serving` run. Options given here win over the suite's own.
     Exits 1 if any workload fails.
     """
     from npusim.batch.schedule import Pool
     from npusim.results.folders import folder_name
-    from npusim.studies.suites import find_suite, run_suite
+    from npusim.studies.entries import find_suite
+    from npusim.studies.suites import run_suite
 
     found, settings = find_suite(suite), options.settings_of(rest)
     chip = Path(str(settings.soc)).stem
@@ -47,8 +50,17 @@ def command(
             ">Kernels",
             "Bound",
         )
-        console().print(table(headers, map(_cells, batch.rows)))
+        served = [row for row in batch.rows if row.get("engine")]
+        if runs := [row for row in batch.rows if not row.get("engine")]:
+            console().print(table(headers, map(_cells, runs)))
+        if served:
+            console().print(*[""] * bool(runs), table(_SERVING_HEADERS, map(_serving_cells, served)))
     return report_batch(batch, ["name"], as_json)
+
+
+def _serving_cells(row: dict[str, Any]) -> tuple[Any, ...]:
+    figures = (f"{row[key]:,.1f}" for key in ("mean_ttft_ms", "mean_tpot_ms", "output_throughput"))
+    return row["name"], f"{row['chips']} x {row['soc']}", *figures, "overloaded" * row["overloaded"]
 
 
 def _cells(row: dict[str, Any]) -> tuple[Any, ...]:

@@ -57,6 +57,10 @@ class Settings:
     input_shapes: Annotated[
         Shapes | None, Flag("Input shapes, as 'x:1,3,224,224;y:1~8'.", "SHAPES", UNSERVED, ("--input-shape",))
     ] = None
+    plugins: Annotated[
+        Names,
+        Flag("Run this file, for its passes and converters.", "FILE.py", UNSERVED, ("--plugin",), reads_file=True),
+    ] = ()
     example_inputs: Annotated[Any, Flag(use=Use.COMPILE | Use.RUN)] = None
     dynamic_batch_size: Annotated[
         Gears | None, Flag("Batch gears, for the -1 in --input-shape.", "N,N,...", UNSERVED)

@@ -19,7 +19,7 @@ from typing import Any, Literal, get_args
 import msgspec
 
 from compiler.errors import Error, FileError, reason_of
-from compiler.files import PathLike, is_input, read_bytes, read_json
+from compiler.files import PathLike, guarded, is_input, read_bytes, read_json
 from compiler.files.writing import scratch_beside
 from npusim import __version__
 from npusim.results.encoding import json_bytes
@@ -126,6 +126,32 @@ def marker_in(folder: PathLike, kind: Kind) -> dict[str, Any] | None:
     return content if isinstance(content, dict) and content.get("format") == f"npusim-{kind}" else None
 
 
+@guarded()  # a folder that is only checked is no input
+def seal_of(folder: Path) -> str | None:
+    """What stands for all that a folder holds, if each of its files is still as npusim wrote it."""
+    marker = (kind := kind_of(folder)) and marker_in(folder, kind)
+    if not (kind and marker and _is_sealed(folder / f"{kind}.json", marker)):
+        return None
+    return str(marker["seal"]) if sorted(_unchanged_files(folder, kind, ())) == marker.get("files") else None
+
+
+def remove_if_untouched(folder: Path) -> None:
+    """Deletes a result's folder, unless anything in it was changed or added, or is read by this command."""
+    with guarded():
+        marker = (kind := kind_of(folder)) and marker_in(folder, kind)
+        if not (kind and marker) or folder.is_symlink():
+            return
+        ours = {f"{kind}.json", *_unchanged_files(folder, kind, ())}
+    is_whole = "seal" not in marker or _is_sealed(folder / f"{kind}.json", marker)
+    if is_whole and ours == set(os.listdir(folder)) and not any(is_input(folder / name) for name in ours):
+        shutil.rmtree(folder)
+
+
+def _is_sealed(file: Path, content: Mapping[str, Any]) -> bool:
+    head, sealed, tail = file.read_bytes().replace(b"\r\n", b"\n").rpartition(_SEAL)
+    return bool(sealed) and tail.startswith(_digest(head).encode()) and list(content)[-1] == "seal"
+
+
 def check_writable(folder: PathLike, kind: Kind) -> None:
     """Accepts a folder that is absent, empty, or an earlier one of this kind, even with its marker cut short."""
     path = Path(os.path.expanduser(folder))
@@ -145,8 +171,7 @@ def check_writable(folder: PathLike, kind: Kind) -> None:
         raise FileError(
             f"'{folder}' is not empty and is no {kind} folder, so npusim leaves it alone. Choose another --out."
         )
-    head, sealed, tail = text.replace(b"\r\n", b"\n").rpartition(_SEAL)
-    if sealed and content and (not tail.startswith(_digest(head).encode()) or list(content)[-1] != "seal"):
+    if content and _SEAL in text and not _is_sealed(marker, content):
         raise FileError(f"'{marker}' was changed after npusim wrote it, so it stays. Choose another --out.")
 
 

@@ -28,6 +28,7 @@ from npusim.results.encoding import plain
 from npusim.runs.layouts import layouts_that_fit, load_ranks
 from npusim.runs.models import Loader, load_graph, model_file, model_name, workload_name
 from npusim.runs.numerics.findings import findings_of
+from npusim.runs.plugins import load_plugins
 from npusim.runs.result import Result, result_of
 
 MAX_DETAIL_INSTRUCTIONS = 300_000
@@ -41,6 +42,7 @@ def compile(
     overrides: Mapping[str, Any] | None = None,
     params: Mapping[str, Any] | None = None,
     input_shapes: Shapes | None = None,
+    plugins: PathLike | Sequence[PathLike] | None = None,
     example_inputs: Any = None,
     dynamic_batch_size: Gears | None = None,
     dynamic_image_size: Gears | None = None,
@@ -156,6 +158,7 @@ def compile_with(model: Any, settings: Settings, load: Loader = load_graph) -> P
     if isinstance(model, Plan) or _is_saved_plan(model):
         return _saved_plan(model, settings)
     chip, options = settings.chip(), settings.options
+    options = replace(options, custom_passes=(*options.custom_passes, *load_plugins(settings.plugins)))
     system = settings.system(chip)
     shapes, gears = parse_shapes(settings.input_shapes, **{flag: getattr(settings, flag) for flag in GEAR_FLAGS})
     graphs = load_ranks(model, settings, shapes or None, system, load)

@@ -69,8 +69,11 @@ class ServingResult:
 
     def save(self, folder: PathLike) -> Path:
         """Write its folder. An earlier serving run there is replaced; any other folder with files in it is refused."""
+        return self.as_folder().save(folder)
+
+    def as_folder(self) -> Folder:
         record = {key: getattr(self, key) for key in ("npusim_version", *_KEYS)}
-        return Folder("serve", record, {name: self._file(name) for name in FILES}).save(folder)
+        return Folder("serve", record, {name: self._file(name) for name in FILES})
 
     @staticmethod
     def load(folder: PathLike) -> ServingResult:

@@ -16,14 +16,18 @@ from npusim.batch.schedule import Pool
 from npusim.options.settings import Settings
 from npusim.serving.launch.resolving import SCRIPTS, program_of, resolved
 from npusim.serving.options import is_serving_key
+from npusim.studies.entries import EVERYTHING, find_suite
 from npusim.studies.folder import RESULTS_FILE, Batch
-from npusim.studies.suites import EVERYTHING, find_suite, run_suite
+from npusim.studies.suites import run_suite
 from npusim.studies.sweeps.axes import Varied, axes_of, spelled
 from npusim.studies.sweeps.pareto import choose_objectives
 from npusim.studies.sweeps.running import Study, Sweep, run_sweep
 
 if TYPE_CHECKING:
     import pandas
+
+_LOOP = "Call compile and simulate in a loop."
+_INSTEAD = {"custom_passes": "Put the passes in a file, and give plugins=[FILE]."}
 
 
 def sweep(
@@ -109,7 +113,7 @@ def _portable(soc: PathLike | Chip | None, options: Mapping[str, Any]) -> dict[s
     keywords = {name: value for name, value in {"soc": soc, **options}.items() if value is not None}
     for name, value in keywords.items():
         if name in ("custom_passes", "example_inputs") or callable(value):
-            raise OptionError(f"Sweeps and suites cannot take your own '{name}'. Call compile and simulate in a loop.")
+            raise OptionError(f"Sweeps and suites cannot take your own '{name}'. {_INSTEAD.get(name, _LOOP)}")
     if not isinstance(keywords.get("inputs", ""), str | os.PathLike):
         raise OptionError("Sweeps and suites take inputs as the path of an .npz file.")
     return keywords

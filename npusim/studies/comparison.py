@@ -1,8 +1,7 @@
 """What changed between two runs. Fusion may differ, so layers that share a kernel in either run are compared as one."""
 
-import os
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -10,14 +9,13 @@ import numpy as np
 from compiler.errors import OptionError
 from compiler.files import PathLike
 from compiler.target.systems import PREFIX
-from compiler.target.values import flattened
-from npusim.results.attribution import NO_LAYER, summed_causes
+from npusim.results.attribution import NO_LAYER
 from npusim.results.closeness import closeness
-from npusim.results.folders import kind_of
-from npusim.results.schema import PATH_COLUMNS, Row
-from npusim.results.tables import LayerRow
-from npusim.runs.result import Result, load_run
+from npusim.results.schema import Row
+from npusim.runs.result import Result
 from npusim.serving.result import ServingResult
+from npusim.studies.gates import NOISE
+from npusim.studies.outlines import TILING, Decision, Layer, Outline, opened, outline_of
 
 FIGURES: Final = (
     "latency_us",
@@ -32,85 +30,46 @@ SERVING_FIGURES = (
     *(f"{statistic}_{metric}_ms" for metric in ("ttft", "tpot", "itl") for statistic in ("mean", "p99")),
     *("output_throughput", "output_throughput_per_chip", "preemptions", "overloaded"),
 )
-NOISE_US = 1e-6
-"""Times are sums of floats, so equal work later in a run may differ by less than this."""
 
 
-def diff(a: Result | PathLike, b: Result | PathLike) -> dict[str, Any]:
+def diff(a: Result | ServingResult | PathLike, b: Result | ServingResult | PathLike) -> dict[str, Any]:
     """How run `b` differs from run `a`. Each is a Result or a run folder, or both are serving runs.
 
     The changes of `causes`, and those of `layers`, sum to the change of the latency.
     """
-    if any(map(_is_serving, (a, b))):
-        return _diff_serving(a, b)
-    runs = _result(a), _result(b)
-    before, after = (run.latency_us for run in runs)
-    return {
+    first, second = opened(a), opened(b)
+    difference = compared(outline_of(first), outline_of(second))
+    if isinstance(first, Result) and isinstance(second, Result) and first.outputs and second.outputs:
+        difference["outputs"] = [_of_output(name, first, second) for name in first.outputs | second.outputs]
+    return difference
+
+
+def compared(a: Outline, b: Outline) -> dict[str, Any]:
+    if a.is_serving != b.is_serving:
+        raise OptionError("A serving run can only be compared with another serving run.")
+    before, after = a.figures["latency_us"], b.figures["latency_us"]
+    settings = _changed(a.settings, b.settings)
+    if not (a.figures.get("system") and b.figures.get("system")):  # one chip has no links to compare
+        settings = [row for row in settings if not row["name"].startswith(PREFIX)]
+    headlines = SERVING_FIGURES if a.is_serving else FIGURES
+    difference = {
         **_times(before, after),
         "change_percent": 100 * (after / before - 1) if before else None if after else 0.0,
-        "a_version": runs[0].npusim_version,
-        "b_version": runs[1].npusim_version,
-        "figures": [{"name": key, "a": runs[0].summary[key], "b": runs[1].summary[key]} for key in FIGURES],
-        "settings": _changed(*(_settings(run, all(each.system for each in runs)) for run in runs)),
-        "causes": _by_cause(*(run.attribution for run in runs)),
-        "layers": _by_layer(*runs),
-        "outputs": [
-            _of_output(name, *runs) for name in runs[0].outputs | runs[1].outputs if all(run.outputs for run in runs)
-        ],
+        "a_version": a.version,
+        "b_version": b.version,
+        "figures": [{"name": key, "a": a.figures.get(key), "b": b.figures.get(key)} for key in headlines],
+        "settings": settings,
+        "causes": _by_cause(a.causes_us, b.causes_us),
     }
-
-
-def _is_serving(run: Any) -> bool:
-    if isinstance(run, str | os.PathLike):
-        return kind_of(os.path.expanduser(run)) == "serve"
-    return isinstance(run, ServingResult)
-
-
-def _diff_serving(*given: Any) -> dict[str, Any]:
-    """The latency is a request's mean, and its causes are what that was spent on."""
-    if not all(map(_is_serving, given)):
-        raise OptionError("A serving run can only be compared with another serving run.")
-    a, b = (run if isinstance(run, ServingResult) else ServingResult.load(run) for run in given)
-    settings = (
-        {key: run[key] for key in ("model", "soc")}
-        | flattened({key: value for key, value in run.settings.items() if key not in ("layouts", "engine_overrides")})
-        | flattened(run.engine, "engine.")
-        for run in (a, b)
-    )
-    return {
-        **_times(a["latency_us"], b["latency_us"]),
-        "change_percent": 100 * (b["latency_us"] / a["latency_us"] - 1),
-        "a_version": a.npusim_version,
-        "b_version": b.npusim_version,
-        "figures": [{"name": key, "a": a[key], "b": b[key]} for key in SERVING_FIGURES],
-        "settings": _changed(*settings),
-        "causes": _largest_first({"cause": key, **_times(us, b.attribution[key])} for key, us in a.attribution.items()),
-    }
-
-
-def is_slower(difference: Mapping[str, Any], percent: float) -> bool:
-    return bool(difference["change_us"] > difference["a_us"] * percent / 100 + NOISE_US)
-
-
-def _result(run: Result | PathLike) -> Result:
-    if not isinstance(run, Result | str | os.PathLike):
-        raise OptionError(f"diff compares two Results or run folders, not a {type(run).__name__}.")
-    return run if isinstance(run, Result) else load_run(run)
+    if a.is_serving:
+        return difference
+    layers = _by_layer(a, b) if a.layers and b.layers else []
+    decisions = _by_decision(a.decisions, b.decisions, layers) if layers else []
+    return difference | {"layers": layers, "decisions": decisions, "outputs": []}
 
 
 def _times(before: float, after: float) -> Row:
-    return {"a_us": before, "b_us": after, "change_us": after - before if abs(after - before) > NOISE_US else 0.0}
-
-
-def _settings(run: Result, both_linked: bool) -> dict[str, Any]:
-    """The values of the chip and the system go by the keys that --set takes."""
-    source = {key: value for key, value in run.source.items() if key not in ("model", "params", "overrides")}
-    chip = {key: value for key, value in run.chip.items() if key not in ("name", "overridden")}
-    named = {"model": run.summary["model"], "soc": run.summary["soc"]}
-    links = flattened(run.system or {}) if both_linked else {}
-    system = {PREFIX + key: value for key, value in links.items() if key not in ("name", "overridden")}
-    options = run.options | {"system": run.summary["system"]}
-    return {**named, **run.source.get("params", {}), **source, **options, **flattened(chip), **system}
+    return {"a_us": before, "b_us": after, "change_us": after - before if abs(after - before) > NOISE else 0.0}
 
 
 def _changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Row]:
@@ -135,7 +94,7 @@ def _of_output(name: str, a: Result, b: Result) -> Row:
 
 
 def _by_cause(before: Mapping[str, float], after: Mapping[str, float]) -> list[Row]:
-    causes = (cause for cause in PATH_COLUMNS if cause in before or cause in after)
+    causes = dict.fromkeys([*before, *after])
     return _largest_first({"cause": cause, **_times(before.get(cause, 0.0), after.get(cause, 0.0))} for cause in causes)
 
 
@@ -143,23 +102,45 @@ def _largest_first(rows: Iterable[Row]) -> list[Row]:
     return sorted(rows, key=lambda row: -abs(row["change_us"]))
 
 
-def _by_layer(a: Result, b: Result) -> list[Row]:
-    leader = _leaders(row["layers"] for run in (a, b) for row in run.rows("kernels"))
-    groups: dict[str, tuple[list[LayerRow], list[LayerRow]]] = defaultdict(lambda: ([], []))
+def _by_decision(before: Sequence[Decision], after: Sequence[Decision], layers: Sequence[Row]) -> list[Row]:
+    """Those of one run alone, by rule. The likeliest causes come first: those at the layers that changed most.
+
+    A tiling counts only where both runs have the kernel, since otherwise it follows from another decision.
+    """
+    groups = {name: number for number, row in enumerate(layers) for name in row["layers"]}
+    tiled = [{(own.rule, own.layers) for own in side if own.stage == TILING} for side in (before, after)]
+    by_rule: dict[tuple[str, str, bool, str], list[Decision]] = defaultdict(list)
+    for side, ours, theirs in (("a", before, after), ("b", after, before)):
+        for own in Counter(ours) - Counter(theirs):
+            if own.stage != TILING or all((own.rule, own.layers) in kernels for kernels in tiled):
+                by_rule[own.stage, own.rule, own.applied, side].append(own)
+    rows = []
+    for (stage, rule, applied, side), decisions in by_rule.items():
+        names = list(dict.fromkeys(name for own in decisions for name in own.layers))
+        change_us = sum(layers[number]["change_us"] for number in {groups[name] for name in names if name in groups})
+        row = {"stage": stage, "rule": rule, "applied": applied, "only_in": side, "detail": decisions[0].detail}
+        rows.append(row | {"count": len(decisions), "layers": names, "change_us": change_us})
+    return sorted(rows, key=lambda row: (row["stage"] == TILING, -round(abs(row["change_us"]), 3)))
+
+
+def _by_layer(a: Outline, b: Outline) -> list[Row]:
+    leader = _leaders([*a.fusions, *b.fusions])
+    groups: dict[str, tuple[list[Layer], list[Layer]]] = defaultdict(lambda: ([], []))
     for side, run in enumerate((a, b)):
-        for row in run.rows("layers"):
-            groups[leader.get(row["layer"]) or row["layer"]][side].append(row)
+        for layer in run.layers:
+            groups[leader.get(layer.name) or layer.name][side].append(layer)
     return _largest_first(_of_group(*sides) for sides in groups.values())
 
 
-def _of_group(before: list[LayerRow], after: list[LayerRow]) -> Row:
-    rows = [row for side in (before, after) for row in sorted(side, key=lambda row: -row["kernel_us"])]
-    layers = list(dict.fromkeys([*(row["layer"] for row in rows), *(n for row in rows for n in row["fused_layers"])]))
-    causes = _by_cause(summed_causes(before), summed_causes(after))
-    counts = [sum(row["kernel_count"] for row in side) for side in (before, after)]
+def _of_group(before: list[Layer], after: list[Layer]) -> Row:
+    both = [own for side in (before, after) for own in sorted(side, key=lambda own: -own.kernel_us)]
+    layers = list(dict.fromkeys([*(own.name for own in both), *(name for own in both for name in own.fused)]))
+    times_us = [sum((Counter(own.causes_us) for own in side), Counter[str]()) for side in (before, after)]
+    causes = _by_cause(*times_us)
+    counts = [sum(own.kernel_count for own in side) for side in (before, after)]
     return {
         "layers": layers,
-        **_times(*(float(sum(row["critical_us"] for row in side)) for side in (before, after))),
+        **_times(*(float(side.total()) for side in times_us)),
         "a_kernel_count": counts[0],
         "b_kernel_count": counts[1],
         "only_in": None if all(counts) or layers == [NO_LAYER] else "a" if counts[0] else "b",

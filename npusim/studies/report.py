@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from compiler.errors import OptionError
 from compiler.files import check_output, write_file
 from npusim.batch.schedule import Pool, run_all
 from npusim.export.html.data import run_data
@@ -11,6 +12,7 @@ from npusim.results.folders import kind_of
 from npusim.runs.result import load_run
 from npusim.studies.advice import advise
 from npusim.studies.folder import read_batch
+from npusim.studies.suites import RUNS
 
 
 def export(run: Path, output: Path, no_advice: bool = False) -> list[str]:
@@ -20,7 +22,9 @@ def export(run: Path, output: Path, no_advice: bool = False) -> list[str]:
     kind = found if (found := kind_of(run)) in ("suite", "serve", "capacity") else "run"
     title, data = _serving(run, kind) if kind in ("serve", "capacity") else _runs(run, kind, no_advice)
     write_file(output, page(kind, title, data), REPORT_FILE)
-    return [f"{own['name']}: {problem}" for own in data.get("runs", ()) for problem in _problems(own)]
+    served = [row for row in read_batch(run, "suite")[1] if row.get("engine")] if kind == "suite" else []
+    warnings = [f"{row['name']} is a serving run. Export '{run / row['run']}' for its report." for row in served]
+    return warnings + [f"{own['name']}: {problem}" for own in data.get("runs", ()) for problem in _problems(own)]
 
 
 def _runs(folder: Path, kind: str, no_advice: bool) -> tuple[str, dict[str, Any]]:
@@ -29,6 +33,9 @@ def _runs(folder: Path, kind: str, no_advice: bool) -> tuple[str, dict[str, Any]
         runs = [{**data, "name": data["summary"]["model"], "error": None}]
         return "{model} on {soc}".format(**data["summary"]), {"runs": runs}
     about, rows = read_batch(folder, "suite")
+    rows = [row for row in rows if not row.get("engine")]
+    if not rows:
+        raise OptionError(f"'{folder}' holds only serving runs. Export each of its folders under {RUNS}/ by itself.")
     folders = [str(folder.absolute() / row["run"]) for row in rows if row["error"] is None]
     pool = Pool(workers=0 if no_advice or len(folders) < 2 else None)
     outcomes = iter(run_all(_data_of, folders, pool, shared=no_advice, description="Report"))

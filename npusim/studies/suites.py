@@ -1,78 +1,94 @@
-"""From a suite's entries to points, and from their results to folders."""
+"""From a suite's workloads to points, and from their results to folders."""
 
-from collections.abc import Mapping
+import re
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from compiler.errors import Error, OptionError
-from compiler.target.values import flattened
+from compiler.errors import Error
+from compiler.files import guarded
 from npusim.batch.journal import digest_of
-from npusim.batch.points import Point, make_point
+from npusim.batch.points import Point, make_point, whole_run
 from npusim.batch.schedule import Pool
-from npusim.options.settings import OPTIONS, Settings, setting_name
-from npusim.options.spelling import with_paths
-from npusim.results.folders import folder_name
-from npusim.runs.models import parameters_of
+from npusim.batch.shipping import Parcel
+from npusim.options.settings import Settings
+from npusim.results.folders import Folder, folder_name, marker_in, remove_if_untouched
+from npusim.results.schema import Row
+from npusim.results.summary import FIGURES
+from npusim.serving.api import serve_with
+from npusim.serving.points import serving_point, unpack_serving
+from npusim.serving.summary import FIGURES as OF_SERVING
+from npusim.studies.entries import Workload, workloads_of
 from npusim.studies.folder import Batch, run_batch
-from workloads.suites import SUITES, Entry, Suite, load_suite
+from workloads.suites import Suite
 
-EVERYTHING = "all"
-
-
-def find_suite(name_or_path: str) -> Suite:
-    if name_or_path.lower() != EVERYTHING:
-        return load_suite(name_or_path)
-    entries = {entry.name: entry for name in SUITES for entry in load_suite(name).entries}
-    return Suite(EVERYTHING, tuple(entries.values()))
+RUNS = "runs"
+_NAMED_BY_INPUTS = re.compile(r".*-[0-9a-f]{8}")
+"""As release 0.1.0 named run folders, of which its suites kept no list."""
 
 
 def run_suite(suite: Suite, settings: Settings, pool: Pool, folder: Path) -> Batch:
-    """`settings` win over an entry's own. A parameter among them goes to the workloads that have it."""
-    settings.system(settings.chip())
-    for key in settings.params:
-        if not any(key in parameters_of(entry.model) for entry in suite.entries):
-            raise OptionError(f"No workload of the suite '{suite.name}' has a parameter '{key}'.")
-    points: list[Point | str] = []
-    for entry in suite.entries:
-        try:
-            own = _settings_of(entry, settings)
-        except OptionError as error:
-            raise OptionError(f"Workload '{entry.name}': {error}") from None
-        try:
-            points.append(make_point(entry.model, own))
-        except Error as error:
-            points.append(str(error))
-    # A folder is named by what it holds, so one that an earlier command wrote is never mistaken for another.
-    runs = [f"runs/{folder_name(entry.name)}-{digest_of(point)[:8]}" for entry, point in zip(suite.entries, points)]
-    labels = [{"name": entry.name, "run": run} for entry, run in zip(suite.entries, runs)]
+    workloads = workloads_of(suite, settings)
+    runs = [f"{RUNS}/{name}" for name in file_names([own.entry.name for own in workloads])]
+    labels = [
+        {"name": own.entry.name, "run": run, "fail_above": list(own.entry.fail_above)}
+        for own, run in zip(workloads, runs)
+    ]
+    warnings = {own.entry.name: own.warnings for own in workloads}
+    with guarded():
+        earlier = (marker_in(folder, "suite") or {}).get(RUNS)
 
-    def unlink_failures(rows: list[dict[str, Any]]) -> None:
+    def finish(rows: list[Row]) -> None:
+        failed = {row["run"] for row in rows if row["error"] is not None}
+        _remove_stale(folder.expanduser(), [*(earlier if isinstance(earlier, list) else ()), *runs], set(runs) - failed)
         for row in rows:
-            if row["error"] is not None:
-                row["run"] = None
+            row["run"] = None if row["error"] is not None else row["run"]
+            if own := warnings[row["name"]]:
+                row["warnings"] = [*own, *(row["warnings"] or ())]
 
     return run_batch(
         "suite",
-        {"name": suite.name, "settings": settings.keywords},
+        {"name": suite.name, "settings": settings.keywords, RUNS: runs},
         labels,
-        points,
+        [_point(own) for own in workloads],
         pool,
         folder,
-        columns={"name": str, "run": str},
-        finish=unlink_failures,
+        columns={"name": str, "run": str, "fail_above": list[str]},
+        finish=finish,
         runs=runs,
+        work=_work,
+        figures=FIGURES | OF_SERVING if any(own.serving for own in workloads) else FIGURES,
     )
 
 
-def keywords_of(entry: Entry) -> dict[str, Any]:
-    """Its options by their Python names, with files found from the suite's folder."""
-    return with_paths({setting_name(name): value for name, value in entry.options.items()}, OPTIONS, entry.located)
+def file_names(names: Sequence[str]) -> list[str]:
+    """They depend on the workloads' names alone. Those that a file system would confuse get a checksum."""
+    plain = [folder_name(name).rstrip(".") for name in names]
+    counts = Counter(map(str.casefold, plain))
+    return [
+        own if own and counts[own.casefold()] == 1 else f"{own}_{digest_of(name)[:8]}"
+        for name, own in zip(names, plain)
+    ]
 
 
-def _settings_of(entry: Entry, settings: Settings) -> Settings:
-    own = keywords_of(entry)
-    params = {key: value for key, value in settings.params.items() if key in parameters_of(entry.model)}
-    if not isinstance(overrides := own.get("overrides", {}), Mapping):
-        raise OptionError("write chip values as a table, such as set = {l2.size_bytes = 1024}.")
-    overrides = flattened(overrides) | dict(settings.overrides)
-    return Settings.of(**own | settings.keywords | {"params": entry.params | params, "overrides": overrides})
+def _point(workload: Workload) -> Point | str:
+    try:
+        if workload.serving:
+            return {**serving_point(workload.entry.model, workload.settings, workload.serving), "serves": True}
+        return make_point(workload.entry.model, workload.settings)
+    except Error as error:
+        return str(error)
+
+
+def _work(point: Point, parcel: Parcel) -> tuple[dict[str, Any], Folder | None]:
+    if not point.get("serves"):
+        return whole_run(point, parcel)
+    result = serve_with(*unpack_serving(point, parcel))
+    return {**result.summary, "warnings": result.warnings}, result.as_folder()
+
+
+def _remove_stale(folder: Path, ours: Sequence[str], wanted: set[str]) -> None:
+    for path in (folder / RUNS).glob("*"):
+        if (run := f"{RUNS}/{path.name}") not in wanted and (run in ours or _NAMED_BY_INPUTS.fullmatch(path.name)):
+            remove_if_untouched(path)

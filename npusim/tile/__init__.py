@@ -205,6 +205,8 @@ pypto_impl = SimpleNamespace(
     ConvBpTileL1Info=_convolution.ConvBpTileL1Info,
     ConvBpTileL0Info=_convolution.ConvBpTileL0Info,
 )
+runtime = SimpleNamespace(_device_synchronize=lambda: None)
+"""A kernel has ended when its call returns, so there is nothing to wait for."""
 platform = _Platform()
 tensor, element, ConvReLuType, index_add_ub, index_add__ub = Tensor, Element, ReLuType, index_add, index_add_
 ROUND_UP, ROUND_DOWN = DequantScaleRoundingMode

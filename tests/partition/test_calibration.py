@@ -1,13 +1,18 @@
+from itertools import product
+
+import onnx
 import pandas
 import pytest
 
 import npusim
 from compiler.kernels import Lowering
-from compiler.timing.cost_file import read_cost_file
+from compiler.timing.cost_file import coefficients_for, read_cost_file
 from compiler.timing.estimate import CostModel
+from compiler.timing.formula import Coefficients
 from npusim import ge
+from npusim.calibration.partition import calibrate
 from npusim.calibration.partition.small_graphs import every_partition
-from npusim.calibration.partition.subjects import Subject
+from npusim.calibration.partition.subjects import Subject, latency_us, simulated
 
 SUITE = """
 workload = [
@@ -41,6 +46,56 @@ def test_calibration_starts_from_the_chips_own_prices_and_resumes(cli, tmp_path)
 
     again = cli("calibrate", "partition", "suite.toml", *chip, *QUICK, "--small-graphs", 1)
     assert "3 of 3 kept" in again.err and again.json == report
+
+
+def test_a_suite_is_read_as_the_suite_command_reads_it(cli, tmp_path):
+    text = '<ir_version: 10, opset_import: ["": 18]> block (float[n, 64] x) => (float[n, 64] y) { y = Softmax(x) }'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "block.onnx")
+    (tmp_path / "suite.toml").write_text(
+        """options = { soc = "310P3", set = { dram.bandwidth_gb_s = 100 } }
+        workload = [
+            { model = "block.onnx", options = { input_shape = "x:512,64" } },
+            { model = "gemm" },
+            { name = "other", model = "softmax", options = { soc = "910B4" } },
+        ]"""
+    )
+    done = cli("calibrate", "partition", "suite.toml", *QUICK, "--small-graphs", 0)
+    chip = read_cost_file(tmp_path / "cost.toml").chip
+    assert done.status == 0 and (chip["name"], chip["dram.bandwidth_gb_s"]) == ("Ascend310P3", 100)
+    assert len(done.json["cuts"]) == 3 and "not for their own: other" in done.err
+
+
+def test_profiles_of_a_hidden_chip_give_its_estimates_its_barrier_and_its_cuts(cli, tmp_path):
+    hidden = {"timing.barrier_us": 4, "timing.dram_efficiency": 0.55, "timing.l2_efficiency": "0.6x"}
+    hidden |= {"timing.kernel_start_us": "2x", "timing.vector_port_efficiency": "0.7x"}
+    models = {"resnet18": {"batch": 4}, "bert_base": {"layers": 1}, "squeezenet": {}}
+    profiles = []
+    for (model, params), partition in product(models.items(), ("rules", "cost")):
+        plan = npusim.compile(model, params=params, overrides=hidden, partition=partition)
+        npusim.simulate(plan).save(tmp_path / "run")
+        cli("export", "run", "--format", "msprof", "-o", f"{model}-{partition}")
+        profiles += ["--profile", f"{model}-{partition}/ASCEND_PROFILER_OUTPUT/kernel_details.csv"]
+    (tmp_path / "suite.toml").write_text(SUITE)
+    report = cli("calibrate", "partition", "suite.toml", *profiles, *QUICK, "--small-graphs", 0).json
+    measured = report["measured"]
+    assert measured["held_out"] and measured["after"]["median_percent"] < 5 < measured["before"]["median_percent"]
+    assert measured["barrier_us"]["after"] == pytest.approx(4, rel=0.2)
+    assert any(row["added"] or row["removed"] for row in report["cuts"])
+
+    true, fitted = npusim.load_chip("910B2", hidden), npusim.load_chip(tmp_path / report["chip_file"])
+    for model in ("mobilenet_v2", "googlenet"):
+        subject = Subject(npusim.compile(model, true).graph, Lowering(true))
+        beliefs = (true, coefficients_for(true)[0]), (fitted, read_cost_file(tmp_path / "cost.toml").coefficients)
+        best_us, chosen_us = (latency_us(simulated(subject.by_cost(CostModel(*own)))) for own in beliefs)
+        assert chosen_us < 1.02 * best_us
+
+
+def test_a_fit_that_is_worse_than_its_start_is_not_written(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(calibrate, "fit", lambda samples, chip: Coefficients(overlap=1, sharing=1))
+    (tmp_path / "suite.toml").write_text(SUITE)
+    report = cli("calibrate", "partition", "suite.toml", *QUICK, "--small-graphs", 0).json
+    assert report["kept_start"] and report["after"] == report["before"]
+    assert read_cost_file(tmp_path / "cost.toml").coefficients == Coefficients()
 
 
 def test_a_failed_workload_is_left_out(cli, tmp_path):

@@ -383,3 +383,44 @@ def test_torch_tensors_receive_the_result():
     kernel(x, out=out.T, by=0.5)
     assert torch.equal(out.T, x * 0.5)
     assert not kernel(x.to("meta"), out.T).outputs
+
+
+def test_a_valid_shape_can_be_read_and_follows_views_ops_and_new_axes():
+    @pypto.frontend.jit
+    def kernel(x: Rows, out: Rows):
+        pypto.set_vec_tile_shapes(2, 8, 8)
+        assert x.valid_shape[1] == 24
+        for i in pypto.loop(0, x.shape[0], 4):
+            block = pypto.view(x, [4, 24], [i, 0])
+            rows = pypto.unsqueeze(pypto.sum(block.exp(), -1, True), 0).valid_shape[1]
+            out[i:, :] = pypto.view(pypto.full([4, 24], rows, I32), [4, 24], [0, 0], valid_shape=block.valid_shape)
+
+    out = np.zeros((11, 24), np.int32)
+    kernel(X, out)
+    pypto.runtime._device_synchronize()
+    assert out[:, 0].tolist() == [4] * 8 + [3] * 3
+
+
+def test_a_valid_shape_that_only_a_run_can_know_is_refused():
+    def body(block):
+        total = pypto.tensor([4, 24], F32)
+        total[:] = block
+        return pypto.view(block, [4, 24], [0, 0], valid_shape=total.valid_shape)
+
+    with pytest.raises(pypto.KernelError, match="known only when the kernel runs"):
+        by_rows(body, X, X)
+
+
+@pytest.mark.filterwarnings("error")
+def test_memory_that_was_never_written_draws_no_warning():
+    torch = pytest.importorskip("torch")
+
+    @pypto.frontend.jit
+    def kernel(x: pypto.Tensor(), y: pypto.Tensor()):
+        pypto.set_vec_tile_shapes(8, 64)
+        y[:] = pypto.cast(x, y.dtype)
+
+    for dtype, signalling in ((torch.bfloat16, 0x7F81), (torch.float16, 0x7C01)):
+        x, y = torch.full((8, 64), signalling, dtype=torch.int16).view(dtype), torch.zeros(8, 64)
+        kernel(x, y)
+        assert y.isnan().all()

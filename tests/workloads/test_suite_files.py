@@ -31,9 +31,9 @@ def test_lists_expand_shared_tables_apply_and_paths_follow_the_file(tmp_path, en
     assert load(tmp_path, text, encoding) == (
         "mine",
         (
-            ("resnet50 batch=1", "resnet50", {"batch": 1}, {"opt_level": 1}, str(tmp_path)),
-            ("resnet50 batch=8", "resnet50", {"batch": 8}, {"opt_level": 1}, str(tmp_path)),
-            ("ours", str(tmp_path / "nets" / "ours.onnx"), {}, {"opt_level": 3}, str(tmp_path)),
+            ("resnet50 batch=1", "resnet50", {"batch": 1}, {"opt_level": 1}, str(tmp_path), ()),
+            ("resnet50 batch=8", "resnet50", {"batch": 8}, {"opt_level": 1}, str(tmp_path), ()),
+            ("ours", str(tmp_path / "nets" / "ours.onnx"), {}, {"opt_level": 3}, str(tmp_path), ()),
         ),
     )
 

@@ -11,6 +11,7 @@ from compiler.ops import OPS, infer
 from compiler.tile.errors import KernelError, user_place
 from compiler.tile.expressions import Expression
 from compiler.tile.footprint import padded_bytes
+from compiler.tile.language.extents import of_result
 from compiler.tile.language.scalars import expression_of, fixed_shape, is_integer
 from compiler.tile.language.tensors import Tensor, dtype_of, live, new_tensor
 from compiler.tile.language.tracer import current, in_force, set_tile
@@ -109,21 +110,22 @@ def record(
         tile_bytes = sum(_tile_bytes(x, own, tile) for x, own in held.values())
         tile_bytes += sum(_tile_bytes(y, tuple(range(len(shape))), tile) for y in results)
         _check_alignment(results[0] if "perm" in settings else (*tensors, *results)[0], tile)
-    tracer.emit(
-        Operation(
-            user_place(),
-            op,
-            settings,
-            tuple(x.number if isinstance(x, Tensor) else x for x in operands),
-            tuple(axes),
-            tuple((y.number, y.dtype) for y in results),
-            shape,
-            tile,
-            tile_bytes,
-            whole,
-            tracer.settings.label,
-        )
+    operation = Operation(
+        user_place(),
+        op,
+        settings,
+        tuple(x.number if isinstance(x, Tensor) else x for x in operands),
+        tuple(axes),
+        tuple((y.number, y.dtype) for y in results),
+        shape,
+        tile,
+        tile_bytes,
+        whole,
+        tracer.settings.label,
     )
+    tracer.emit(operation)
+    for y in results:
+        y.extent = of_result(operation, operands)
     return results
 
 

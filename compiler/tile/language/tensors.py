@@ -72,6 +72,9 @@ class Tensor:
     data: Any = None
     """Outside a kernel, the array or torch tensor that `from_torch` wrapped."""
     _cache_policies: Mapping[Any, bool] = MappingProxyType({})
+    extent: Callable[[], list[Any] | None] | None = None
+    """Its valid shape, where tracing can know it. See `extents.py`."""
+    was_measured = False
     viewed: frozenset[int] = frozenset()
     """The local tensors from whose windows it was computed in this loop body."""
 
@@ -112,6 +115,19 @@ class Tensor:
         return len(self.shape)
 
     ndim = dim
+
+    @property
+    def valid_shape(self) -> list[Any]:
+        """The corner that holds real values, as integers that may depend on a loop."""
+        self.was_measured = True
+        if self.extent is None and (self.is_parameter or self.scope is None):
+            return list(self.shape)
+        if not (valid := self.extent and self.extent()):
+            raise KernelError(
+                "this tensor's valid shape is known only when the kernel runs, since it was written to, joined or "
+                "reshaped. Read valid_shape from the view that it came from."
+            )
+        return list(valid)
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from compiler.ir import DType, Shape
 from compiler.tile.errors import KernelError, user_place
+from compiler.tile.language.extents import note_write, of_reshape, of_window
 from compiler.tile.language.scalars import Scalar, expressions_of, fixed_shape
 from compiler.tile.language.tensors import Tensor, axis_of, dtype_of, live, method, new_tensor
 from compiler.tile.language.tracer import current
@@ -33,6 +34,7 @@ def view(
         raise KernelError(f"a view keeps the rank, but {list(sizes)} has not the {rank} axes of {input.shape}.")
     starts, valid = expressions_of(offsets, rank, "offsets"), _valid(valid_shape, rank)
     result = _window_of(input, sizes, input.dtype)
+    result.extent = of_window(input, sizes, offsets or (), valid_shape)
     if not input.is_parameter:
         result.viewed |= {input.root}
     current().emit(View(user_place(), result.number, input.number, sizes, starts, valid))
@@ -57,7 +59,7 @@ def reshape(
         raise KernelError(f"a tensor of shape {input.shape} cannot be reshaped to {list(sizes)}.")
     if inplace:
         result.root, result.is_parameter, result.name = input.root, input.is_parameter, input.name
-    valid = _valid(valid_shape, result.dim)
+    valid, result.extent = _valid(valid_shape, result.dim), of_reshape(input, result.sizes, valid_shape)
     current().emit(Reshape(user_place(), result.number, input.number, input.dtype, result.sizes, valid, bool(inplace)))
     return result
 
@@ -96,6 +98,7 @@ def assemble(input: Any, offsets: Any, out: Any = None, parallel: bool = False) 
             "loop body. Assemble into another tensor, or replace the whole with `x[:] = ...`."
         )
     starts = expressions_of(offsets, out.dim, "offsets")
+    note_write(out)
     tracer.emit(Write(user_place(), out.number, input.number, starts, copy_tile(out.dim), bool(parallel)))
 
 
@@ -104,6 +107,7 @@ def atomic_add(src: Tensor, offsets: Sequence[Any], dst: Tensor) -> None:
     """As `assemble`, but adds the tile to what is there. Tiles may overlap, and do not wait for each other."""
     require_alike(live(src), live(dst))
     starts = expressions_of(offsets, dst.dim, "offsets")
+    note_write(dst)
     current().emit(Write(user_place(), dst.number, src.number, starts, copy_tile(dst.dim), adds=True))
 
 
@@ -125,6 +129,7 @@ def move(target: Tensor, source: Tensor) -> None:
     require_alike(source, target)
     if not target.is_parameter and source.sizes != target.sizes:
         raise KernelError(f"a tensor of shape {source.shape} cannot replace one of {target.shape}. Use assemble.")
+    note_write(target)
     tracer.emit(Write(user_place(), target.number, source.number, None, copy_tile(target.dim)))
 
 

@@ -43,6 +43,8 @@ class Case:
     measuring: Measuring
     pipe_us: tuple[float, ...] = (0.0,) * len(CHECKED_PIPES)
     """The measured busy time of each of `CHECKED_PIPES`, summed over the cores; 0 where unknown."""
+    has_stages: bool = False
+    """It is one launch of what would otherwise be several kernels."""
 
 
 def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], int]:
@@ -82,6 +84,7 @@ def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], i
             (main,),
             Measuring.of(kernels, row.cache, row.timer),
             tuple(typical.pipe_us.get(pipe, 0.0) * blocks for pipe in CHECKED_PIPES),
+            any(len(getattr(subgraph, "stages", ())) > 1 for subgraph in subgraphs),
         )
         cases.append(case)
         used += len(runs)

@@ -11,9 +11,9 @@ import numpy as np
 
 from compiler.ops import Array
 from npusim.calibration.device.cases import WHOLE_MODELS, Case, simulate
-from npusim.calibration.device.parameters import ASCENDING, BOUNDS, Parameters
+from npusim.calibration.device.parameters import ASCENDING, BARRIER, BARRIER_BOUNDS, BOUNDS, Parameters
 from npusim.calibration.device.surrogate import Surrogate
-from npusim.calibration.fitting import Bounds, Search, cross_fitted, solve
+from npusim.calibration.fitting import Bounds, Search, cross_fitted, is_worse, solve
 
 NOISE = 0.1
 """Log errors beyond this count less than in proportion, so that slow fallback paths do not drag the fit."""
@@ -43,6 +43,18 @@ class Fit:
     after_us: list[float]
     held_out_us: list[float] | None
     """Each case under parameters that were fitted without its fold. None if there are too few folds."""
+    held_out_parameters: list[Parameters] | None = None
+    """Those, for each case."""
+    fitted: tuple[str, ...] = tuple(BOUNDS)
+
+    def or_start(self, cases: Sequence[Case], start: Parameters) -> "Fit":
+        """The start itself, if the fit predicts held-out cases worse than that does."""
+        measured = [case.measured_us for case in cases]
+        if self.held_out_us is None or not is_worse(self.held_out_us, self.before_us, measured):
+            return self
+        return Fit(
+            start, self.fitted, (), self.before_us, self.before_us, self.before_us, [start] * len(cases), self.fitted
+        )
 
     def remark(self, name: str) -> str:
         remarks = ["at its limit"] * (name in self.at_bound)
@@ -67,17 +79,19 @@ def fit(
         after_us = simulate(cases, problem.parameters(point))
         advance()
     problem.agree(problem.parameters(point), after_us)
-    held_out_us = problem.cross_validate(cases, folds)
+    held_out = problem.cross_validate(cases, folds)
     advance()
     determined = {name for name, spread in zip(problem.names, problem.spreads(point)) if spread <= UNDETERMINED_SPREAD}
     limits = problem.bounds.reached_by(point)
     return Fit(
         problem.parameters(point),
-        tuple(name for name in BOUNDS if name not in determined),
+        tuple(name for name in problem.limits if name not in determined),
         tuple(name for name, limit in zip(problem.names, limits) if limit),
         before_us,
         after_us,
-        held_out_us,
+        [time_us for time_us, _ in held_out] or None,
+        [parameters for _, parameters in held_out] or None,
+        tuple(problem.limits),
     )
 
 
@@ -90,13 +104,14 @@ class Problem:
         at_start = self.surrogate(start)
         self.pipe_us = np.array([case.pipe_us for case in cases])
         self.pipe_cells = np.nonzero((self.pipe_us > LEAST_PIPE_US) & (at_start[:, 1:] > 0))
+        self.limits = BOUNDS | ({BARRIER: BARRIER_BOUNDS} if any(case.has_stages for case in cases) else {})
         self.names = [
             name
-            for name, limits in BOUNDS.items()
+            for name, limits in self.limits.items()
             if name in ASCENDING or any((self.surrogate(start.changed({name: x})) != at_start).any() for x in limits)
         ]
         self.ascending = [self.names.index(name) for name in ASCENDING]
-        lower, upper = np.log([BOUNDS[name] for name in self.names]).T
+        lower, upper = np.log([self.limits[name] for name in self.names]).T
         self.start = self.point(start)
         self.bounds = Bounds(np.minimum(lower, self.start), np.maximum(upper, self.start))
         # A large family counts for more than a small one, but not in proportion.
@@ -107,7 +122,7 @@ class Problem:
 
     def point(self, parameters: Parameters) -> Array:
         """A value of zero stands for the middle of its limits."""
-        return np.log([parameters.value(name) or math.sqrt(math.prod(BOUNDS[name])) for name in self.names])
+        return np.log([parameters.value(name) or math.sqrt(math.prod(self.limits[name])) for name in self.names])
 
     def loss(self, point: Array) -> float:
         """Over the cases alone, halfway between Cauchy's loss and a soft L1."""
@@ -141,19 +156,21 @@ class Problem:
         slopes = np.column_stack([(self.estimate(point + step) - here) / 0.01 for step in 0.01 * np.eye(len(point))])
         return np.sqrt(np.diag(np.linalg.inv(slopes.T @ slopes / NOISE**2 + 1e-2 * np.eye(len(point)))))
 
-    def cross_validate(self, cases: Sequence[Case], folds: int) -> list[float] | None:
+    def cross_validate(self, cases: Sequence[Case], folds: int) -> list[tuple[float, Parameters]]:
+        """For each case, its time and the parameters of a fit without its fold. Empty with too few folds."""
         keys = sorted(
             {(case.group, case.fold_key) for case in cases}, key=lambda key: (key[0], zlib.crc32(key[1].encode()))
         )
         own = [(case.group, case.fold_key) for case in cases]
 
-        def predicted_without(held: Sequence[tuple[str, str]]) -> Array:
+        def predicted_without(held: Sequence[tuple[str, str]]) -> tuple[Array, Parameters]:
             # Each fold starts afresh, so that the full fit's answer cannot leak into it through where the search stops.
             left_out = set(held)
-            return np.exp(self.estimate(self.solve(self.weights * [key not in left_out for key in own], self.start)))
+            point = self.solve(self.weights * [key not in left_out for key in own], self.start)
+            return np.exp(self.estimate(point)), self.parameters(point)
 
         predicted = cross_fitted(keys, folds, predicted_without)
-        return [float(predicted[key][index]) for index, key in enumerate(own)] if predicted else None
+        return [(float(predicted[key][0][at]), predicted[key][1]) for at, key in enumerate(own) if predicted]
 
     def _errors(self, point: Array) -> Array:
         """Of the cases, then of their pipes."""

@@ -54,6 +54,9 @@ BOUNDS = {
     "in_model_partial_share": (0.02, 1),
 }
 """The parameters that are fitted, each within its physical limits."""
+BARRIER = "barrier_us"
+BARRIER_BOUNDS = (0.1, 30)
+"""Only launches of several stages tell it from a kernel's start, so it is fitted only where they were measured."""
 ASCENDING = ("unary_cycles", "binary_cycles", "exp_cycles")
 """No Vector unit takes longer over one of these than over the next."""
 

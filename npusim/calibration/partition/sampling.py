@@ -1,7 +1,7 @@
 """Good and bad partitions of one workload, simulated, with the amounts of their kernels."""
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,19 +10,20 @@ from compiler.ir.program import TileProgram
 from compiler.partition.cost import Moves
 from compiler.plan.estimates import plan_residencies
 from compiler.plan.plan import RankPlan
-from compiler.target import Chip
 from compiler.timing.estimate import CostModel
 from compiler.timing.l2 import Residency
 from compiler.timing.stack import outlines
 from compiler.timing.traffic import Traffic
+from npusim.batch.shipping import Parcel
 from npusim.calibration.partition.subjects import Subject, kernels_of, latency_us, simulated
 
 _SERIAL_MOVES = (Moves.SHARE_TILES, Moves.FEWER_CORES, Moves.SIDE_BY_SIDE, Moves.SHARE_LAUNCHES)
 
 
-def sample(workload: Mapping[str, Any], chip: Chip) -> dict[str, Any]:
+def sample(workload: Any, parcel: Parcel) -> dict[str, Any]:
     """Plain data. A partition lists its kernels by their positions among the distinct ones."""
-    subject = Subject.of(workload, chip)
+    subject = Subject.of(workload, parcel)
+    chip = subject.chip
     kernels: list[dict[str, Any]] = []
     numbers: dict[tuple[TileProgram, Residency], int] = {}
     partitions = {}

@@ -1,7 +1,6 @@
 """A workload's optimised graph, which can be partitioned and simulated many times."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from compiler.ir import Graph
 from compiler.kernels import Lowering, Subgraph
@@ -11,14 +10,17 @@ from compiler.partition.flow import Flow
 from compiler.plan.binding import bind_plan
 from compiler.plan.build import build_plan
 from compiler.plan.plan import Plan, RankPlan
-from compiler.target import Chip
+from compiler.shapes import parse_shapes
 from compiler.timing.estimate import CostModel
+from npusim.batch.points import Point, unpack_point
+from npusim.batch.shipping import Parcel
 from npusim.device.timeline import TaskRecord
 from npusim.host import run_plan
 from npusim.options.settings import RUN_KEYWORDS, Settings
 from npusim.runs.api import compile_with
+from npusim.runs.plugins import forgetting
 
-_DECIDED_HERE = ("soc", "overrides", "partition", "cost_model", "pin_cuts", "forbid_cuts", "streams", *RUN_KEYWORDS)
+_DECIDED_HERE = ("partition", "cost_model", "pin_cuts", "forbid_cuts", "streams", *RUN_KEYWORDS)
 _OPTIONS = Options(allow_oversize=True)
 
 
@@ -28,11 +30,14 @@ class Subject:
         self.flow = Flow(graph, lowering, _OPTIONS, Log())
 
     @staticmethod
-    def of(workload: Mapping[str, Any], chip: Chip) -> "Subject":
-        """From a suite's entry, as plain data. Its chip and its way of partitioning are set aside."""
-        options = {name: value for name, value in workload["options"].items() if name not in _DECIDED_HERE}
-        settings = Settings.of(**options).changed(params=workload["params"], soc=chip, allow_oversize=True)
-        return Subject(bind_plan(compile_with(workload["model"], settings)).graph, Lowering(chip))
+    def of(point: Point, parcel: Parcel) -> "Subject":
+        """Its way of partitioning is set aside."""
+        model, keywords = unpack_point(point, parcel)
+        settings = Settings.of(**keywords)
+        compiling = settings.changed(**dict.fromkeys(_DECIDED_HERE), allow_oversize=True)
+        with forgetting(settings.plugins):
+            plan = bind_plan(compile_with(model, compiling), parse_shapes(settings.run_shapes)[0] or None)
+        return Subject(plan.graph, Lowering(plan.chip))
 
     def plan(self, subgraphs: Sequence[Subgraph], streams: int = 1) -> RankPlan:
         return build_plan(self.graph, subgraphs, self.lowering, Options(allow_oversize=True, streams=streams), Log())

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
-from pathlib import Path
 
-from compiler.files import write_file
 from npusim.export.chrome import cores, counters, schedule
 from npusim.export.chrome.lanes import Lanes, merged
 from npusim.results.encoding import json_text
@@ -30,16 +28,11 @@ _Form = tuple[str | None, Iterable[str]]
 
 
 def chrome_trace(result: Record, max_mb: float = DEFAULT_MAX_MB) -> bytes:
-    return _trace(result, max_mb)[0]
+    return trace_within(result, max_mb)[0]
 
 
-def export(run: Path, output: Path, max_mb: float = DEFAULT_MAX_MB) -> list[str]:
-    trace, omitted = _trace(Record.load(run), max_mb)
-    write_file(output, trace, TRACE_FILE)
-    return [f"To stay under {max_mb:g} MB the trace leaves out {what}. Raise --max-mb to keep it." for what in omitted]
-
-
-def _trace(result: Record, max_mb: float) -> tuple[bytes, list[str]]:
+def trace_within(result: Record, max_mb: float) -> tuple[bytes, list[str]]:
+    """With what it leaves out."""
     tids, ranks = count(max(len(_PROCESSES), len(result.ranks)) + 1), []
     for pid, members in enumerate(result.ranks, start=1):
         process = (pid, _rank_name(members)) if result.system else None

@@ -69,7 +69,8 @@ def as_array(value: Any, what: str) -> Array:
         if hasattr(value, "detach"):  # numpy cannot take torch's narrow floats as they are
             value, name = value.detach(), str(value.dtype).removeprefix("torch.")
             narrow = next((d for d in DType if d.numpy_name == name and not hasattr(np, name)), None)
-            value = value.float().numpy().astype(narrow.numpy) if narrow else value.numpy()
+            with np.errstate(invalid="ignore"):  # memory that was never written may hold signalling NaNs
+                value = value.float().numpy().astype(narrow.numpy) if narrow else value.numpy()
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise OptionError(f"{what} is not an array: {error}") from None

@@ -50,7 +50,9 @@ class NodeValues:
                 self._learn(node, tensor, result.shape)
         with np.errstate(all="ignore"):
             results = [convert(result, tensor.dtype.numpy) for tensor, result in zip(node.outputs, results)]
-        if not self.overflow and OPS[node.op].family not in _MOVING and (what := self._fault(node, operands, results)):
+            is_checked = not self.overflow and OPS[node.op].family not in _MOVING
+            what = self._fault(node, operands, results) if is_checked else None
+        if what:
             layer = node.layers[0] if node.layers else node.name
             self.overflow = Overflow(layer, f"Layer '{layer}' ({node.op}) {what}.")
         return results

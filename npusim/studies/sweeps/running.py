@@ -12,6 +12,7 @@ from npusim.batch.schedule import Function, Pool
 from npusim.options.settings import Settings
 from npusim.results.schema import Columns, Row
 from npusim.results.summary import FIGURES
+from npusim.runs.plugins import check_plugins
 from npusim.studies.folder import Batch, other_batch_in, run_batch
 from npusim.studies.sweeps.axes import Axis
 from npusim.studies.sweeps.pareto import Objective, mark_front
@@ -47,6 +48,7 @@ def run_sweep(sweep: Sweep, pool: Pool, folder: Path, plot: bool = True) -> Batc
     if (count := math.prod(len(axis.values) for axis in axes)) > MAX_POINTS:
         raise LimitError(f"The sweep has {count:,} points, and the limit is {MAX_POINTS:,}. List fewer values.")
     settings.system(settings.chip())
+    check_plugins(settings.plugins)
     labels, points = [], []
     for values in itertools.product(*(axis.values for axis in axes)):
         labels.append({axis.key: value for axis, value in zip(axes, values)})

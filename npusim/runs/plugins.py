@@ -1,12 +1,42 @@
 """--plugin: a Python file of the user's, with passes and converters."""
 
 import runpy
+import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from compiler.errors import Error, OptionError
 from compiler.files import MAX_SETTINGS_BYTES, read_bytes
 from compiler.passes.rewriting import Rule
+
+_ONE_AT_A_TIME = threading.RLock()
+
+
+@contextmanager
+def forgetting(paths: Sequence[str]) -> Iterator[None]:
+    """The converters that these plugins register in the block go with it, since a worker goes on to others' models."""
+    with _ONE_AT_A_TIME:
+        if not paths:
+            yield
+            return
+        from compiler.frontends.onnx.call import CONVERTERS as OF_ONNX
+        from compiler.frontends.torch.registry import CONVERTERS as OF_TORCH
+
+        earlier: list[tuple[dict[str, Any], dict[str, Any]]] = [(own, dict(own)) for own in (OF_ONNX, OF_TORCH)]
+        try:
+            yield
+        finally:
+            for converters, kept in earlier:
+                converters.clear()
+                converters.update(kept)
+
+
+def check_plugins(paths: Sequence[str]) -> None:
+    """So that a broken one is one error, and not one for each of many runs."""
+    with forgetting(paths):
+        load_plugins(paths)
 
 
 def load_plugins(paths: Sequence[str]) -> list[Rule]:
