@@ -54,7 +54,7 @@ def command(
 def _calibrate_chip(paths: tuple[str, ...], out: str, chip: Chip, folds: int) -> dict[str, Any]:
     cases = cases_in(paths, chip, warn)
     check_output(out, CHIPS.file_kind)
-    found = fitted(cases, chip, folds, warn)
+    found = fitted(paths, cases, chip, folds, warn)
     save_chip(found, chip, out)
     return _report(cases, found, chip)
 

@@ -111,7 +111,7 @@ def command(
         check_output(chip_file, CHIPS.file_kind)
     about = {"soc": start.name, "suite": found.name, "cost_model": output, "chip_file": chip_file}
     folder = Folder("calibration", about).save(out or output.with_name(f"{output.stem}-calibration"))
-    of_chip = own.fitted(cases, start, FOLDS, warn) if cases else None
+    of_chip = own.fitted(profiles, cases, start, FOLDS, warn) if cases else None
     chip, pool = own.chip_of(of_chip, start) if of_chip else start, Pool(workers, scheduler, fresh)
     done = calibrate(workloads, chip, pool, folder / "journal.jsonl", partitions, small_graphs, start.timing)
     write_cost_file(output, done.coefficients, chip_values(chip))
@@ -167,11 +167,11 @@ def _print_measured(measured: Mapping[str, Any]) -> None:
         for name in ("median", "p90")
     ]
     barrier = measured["barrier_us"]
-    after = f"{barrier['after']:.3g}" if measured["fitted_barrier"] else "not determined"
+    after = f"{barrier['after']:.3g}" if measured["fitted_barrier"] else "no fused launch was measured"
     rows.append(("A barrier, us", f"{barrier['before']:.3g}", after))
     seen = "held out" if measured["held_out"] else "too few to hold any out"
     title = f"The estimate against {measured['after']['rows']:,} measured kernels, {seen}"
-    console().print(table(("", ">Before", ">After"), rows, title), "")
+    console().print(table((title, ">Before", ">After"), rows), "")
 
 
 def _print_cuts(changed: Sequence[Mapping[str, Any]]) -> None:

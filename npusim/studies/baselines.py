@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from compiler.errors import FileError, OptionError
-from compiler.files import PathLike, read_text, write_file
+from compiler.files import PathLike, read_text, replacing
 from npusim.results.folders import kind_of
 from npusim.silicon.profiles.table import Table, column_key, csv_text, has_column, is_blank, number, read_table
 from npusim.studies.folder import read_batch
@@ -71,8 +71,22 @@ def export(run: Path, output: Path) -> list[str]:
         records.append(
             [str(FORMAT_VERSION), name, *cells, " ".join(fail_above), " ".join((error or "").split()), detail]
         )
-    write_file(output, csv_text(records), "a baseline")
+    lines = csv_text(records).split("\n")[:-1]
+    text = "".join(f"{line},{_checksum(line) if at else 'checksum'}\n" for at, line in enumerate(lines))
+    with replacing(output, "a baseline", _is_unchanged) as scratch:
+        scratch.write_bytes(text.encode("utf-8", "replace"))
     return warnings
+
+
+def _checksum(line: str) -> str:
+    return f"c{zlib.crc32(line.encode('utf-8', 'replace')):08x}"
+
+
+def _is_unchanged(path: Path) -> bool:
+    """It is told by its own content, since a committed file is replaced in checkouts that did not write it."""
+    header, *lines = path.read_text("utf-8", "replace").removesuffix("\n").split("\n")
+    rows = (line.rpartition(",") for line in lines)
+    return header.startswith(f"{_VERSION},") and all(_checksum(line) == checksum for line, _, checksum in rows)
 
 
 def _packed(outline: Outline) -> str:

@@ -90,6 +90,16 @@ def test_profiles_of_a_hidden_chip_give_its_estimates_its_barrier_and_its_cuts(c
         assert chosen_us < 1.02 * best_us
 
 
+def test_a_chips_own_exported_profile_leaves_nothing_to_fit(cli):
+    """The 310P's profiler adds 6 us to a kernel on the Cube, and none ran here."""
+    cli("run", "squeezenet", "--soc", "310P3", "--out", "run")
+    cli("export", "run", "--format", "msprof", "-o", "profile")
+    profile = "profile/ASCEND_PROFILER_OUTPUT/kernel_details.csv"
+    report = cli("calibrate", "device", profile, "--soc", "310P3", "-o", "chip.toml", "--json").json
+    assert report["errors"]["all"]["before"]["p90_percent"] < 0.1
+    assert npusim.load_chip("chip.toml").timing == npusim.load_chip("310P3").timing
+
+
 def test_a_fit_that_is_worse_than_its_start_is_not_written(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(calibrate, "fit", lambda samples, chip: Coefficients(overlap=1, sharing=1))
     (tmp_path / "suite.toml").write_text(SUITE)

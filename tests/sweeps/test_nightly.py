@@ -111,7 +111,7 @@ def test_a_workload_that_is_missing_or_failed_fails_the_gate(job, cli, baseline,
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda text: text[:-40], "line 3: its cell 'detail'"),
+        (lambda text: text[:-60], "line 3: its cell 'detail'"),
         (lambda text: re.sub(r"\n1,block,[^,]*", "\n1,block,fast", text), "line 2: 'fast' is no value for latency_us"),
         (lambda text: text.replace("\n1,softmax", "\n=======\n1,softmax"), "line 3: '======='"),
         (lambda text: text.replace("1,softmax", "1,block"), "line 3: 'block' is listed twice"),
@@ -134,6 +134,13 @@ def test_a_baseline_survives_a_spreadsheet_and_a_release(cli, baseline):
     assert saved["name"] == "softmax" and sum(row["a_us"] for row in saved["layers"]) == pytest.approx(
         saved["a_us"], abs=0.01
     )
+
+
+def test_a_baseline_is_replaced_in_another_checkout_unless_it_was_edited(cli, baseline, tmp_path):
+    (tmp_path / "clone").mkdir()
+    for text, status in ((baseline.read_text(), 0), (baseline.read_text().replace("1,block,", "1,block,1"), 2)):
+        (tmp_path / "clone/baseline.csv").write_text(text, newline="\r\n")
+        assert cli("export", "nightly", "--format", "csv", "-o", "clone/baseline.csv").status == status
 
 
 def test_names_stay_text(cli, tmp_path):

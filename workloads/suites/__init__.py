@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -115,7 +116,7 @@ def _entries(
         shown |= {key: own for key, own in own_options.items() if not (name or (key in _CHIP_VALUES and varied_chip))}
         words = [name or (model if model in WORKLOADS else table["model"].strip())]
         words += [f"{key}={value}" for key, value in (shown | combination).items()]
-        yield Entry(" ".join(words), model, values, chosen, str(folder), _limits(table))
+        yield Entry(re.sub(r"[\r\n]+", " ", " ".join(words)), model, values, chosen, str(folder), _limits(table))
 
 
 def _varied(values: Mapping[str, Any], takes_list: TakesList) -> dict[str, list[Any]]:

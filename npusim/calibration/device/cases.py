@@ -19,6 +19,7 @@ from npusim.silicon.profiles import Latency, Measurement, Profile, Row
 from npusim.silicon.replay.bench import Measuring, launches, main_work
 from npusim.silicon.replay.order import MOST_ROWS_IN_ORDER, Launch, Trail
 from npusim.silicon.replay.rebuild import rebuild
+from npusim.silicon.replay.residency import stated_launch
 
 WHOLE_MODELS = "whole models"
 CHECKED_PIPES = (Pipe.VECTOR, Pipe.MTE1)
@@ -50,12 +51,16 @@ class Case:
 def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], int]:
     """A case for each distinct row, at its median duration; and how many rows cannot be used."""
     lowering, trail = Lowering(chip), Trail(chip)
+    stated: dict[Row, list[Launch]] = {}
+    """Of the rows that say what L2 did for them."""
 
     @cache
     def lowered(row: Row) -> tuple[Sequence[Subgraph], Sequence[Kernel]] | None:
         try:
-            subgraphs = rebuild(row, chip).subgraphs
-            return subgraphs, [lowering.lower(subgraph) for subgraph in subgraphs]
+            rebuilt = rebuild(row, chip)
+            if launch := stated_launch(lowering, rebuilt, row):
+                stated[row] = [launch]
+            return rebuilt.subgraphs, [lowering.lower(subgraph) for subgraph in rebuilt.subgraphs]
         except Error:
             return None
 
@@ -71,6 +76,7 @@ def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], i
     for row, runs in measured.items():
         typical, in_order = sorted(runs, key=lambda run: run[0].duration_us or 0)[len(runs) // 2]
         subgraphs, kernels = lowered(row) or ((), ())
+        in_order = stated.get(row, in_order)
         main = main_work(subgraphs, kernels)
         blocks = (typical.blocks or 0) * (main.family in PLAIN_FAMILIES)
         case = Case(
@@ -82,7 +88,7 @@ def of_profile(profile: Profile, source: str, chip: Chip) -> tuple[list[Case], i
             _always(in_order) if in_order else partial(launches, subgraphs, kernels, row.cache),
             typical.duration_us or 0,
             (main,),
-            Measuring.of(kernels, row.cache, row.timer),
+            Measuring() if row in stated else Measuring.of(kernels, row.cache, row.timer),
             tuple(typical.pipe_us.get(pipe, 0.0) * blocks for pipe in CHECKED_PIPES),
             any(len(getattr(subgraph, "stages", ())) > 1 for subgraph in subgraphs),
         )

@@ -1,6 +1,7 @@
 """Fitting a user's own chip to their own files."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from compiler.errors import FileError
 from compiler.files import PathLike
@@ -9,6 +10,7 @@ from npusim.batch.progress import progress
 from npusim.calibration.device.cases import Case, of_latency, of_profile
 from npusim.calibration.device.fit import ROUNDS, Fit, fit
 from npusim.calibration.device.parameters import Parameters, section_of
+from npusim.calibration.fitting import is_worse
 from npusim.silicon.profiles import read_latencies, read_profile
 from npusim.silicon.profiles.latencies import is_latency_list
 from npusim.silicon.profiles.reader import HOW_TO_RECORD_SHAPES
@@ -27,12 +29,24 @@ def cases_in(paths: Sequence[str], chip: Chip, warn: Warn) -> list[Case]:
     return cases
 
 
-def fitted(cases: Sequence[Case], chip: Chip, folds: int, warn: Warn) -> Fit:
-    with progress("Fitting", 0, ROUNDS + 2) as advance:
-        found = fit(cases, Parameters.of(chip), folds, advance)
-    if (kept := found.or_start(cases, Parameters.of(chip))) is not found:
-        warn(f"A fit predicts held-out measurements worse than {chip.name}'s own values do, so those are kept.")
-    return kept
+def fitted(paths: Sequence[str], cases: Sequence[Case], chip: Chip, folds: int, warn: Warn) -> Fit:
+    """A changed chip tiles its kernels differently, so it is fitted once more with those tiles.
+
+    They follow from all the rows, so what is held out is left as the first fit found it.
+    """
+    start = Parameters.of(chip)
+    with progress("Fitting", 0, 2 * (ROUNDS + 2)) as advance:
+        found = fit(cases, start, folds, advance)
+        if (kept := found.or_start(cases, start)) is not found:
+            warn(f"A fit predicts held-out measurements worse than {chip.name}'s own values do, so those are kept.")
+            return kept
+        again = fit(cases_in(paths, found.parameters.on(chip), lambda _: None), start, 0, advance)
+    measured = [case.measured_us for case in cases]
+    if len(again.after_us) != len(cases) or is_worse(again.after_us, found.after_us, measured):
+        return found
+    return replace(
+        again, before_us=found.before_us, held_out_us=found.held_out_us, held_out_parameters=found.held_out_parameters
+    )
 
 
 def save_chip(found: Fit, chip: Chip, path: PathLike) -> None:

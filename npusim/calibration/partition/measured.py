@@ -10,7 +10,7 @@ from compiler.timing.formula import Coefficients
 from compiler.timing.traffic import Traffic
 from npusim.calibration.device.cases import Case, beside_kernels_us
 from npusim.calibration.device.fit import Fit
-from npusim.calibration.device.parameters import BARRIER
+from npusim.calibration.device.parameters import BARRIER, Parameters
 from npusim.results.errors import Errors
 
 
@@ -25,7 +25,7 @@ def against_measurements(cases: Sequence[Case], found: Fit, start: Chip, coeffic
         "before": Errors.of(zip(before, measured))._asdict(),
         "after": Errors.of(zip(after, measured))._asdict(),
         "barrier_us": {"before": start.timing.barrier_us, "after": found.parameters.timing.barrier_us},
-        "fitted_barrier": BARRIER in found.fitted and BARRIER not in found.undetermined,
+        "fitted_barrier": BARRIER in found.fitted and found.parameters != Parameters.of(start),
         "undetermined": found.undetermined,
         "at_bound": found.at_bound,
     }
