@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+import npusim
 from compiler.frontends.builder import Builder, apply
 from compiler.ir import DType, Graph
 from compiler.ir.program import Unit, instructions
@@ -121,6 +122,16 @@ def test_even_loads_are_those_of_random_routing(tokens, active, experts):
     assert (loads > 0).sum() == pytest.approx((drawn > 0).sum(1).mean(), rel=0.03)
     assert loads.sum() == pytest.approx(tokens * active, rel=0.02)
     assert loads.std() == pytest.approx(drawn.std(), rel=0.15)
+
+
+@pytest.mark.parametrize("quant", ["mxfp4", "w4a16", "w8a8_dynamic"])
+def test_a_decode_reads_the_scales_of_its_own_experts_alone(quant):
+    """Eight of 256 experts get a row. All experts' scales would be as much again as those eight's 4-bit weights."""
+    params = {"layers": 4, "phase": "decode", "quant": quant}
+    kernels = npusim.simulate(npusim.compile("deepseek_v3", params=params), cache="cold").kernels
+    experts = kernels[kernels.name.str.contains("experts.gate_up_proj/Grouped")].iloc[0]
+    weights = 8 * 7168 * 4096 * (1 if "w8" in quant else 0.5)
+    assert weights < experts.dram_bytes < 1.1 * weights
 
 
 def grouped(local, tokens, **attributes):

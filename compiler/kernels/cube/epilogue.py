@@ -54,6 +54,8 @@ class Epilogue:
         self.is_conv = OPS[anchor.op].family is Family.CONV
         read_later = {x for node in followers for x in node.operands}
         self.inputs = [x for x in subgraph.inputs if x.nbytes and (x in read_later or x not in anchor.operands[:2])]
+        experts = anchor.input(1).shape[:1] if product.loads else None
+        self._of_experts = {x for x in anchor.operands[2:] if x.constant and x.shape[:1] == experts}
         on_vector = list(followers)
         if chip.features.fixpipe and len(subgraph.outputs) == 1:
             while on_vector and in_fixpipe(on_vector[0]):
@@ -92,7 +94,7 @@ class Epilogue:
             l0c = Buffer("c", Memory.L0C, tile * ACCUMULATOR_BYTES, slots)
         if self.direct:
             return (l0c,)
-        per_element = [sum(x.nbytes for x in side) / self.elements for side in (self._streamed(), self._outputs())]
+        per_element = [sum(map(self._bytes, side)) / self.elements for side in (self._streamed(), self._outputs())]
         tile_bytes, kept = self.tile_dtype.bits / 8, self.result.dtype.nbytes(self.kept_pixels * tiling.n)
         element_bytes = 2 * (sum(per_element) + tile_bytes) + self.work.temporary_bytes / self.elements
         self.chunk = min(ceil_div(tile, self.lanes), int((spare_ub - kept - BLOCK_BYTES) / element_bytes))
@@ -113,7 +115,7 @@ class Epilogue:
     def record_rows_used(self) -> None:
         """A grouped matmul leaves alone the rows of other chips' experts, and the vectors of idle ones."""
         for x in self.inputs if self.product.loads else ():
-            self.operands.touch(x, Access(x.nbytes * self.computed // self.elements))
+            self.operands.touch(x, Access(self._bytes(x) * self.computed // self.elements))
         for y in self._outputs() if self.product.loads else ():
             self.operands.touch(y, Access(written_bytes=y.nbytes * self.computed // self.elements))
 
@@ -123,7 +125,7 @@ class Epilogue:
         for x in self.inputs:
             if x not in self._streamed():
                 columns = min(x.nbytes, x.dtype.nbytes(n))
-                streams.append(Stream(self.operands[x], max(columns, ceil_div(x.nbytes * m * n, self.elements))))
+                streams.append(Stream(self.operands[x], max(columns, ceil_div(self._bytes(x) * m * n, self.elements))))
         return streams
 
     def emit(self, m: int, n: int) -> Body:
@@ -163,6 +165,12 @@ class Epilogue:
     def vector_load_pipe(self) -> Pipe:
         return Pipe.VECTOR_MTE2 if self.chip.cores.split else Pipe.MTE2
 
+    def _bytes(self, x: Tensor) -> int:
+        """What all `elements` of the result would read of it. Only experts that get rows have their scales read."""
+        if x not in self._of_experts:
+            return x.nbytes
+        return ceil_div(x.nbytes * self.product.b.copies * self.elements, x.shape[0] * self.computed)
+
     def _outputs(self) -> Sequence[Tensor]:
         return self.operands.subgraph.outputs
 
@@ -180,5 +188,5 @@ class Epilogue:
             else:
                 inner, size = (m, self.product.m) if self.is_conv else (n, self.product.n)
                 run, aligned = x.dtype.nbytes(inner), x.dtype.nbytes(size) % BLOCK_BYTES == 0
-            parts.append(Stream(self.operands[x], x.nbytes, run, aligned).part(share))
+            parts.append(Stream(self.operands[x], self._bytes(x), run, aligned).part(share))
         return tuple(parts)
