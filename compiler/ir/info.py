@@ -46,6 +46,8 @@ class GraphInfo:
     input_parts: dict[str, Part] = field(default_factory=dict)
     output_order: tuple[str, ...] = ()
     """The whole model's outputs, in a graph that is one stage of it."""
+    gradients: tuple[str, ...] = ()
+    """The outputs that data-parallel ranks must average, until the graph is placed on chips."""
     process_groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """A PyTorch program's groups by name, with their ranks if known, until they are placed on chips."""
     group_of_node: dict[str, str] = field(default_factory=dict)

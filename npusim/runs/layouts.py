@@ -62,12 +62,14 @@ def load_ranks(
 
 
 def _placed(graph: Graph, shard: Shard) -> Graph:
-    """A PyTorch program only names its groups."""
-    if not graph.info.group_of_node:
+    """A PyTorch program only names its groups, and leaves averaging its gradients to whoever runs it."""
+    if not (graph.info.group_of_node or graph.info.gradients):
         return graph
-    from compiler.frontends.torch.converters.collectives import chips_named, place_groups
+    from compiler.frontends.torch.converters.collectives import average_gradients, chips_named, place_groups
 
-    return place_groups(graph, shard if shard.parallelism.chips > 1 else Shard(Parallelism(chips_named(graph))))
+    graph = place_groups(graph, shard if shard.parallelism.chips > 1 else Shard(Parallelism(chips_named(graph))))
+    average_gradients(graph, shard.group("dp"))
+    return graph
 
 
 def _layout_of_collective(settings: Settings) -> Parallelism:

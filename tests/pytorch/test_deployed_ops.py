@@ -148,3 +148,14 @@ def test_torchvision_against_onnxruntime(vision):
     regions = onnx("RoiAlign", x, kept, np.ones(len(kept), int), output_height=2, output_width=3, spatial_scale=0.5)
     moved = onnx("DeformConv", x, w, offsets, bias, mask, group=2, offset_group=2, strides=[2, 1], pads=[1, 0, 1, 0])
     run(Function(function), *inputs, expected=[kept, regions, moved])
+
+
+@pytest.mark.parametrize("dim", [0, 2, None])
+def test_a_weight_norm_is_folded_and_a_question_about_dtypes_is_no_work(dim):
+    def forward(x, conv):
+        return [conv(x).to(torch.promote_types(x.dtype, torch.float16))]
+
+    conv, x = nn.utils.parametrizations.weight_norm(nn.Conv1d(16, 32, 3), dim=dim), torch.randn(1, 16, 64)
+    conv.parametrizations.weight.original0.data *= 1.5
+    normed, plain = (run(Function(forward, own), x, precision="origin") for own in (conv, nn.Conv1d(16, 32, 3)))
+    assert normed.latency_us == plain.latency_us

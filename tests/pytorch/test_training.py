@@ -75,3 +75,15 @@ def test_a_joint_program_keeps_its_gradients(tmp_path):
         assert result.summary["macs"] == 8 * (2 * 32 * 64 + 3 * 64 * 16)  # the input needs no gradient
         module.zero_grad()
         assert_gradients(result.outputs.values(), module, module(**inputs))
+
+
+def test_data_parallel_ranks_average_every_gradient():
+    from torch.export.experimental import _export_forward_backward
+
+    module, inputs = Classifier(), {"x": torch.randn(8, 32), "target": torch.arange(8)}
+    joint = _export_forward_backward(torch.export.export(module, tuple(inputs.values())))
+    alone, together = (npusim.simulate(npusim.compile(joint, dp=dp), inputs=inputs) for dp in (1, 4))
+    reduced = together.of_rank(0).kernels.query("engine == 'HCCL'")
+    assert reduced.input_bytes.sum() == 4 * sum(own.numel() for own in module.parameters()) and len(reduced) == 6
+    assert together.latency_us > alone.latency_us
+    assert_gradients([together.outputs[name] for name in alone.outputs], module, module(**inputs))

@@ -79,6 +79,7 @@ class _Importer:
                 f"The model writes {len(buffers)} of its buffers, such as '{buffers[0]}'. They are inputs that stay on "
                 "the device, so for values, give their starting contents among the inputs."
             )
+        builder.info.gradients = tuple(self.program.gradients)
         builder.drop_unused()
         return _ordered_after_sizes(builder.graph)
 

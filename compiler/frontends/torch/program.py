@@ -60,6 +60,8 @@ class Program:
     writes: dict[str, Value] = field(default_factory=dict)
     """The last value of each input or buffer, by its name, in a program whose mutations were made functional."""
     ranges: dict[str, tuple[int, int | None]] = field(default_factory=dict)
+    gradients: list[str] = field(default_factory=list)
+    """The outputs that are those of parameters."""
 
     def set_outputs(self, results: Sequence[tuple[str, str | None, Any]], keys: Any) -> None:
         """Each result comes with its kind and with the input or weight that it concerns.
@@ -76,5 +78,6 @@ class Program:
                 self.writes[str(target)] = result
             elif kind.startswith("gradient_to_"):
                 self.outputs[f"{target}.grad"] = result
+                self.gradients += [f"{target}.grad"] * (kind == "gradient_to_parameter")
             elif kind not in ("user_output", "loss_output", "token"):
                 raise UnsupportedError(f"The program has an output of the kind '{kind}', which npusim does not know.")

@@ -11,8 +11,9 @@ from compiler.errors import OptionError
 from compiler.frontends.builder import Handle, apply
 from compiler.frontends.torch.converters.common import supported
 from compiler.frontends.torch.registry import register
-from compiler.ir import Graph
+from compiler.ir import Graph, Tensor
 from compiler.ir.ranks import Group, Shard
+from compiler.ops import add_node
 
 WORLD = "0"
 """The name of the default group."""
@@ -47,6 +48,28 @@ def place_groups(graph: Graph, shard: Shard) -> Graph:
         node.attributes = {**node.attributes, **{key: group[place] for key, place in places.items()}}
         node.attributes |= {"group": group} if "group" in node.attributes else {}
     return graph
+
+
+def average_gradients(graph: Graph, group: Group) -> None:
+    """Over the data-parallel `group`, unless the gradient has passed through a collective of that group already."""
+    names, graph.info.gradients = graph.info.gradients, ()
+    for name in names if len(group) > 1 else ():
+        gradient = graph.outputs[name]
+        if not _was_reduced(gradient, group):
+            node = add_node(graph, "AllReduce", [gradient], {"group": group, "reduction": "mean"})
+            node.layers = gradient.producer.layers if gradient.producer else (name,)
+            graph.outputs[name] = node.outputs[0]
+
+
+def _was_reduced(x: Tensor, group: Group) -> bool:
+    """It may have been scaled or reshaped since."""
+    while node := x.producer:
+        if node.op in ("AllReduce", "ReduceScatter"):
+            return set(group) <= set(node.attributes["group"])
+        if len(computed := [own for own in node.operands if not own.constant]) != 1:
+            return False
+        (x,) = computed
+    return False
 
 
 def _stride(group: Group) -> int:

@@ -63,5 +63,6 @@ def one_hot(x: Handle, num_classes: int = -1, *, meta_outputs: TensorType) -> Ha
 
 
 @aten("_assert_tensor_metadata _assert_scalar _assert_async sym_constrain_range sym_constrain_range_for_size")
+@aten("promote_types result_type")
 def assertion(*_: Any, **__: Any) -> None:
-    """Export's checks on shapes and dtypes: they are no work for the device."""
+    """Export's checks on shapes and dtypes, and questions about them: they are no work for the device."""

@@ -38,6 +38,15 @@ def rms_norm(x: Handle, normalized_shape: list[int], weight: Any = None, eps: fl
     return apply("RmsNorm", x, *_vectors(x, weight), axes=range(-len(normalized_shape), 0), epsilon=eps)
 
 
+@aten("_weight_norm")
+def weight_norm(v: Handle, g: Handle, dim: int = 0) -> Handle:
+    """A `dim` of -1 takes one norm over all axes. On weights it is folded at compile time."""
+    wide = v if v.dtype is DType.FP64 else v.to(DType.FP32)
+    axes = [axis for axis in range(v.rank) if dim == -1 or axis != dim % v.rank]
+    squares = apply("ReduceSum", wide * wide, axes=axes, keepdims=True) if axes else wide * wide
+    return wide * (g.to(wide.dtype) / apply("Sqrt", squares))
+
+
 @aten("group_norm")
 def group_norm(x: Handle, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Handle:
     return apply("GroupNorm", x, *_per_channel(x, weight, bias), groups=num_groups, epsilon=eps)
