@@ -10,9 +10,9 @@ from compiler.declared import Use, options_of
 from npusim.cli import options
 from npusim.cli.engine_flags import WithEngineFlags, scripts_option
 from npusim.cli.output import RUNS_FOLDER, console, print_figures, print_json, printable, table, warn
-from npusim.cli.serve import serving_figures
 from npusim.serving.options import Serving
 from npusim.serving.search.limits import Limits
+from npusim.serving.wording import serving_figures
 
 if TYPE_CHECKING:
     from npusim.results.schema import Row

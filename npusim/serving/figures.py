@@ -30,6 +30,17 @@ def request_times_ms(benchmark: Benchmark) -> dict[str, Floats]:
     }
 
 
+def first_token_parts_ms(benchmark: Benchmark) -> dict[str, Floats]:
+    """Each request's TTFT by what it was spent on. With two pools, the decode pool's first step counts as `prefill`."""
+    rows = [
+        (each.sent_us, each.scheduled_us, each.prefilled_us, each.handed_us, each.resumed_us, each.first_token_us)
+        for each in benchmark.sequences
+    ]
+    sent, scheduled, prefilled, handed, resumed, first = np.array(rows, dtype=float).T / 1000
+    queueing, transfer = scheduled - sent + np.nan_to_num(resumed - handed), np.nan_to_num(handed - prefilled)
+    return {"queueing": queueing, "transfer": transfer, "prefill": first - sent - queueing - transfer}
+
+
 def figures_of(benchmark: Benchmark, host: HostCosts) -> dict[str, Any]:
     times, sequences, steps = request_times_ms(benchmark), benchmark.sequences, benchmark.history.steps
     duration = float(times["end"].max()) / 1000
@@ -53,9 +64,13 @@ def figures_of(benchmark: Benchmark, host: HostCosts) -> dict[str, Any]:
     parts_us[PARTS.index("link")] += benchmark.transfer_us
     parts_us[PARTS.index("host")] += host.request_us * len(sequences) + host.prompt_token_us * inputs
     parts_ms = {f"{part}_ms": time_us / 1000 / len(sequences) for part, time_us in zip(PARTS, parts_us)}
+    first_parts, slowest = first_token_parts_ms(benchmark), times["ttft"] >= np.percentile(times["ttft"], 99)
     return figures | {
         "queueing_ms": max(0.0, figures["mean_e2el_ms"] - sum(parts_ms.values())),
         **parts_ms,
+        **{f"tail_{part}_ms": float(values[slowest].mean()) for part, values in first_parts.items()},
+        "transfer_ms": float(first_parts["transfer"].mean()),
+        "preempted_ms": sum(each.lost_us for each in sequences) / 1000,
         "steps": sum(each.count for each in steps),
         "slowest_step": sum(
             each.count for each in steps[: max(range(len(steps)), key=lambda at: sum(steps[at].cost.parts_us))]

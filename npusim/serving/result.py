@@ -51,13 +51,13 @@ class ServingResult:
 
     @cached_property
     def steps(self) -> pandas.DataFrame:
-        return self._table("steps").to_pandas(use_threads=False)
+        return self._steps.to_pandas(use_threads=False)
 
     def command(self, step: int) -> str:
         """The `npusim run` line that simulates this step's device work kernel by kernel, without padding."""
         if not 0 <= step < self.summary["steps"]:
             raise OptionError(f"There is no step {step}. They are numbered from 0 to {self.summary['steps'] - 1}.")
-        table, first = self._table("steps"), step
+        table, first = self._steps, step
         while not table["kv_lens"][first].is_valid:
             first -= 1
         row, gain = (
@@ -82,6 +82,10 @@ class ServingResult:
             raise FileError(f"'{Path(folder, 'serve.json')}' lacks '{damaged[0]}'. Run `npusim serve` again.")
         summary = dict.fromkeys(FIGURES) | saved.record["summary"]
         return ServingResult({**saved.record, "summary": summary}, saved.files.__getitem__)
+
+    @cached_property
+    def _steps(self) -> pyarrow.Table:
+        return self._table("steps")
 
     def _table(self, name: str) -> pyarrow.Table:
         from npusim.results.parquet import read_table

@@ -93,7 +93,7 @@ class Scheduler:
         cohort, limits = self.cohorts[lane], self.rules.scheduling
         self.is_settled = True
         while cohort.offsets and not self._fits(0):
-            self._preempt(cohort)
+            self._preempt(cohort, now_us)
         budget = limits.max_num_batched_tokens
         if not limits.prefills_first:
             budget -= len(cohort.offsets) * self._width
@@ -139,6 +139,10 @@ class Scheduler:
         done = cohort.advance(steps, now_us) if batch.offsets else []
         for sequence in done:
             self._reserve(sequence, self.rules.footprint.of(sequence.computed))
+        for sequence in batch.completed:
+            if sequence.stalled_since_us:
+                sequence.lost_us += now_us - sequence.stalled_since_us
+                sequence.stalled_since_us = None
         if self.rules.only_prefills:  # its token is dropped, and the decode pool makes the first again
             return list(batch.completed)
         for sequence in batch.completed:
@@ -251,12 +255,14 @@ class Scheduler:
         self._reserved_bytes -= self._reserved.pop(sequence)
         cohort.join(sequence)
 
-    def _preempt(self, cohort: Cohort) -> None:
+    def _preempt(self, cohort: Cohort, now_us: float) -> None:
         """The newest loses its pages, and will compute again what is gone of its prompt and its output so far."""
         self._prefixes.trim(0)  # pages that none holds have gone first
         sequence = self._prefilling.pop() if self._prefilling else cohort.drop_newest()
         self._preempted[sequence] = _Remains(sequence.computed, self._released_bytes + self.rules.cache_bytes)
         self.release(sequence)
         sequence.computed, sequence.preemptions = 0, sequence.preemptions + 1
+        sequence.preempted_us = sequence.preempted_us or now_us
+        sequence.stalled_since_us = sequence.stalled_since_us or now_us
         self.waiting.appendleft(sequence)
         self.is_settled = False

@@ -26,10 +26,16 @@ class Sequence:
     cached_tokens: int = 0
     preemptions: int = 0
     recomputed_tokens: int = 0
+    preempted_us: float | None = None
+    """When it first lost its pages."""
+    stalled_since_us: float | None = None
+    lost_us: float = 0.0
+    """From each preemption until it had computed again what it had."""
     replica: int = 0
     sent_us: float = 0.0
     queued_us: float = 0.0
     scheduled_us: float | None = None
+    prefilled_us: float | None = None
     handed_us: float | None = None
     """When its cache reached the decode pool, if there is one."""
     resumed_us: float | None = None

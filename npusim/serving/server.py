@@ -122,6 +122,7 @@ class _Server:
             sequence.handed_us, sequence.computed = self.env.now, sequence.computed - 1
             self.decode.submit(self.decode.choose(sequence), sequence)
 
+        sequence.prefilled_us = self.env.now
         self.transferred_us += (duration_us := self.transfer_us(sequence.computed))
         self._link_free_us[rank] = max(self.env.now, self._link_free_us[rank]) + duration_us
         self._at(self._link_free_us[rank], arrive)

@@ -75,6 +75,12 @@ class ServingSummary(TypedDict):
     decode_ms: float
     link_ms: float
     host_ms: float
+    tail_queueing_ms: float
+    """This and the next two split the TTFT of the slowest request in a hundred."""
+    tail_transfer_ms: float
+    tail_prefill_ms: float
+    transfer_ms: float
+    preempted_ms: float
     steps: int
     slowest_step: int
     preemptions: int

@@ -8,7 +8,7 @@ import pyarrow
 from numpy.typing import NDArray
 
 from npusim.results.parquet import tables_bytes
-from npusim.serving.figures import positions, request_times_ms
+from npusim.serving.figures import first_token_parts_ms, positions, request_times_ms
 from npusim.serving.server import Benchmark
 from npusim.serving.steps import PARTS, StepSeries
 
@@ -23,6 +23,14 @@ def requests_parquet(benchmark: Benchmark) -> bytes:
     ]
     columns = dict(zip(names, np.array(rows).T))
     columns |= {f"{name}_ms": values for name, values in request_times_ms(benchmark).items()}
+    columns |= {f"first_{name}_ms": values for name, values in first_token_parts_ms(benchmark).items()}
+    later = [
+        (each.recomputed_tokens, each.preempted_us, each.lost_us, each.handed_us, each.resumed_us)
+        for each in benchmark.sequences
+    ]
+    recomputed, *times_us = np.array(later, dtype=float).T
+    columns["recomputed_tokens"] = recomputed.astype(np.int64)
+    columns |= {f"{name}_ms": us / 1000 for name, us in zip(("preempted", "lost", "handed", "resumed"), times_us)}
     return tables_bytes(iter([pyarrow.table({name: _numbers(values) for name, values in columns.items()})]))
 
 

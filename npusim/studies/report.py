@@ -47,7 +47,7 @@ def _runs(folder: Path, kind: str, no_advice: bool) -> tuple[str, dict[str, Any]
 
 
 def _serving(folder: Path, kind: str) -> tuple[str, dict[str, Any]]:
-    from npusim.export.html.serving import capacity_data, serve_data  # these import pandas
+    from npusim.studies.serving_report import capacity_data, serve_data  # these import pandas
 
     if kind == "serve":
         data = serve_data(folder)

@@ -68,7 +68,7 @@ def opened(browser, path, fragment=""):
 
 def shown_rows(page, section):
     """The rows of a section's table that are in view, by column title."""
-    table = page.locator(f"{section} .table")
+    table = page.locator(f"{section} .table").first
     titles = table.locator("th").all_text_contents()
     return [dict(zip(titles, cells)) for cells in table.evaluate(SHOWN)]
 

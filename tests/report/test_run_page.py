@@ -181,7 +181,7 @@ def test_gaps_are_named_and_unknown_causes_and_empty_rooflines_are_explained(chr
     with opened(chromium, path) as page:
         labels = page.locator("#timeline .bartext").all_text_contents()
         assert set(streams) < set(labels) and any(label.startswith("waits for side") for label in labels)
-        hints = json.dumps(page.evaluate(f"{TIMELINE}.data[0].hovertext"))
+        hints = json.dumps(page.evaluate(f"{TIMELINE}.data[0].hovertext")).replace("<br>", " ")
         assert f"On stream {streams['side']}, it waited for first on stream {streams['first']}" in hints
         assert "on launch" in page.inner_text("#attribution")
         page.select_option("#roofline select", "dram")

@@ -18,11 +18,12 @@ _LOOKS = {
     "host": ("Host", "#7d55c7", "waiting for the host's calls"),
     # The parts of a language model's step
     "weights": ("Weights", "#e8702a", "in products with weights"),
-    "attention": ("Attention and cache", "#7d55c7", "in attention and its cache"),
+    "attention": ("Attention and cache", "#2f62d9", "in attention and its cache"),
     "rest": ("The rest", "#17a673", "in norms and other kernels"),
     # The parts of a request
     "queueing": ("Queueing", "#9aa5b9", "waiting for a place in a step"),
     "prefill": ("Prefill", "#2f62d9", "reading prompts, its own and others'"),
+    "transfer": ("Transfer", "#0b6e75", "sending its cache to the decode pool"),
     "decode": ("Decode", "#e8702a", "making tokens"),
 }
 _PLAIN = "#6b7280"

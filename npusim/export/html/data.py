@@ -81,8 +81,10 @@ def _on_path(result: Record) -> dict[int, Counter[str]]:
     shown: dict[int | None, int | None] = {row["task"]: by_name.get(row["name"]) for row in result.rows("kernels")}
     shown |= {row["task"]: row["task"] for row in result.counted_kernels}
     times: dict[int, Counter[str]] = {}
-    for step in result.rows("critical_path"):
-        if step["in_latency"] and (task := shown.get(step["task"])) is not None:
+    task = None
+    for step in reversed(result.rows("critical_path")):  # a wait for the host goes to the kernel that follows it
+        task = shown.get(step["task"], task)
+        if step["in_latency"] and task is not None:
             times.setdefault(task, Counter()).update(causes_of(step))
     return times
 

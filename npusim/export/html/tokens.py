@@ -5,8 +5,8 @@ from npusim.results.attribution import causes_of
 from npusim.results.record import Record
 from npusim.results.tables import KernelRow
 
-PARTS = ("weights", "attention", "link", "launch", "rest")
-_BY_CAUSE = {"link": "link", "launch": "launch", "host": "launch", "event_wait": "launch"}
+PARTS = ("weights", "attention", "link", "launch", "host", "rest")
+_BY_CAUSE = {"link": "link", "launch": "launch", "host": "host", "event_wait": "launch"}
 """Time of any other cause goes to the part that its kernel belongs to."""
 
 
@@ -19,7 +19,7 @@ def token_parts(result: Record) -> dict[str, float] | None:
     for step in result.rows("critical_path"):
         for cause, time_us in causes_of(step).items() if step["in_latency"] else ():
             times_us[_BY_CAUSE.get(cause) or parts.get(step["task"], "rest")] += time_us
-    return times_us
+    return {part: time_us for part, time_us in times_us.items() if time_us or part != "host"}
 
 
 def _part_of(kernel: KernelRow, regions: dict[tuple[int, str], str | None]) -> str:

@@ -1,4 +1,4 @@
-// Changes that were simulated, with those that can be made today first.
+// Changes that were simulated, with those that can be made today first, and among them those that cut the latency.
 
 import { element, facts } from "./elements.js";
 import { counted, duration, fixed } from "./format.js";
@@ -25,7 +25,11 @@ export function advice(found) {
         "div.gain",
         {},
         `−${fixed(row.gain_percent, 1)}%`,
-        element("div", {}, row.kind === "batch" ? "a sample" : duration(row.latency_us)),
+        element(
+          "div",
+          {},
+          row.kind === "batch" ? `a sample; a step takes ${duration(row.latency_us)}` : duration(row.latency_us),
+        ),
       ),
       element(
         "div",
@@ -35,7 +39,9 @@ export function advice(found) {
         element("div.soft", {}, how(row)),
       ),
     );
-  const today = found.suggestions.filter((row) => row.changes !== "chip"),
+  const today = found.suggestions
+      .filter((row) => row.changes !== "chip")
+      .sort((a, b) => (a.kind === "batch") - (b.kind === "batch")),
     chips = found.suggestions.filter((row) => row.changes === "chip");
   const tried = found.no_gain.map((row) => [
     `${row.gain_percent > 0 ? "−" : "+"}${fixed(Math.abs(row.gain_percent), 1)}%`,

@@ -1,7 +1,7 @@
 // The page of a capacity search.
 
 import { breakdown } from "./causes.js";
-import { element, figures, heading, section, warnings } from "./elements.js";
+import { command, element, figures, heading, section, warnings } from "./elements.js";
 import { counted, distinct, fixed, groupBy, layout, rate } from "./format.js";
 import { axis, chart, logAxis, plot } from "./plots.js";
 import { requestParts, servingHeadlines } from "./serve.js";
@@ -25,6 +25,7 @@ export function capacityPage(answer) {
     ...metrics.map((metric) => `${statistic} ${metric.toUpperCase()} ≤ ${limits[`${metric}_ms`]} ms`),
     `${limits.chips ? "on" : "up to"} ${counted(limits.max_chips, "chip")}`,
     ...(candidates.length && load(candidates[0]) ? [load(candidates[0])] : []),
+    ...candidates.slice(0, 1).map(lengths),
   ];
   const is = (row, other) => other && SETTINGS.every((key) => String(row[key]) === String(other[key]));
   const rows = candidates.map((row) => ({
@@ -33,9 +34,9 @@ export function capacityPage(answer) {
   }));
   const plots = ["ttft", "tpot"].map((metric) => tradeOff(rows, metric, statistic, limits[`${metric}_ms`]));
   return [
-    heading(`Capacity for ${model}`, soc, tags, element("b", {}, verdict), launch && element("code.block", {}, launch)),
+    heading(`Capacity for ${model}`, soc, tags, element("b", {}, verdict), launch && command(launch)),
     warnings(texts),
-    best ? figures(headlines(best, sure)) : [],
+    best ? figures(headlines(best, sure, limits.percentile && statistic)) : [],
     rows.length
       ? section(
           "trade-off",
@@ -74,24 +75,32 @@ function setup(row) {
   return (row.prefill_tp ? `prefill ${pool("prefill_")}; decode ${pool("")}` : role + pool("")) + drafts;
 }
 
+const lengths = (row) =>
+  `${counted(row.completed, "request")} of ${fixed(row.total_input_tokens / row.completed)} tokens in and ${fixed(row.total_output_tokens / row.completed)} out`;
+
 function load(row) {
   if (row.request_rate) return `${row.request_rate} requests/s`;
   return row.max_concurrency ? `${counted(row.max_concurrency, "user")} at once` : "";
 }
 
-function headlines(best, sure) {
+function headlines(best, sure, statistic) {
   const cards = [["Chips", fixed(best.chips), setup(best)]];
-  if (sure) cards.push(["To be sure", counted(sure.chips, "chip"), [setup(sure), load(sure)].filter(Boolean).join("; ")]);
+  if (sure)
+    cards.push(["To be sure", counted(sure.chips, "chip"), [setup(sure), load(sure)].filter(Boolean).join("; ")]);
   if (best.cost_per_hour)
-    cards.push(["Cost an hour", fixed(best.cost_per_hour, 2), `${rate(best.cost_per_million_tokens)} a million tokens`]);
-  const [throughput, , ...latencies] = servingHeadlines(best);
+    cards.push([
+      "Cost an hour",
+      fixed(best.cost_per_hour, 2),
+      `${rate(best.cost_per_million_tokens)} a million tokens`,
+    ]);
+  const [throughput, , ...latencies] = servingHeadlines(best, statistic);
   return [...cards, throughput, ...latencies].slice(0, 6);
 }
 
 function detail(row) {
   const quoted = (word) => (/^[\w.,:=/+-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
-  const command = row.serve && element("code.block", {}, `npusim serve ${row.serve.map(quoted).join(" ")}`);
-  return element("div", {}, breakdown(requestParts(row)), command);
+  const line = row.serve && command(`npusim serve ${row.serve.map(quoted).join(" ")}`);
+  return element("div", {}, breakdown(requestParts(row)), line);
 }
 
 const layoutColumns = (rows) => [
@@ -109,7 +118,11 @@ function candidateColumns(statistic, limits, rows) {
       title: "Outcome",
       value: outcome,
       show: (text, row) =>
-        element(row.meets ? `span.tag.cut.${row.outcome === "best" ? "best" : "good"}` : "span.tag.cut", {}, text),
+        element(
+          row.meets ? `span.tag.cut.${row.outcome === "best" ? "best" : "good"}` : "span.tag.cut.notable",
+          {},
+          text,
+        ),
     },
     ...(limits.chips ? [numbers("Load", 2, (row) => row.request_rate ?? row.max_concurrency)] : []),
     ...(rows.some((row) => row.cost_per_hour) ? [figure("Cost an hour", 2, "cost_per_hour")] : []),

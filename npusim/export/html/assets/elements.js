@@ -26,6 +26,16 @@ export function heading(title, place, tags, ...verdict) {
   );
 }
 
+/** Text for a shell, with a button that copies it. */
+export function command(text) {
+  const code = element("code.block", {}, text);
+  const copy = () => {
+    getSelection().selectAllChildren(code);
+    navigator.clipboard?.writeText(text).catch(() => {}); // if that is refused, it stays selected
+  };
+  return element("span.command", {}, code, element("button", { onclick: copy }, "Copy"));
+}
+
 export const warnings = (texts) => texts.map((text) => element("div.warning", {}, text));
 
 /** The bar at the top of the page gets a link to it, if it has a `link`. */

@@ -25,6 +25,13 @@ export const gbPerSecond = (bytes, us) => (us ? bytes / us / 1000 : 0);
 const typeOf = (kind) => kind.type + (kind.ops.length > 1 ? ` +${kind.ops.length - 1}` : "");
 const each = (row, text) => distinct(row.kinds.map(text)).join(", ");
 
+/** Of a layer's kernels, those that convert its operands have tilings too, but nobody asks for them. */
+function tilingOf({ kinds }) {
+  const products = kinds.filter((kind) => kind.macs);
+  const tilings = distinct((products.length ? products : kinds).map((kind) => kind.tiling)).filter(Boolean);
+  return tilings.length > 1 ? `${tilings.length} different ones` : (tilings[0] ?? "");
+}
+
 function columnsOf(run) {
   const ofCube = (key) => (row) => (row.macs ? (100 * row[key]) / row.time : null);
   const rank = { title: "Rank", value: (row) => listed(distinct(row.members.map((kernel) => kernel.rank)), 4) };
@@ -45,11 +52,7 @@ function columnsOf(run) {
     numbers("DRAM GB/s", 0, (row) => gbPerSecond(row.dram, row.time), {
       help: "The mean over the kernel, its start-up included",
     }),
-    {
-      title: "Tiling",
-      value: (row) => (row.kinds.length > 1 ? `${row.kinds.length} different ones` : row.kinds[0].tiling),
-      cut: true,
-    },
+    { title: "Tiling", value: tilingOf, cut: true },
   ];
 }
 
@@ -63,10 +66,11 @@ export function kernelTable(run) {
   function rows(filter) {
     groups[by] ??= grouped(run, run.kernels, by);
     if (!filter) return [...groups[by]];
-    const matches = (kernel) =>
-      [kernel.name, ...kernel.layers, ...run.kinds[kernel.kind].ops, run.kinds[kernel.kind].tiling ?? ""].some(
-        filter.text,
-      );
+    const matches = (kernel) => {
+      const { ops, tiling, family } = run.kinds[kernel.kind];
+      const bound = causeName(family === "collective" ? "link" : kernel.bound);
+      return [kernel.name, ...kernel.layers, ...ops, tiling ?? "", bound].some(filter.text);
+    };
     const kept = groups[by].flatMap((group) => {
       const own = group.members.filter(matches);
       return own.length || !filter.row(group) ? own : group.members;
@@ -112,6 +116,8 @@ export function kernelTable(run) {
 }
 
 export function waitOf(kernel) {
+  if (kernel.follows)
+    return `On stream ${kernel.stream}, it followed ${kernel.after} after ${duration(kernel.gap)} of launch time.`;
   return `On stream ${kernel.stream}, it waited for ${kernel.after}${kernel.gap ? `, and the stream stood idle for ${duration(kernel.gap)}` : ""}.`;
 }
 

@@ -51,6 +51,7 @@ function links(prefix) {
 
 history.scrollRestoration = "manual";
 addEventListener("hashchange", show);
+addEventListener("popstate", ({ state }) => state && scrollTo(0, state.top));
 addEventListener("scroll", () => {
   scrolled = scrollY;
 });

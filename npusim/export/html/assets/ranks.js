@@ -1,7 +1,7 @@
 // A run on several chips: what each rank does.
 
-import { section } from "./elements.js";
-import { counted, sum } from "./format.js";
+import { element, section } from "./elements.js";
+import { counted, groupBy, sum } from "./format.js";
 import { memoryPeak } from "./memory.js";
 import { numbers, table } from "./table.js";
 
@@ -37,5 +37,47 @@ export function rankSection(run) {
   ];
   const alike = run.summary.chips / rows.length;
   const lead = `${counted(run.summary.chips, "chip")} of ${run.summary.system}.${alike > 1 ? ` Each rank on this page stands for ${alike} that run the same plan.` : ""}`;
-  return section("ranks", "Ranks", "Ranks", lead, table("ranks.csv", columns, rows));
+  return section(
+    "ranks",
+    "Ranks",
+    "Ranks",
+    lead,
+    table("ranks.csv", columns, rows),
+    collectives(run, run.kernels.filter(isCollective)),
+  );
+}
+
+function collectives(run, kernels) {
+  const kinds = [...groupBy(kernels, (kernel) => run.kinds[kernel.kind].type)];
+  const total =
+    (value) =>
+    ([, own]) =>
+      sum(own, value);
+  const columns = [
+    { title: "Collective", value: ([type]) => type },
+    numbers(
+      "Count",
+      0,
+      total(() => 1),
+    ),
+    numbers(
+      "Total µs",
+      1,
+      total((kernel) => kernel.time),
+    ),
+    numbers(
+      "Exchanged MiB",
+      2,
+      total((kernel) => kernel.link / 2 ** 20),
+    ),
+  ];
+  return (
+    kinds.length > 0 &&
+    element(
+      "div",
+      { id: "collectives" },
+      element("h3", {}, "Collectives by kind"),
+      table("collectives.csv", columns, kinds, { sortBy: "Total µs" }),
+    )
+  );
 }

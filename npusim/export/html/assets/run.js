@@ -141,17 +141,19 @@ function onSilicon(lowUs, highUs, reason) {
     : ["On silicon", "No range", reason ?? "none was saved with this run"];
 }
 
-function headlines({ summary, chip, token }) {
+function headlines({ summary, chip, token, options }) {
   const [perSecond, unit] = throughput(summary),
     { chips, context_tokens: context } = summary,
     each = chips > 1 ? " a chip" : "";
   const latency = summary.ttft_us ? "Time to first token" : summary.tpot_us ? "Time per token" : "Latency";
   const [label, span, note] = onSilicon(summary.latency_low_us, summary.latency_high_us, summary.no_range_reason);
+  const inFlight =
+    options.pp > 1 ? `, with ${options.pp} batches in flight and one done every ${duration(summary.period_us)}` : "";
   const dramRate = `at ${fixed(gbPerSecond(summary.dram_bytes / chips, summary.latency_us))} of ${fixed(chip.dram.bandwidth_gb_s)} GB/s`;
   return [
     [latency, duration(summary.latency_us), `${duration(summary.end_to_end_us)} end to end`],
     [label, span, summary.latency_low_us ? `${note}; ${percent(summary.validated_share, 0)} validated` : note],
-    ["Throughput", rate(perSecond), chips > 1 ? `${unit} from all chips` : unit],
+    ["Throughput", rate(perSecond), chips > 1 ? `${unit} from all chips${inFlight}` : unit],
     token
       ? [
           `KV cache${each}`,

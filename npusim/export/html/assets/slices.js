@@ -17,7 +17,14 @@ export function lanesOf(run, ranks) {
     const { name, start, time, bound, gap } = kernel;
     slices.push({ lane, name, start, time, bound, kernel, pale: !Object.keys(kernel.path).length });
     if (gap >= LEAST_GAP_US)
-      slices.push({ lane, name: `waits for ${kernel.after}`, start: start - gap, time: gap, idle: true, kernel });
+      slices.push({
+        lane,
+        name: kernel.follows ? "launch" : `waits for ${kernel.after}`,
+        start: start - gap,
+        time: gap,
+        idle: true,
+        kernel,
+      });
   }
   const key = (lane) => (lane === "Host" ? "" : lane);
   const lanes = groupBy(

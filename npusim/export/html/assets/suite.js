@@ -61,7 +61,10 @@ function columnsOf(runs, done) {
     { title: "Chip", value: (run) => run.summary.soc },
     numbers("Chips", 0, (run) => run.summary.chips),
   ];
-  const gain = (run) => bestChange(run) && `${fixed(bestChange(run).gain_percent)}%: ${bestChange(run).title}`;
+  const gain = (run) => {
+    const best = bestChange(run) ?? run.advice?.suggestions.find((row) => row.kind !== "batch");
+    return best ? `${fixed(best.gain_percent)}%: ${best.title}` : "None was found";
+  };
   return [
     {
       title: "Workload",

@@ -2,6 +2,7 @@
 //
 // A column has a `title` that holds its unit, and a `value(row)` in that unit. With `digits` it is one of numbers.
 // What is shown, sorted, searched and saved all comes from that value; `show(text, row)` may only decorate it.
+// Empty cells sort last, unless `blank(row)` gives a value to sort them by.
 
 import { saveCsv } from "./csv.js";
 import { element } from "./elements.js";
@@ -15,6 +16,12 @@ export const numbers = (title, digits, value, more) => ({ title, digits, value, 
 function shown(column, row) {
   const value = column.value(row) ?? null;
   return value === null ? "" : isNumeric(column) ? fixed(value, column.digits) : String(value);
+}
+
+/** A number is also found without its commas. */
+function spellings(column, row) {
+  const text = shown(column, row);
+  return isNumeric(column) ? [text, text.replaceAll(",", "")] : [text];
 }
 
 /** Tests text for what the user typed, in any letter case. A `*` stands for any text. */
@@ -76,12 +83,12 @@ export function table(file, columns, rows, { sortBy, pageSize = 15, detail, tota
     const text = matcher(search.value),
       { sorted, descending } = state;
     const filter = search.value.trim()
-      ? { text, row: (row) => columns.some((column) => text(shown(column, row))) }
+      ? { text, row: (row) => columns.some((column) => spellings(column, row).some(text)) }
       : null;
     state.matching = Array.isArray(rows) ? rows.filter((row) => !filter || filter.row(row)) : rows(filter);
     if (sorted) {
-      const order = isNumeric(sorted) ? (a, b) => a - b : alphabet.compare;
-      const keyed = state.matching.map((row) => [sorted.value(row) ?? null, row]);
+      const order = isNumeric(sorted) ? (a, b) => (a === b ? 0 : a - b) : alphabet.compare;
+      const keyed = state.matching.map((row) => [sorted.value(row) ?? sorted.blank?.(row) ?? null, row]);
       keyed.sort(([a], [b]) =>
         a === null || b === null ? (a === null) - (b === null) : (descending ? -1 : 1) * order(a, b),
       );
@@ -139,6 +146,8 @@ export function table(file, columns, rows, { sortBy, pageSize = 15, detail, tota
 
   /** Shows the rows that a text matches, and opens the first of them that `wanted` accepts. */
   function open(text, wanted) {
+    history.replaceState({ top: scrollY }, ""); // so that Back returns to where the click was
+    history.pushState(null, "");
     search.value = text;
     select();
     const position = state.matching.findIndex(wanted);

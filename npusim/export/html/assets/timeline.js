@@ -78,8 +78,15 @@ function view(run, ranks, openKernel) {
     return [middle - (factor * (to - from)) / 2, middle + (factor * (to - from)) / 2];
   }
 
-  const step = (by) => () =>
-    kernels.length && choose(kernels[Math.max(0, Math.min(kernels.length - 1, kernels.indexOf(state.chosen) + by))]);
+  /** From the chosen kernel if that is in view, and otherwise to the first that is. */
+  const step = (by) => () => {
+    const isInView = (kernel) => kernel.start + kernel.time > state.span[0] && kernel.start < state.span[1];
+    const next = kernels.findIndex((kernel) => kernel.start + kernel.time > state.span[0]);
+    const at = state.chosen && isInView(state.chosen) ? kernels.indexOf(state.chosen) + by : next;
+    return (
+      kernels.length && choose(kernels.at(at < 0 && next < 0 ? -1 : Math.max(0, Math.min(kernels.length - 1, at))))
+    );
+  };
   const zoom = (factor) => () => draw(around(factor));
   const keys = {
     ArrowRight: step(1),
@@ -194,11 +201,14 @@ function fitted({ name, idle }, letters) {
   );
 }
 
+/** Plotly breaks no lines, and cuts a tooltip off at the chart's edge. */
+const wrapped = (text) => (text.slice(0, 200).match(/\S.{0,51}(?=\s|$)|\S{52}/gs) ?? []).map(literal).join("<br>");
+
 function describe(run, { kernel, idle, count, name, bound, time, start }) {
   if (count) return `${fixed(count)} tasks, ${duration(time)}<br>Click to zoom in`;
-  if (idle) return `<b>A gap before ${literal(kernel.name)}</b><br>${literal(waitOf(kernel))}`;
+  if (idle) return `<b>${wrapped(`A gap before ${kernel.name}`)}</b><br>${wrapped(waitOf(kernel))}`;
   const what = kernel
-    ? `${literal(run.kinds[kernel.kind].type)}, bound by ${causeName(bound)}<br>${literal(waitOf(kernel))}`
+    ? `${literal(run.kinds[kernel.kind].type)}, bound by ${causeName(bound)}<br>${wrapped(waitOf(kernel))}`
     : causeName(bound);
-  return `<b>${literal(name)}</b><br>${duration(time)}, from ${duration(start)}<br>${what}`;
+  return `<b>${wrapped(name)}</b><br>${duration(time)}, from ${duration(start)}<br>${what}`;
 }
