@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
+from typing import ClassVar, Literal
 
 from compiler.errors import LimitError, OptionError
 from compiler.ir.graph import Graph
@@ -13,7 +13,8 @@ MAX_CHIPS = 4096
 
 Group = tuple[int, ...]
 """The ranks that take part in a collective, in order. A rank is a chip's number in its system."""
-Axis = Literal["tp", "pp", "dp", "ep"]
+Axis = Literal["tp", "pp", "dp", "ep", "ulysses", "ring", "cp", "data", "etp", "tep", "edp"]
+"""All but the first four are those of a `Mesh`."""
 AXES: tuple[Axis, ...] = ("tp", "pp", "dp")
 """In the order in which ranks are numbered, as in vLLM: neighbours differ along the first."""
 _SPANS: dict[Axis, tuple[Axis, ...]] = {"ep": ("tp", "dp")}
@@ -29,21 +30,25 @@ class Parallelism:
     dp: int = 1
     ep: bool = False
     """Experts are spread whole over the tp x dp ranks of a stage, not each cut over them."""
+    most_chips: ClassVar[int] = MAX_CHIPS
 
     def __post_init__(self) -> None:
         for name in AXES:
             value = getattr(self, name)
             if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
                 raise OptionError(f"{name} must be a whole number of 1 or more, not {value!r}.")
-        if self.chips > MAX_CHIPS:
-            raise LimitError(f"{self} takes {self.chips:,} chips, and npusim simulates at most {MAX_CHIPS:,}.")
+        if self.chips > self.most_chips:
+            raise LimitError(f"{self} takes {self.chips:,} chips, and npusim simulates at most {self.most_chips:,}.")
 
     @property
     def chips(self) -> int:
         return math.prod(map(self.size, AXES))
 
+    def spanned(self, axis: Axis) -> tuple[Axis, ...]:
+        return _SPANS.get(axis, (axis,))
+
     def size(self, axis: Axis) -> int:
-        return math.prod(getattr(self, own) for own in _SPANS.get(axis, (axis,)))
+        return math.prod(getattr(self, own) for own in self.spanned(axis))
 
     def stride(self, axis: Axis) -> int:
         """How far apart neighbours along one of `AXES` are numbered."""
@@ -62,6 +67,59 @@ class Parallelism:
 
 
 @dataclass(frozen=True, slots=True)
+class Mesh(Parallelism):
+    """One on which sequences are cut too. Ranks are numbered as in Megatron: along tp, ulysses, ring, dp and then pp.
+
+    `cp` is ulysses and ring together, and `data` those and dp. Experts see the ranks of a stage in another way: each is
+    cut over `etp`, they are spread over `ep`, and `edp` repeats them. `tep` is the first two together.
+    """
+
+    ulysses: int = 1
+    ring: int = 1
+    expert_ranks: int = 1
+    """The size of `ep`."""
+    expert_tp: int = 1
+    most_chips: ClassVar[int] = 65_536
+
+    @property
+    def chips(self) -> int:
+        return self.tp * self.ulysses * self.ring * self.dp * self.pp
+
+    def spanned(self, axis: Axis) -> tuple[Axis, ...]:
+        return (axis,)
+
+    def size(self, axis: Axis) -> int:
+        return self._axes()[axis][1]
+
+    def stride(self, axis: Axis) -> int:
+        return self._axes()[axis][0]
+
+    def rank(self, tp: int = 0, pp: int = 0, dp: int = 0) -> int:
+        return tp + dp * self.stride("dp") + pp * self.stride("pp")
+
+    def _axes(self) -> dict[Axis, tuple[int, int]]:
+        """The stride and the size of each."""
+        cp, stage, experts = self.ulysses * self.ring, self.chips // self.pp, self.expert_tp * self.expert_ranks
+        return {
+            "tp": (1, self.tp),
+            "ulysses": (self.tp, self.ulysses),
+            "ring": (self.tp * self.ulysses, self.ring),
+            "cp": (self.tp, cp),
+            "dp": (self.tp * cp, self.dp),
+            "data": (self.tp, cp * self.dp),
+            "pp": (stage, self.pp),
+            "etp": (1, self.expert_tp),
+            "ep": (self.expert_tp, self.expert_ranks),
+            "tep": (1, experts),
+            "edp": (experts, stage // experts),
+        }
+
+    def __str__(self) -> str:
+        sizes = [f"{axis} {self.size(axis)}" for axis in ("tp", "pp", "cp", "ep", "dp") if self.size(axis) > 1]
+        return ", ".join(sizes) or "one chip"
+
+
+@dataclass(frozen=True, slots=True)
 class Shard:
     """One rank's place on the mesh."""
 
@@ -71,7 +129,7 @@ class Shard:
     def index(self, axis: Axis) -> int:
         """Its place among the ranks along an axis."""
         index = 0
-        for own in reversed(_SPANS.get(axis, (axis,))):
+        for own in reversed(self.parallelism.spanned(axis)):
             size = self.parallelism.size(own)
             index = index * size + self.rank // self.parallelism.stride(own) % size
         return index
@@ -84,7 +142,7 @@ class Shard:
 @lru_cache(maxsize=4096)
 def _group(shard: Shard, axis: Axis) -> Group:
     mesh, ranks = shard.parallelism, [shard.rank]
-    for own in _SPANS.get(axis, (axis,)):
+    for own in mesh.spanned(axis):
         moves = [(index - shard.index(own)) * mesh.stride(own) for index in range(mesh.size(own))]
         ranks = [rank + move for move in moves for rank in ranks]
     return tuple(ranks)

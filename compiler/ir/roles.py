@@ -10,6 +10,9 @@ class NodeRole(StrEnum):
     EXPERTS = "experts"
     """From sorting tokens by their expert to summing the experts' results, with any exchange between ranks."""
     SHARED_EXPERT = "shared_expert"
+    LOSS = "loss"
+    RECOMPUTED = "recomputed"
+    """Forward work that the backward pass does again, in place of keeping its result."""
 
 
 class TensorRole(StrEnum):

@@ -9,6 +9,7 @@ from compiler.ir.program import Access, Blocks, Compute, Engine, Phase, Pipe, Ti
 from compiler.kernels import aicpu, movement, sort, tokens, vector
 from compiler.kernels.cube import delta_rule, product
 from compiler.kernels.cube.attention import AttentionEmitter, IndexerEmitter
+from compiler.kernels.cube.attention_gradient import AttentionGradientEmitter
 from compiler.kernels.cube.emitter import ProductEmitter
 from compiler.kernels.cube.recurrent import RecurrentEmitter
 from compiler.kernels.cube.shapes import CUBE_FAMILIES, cube_dtype, useful_macs
@@ -120,7 +121,9 @@ def _product(main: Node, operands: Operands, chip: Chip) -> Emitted:
 def _attention(main: Node, operands: Operands, chip: Chip) -> Emitted:
     if not all(x.elements for x in main.operands):
         return _pointwise(main, operands, chip)
-    kind = AttentionEmitter if main.op == "Attention" else IndexerEmitter
+    kind = {"SparseIndexer": IndexerEmitter, "FlashAttentionGrad": AttentionGradientEmitter}.get(
+        main.op, AttentionEmitter
+    )
     emitter = kind(main, operands, chip, most_cores(operands.subgraph, chip).cube)
     return emitter.emit(), str(emitter)
 

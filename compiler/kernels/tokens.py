@@ -61,6 +61,7 @@ def route(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     x, last, slots = node.input(0), operands.subgraph.nodes[-1], node.input(1).elements
     rows = last.outputs[0]
     local = node.attributes["count"] / (node.attributes["experts"] or node.attributes["count"])
+    filled = 1 if node.attributes.get("rows") else local
     work = VectorWork(chip.core.vector_bytes_per_cycle)
     _add_sort(work, 2, slots)  # by expert, and again to invert the order
     work.add_per_row(slots, 0, 2 + local * ROUND_TRIP_OPERATIONS)
@@ -69,7 +70,7 @@ def route(node: Node, operands: Operands, chip: Chip) -> Pipeline:
         work.add_per_row(x.shape[0], 2, ROUND_TRIP_OPERATIONS)
     stores = _whole(operands, (y for y in operands.subgraph.outputs if y is not rows))
     if rows in operands.index:
-        written = math.ceil(rows.nbytes * local)
+        written = math.ceil(rows.nbytes * filled)
         operands.touch(rows, Access(written_bytes=written))
         stores.append(runs(operands[rows], written, rows.dtype.nbytes(x.shape[1])))
     return _by_rows(Pipeline(x.elements, _whole(operands, node.operands), stores, work), x.shape[0], chip)
@@ -90,6 +91,18 @@ def unpermute(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     loads += _whole(operands, node.operands[1:])
     pipeline = Pipeline(result.elements, loads, _whole(operands, [result]), work)
     return _by_rows(pipeline, result.shape[0], chip)
+
+
+def unpermute_gradient(node: Node, operands: Operands, chip: Chip) -> Pipeline:
+    """A token's gradient goes to each of its rows. With shares it is scaled, and the rows are read too."""
+    dy, rows, weighed = node.input(0), node.outputs[0], len(node.operands) > 2
+    work = VectorWork(chip.core.vector_bytes_per_cycle, temporary_bytes=2 * WIDE_BYTES * dy.elements)
+    work.add(Unit.UNARY_REPEAT, 1 + 2 * weighed, WIDE_BYTES * rows.elements)
+    work.add(Unit.BINARY_REPEAT, 2 * weighed, WIDE_BYTES * rows.elements)
+    work.add_per_row(rows.shape[0], 3, FETCH_OPERATIONS)
+    stores = [runs(operands[rows], rows.nbytes, rows.dtype.nbytes(rows.shape[1]))]
+    stores += _whole(operands, (y for y in operands.subgraph.outputs if y is not rows))
+    return _by_rows(Pipeline(dy.elements, _whole(operands, node.operands), stores, work), dy.shape[0], chip)
 
 
 def split_heads(node: Node, operands: Operands, chip: Chip) -> Pipeline:
@@ -146,6 +159,7 @@ PIPELINES: dict[str, Callable[[Node, Operands, Chip], Pipeline]] = {
     "MoeGating": gating,
     "MoeRoute": route,
     "MoeUnpermute": unpermute,
+    "MoeUnpermuteGrad": unpermute_gradient,
     "SplitNormRotary": split_heads,
     "CausalConv": causal_conv,
 }

@@ -35,7 +35,7 @@ def pipeline(operands: Operands, chip: Chip) -> Pipeline:
         if "axis" in node.attributes and node.input(0).elements > node.outputs[0].elements:  # it splits its input
             run = node.outputs[0].dtype.nbytes(math.prod(node.outputs[0].shape[node.attributes["axis"] :]))
             return replace(_in_runs(plain, run, run), setup=Setup.TILED)
-        if node.op == "Rotary":
+        if node.op in ("Rotary", "RotaryGrad"):
             return replace(plain, setup=Setup.TILED)
     return plain
 

@@ -6,6 +6,7 @@ from compiler.ops import (  # noqa: F401
     detection,
     elementwise,
     experts,
+    flash_attention,
     gradients,
     indexing,
     linear,

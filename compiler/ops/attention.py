@@ -59,6 +59,37 @@ def _visible(queries: int, keys: int, window: int = 0, chunk: int = 0) -> Array:
     return seen & (key // chunk == place // chunk) if chunk else seen
 
 
+def scale_of(attributes: Attributes, head_size: int) -> float:
+    return float(head_size**-0.5 if attributes["scale"] is None else attributes["scale"])
+
+
+def capped_scores(attributes: Attributes, q: Array, k: Array) -> Array:
+    """[batch, heads, queries, keys], from operands in BNSD."""
+    grouped = q.reshape(len(q), k.shape[1], q.shape[1] // k.shape[1], *q.shape[2:])
+    scores = grouped @ k[:, :, None].mT * scale_of(attributes, q.shape[3])
+    scores = scores.reshape(len(scores), q.shape[1], *scores.shape[3:])
+    cap = attributes["soft_cap"]
+    return cap * np.tanh(scores / cap) if cap else scores
+
+
+def masked(
+    attributes: Attributes, scores: Array, mask: Array | None, sinks: Array | None, chosen: Array | None
+) -> Array:
+    """What the softmax takes. Sinks are one more column."""
+    batch, _, queries, keys = scores.shape
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    if attributes["causal"]:
+        scores = np.where(_visible(queries, keys, attributes["window"], attributes["chunk"]), scores, -np.inf)
+    if chosen is not None:
+        picked = np.zeros((batch, queries, keys + 1), np.bool_)  # -1 lands in the spare last column
+        np.put_along_axis(picked, chosen, True, 2)
+        scores = np.where(picked[:, None, :, :keys], scores, -np.inf)
+    if sinks is not None:
+        scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))], 3)
+    return scores
+
+
 def _attention(attributes: Attributes, q: Array, k: Array, v: Array, *optional: Array | None) -> Array:
     mask, sinks, q_rope, k_rope, k_scale, v_scale, chosen = (*optional, *[None] * 7)[:7]
     order = tuple(map(attributes["layout"].index, "BNSD"))
@@ -68,28 +99,15 @@ def _attention(attributes: Attributes, q: Array, k: Array, v: Array, *optional: 
     if q_rope is not None and k_rope is not None:
         k_rope = np.broadcast_to(k_rope.transpose(order), (*k.shape[:3], k_rope.shape[3]))
         q, k = np.concatenate([q, q_rope.transpose(order)], 3), np.concatenate([k, k_rope], 3)
-    (batch, heads), scale = q.shape[:2], q.shape[3] ** -0.5 if attributes["scale"] is None else attributes["scale"]
+    batch, heads = max(len(q), len(k)), q.shape[1]
     results = []
     for new, held in _sequences(attributes):
-        grouped = q[:, :, new].reshape(batch, k.shape[1], heads // k.shape[1], *q[:, :, new].shape[2:])
-        scores = grouped @ k[:, :, None, held].mT * scale
-        scores = scores.reshape(len(scores), heads, *scores.shape[3:])
-        queries, keys = scores.shape[2:]
-        if cap := attributes["soft_cap"]:
-            scores = cap * np.tanh(scores / cap)
-        if mask is not None:
-            part = np.broadcast_to(mask, (len(scores), heads, q.shape[2], k.shape[2]))[:, :, new, held]
-            scores = np.where(part, scores, -np.inf) if mask.dtype == bool else scores + part
-        if attributes["causal"]:
-            scores = np.where(_visible(queries, keys, attributes["window"], attributes["chunk"]), scores, -np.inf)
-        if chosen is not None:
-            picked = np.zeros((batch, queries, keys + 1), np.bool_)  # -1 lands in the spare last column
-            np.put_along_axis(picked, chosen[:, new], True, 2)
-            scores = np.where(picked[:, None, :, :keys], scores, -np.inf)
-        if sinks is not None:
-            scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))], 3)
+        part = None if mask is None else np.broadcast_to(mask, (batch, heads, q.shape[2], k.shape[2]))[:, :, new, held]
+        scores = capped_scores(attributes, q[:, :, new], k[:, :, held])
+        scores = masked(attributes, scores, part, sinks, None if chosen is None else chosen[:, new])
+        queries, keys = q[:, :, new].shape[2], k[:, :, held].shape[2]
         weights = np.nan_to_num(softmax(scores, (3,)))[..., :keys]
-        sums = weights.reshape(len(scores), *grouped.shape[1:4], keys) @ v[:, :, None, held]
+        sums = weights.reshape(len(scores), k.shape[1], heads // k.shape[1], queries, keys) @ v[:, :, None, held]
         results.append(sums.reshape(len(sums), heads, queries, v.shape[3]))
     return np.concatenate(results, 2).transpose(order)
 

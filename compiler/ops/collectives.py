@@ -10,6 +10,7 @@ import numpy as np
 
 from compiler.errors import ModelError
 from compiler.ir import Attributes, DType, Graph, Node, Tensor, TensorType
+from compiler.ops.backward import Call, Rule, Value, each_input
 from compiler.ops.registry import OPS, Array, Family, Op, Trait, evaluate, infer, register
 from compiler.ops.rules import check_axes, require, with_dim
 
@@ -44,14 +45,32 @@ def make_room_for_any_routing(graph: Graph) -> None:
                 changed.add(y)
 
 
-def _register(name: str, cann_type: str, rule: Callable[..., Any], value: Callable[..., Any], **defaults: Any) -> None:
+def _register(
+    name: str,
+    cann_type: str,
+    rule: Callable[..., Any],
+    value: Callable[..., Any],
+    gradient: Rule | None = None,
+    **defaults: Any,
+) -> None:
     def across_ranks(attributes: Attributes, *own: Array) -> Any:
         if "offers" not in attributes:
             raise ModelError(f"{name} needs the values of other ranks. Compile its graph with npusim.compile.")
         offers = [[_wide(x) for x in offer] for offer in attributes["offers"]]
         return value(attributes, offers, attributes["place"])
 
-    register(Op(name, Family.COLLECTIVE, rule, across_ranks, cann_type, traits=Trait.STATEFUL, defaults=defaults))
+    register(
+        Op(
+            name,
+            Family.COLLECTIVE,
+            rule,
+            across_ranks,
+            cann_type,
+            traits=Trait.STATEFUL,
+            defaults=defaults,
+            gradient=gradient,
+        )
+    )
 
 
 def _wide(x: Array) -> Array:
@@ -203,12 +222,36 @@ def _rows_back(attributes: Attributes, offers: Offers, place: int) -> Array:
     return np.concatenate([rows[start : start + count] for rows, start, count in runs])
 
 
-_register("AllReduce", "hcom_allReduce_", _infer_all_reduce, _reduced, reduction="sum")
+def _answered_by(op: str, *keys: str) -> Rule:
+    """A rank's gradient is its term of a sum over all ranks, so a collective's gradient is its mirror image."""
+
+    def rule(call: Call, dy: Value) -> Value:
+        require(call.attributes.get("reduction", "sum") == "sum", "only a sum has a gradient rule.")
+        return call.op(op, dy, **{key: call.attributes[key] for key in ("group", *keys)})
+
+    return each_input(rule)
+
+
+def _all_to_all_gradient(call: Call, dy: Value) -> list[Value]:
+    group, sent, received = (call.attributes[key] for key in ("group", "sent", "received"))
+    return [call.op("AllToAll", dy, group=group, sent=received, received=sent)]
+
+
+def _sorted_rows_gradient(call: Call, dy: Value, _: None) -> list[Value]:
+    return [call.op("MoeAllToAllBack", dy, call.input(1), group=call.attributes["group"], rows=call.type(0).shape[0])]
+
+
+def _rows_back_gradient(call: Call, dy: Value) -> list[Value]:
+    return [call.op("MoeAllToAll", dy, call.input(1), group=call.attributes["group"], rows=call.type(0).shape[0])[0]]
+
+
+_register("AllReduce", "hcom_allReduce_", _infer_all_reduce, _reduced, _answered_by("AllReduce"), reduction="sum")
 _register(
     "AllGather",
     "hcom_allGather_",
     _infer_all_gather,
     lambda attributes, offers, place: np.concatenate(_firsts(offers), attributes["axis"]),
+    _answered_by("ReduceScatter", "axis"),
     axis=0,
 )
 _register(
@@ -216,11 +259,12 @@ _register(
     "hcom_reduceScatter_",
     _infer_reduce_scatter,
     lambda a, offers, place: np.split(_reduced(a, offers, place), len(offers), a["axis"])[place],
+    _answered_by("AllGather", "axis"),
     axis=0,
     reduction="sum",
 )
 # Along the first axis: equal shares, or `sent` rows to each member and `received` from each.
-_register("AllToAll", "hcom_alltoall_", _infer_all_to_all, _all_to_all, sent=(), received=())
+_register("AllToAll", "hcom_alltoall_", _infer_all_to_all, _all_to_all, _all_to_all_gradient, sent=(), received=())
 _register("Broadcast", "hcom_broadcast_", _infer_broadcast, lambda a, offers, _: offers[a["group"].index(a["root"])][0])
 # The result of a Send is empty. It is there for other nodes to wait for.
 _register("Send", "hcom_send_", _infer_send, lambda *_: np.zeros(0, np.uint8))
@@ -234,11 +278,14 @@ _register("MoeDispatch", "MoeDistributeDispatch", _infer_dispatch, _dispatch, ro
 _register("MoeCombine", "MoeDistributeCombine", _infer_combine, _combine)
 # For rows that are sorted by expert already, with the sizes of all experts' groups. It gives the rows that come to this
 # rank, sender by sender, and each one's expert here, or -1. Its `sent_as` changes timing only.
-_register("MoeAllToAll", "hcom_alltoallv_", _infer_sorted_rows, _sorted_rows, rows=0, sent_as=None)
+_register(
+    "MoeAllToAll", "hcom_alltoallv_", _infer_sorted_rows, _sorted_rows, _sorted_rows_gradient, rows=0, sent_as=None
+)
 # Returns their results. It takes the same sizes, and `rows` is how many were sent.
 _register(
     "MoeAllToAllBack",
     "hcom_alltoallv_",
     lambda a, rows, sizes: _infer_sorted_rows({"group": a["group"], "rows": a["rows"]}, rows, sizes)[0],
     _rows_back,
+    _rows_back_gradient,
 )

@@ -9,6 +9,7 @@ import numpy as np
 
 from compiler.errors import ShapeError
 from compiler.ir import Attributes, DType, TensorType
+from compiler.ops.backward import Rule, broadcasting, each_input, unchanged
 from compiler.ops.registry import Array, Family, Mix, Op, Trait, register
 from compiler.ops.rules import broadcast
 
@@ -29,6 +30,7 @@ def pointwise(
     cann_type: str = "",
     traits: Trait = Trait.NONE,
     dtype: DType | None = None,
+    gradient: Rule | None = None,
     **defaults: Any,
 ) -> None:
     """Register an op over inputs of one dtype. `value` takes the arrays, then `defaults`' attributes by keyword."""
@@ -45,7 +47,8 @@ def pointwise(
     def call(attributes: Attributes, *inputs: Array) -> Any:
         return value(*inputs, **{key: attributes[key] for key in defaults})
 
-    register(Op(name, Family.ELEMENTWISE, infer, call, cann_type, mix, traits | Trait.POINTWISE, defaults))
+    traits |= Trait.POINTWISE
+    register(Op(name, Family.ELEMENTWISE, infer, call, cann_type, mix, traits, defaults, gradient=gradient))
 
 
 def erf(x: Array) -> Array:
@@ -67,6 +70,26 @@ def _gelu(x: Array, approximate: str) -> Array:
     return 0.5 * x * (1 + erf(x / math.sqrt(2)))
 
 
+def gelu_slope(x: Array, approximate: str) -> Array:
+    if approximate == "tanh":
+        wave = np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
+        return 0.5 * (1 + wave + x * (1 - wave * wave) * math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * x * x))
+    return 0.5 * (1 + erf(x / math.sqrt(2))) + x * np.exp(-x * x / 2) / math.sqrt(math.tau)
+
+
+def silu_slope(x: Array) -> Array:
+    return sigmoid(x) * (1 + x * sigmoid(-x))
+
+
+def _from_input(op: str) -> Rule:
+    """The rule of an activation whose gradient is one kernel, over the result's gradient and the input."""
+    return each_input(lambda call, dy: call.op(op, dy, call.input(0), **call.attributes))
+
+
+def _from_result(op: str) -> Rule:
+    return each_input(lambda call, dy: call.op(op, dy, call.output()))
+
+
 def _divide(a: Array, b: Array) -> Array:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b  # integers round towards zero
 
@@ -78,30 +101,33 @@ def _clip(x: Array, min: float | None, max: float | None) -> Array:
 _UNARY, _BINARY = Mix(unary=1), Mix(binary=1)
 _BOTH_WAYS = Trait.COMMUTATIVE
 
-pointwise("Add", np.add, _BINARY, traits=_BOTH_WAYS)
-pointwise("Sub", np.subtract, _BINARY)
-pointwise("Mul", np.multiply, _BINARY, traits=_BOTH_WAYS)
-pointwise("Div", _divide, Mix(div=1), "RealDiv")
+pointwise("Add", np.add, _BINARY, traits=_BOTH_WAYS, gradient=broadcasting(unchanged, unchanged))
+pointwise("Sub", np.subtract, _BINARY, gradient=broadcasting(unchanged, lambda _, dy: -dy))
+_OF_PRODUCT = broadcasting(lambda call, dy: dy * call.input(1), lambda call, dy: dy * call.input(0))
+pointwise("Mul", np.multiply, _BINARY, traits=_BOTH_WAYS, gradient=_OF_PRODUCT)
+_OF_QUOTIENT = broadcasting(lambda call, dy: dy / call.input(1), lambda call, dy: -dy * call.output() / call.input(1))
+pointwise("Div", _divide, Mix(div=1), "RealDiv", gradient=_OF_QUOTIENT)
 pointwise("Max", np.maximum, _BINARY, "Maximum", _BOTH_WAYS)
 pointwise("Min", np.minimum, _BINARY, "Minimum", _BOTH_WAYS)
-pointwise("Neg", np.negative, _UNARY)
+pointwise("Neg", np.negative, _UNARY, gradient=each_input(lambda _, dy: -dy))
 pointwise("Abs", np.abs, _UNARY)
-pointwise("Square", np.square, _BINARY)
+pointwise("Square", np.square, _BINARY, gradient=each_input(lambda call, dy: dy * (call.input(0) * 2)))
 pointwise("Sqrt", np.sqrt, Mix(exp=1))
-pointwise("Rsqrt", lambda x: 1 / np.sqrt(x), Mix(exp=1, div=1))
+pointwise("Rsqrt", lambda x: 1 / np.sqrt(x), Mix(exp=1, div=1), gradient=_from_result("RsqrtGrad"))
 pointwise("Reciprocal", lambda x: 1 / x, Mix(div=1))
 pointwise("Exp", np.exp, Mix(exp=1), traits=Trait.NEEDS_FP32)
 pointwise("Log", np.log, Mix(exp=1), traits=Trait.NEEDS_FP32)
 pointwise("Erf", erf, Mix(unary=8, binary=6, div=1, fp32=True))
-pointwise("Tanh", np.tanh, Mix(unary=5, exp=1, div=1, fp32=True))
+pointwise("Tanh", np.tanh, Mix(unary=5, exp=1, div=1, fp32=True), gradient=_from_result("TanhGrad"))
 pointwise("Sin", np.sin, Mix(unary=10, binary=8, fp32=True))
 pointwise("Cos", np.cos, Mix(unary=10, binary=8, fp32=True))
-pointwise("Relu", lambda x: np.maximum(x, 0), _UNARY, traits=Trait.FIXPIPE)
+pointwise("Relu", lambda x: np.maximum(x, 0), _UNARY, traits=Trait.FIXPIPE, gradient=_from_result("ReluGrad"))
 pointwise("LeakyRelu", lambda x, alpha: np.where(x < 0, x * alpha, x), _UNARY, traits=Trait.FIXPIPE, alpha=0.01)
 pointwise("Clip", _clip, Mix(unary=2), "ClipByValue", min=None, max=None)
-pointwise("Sigmoid", sigmoid, Mix(unary=2, exp=1, div=1))
-pointwise("Silu", lambda x: x * sigmoid(x), Mix(unary=2, exp=1, div=1), "Swish")
-pointwise("Gelu", _gelu, Mix(unary=3, binary=3, exp=1, div=1, fp32=True), approximate="none")
+pointwise("Sigmoid", sigmoid, Mix(unary=2, exp=1, div=1), gradient=_from_result("SigmoidGrad"))
+pointwise("Silu", lambda x: x * sigmoid(x), Mix(unary=2, exp=1, div=1), "Swish", gradient=_from_input("SiluGrad"))
+_GELU = Mix(unary=3, binary=3, exp=1, div=1, fp32=True)
+pointwise("Gelu", _gelu, _GELU, gradient=_from_input("GeluGrad"), approximate="none")
 pointwise("Mish", lambda x: x * np.tanh(np.logaddexp(x, 0)), Mix(unary=10, binary=12, exp=3, div=3, fp32=True))
 pointwise("Equal", np.equal, Mix(binary=2), traits=_BOTH_WAYS, dtype=DType.BOOL)
 pointwise("Less", np.less, Mix(binary=2), dtype=DType.BOOL)
@@ -111,6 +137,15 @@ pointwise("GreaterOrEqual", np.greater_equal, Mix(binary=2), "GreaterEqual", dty
 pointwise("And", np.logical_and, _BINARY, "LogicalAnd", _BOTH_WAYS)
 pointwise("Or", np.logical_or, _BINARY, "LogicalOr", _BOTH_WAYS)
 pointwise("Not", np.logical_not, Mix(unary=2), "LogicalNot")
+
+# From the gradient of a result, and that result; or for the last two, the input.
+pointwise("ReluGrad", lambda dy, y: np.where(y > 0, dy, 0), Mix(binary=2))
+pointwise("RsqrtGrad", lambda dy, y: -0.5 * dy * y**3, Mix(unary=1, binary=3))
+pointwise("SigmoidGrad", lambda dy, y: dy * y * (1 - y), Mix(binary=3))
+pointwise("TanhGrad", lambda dy, y: dy * (1 - y * y), Mix(binary=3))
+pointwise("SiluGrad", lambda dy, x: dy * silu_slope(x), Mix(unary=2, binary=4, exp=1, div=1))
+_GELU_SLOPE = Mix(unary=3, binary=7, exp=2, div=1, fp32=True)
+pointwise("GeluGrad", lambda dy, x, approximate: dy * gelu_slope(x, approximate), _GELU_SLOPE, approximate="none")
 
 register(
     Op(
@@ -153,6 +188,7 @@ register(
         _cast,
         traits=Trait.POINTWISE,
         defaults={"saturate": False},
+        gradient=each_input(lambda call, dy: dy.to(call.type(0).dtype)),
     )
 )
 register(

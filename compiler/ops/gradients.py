@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from compiler.ir import Attributes, DType, TensorType
+from compiler.ops.reduction import reduction
 from compiler.ops.registry import Array, Family, Mix, Op, Trait, register
 from compiler.ops.rules import like_first
 from compiler.ops.windows import WINDOW_DEFAULTS, Window
@@ -35,6 +36,14 @@ def _average_pool_gradient(attributes: Attributes, gradient: Array) -> Array:
     counted = np.pad(np.ones((1, 1, *sizes), gradient.dtype), pads, constant_values=attributes["count_include_pad"])
     counts = attributes["divisor"] or sum(window._replace(leading=(0,) * len(sizes)).taps(counted, gradient.shape[2:]))
     return window.overlap_add(np.stack([gradient / counts] * math.prod(window.kernel), 2), sizes)
+
+
+def _adam(attributes: Attributes, weight: Array, mean: Array, square: Array, gradient: Array) -> list[Array]:
+    (first, second), step = attributes["betas"], attributes["step"]
+    mean = first * mean + (1 - first) * gradient
+    square = second * square + (1 - second) * gradient * gradient
+    move = mean / (1 - first**step) / (np.sqrt(square / (1 - second**step)) + attributes["epsilon"])
+    return [weight - attributes["rate"] * (move + attributes["decay"] * weight), mean, square]
 
 
 def _windows_a_pixel(attributes: Attributes) -> float:
@@ -76,5 +85,20 @@ register(
         Mix(binary=20),
         Trait.STATEFUL,
         {"seed": 0, "keep": 0.5},
+    )
+)
+# A sum in fp32, and a gradient of any float dtype that is added to it.
+register(Op("Accumulate", Family.ELEMENTWISE, like_first, lambda _, total, x: total + x, "Add", Mix(binary=1)))
+reduction("Length", lambda x, **axes: np.sqrt(np.sum(x * x, **axes)), Mix(binary=1, reduce=1, fp32=True), "LpNormV2")
+# From a weight, the running means of its gradient and of that squared, and the gradient; to the first three.
+register(
+    Op(
+        "AdamW",
+        Family.ELEMENTWISE,
+        lambda _, *operands: operands[:3],
+        _adam,
+        "ApplyAdamWV2",
+        Mix(unary=7, binary=4, exp=1, div=1),
+        defaults={"rate": 1e-3, "betas": (0.9, 0.999), "epsilon": 1e-8, "decay": 0.01, "step": 1},
     )
 )

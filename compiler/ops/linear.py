@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from compiler.ir import Attributes, DType, Shape, TensorType
+from compiler.ops.backward import Call, Value, summed_to
 from compiler.ops.registry import Array, Family, Op, register
 from compiler.ops.rules import broadcast, require, same_size
 from compiler.ops.windows import WINDOW_DEFAULTS, Window
@@ -31,6 +32,22 @@ def matmul(attributes: Attributes, a: Array, b: Array, bias: Array | None = None
     a = accumulable(a.mT if attributes["transpose_a"] else a)
     b = accumulable(b.mT if attributes["transpose_b"] else b)
     return a @ b if bias is None else a @ b + bias
+
+
+def _matmul_gradient(call: Call, dy: Value) -> list[Value]:
+    """The first operand's comes first, so that it can travel to other ranks while the weight's is computed."""
+    across_a, across_b = call.attributes["transpose_a"], call.attributes["transpose_b"]
+    a, b = (call.input(position) if call.wants(1 - position) else None for position in (0, 1))
+    gradients = [None, None, dy if call.wants(2) else None]
+    if b is not None and across_a:
+        gradients[0] = call.op("MatMul", b, dy, transpose_a=across_b, transpose_b=True)
+    elif b is not None:
+        gradients[0] = call.op("MatMul", dy, b, transpose_b=not across_b)
+    if a is not None and across_b:
+        gradients[1] = call.op("MatMul", dy, a, transpose_a=True, transpose_b=across_a)
+    elif a is not None:
+        gradients[1] = call.op("MatMul", a, dy, transpose_a=not across_a)
+    return [dx if dx is None else summed_to(call, dx, call.type(at).shape) for at, dx in enumerate(gradients)]
 
 
 def _infer_by_heads(attributes: Attributes, x: TensorType, w: TensorType) -> TensorType:
@@ -93,7 +110,9 @@ _CUBE_DEFAULTS = {"out_dtype": None, "hf32": False}
 MATMUL_DEFAULTS = {"transpose_a": False, "transpose_b": False, **_CUBE_DEFAULTS}
 CONV_DEFAULTS = {"groups": 1, **WINDOW_DEFAULTS, **_CUBE_DEFAULTS}
 
-register(Op("MatMul", Family.MATMUL, infer_matmul, matmul, "MatMulV2", defaults=MATMUL_DEFAULTS))
+register(
+    Op("MatMul", Family.MATMUL, infer_matmul, matmul, "MatMulV2", defaults=MATMUL_DEFAULTS, gradient=_matmul_gradient)
+)
 # A product for each head, where the heads lie between the rows and the features, in the input and in the result.
 register(Op("TransposeBatchMatMul", Family.MATMUL, _infer_by_heads, _by_heads, defaults=MATMUL_DEFAULTS))
 register(Op("Conv", Family.CONV, infer_conv, conv, "Conv2D", defaults=CONV_DEFAULTS))

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from compiler.ir import Attributes, TensorType
+from compiler.ir import Attributes, Constant, Shape, TensorType
 from compiler.ir.dims import dim_max
+from compiler.ops.backward import Call, Value, broadcasting, each_input, unchanged
 from compiler.ops.registry import Array, Family, Op, Trait, register
 from compiler.ops.rules import broadcast, check_axes, like_first, require, same_size, with_dim
 
@@ -103,16 +104,72 @@ def _same(attributes: Attributes, x: Array) -> Array:
     return x
 
 
-register(Op("Identity", Family.VIEW, like_first, _same))
-register(Op("Reshape", Family.VIEW, _infer_reshape, lambda attributes, x: x.reshape(attributes["shape"])))
-register(Op("Transpose", Family.TRANSPOSE, _infer_transpose, lambda attributes, x: x.transpose(attributes["perm"])))
+def _reshape(attributes: Attributes, x: Array) -> Array:
+    return x.reshape(attributes["shape"])
+
+
+def _transpose(attributes: Attributes, x: Array) -> Array:
+    return x.transpose(attributes["perm"])
+
+
+def _concat(attributes: Attributes, *inputs: Array) -> Array:
+    return np.concatenate(inputs, attributes["axis"])
+
+
+def _slice_gradient(call: Call, dy: Value) -> Value:
+    starts = call.attributes["starts"]
+    require(set(call.attributes["steps"]) <= {1}, "a slice with steps has no gradient rule.")
+    ends = (whole - start - size for whole, start, size in zip(call.type(0).shape, starts, dy.shape))
+    return call.op("Pad", dy, pads=(*starts, *ends))
+
+
+def _concat_gradient(call: Call, dy: Value) -> list[Value]:
+    axis = call.attributes["axis"]
+    return list(call.op("Split", dy, axis=axis, sizes=[call.type(at).shape[axis] for at in range(call.given)]))
+
+
+def _split_gradient(call: Call, *gradients: Value) -> list[Value]:
+    axis, sizes = call.attributes["axis"], call.attributes["sizes"]
+    parts = [
+        _zeros(call, with_dim(call.type(0).shape, axis, size)) if dy is None else dy
+        for dy, size in zip(gradients, sizes)
+    ]
+    return [call.op("Concat", *parts, axis=axis)]
+
+
+def _gather_gradient(call: Call, dy: Value) -> Value:
+    """As for an embedding: the whole table is cleared, and the rows are added into it."""
+    require(call.attributes["axis"] == 0, "only a gather along the first axis has a gradient rule.")
+    return call.op("ScatterND", _zeros(call, call.type(0).shape), call.input(1)[..., None], dy, reduction="add")
+
+
+def _zeros(call: Call, shape: Shape) -> Value:
+    return call.op("Fill", Constant.of(0, call.type(0).dtype), shape=shape)
+
+
+_RESHAPED = each_input(lambda call, dy: dy.reshape(call.type(0).shape))
+_TURNED_BACK = each_input(lambda call, dy: dy.permute(np.argsort(call.attributes["perm"]).tolist()))
+
+register(Op("Identity", Family.VIEW, like_first, _same, gradient=each_input(unchanged)))
+register(Op("Reshape", Family.VIEW, _infer_reshape, _reshape, gradient=_RESHAPED))
+register(Op("Transpose", Family.TRANSPOSE, _infer_transpose, _transpose, gradient=_TURNED_BACK))
 register(Op("TransData", Family.TRANSDATA, like_first, _same))  # the layouts are on its tensors
-register(Op("TensorMove", Family.COPY, like_first, _same))
-register(Op("Slice", Family.COPY, _infer_slice, _slice, "StridedSliceD", defaults={"steps": ()}))
-register(Op("Concat", Family.COPY, _infer_concat, lambda a, *inputs: np.concatenate(inputs, a["axis"]), "ConcatD"))
-register(Op("Split", Family.COPY, _infer_split, _split, "SplitVD"))
+register(Op("TensorMove", Family.COPY, like_first, _same, gradient=each_input(unchanged)))
+register(
+    Op(
+        "Slice",
+        Family.COPY,
+        _infer_slice,
+        _slice,
+        "StridedSliceD",
+        defaults={"steps": ()},
+        gradient=each_input(_slice_gradient),
+    )
+)
+register(Op("Concat", Family.COPY, _infer_concat, _concat, "ConcatD", gradient=_concat_gradient))
+register(Op("Split", Family.COPY, _infer_split, _split, "SplitVD", gradient=_split_gradient))
 register(Op("Pad", Family.COPY, _infer_pad, _pad, "PadV3", defaults={"mode": "constant"}))
-register(Op("Expand", Family.COPY, _infer_expand, _expand, "BroadcastTo"))
+register(Op("Expand", Family.COPY, _infer_expand, _expand, "BroadcastTo", gradient=broadcasting(unchanged)))
 register(Op("Tile", Family.COPY, _infer_tile, lambda attributes, x: np.tile(x, attributes["repeats"]), "TileD"))
 register(
     Op(
@@ -122,6 +179,7 @@ register(
         lambda a, x, i: np.take(x, i, a["axis"]),
         "GatherV2",
         defaults={"axis": 0},
+        gradient=each_input(_gather_gradient),
     )
 )
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from compiler.ir import Attributes, TensorType
+from compiler.ir import Attributes, DType, TensorType
+from compiler.ops.backward import Call, Rule, Value, each_input
 from compiler.ops.registry import Array, Family, Mix, Op, Trait, register
 from compiler.ops.rules import broadcast, check_axes, like_first, require
 
@@ -69,20 +70,76 @@ def _after_add(norm: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]
     return lambda attributes, a, b, *vectors: (norm(attributes, a + b, *vectors), a + b)
 
 
-def _norm(name: str, infer: Callable[..., Any], value: Callable[..., Any], mix: Mix, cann_type: str = "") -> None:
+def _softmax_gradient(attributes: Attributes, dy: Array, y: Array) -> Array:
+    return y * (dy - (dy * y).sum(attributes["axes"], keepdims=True))
+
+
+def _infer_gradients(attributes: Attributes, dy: TensorType, x: TensorType, *vectors: TensorType) -> list[TensorType]:
+    return [_infer_rows(attributes, x), *(TensorType(DType.FP32, vector.shape) for vector in vectors)]
+
+
+def _rms_norm_gradients(attributes: Attributes, dy: Array, x: Array, *vectors: Array) -> list[Array]:
+    axes = attributes["axes"]
+    others = tuple(axis for axis in range(x.ndim) if axis not in axes)
+    scale = 1 / np.sqrt(np.mean(x * x, axes, keepdims=True) + attributes["epsilon"])
+    normed, weighed = x * scale, dy * vectors[0] if vectors else dy
+    dx = scale * (weighed - normed * np.mean(weighed * normed, axes, keepdims=True))
+    return [dx, (dy * normed).sum(others), dy.sum(others)][: 1 + len(vectors)]
+
+
+def _layer_norm_gradients(attributes: Attributes, dy: Array, x: Array, *vectors: Array) -> list[Array]:
+    axes = attributes["axes"]
+    dx, *others = _rms_norm_gradients(attributes, dy, x - x.mean(axes, keepdims=True), *vectors)
+    return [dx - dx.mean(axes, keepdims=True), *others]
+
+
+def _fused_gradient(op: str) -> Rule:
+    def rule(call: Call, dy: Value) -> list[Value]:
+        made = call.op(op, dy, *map(call.input, range(call.given)), **call.attributes)
+        return [dx.to(call.type(at).dtype) for at, dx in enumerate(made if call.given > 1 else [made])]
+
+    return rule
+
+
+def _norm(
+    name: str,
+    infer: Callable[..., Any],
+    value: Callable[..., Any],
+    mix: Mix,
+    cann_type: str = "",
+    gradient: Rule | None = None,
+) -> None:
     defaults = {} if "Softmax" in name else {"epsilon": 1e-5}
-    register(Op(name, Family.NORM, infer, value, cann_type, mix, Trait.NEEDS_FP32, defaults))
+    register(Op(name, Family.NORM, infer, value, cann_type, mix, Trait.NEEDS_FP32, defaults, gradient=gradient))
 
 
 _SOFTMAX = Mix(binary=1, exp=1, div=1, reduce=2, fp32=True)
-_norm("Softmax", _infer_rows, lambda attributes, x: softmax(x, attributes["axes"]), _SOFTMAX, "SoftmaxV2")
+_OF_SOFTMAX = each_input(lambda call, dy: call.op("SoftmaxGrad", dy, call.output(), **call.attributes))
+_norm("Softmax", _infer_rows, lambda attributes, x: softmax(x, attributes["axes"]), _SOFTMAX, "SoftmaxV2", _OF_SOFTMAX)
 _norm("LogSoftmax", _infer_rows, _log_softmax, Mix(binary=2, exp=1, reduce=2, fp32=True), "LogSoftmaxV2")
-_norm("LayerNorm", _infer_rows, _layer_norm, Mix(unary=2, binary=5, reduce=2, fp32=True))
-_norm("RmsNorm", _infer_rows, _rms_norm, Mix(unary=2, binary=2, reduce=1, fp32=True))
+_norm(
+    "LayerNorm",
+    _infer_rows,
+    _layer_norm,
+    Mix(unary=2, binary=5, reduce=2, fp32=True),
+    gradient=_fused_gradient("LayerNormGrad"),
+)
+_norm(
+    "RmsNorm",
+    _infer_rows,
+    _rms_norm,
+    Mix(unary=2, binary=2, reduce=1, fp32=True),
+    gradient=_fused_gradient("RmsNormGrad"),
+)
 _norm("GroupNorm", _infer_groups, _group_norm, Mix(unary=4, binary=1, reduce=2, fp32=True))
 # These two add their first two inputs, and return the norm of the sum, then the sum.
 _norm("AddLayerNorm", _infer_after_add, _after_add(_layer_norm), Mix(unary=2, binary=6, reduce=2, fp32=True))
 _norm("AddRmsNorm", _infer_after_add, _after_add(_rms_norm), Mix(unary=2, binary=3, reduce=1, fp32=True))
+# From the gradient of a softmax and that softmax.
+_norm("SoftmaxGrad", _infer_rows, _softmax_gradient, Mix(binary=3, reduce=1, fp32=True))
+# From the gradient of a norm and its inputs, to the gradient of each input. Those of the vectors are fp32.
+_norm("RmsNormGrad", _infer_gradients, _rms_norm_gradients, Mix(unary=6, binary=10, reduce=2, fp32=True))
+_norm("LayerNormGrad", _infer_gradients, _layer_norm_gradients, Mix(unary=6, binary=13, reduce=3, fp32=True))
 
 register(
     Op(

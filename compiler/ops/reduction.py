@@ -1,17 +1,25 @@
 """Ops that fold a tensor along `axes`."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from compiler.ir import Attributes, DType, TensorType
+from compiler.ops.backward import Call, Rule, Value, each_input
 from compiler.ops.registry import Array, Family, Mix, Op, Trait, register
 from compiler.ops.rules import check_axes, require
 
 
 def reduction(
-    name: str, fold: Callable[..., Any], mix: Mix, cann_type: str, dtype: DType | None = None, **defaults: Any
+    name: str,
+    fold: Callable[..., Any],
+    mix: Mix,
+    cann_type: str,
+    dtype: DType | None = None,
+    gradient: Rule | None = None,
+    **defaults: Any,
 ) -> None:
     """Register a reduction. `fold` takes the array, `axis` (a tuple), `keepdims` and `defaults`' attributes."""
 
@@ -25,7 +33,18 @@ def reduction(
         return fold(x, axis=attributes["axes"], keepdims=attributes["keepdims"], **extra)
 
     traits = Trait.NEEDS_FP32 if mix.fp32 else Trait.NONE
-    register(Op(name, Family.REDUCE, infer, value, cann_type, mix, traits, {"keepdims": False, **defaults}))
+    attributes = {"keepdims": False, **defaults}
+    register(Op(name, Family.REDUCE, infer, value, cann_type, mix, traits, attributes, gradient=gradient))
+
+
+def _spread(call: Call, dy: Value) -> Value:
+    shape = call.type(0).shape
+    kept = [1 if axis in call.attributes["axes"] else size for axis, size in enumerate(shape)]
+    return call.op("Expand", dy.reshape(kept), shape=shape)
+
+
+def _spread_evenly(call: Call, dy: Value) -> Value:
+    return _spread(call, dy / math.prod(call.type(0).shape[axis] for axis in call.attributes["axes"]))
 
 
 def _position(find: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,8 +100,8 @@ register(
         defaults={"axes": (0,), "reduction": "sum"},
     )
 )
-reduction("ReduceSum", np.sum, Mix(reduce=1, fp32=True), "ReduceSumD")
-reduction("ReduceMean", np.mean, Mix(unary=1, reduce=1, fp32=True), "ReduceMeanD")
+reduction("ReduceSum", np.sum, Mix(reduce=1, fp32=True), "ReduceSumD", gradient=each_input(_spread))
+reduction("ReduceMean", np.mean, Mix(unary=1, reduce=1, fp32=True), "ReduceMeanD", gradient=each_input(_spread_evenly))
 reduction("ReduceMax", _extreme(np.maximum, 0), Mix(reduce=1), "ReduceMaxD")
 reduction("ReduceMin", _extreme(np.minimum, 1), Mix(reduce=1), "ReduceMinD")
 reduction("ReduceProd", np.prod, Mix(binary=2, fp32=True), "ReduceProdD")

@@ -1,4 +1,4 @@
-"""What an op is: a shape rule, a numpy value, traits and the kernel family that runs it."""
+"""What an op is: a shape rule, a numpy value, a gradient rule, traits and the kernel family that runs it."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,6 +12,7 @@ from compiler.errors import LimitError, ShapeError, UnsupportedError, suggestion
 from compiler.ir import Attributes, DType, Graph, Node, Tensor, TensorType
 from compiler.ir.casting import convert
 from compiler.ir.dims import bind
+from compiler.ops.backward import Rule
 
 Array = np.ndarray[Any, Any]
 TILE_KERNEL = "TileKernel"
@@ -89,6 +90,7 @@ class Op:
     defaults: Attributes = field(default_factory=dict)
     lower: Callable[..., Any] | None = None
     """For CUSTOM: `lower(subgraph, chip)` gives its Kernel."""
+    gradient: Rule | None = None
 
     def mix_for(self, attributes: Attributes) -> Mix:
         return self.mix if isinstance(self.mix, Mix) else self.mix(attributes)

@@ -3,9 +3,10 @@
 import numpy as np
 
 from compiler.ir import Attributes, TensorType
-from compiler.ops.elementwise import sigmoid
+from compiler.ops.backward import Call, Value, each_input
+from compiler.ops.elementwise import gelu_slope, sigmoid, silu_slope
 from compiler.ops.registry import OPS, Array, Family, Mix, Op, register
-from compiler.ops.rules import check_axes, require, with_dim
+from compiler.ops.rules import check_axes, like_first, require, with_dim
 
 _GELUS = {"gelu": "none", "gelu_tanh": "tanh"}
 
@@ -28,6 +29,22 @@ def _swiglu(attributes: Attributes, x: Array, up: Array | None = None) -> Array:
     return gate * sigmoid(attributes["alpha"] * gate) * (up + attributes["shift"])
 
 
+def _swiglu_gradient(attributes: Attributes, dy: Array, x: Array) -> Array:
+    (gate, up), limit = np.split(x, 2, attributes["axis"]), attributes["limit"] or np.inf
+    held = np.minimum(gate, limit)
+    if approximate := _GELUS.get(attributes["activation"]):
+        active, slope = OPS["Gelu"].value({"approximate": approximate}, held), gelu_slope(held, approximate)
+    else:
+        active, slope = held * sigmoid(attributes["alpha"] * held), silu_slope(attributes["alpha"] * held)
+    of_gate = dy * (np.clip(up, -limit, limit) + attributes["shift"]) * slope * (gate <= limit)
+    return np.concatenate([of_gate, dy * active * (np.abs(up) <= limit)], attributes["axis"])
+
+
+def _swiglu_rule(call: Call, dy: Value) -> list[Value]:
+    require(call.given == 1, "only a gate and an up projection in one tensor have a gradient rule.")
+    return [call.op("SwiGluGrad", dy, call.input(0), **call.attributes)]
+
+
 def _swiglu_mix(attributes: Attributes) -> Mix:
     gelu = attributes["activation"] in _GELUS
     unary = 2 + gelu + 3 * bool(attributes["limit"]) + bool(attributes["shift"])
@@ -46,6 +63,16 @@ def _rotary(attributes: Attributes, x: Array, cos: Array, sin: Array) -> Array:
         return x * cos + np.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape) * sin
     first, second = np.split(x, 2, -1)
     return x * cos + np.concatenate([-second, first], -1) * sin
+
+
+def _rotary_gradient(attributes: Attributes, dy: Array, cos: Array, sin: Array, x: Array | None = None) -> Array:
+    """Both features of a pair have the same angle, so it is the turn by the opposite angle."""
+    return _rotary(attributes, dy, cos, -sin)
+
+
+def _rotary_rule(call: Call, dy: Value) -> Value:
+    """PyTorch keeps the input too, in case the angles are trained."""
+    return call.op("RotaryGrad", dy, call.input(1), call.input(2), call.input(0), **call.attributes)
 
 
 def _head_counts(attributes: Attributes) -> tuple[int, int, int]:
@@ -71,14 +98,19 @@ def _split_norm_rotary(attributes: Attributes, qkv: Array, cos: Array, sin: Arra
 
 # SwiGlu takes the gate and the up projection, or one tensor that holds both along `axis`. It gives
 # gate * sigmoid(alpha * gate) * (up + shift), or GELU in place of the first two. A `limit` clamps both beforehand.
+_GATING = {"activation": "silu", "alpha": 1.0, "limit": 0.0, "shift": 0.0}
+register(
+    Op("SwiGlu", Family.ELEMENTWISE, _infer_swiglu, _swiglu, mix=_swiglu_mix, defaults=_GATING, gradient=_swiglu_rule)
+)
+# From the gradient of its result, and its input. It counts instructions for each element of that input.
 register(
     Op(
-        "SwiGlu",
+        "SwiGluGrad",
         Family.ELEMENTWISE,
-        _infer_swiglu,
-        _swiglu,
-        mix=_swiglu_mix,
-        defaults={"activation": "silu", "alpha": 1.0, "limit": 0.0, "shift": 0.0},
+        lambda _, dy, x: x,
+        _swiglu_gradient,
+        mix=Mix(unary=1.5, binary=3, exp=0.5, div=0.5, fp32=True),
+        defaults={**_GATING, "axis": -1},
     )
 )
 # Where the angles are narrower than a row, the rest of the row passes unchanged.
@@ -89,6 +121,18 @@ register(
         _infer_rotary,
         _rotary,
         "RotaryMul",
+        Mix(unary=2, binary=3, fp32=True),
+        defaults={"interleaved": False},
+        gradient=each_input(_rotary_rule),
+    )
+)
+register(
+    Op(
+        "RotaryGrad",
+        Family.ELEMENTWISE,
+        like_first,
+        _rotary_gradient,
+        "RotaryPositionEmbeddingGrad",
         Mix(unary=2, binary=3, fp32=True),
         defaults={"interleaved": False},
     )

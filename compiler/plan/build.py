@@ -32,6 +32,7 @@ from compiler.plan.plan import (
 )
 from compiler.plan.streams import assign_streams, place_events
 from compiler.target.system import System
+from compiler.timing.collectives import estimate_us
 
 
 def build_plan(
@@ -46,7 +47,12 @@ def build_plan(
     _check_partition(graph, subgraphs)
     rank = graph.info.rank
     aliases = Aliases(graph, subgraphs, "task_free_concat" in enabled_passes(options), log)
-    actions = assign_streams(make_actions(graph, subgraphs, aliases, lowering), options.streams, lowering.chip)
+
+    def link_us(node: Node) -> float:
+        assert system, "a graph with collectives has one"
+        return estimate_us(collective_of(node, rank), system, lowering.chip, rank)
+
+    actions = assign_streams(make_actions(graph, subgraphs, aliases, lowering), options.streams, lowering.chip, link_us)
     place_events(actions)
     addresses, region_bytes = plan_memory(graph, actions, aliases)
     tasks, region_bytes[Region.WORKSPACE] = with_workspaces(_tasks(actions, rank))

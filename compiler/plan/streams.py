@@ -1,9 +1,10 @@
 """Which stream runs each action, and the fewest events that order them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from compiler.errors import LimitError
+from compiler.ir import Node
 from compiler.ir.program import TileProgram
 from compiler.plan.actions import Action
 from compiler.target import Chip
@@ -13,15 +14,16 @@ from compiler.timing.schedule import Demand, Placed, Schedule, cores_held
 from compiler.timing.traffic import Traffic
 
 MAX_STREAMS = 256
-_COLLECTIVE = Demand(0.0, 0.0, (0, 0, 0))
-"""Its time hangs on the other ranks, so it does not steer the streams."""
 
 
-def assign_streams(actions: Sequence[Action], compute_streams: int, chip: Chip) -> list[Action]:
+def assign_streams(
+    actions: Sequence[Action], compute_streams: int, chip: Chip, link_us: Callable[[Node], float]
+) -> list[Action]:
     """Give each action a stream, and return the actions in the order in which the host should issue them.
 
     A partitioner's choice comes first, then a label, which has a stream to itself. Any other kernel goes to the
-    compute stream on which it could start soonest, so a chain stays where it is and a branch moves aside.
+    compute stream on which it could start soonest, so a chain stays where it is and a branch moves aside. A collective
+    takes `link_us`, as if its peers were ready.
     """
     fixed = _fixed_streams(actions, compute_streams)
     if compute_streams == 1 and not fixed:
@@ -37,7 +39,10 @@ def assign_streams(actions: Sequence[Action], compute_streams: int, chip: Chip) 
             action.stream, start_us[action] = ends[action]
             continue
         hits = tuple(kept if x.constant else 1.0 for x in action.reads)
-        demand = demand_of(action.kernel.program, hits) if action.kernel else _COLLECTIVE
+        if action.kernel:
+            demand = demand_of(action.kernel.program, hits)
+        else:
+            demand = Demand(link_us(action.subgraph.nodes[0]), 0.0, (0, 0, 0))
         action.stream = fixed[action] if action in fixed else schedule.soonest_stream(compute_streams, demand, after)
         start_us[action] = schedule.start_us(action.stream, demand, after)
         ends[action] = schedule.place(action.stream, demand, after)

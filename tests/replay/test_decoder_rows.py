@@ -41,6 +41,11 @@ ROWS = [
     ("TransposeBatchMatMul", "8,6,64; 8,64,32", "6,8,32", ["TransposeBatchMatMul"]),
     ("CastAiCore", "6,64", "6,64 FLOAT", ["Cast"]),
     ("LayerNormV3WithImplMode", "6,64; 64; 64", "6,64", ["LayerNorm"]),
+    ("RmsNormGrad", "6,64; 6,64; 6,1 FLOAT; 64", "6,64; 64 FLOAT", ["RmsNormGrad"]),
+    ("MoeTokenUnpermuteGrad", "24,128; 6,128; 24 INT32; 6,4", "24,128; 6,4", ["MoeUnpermuteGrad"]),
+    ("SwiGluGrad", "6,32; 6,64", "6,64", ["SwiGluGrad"]),
+    ("ApplyAdamWV2", "64 FLOAT; 64 FLOAT; 64 FLOAT; 64 FLOAT; 1 FLOAT", "64 FLOAT", ["AdamW"]),
+    ("FlashAttentionScoreGrad", "; ".join(["1,4,32,16"] * 4), "; ".join(["1,4,32,16"] * 3), ["FlashAttentionGrad"]),
 ]
 
 

@@ -111,7 +111,7 @@ class AttentionEmitter:
         body += self._mask(rows) if band.diagonal and not self.chip.features.register_vector else ()
         body += () if runs_on else self._step(rows, 0, previous)
         body += self._combine(rows) if band.partial else ()
-        return (*body, self.stages.store(self._rows_of(self.node.outputs[0], rows)))
+        return (*body, self.stages.store(*(self._rows_of(y, rows) for y in self.operands.subgraph.outputs)))
 
     def _combine(self, rows: int) -> Body:
         """Cores that split a block's keys store their sums, meet, and each add up as many as they stored."""
@@ -173,13 +173,17 @@ class AttentionEmitter:
         softmax.add(Unit.UNARY_REPEAT, 5 + (mask is not None) + 4 * capped, nbytes)
         softmax.add(Unit.EXP_REPEAT, 1 + 2 * capped, nbytes)  # a tanh is an exponential and a quotient
         softmax.add(Unit.REDUCE_REPEAT, 2, rows * softmax.repeat_bytes)
-        extra: tuple[Part, ...] = ()
-        if mask is not None:
-            seen = min(rows, mask.shape[-2]) if len(mask.shape) > 1 else 1
-            mask_bytes = mask.dtype.nbytes(seen * keys)
-            extra = (Part(self.operands[mask], mask_bytes, mask.dtype.nbytes(keys)),)
-            self.operands.touch(mask, Access(min(mask.nbytes, mask_bytes)))
-        return self.stages.on_vector("scores", rows * keys, softmax, extra, rows * keys * self.width)
+        return self.stages.on_vector(
+            "scores", rows * keys, softmax, self._mask_parts(rows, keys), rows * keys * self.width
+        )
+
+    def _mask_parts(self, rows: int, keys: int) -> tuple[Part, ...]:
+        if (mask := self.node.optional_input(MASK)) is None:
+            return ()
+        seen = min(rows, mask.shape[-2]) if len(mask.shape) > 1 else 1
+        mask_bytes = mask.dtype.nbytes(seen * keys)
+        self.operands.touch(mask, Access(min(mask.nbytes, mask_bytes)))
+        return (Part(self.operands[mask], mask_bytes, mask.dtype.nbytes(keys)),)
 
     def _run(self, x: Tensor, elements: int) -> Part:
         return Part(self.operands[x], x.dtype.nbytes(elements), x.dtype.nbytes(elements))

@@ -71,6 +71,8 @@ def of_matmul(node: Node, chip: Chip) -> Product:
         batch, rows = sum(count for count, _ in loads), sum(count * rows for count, rows in loads)
         a_bytes, b_bytes = a_bytes * min(rows, m) // m, b_bytes * batch // b_copies
         m, a_copies, b_copies = loads[0][1], batch, batch
+    elif node.op == "GroupedMatMulGrad":
+        k, a_copies, b_copies = ceil_div(k, batch), batch, batch
     elif node.op == "TransposeBatchMatMul":
         batch, m, a_copies = b_copies, y.shape[0], b_copies
     elif b_copies == 1 and not transpose_a and (a.layout.format is Format.ND or m % FRACTAL == 0):

@@ -85,14 +85,18 @@ def useful_macs(node: Node) -> int:
         elements = result.elements
         if node.op == "GroupedMatMul":
             elements = min(elements, sum(count * rows for count, rows in group_loads(node)) * int(result.shape[1]))
+        elif node.op == "GroupedMatMulGrad":
+            elements //= int(result.shape[0])
         return elements * int(node.input(0).shape[-2 if node.attributes["transpose_a"] else -1])
     if family is Family.CONV:
         positions = node.input(0) if is_transposed_conv(node) else result
         return positions.elements * int(math.prod(node.input(1).shape[1:]))
     if family is Family.ATTENTION:
-        sight, values = Sight.of(node), int(result.shape[3]) if node.op == "Attention" else 0
+        sight, values = Sight.of(node), 0 if node.op == "SparseIndexer" else int(node.input(2).shape[3])
         pairs = sum(count * sight.pairs(*lengths) for lengths, count in sequences_of(node).items())
-        return int(attention_sizes(node)[1]) * pairs * (score_depth(node) + values)
+        depth = score_depth(node)
+        for_a_pair = 3 * depth + 2 * values if node.op == "FlashAttentionGrad" else depth + values
+        return int(attention_sizes(node)[1]) * pairs * for_a_pair
     if family is Family.RECURRENT:
         return int(math.prod(result.shape[:2])) * (node.input(1).elements + node.input(2).elements)
     return 0

@@ -38,7 +38,6 @@ _OUT_OF_SCOPE = {
     r"dsa": "the random-number accelerator is not modelled",
     r"memset|atomicaddrclean|dynamicatomicaddrclean": "the profile does not say how much memory it clears",
     r"pagedattention": "its keys lie in a paged cache, and the profile does not hold their number",
-    r"flashattentionscoregrad": "the backward pass of attention is not modelled",
     r"_z\d": "it is a custom kernel, whose work the profile does not describe",
 }
 

@@ -5,6 +5,7 @@ from itertools import pairwise
 from compiler.errors import ShapeError, UnsupportedError
 from compiler.ir import Shape, Tensor
 from compiler.ops import Family
+from compiler.ops.flash_attention import RESULT_GRADIENT
 from npusim.silicon.profiles import Operand
 from npusim.silicon.replay.draft import Draft, Rebuilder
 from npusim.silicon.replay.operands import View
@@ -19,7 +20,8 @@ _UNKNOWN_KEYS = (
 )
 
 
-def _attention(draft: Draft, op: str = "Attention") -> None:
+def _layout_and_shapes(draft: Draft) -> tuple[str, list[Shape], bool | None]:
+    """Those of query, key and value in one of the IR's layouts; and whether it is causal."""
     operands = draft.inputs[:3]
     draft.on_cube(operands[0])
     layout = str(draft.attribute("input_layout", "layout", default="")).upper().partition("_")[0]
@@ -38,6 +40,11 @@ def _attention(draft: Draft, op: str = "Attention") -> None:
         causal = queries > 1 and any(len(x.shape) > 1 and x.shape[-1] == x.shape[-2] > 1 for x in draft.inputs[3:])
         if queries > 1 and keys > 1:
             draft.note("its square mask taken as causal" if causal else "taken as not causal")
+    return layout, shapes, causal
+
+
+def _attention(draft: Draft, op: str = "Attention") -> None:
+    operands, (layout, shapes, causal) = draft.inputs[:3], _layout_and_shapes(draft)
     pages = draft.attribute("paged", "block_size")
     paged = pages if type(pages) is int and pages > 1 else _PAGE_TOKENS * bool(draft.flag("paged"))
     q, k, v = (draft.take(operand, View(shape)) for operand, shape in zip(operands, shapes))
@@ -50,6 +57,18 @@ def _attention(draft: Draft, op: str = "Attention") -> None:
     value = draft.apply(op, *inputs, layout=layout, causal=causal, paged=paged, **limits, **lengths)
     output = next((y for y in draft.outputs if y.elements == value.elements and y.dtype == operands[0].dtype), None)
     draft.give(value, output or draft.outputs[0], View(value.shape))
+
+
+def _gradient(draft: Draft) -> None:
+    layout, shapes, causal = _layout_and_shapes(draft)
+    shapes = [tuple(shape[layout.index(axis)] for axis in "BSND") for shape in shapes]
+    q, k, v = (draft.take(operand, View(shape)) for operand, shape in zip(draft.inputs, shapes))
+    dy, y = (draft.take(draft.inputs[3], View((*q.shape[:3], v.shape[3]))) for _ in range(2))
+    statistics = draft.take(Operand((*q.shape[:3], 1), "FLOAT", "ND"))
+    absent = [None] * (RESULT_GRADIENT - 3)
+    node = draft.node("FlashAttentionGrad", [q, k, v, *absent, dy, y, statistics], causal=causal)
+    for result, operand in zip(node.outputs, draft.outputs):
+        draft.give(result, operand, View(result.shape))
 
 
 def _rotary_parts(draft: Draft) -> list[Operand]:
@@ -90,8 +109,8 @@ def _sparse(draft: Draft) -> None:
 
 def _statistics(draft: Draft) -> Operand | None:
     """The row maxima that training keeps, of shape [batch, heads, queries, 8]."""
-    first = draft.outputs[0]
-    return first if len(draft.outputs) > 1 and len(first.shape) == 4 and first.shape[3] == 8 else None
+    listed = draft.inputs[4:] if "grad" in draft.row.type.lower() else draft.outputs[:-1][:1]
+    return next((x for x in listed if len(x.shape) == 4 and x.shape[3] == 8), None)
 
 
 def _plain_layout(draft: Draft, query: Shape, key: Shape) -> str:
@@ -134,6 +153,7 @@ def _with_heads(draft: Draft, layout: str, shapes: list[Shape]) -> list[Shape]:
 BY_FAMILY = {Family.ATTENTION: _attention}
 BY_TYPE: dict[str, Rebuilder] = {
     **dict.fromkeys(("FlashAttentionScore", "PromptFlashAttention", "IncreFlashAttention"), _attention),
+    "FlashAttentionScoreGrad": _gradient,
     "LightningIndexer": _indexer,
     "SparseFlashAttention": _sparse,
 }

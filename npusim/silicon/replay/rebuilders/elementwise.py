@@ -70,16 +70,8 @@ _CHAINS = {
     "BNInfer": "Mul Add",
     "BNTrainingUpdate": "Mul Add",
     "LpNormUpdate": "Sqrt",
-    "ReluGrad": "Max Mul",
-    "SigmoidGrad": "Sub Mul Mul",
-    "TanhGrad": "Square Sub Mul",
-    "SwishGrad": "Sigmoid Sub Mul Add Mul",
-    "SiluGrad": "Sigmoid Sub Mul Add Mul",
-    "GeluGrad": "Gelu Square Exp Mul Add Mul",
-    "FastGeluGrad": "Sigmoid Sub Mul Add Mul",
+    **dict.fromkeys(("SwishGrad", "FastGeluGrad"), "SiluGrad"),
     "ApplyMomentum": "Mul Add Mul Sub",
-    "ApplyAdam": "Mul Add Square Mul Add Sqrt Add Div Mul Sub",
-    "ApplyAdamW": "Mul Mul Add Square Mul Add Sqrt Add Div Mul Sub",
 }
 """Each op takes the value so far, and as many of the row's further inputs as it needs."""
 
@@ -250,6 +242,28 @@ def _swiglu(draft: Draft) -> None:
     finish(draft, draft.apply("SwiGlu", both, axis=differing_axis(both.shape, padded_view(output).shape)), ())
 
 
+def _swiglu_gradient(draft: Draft) -> None:
+    """Its input was kept since the forward pass, so it is as cold as a weight."""
+    gradient, x = draft.take(draft.inputs[0]), draft.take(draft.inputs[1], weight=True)
+    draft.give(draft.apply("SwiGluGrad", gradient, x), draft.outputs[0])
+
+
+def _adam(draft: Draft) -> None:
+    """It writes the weight and its two means in place, so a profile may list no outputs."""
+    largest = max(draft.inputs, key=lambda x: x.elements)
+    node = draft.node("AdamW", [draft.take(largest, weight=True) for _ in range(4)])
+    for result in node.outputs:
+        draft.give(result, largest)
+
+
+def _embedding_gradient(draft: Draft) -> None:
+    """The table was cleared before, so only the rows are added."""
+    rows, table = draft.inputs[0], draft.take(draft.outputs[0])
+    count = rows.elements // table.shape[1]
+    places, added = draft.take(draft.inputs[1], View((count,))), draft.take(rows, View((count, table.shape[1])))
+    draft.give(draft.apply("ScatterUpdate", table, places, added), draft.outputs[0])
+
+
 BY_FAMILY = {Family.ELEMENTWISE: _by_op}
 BY_TYPE: dict[str, Rebuilder] = {
     **{name: partial(chain, op=ops) for name, ops in _CHAINS.items()},
@@ -258,5 +272,8 @@ BY_TYPE: dict[str, Rebuilder] = {
     **dict.fromkeys(("Where", "Select", "SelectV2"), _where),
     "AutomaticBufferFusionOp": _unnamed_fusion,
     "AscendQuant": _quantize,
+    **dict.fromkeys(("ApplyAdam", "ApplyAdamW", "ApplyAdamWV2"), _adam),
+    "SwiGluGrad": _swiglu_gradient,
+    "EmbeddingDenseGrad": _embedding_gradient,
     **dict.fromkeys(("SwiGlu", "ClippedSwiglu", "GeGlu", "Glu"), _swiglu),
 }

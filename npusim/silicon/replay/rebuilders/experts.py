@@ -63,6 +63,18 @@ def _unpermute(draft: Draft) -> None:
     draft.give(draft.apply("MoeUnpermute", *inputs, local_share=share), result)
 
 
+def _unpermute_gradient(draft: Draft) -> None:
+    """CANN's order is the rows, the tokens' gradient, the places and the shares."""
+    rows, dy, indices, *shares = draft.inputs
+    tokens = _as_rows(dy).shape[0]
+    shape = View((tokens, indices.elements // tokens))
+    inputs = [draft.take(dy, _as_rows(dy)), draft.take(indices, shape)]
+    inputs += [draft.take(rows, _as_rows(rows)), draft.take(shares[0], shape)] if shares else []
+    node = draft.node("MoeUnpermuteGrad", inputs, rows=_as_rows(rows).shape[0])
+    for result, operand in zip(node.outputs, draft.outputs):
+        draft.give(result, operand, View(result.shape))
+
+
 def _grouped_product(draft: Draft, x: Tensor, weights: Tensor, result: TensorType, **attributes: object) -> Node:
     """Quantised weights come with scales for their columns, and quantised rows with their own."""
     experts, (rows, columns) = weights.shape[0], result.shape
@@ -152,6 +164,7 @@ BY_TYPE: dict[str, Rebuilder] = {
     **dict.fromkeys(("MoeGatingTopK", "MoeGatingTopKSoftmax"), _gating),
     **dict.fromkeys(("MoeInitRouting", "MoeInitRoutingQuant", "MoeInitRoutingCustom", "MoeTokenPermute"), _route),
     **dict.fromkeys(("MoeTokenUnpermute", "MoeFinalizeRouting"), _unpermute),
+    "MoeTokenUnpermuteGrad": _unpermute_gradient,
     "GroupedMatmul": _grouped,
     **dict.fromkeys(("GroupedMatmulSwigluQuant", "GroupedMatmulSwigluQuantWeightNzTensorList"), _grouped_swiglu),
     "MoeLayer": _layer,

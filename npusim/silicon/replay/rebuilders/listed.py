@@ -49,6 +49,8 @@ BY_FAMILY = dict.fromkeys((Family.COPY, Family.GATHER, Family.AICPU), as_listed)
 BY_TYPE: dict[str, Rebuilder] = {
     **dict.fromkeys(("MaxPoolGrad", "MaxPoolGradWithArgmax", "AvgPoolGrad", "AvgPoolV2Grad"), _pool_gradient),
     "RotaryPositionEmbedding": partial(as_listed, op="Rotary"),
+    "RotaryPositionEmbeddingGrad": partial(as_listed, op="RotaryGrad"),
+    "RingAttentionUpdate": partial(as_listed, op="AttentionMerge"),
     **dict.fromkeys(("GridSampler2D", "GridSampler3D"), partial(as_listed, op="GridSample")),
     "MaskedSelect": partial(as_listed, op="NonZero"),
     "DFT": _fourier,

@@ -124,19 +124,16 @@ def _group_norm(draft: Draft, instance: bool = False) -> None:
 
 
 def _softmax_gradient(draft: Draft) -> None:
-    draft.note("modelled as a softmax over the product of its inputs")
     y, gradient = map(draft.take, draft.inputs[:2])
-    finish(draft, draft.apply("Softmax", draft.apply("Mul", y, gradient), axes=(len(y.shape) - 1,)), ())
+    finish(draft, draft.apply("SoftmaxGrad", gradient, y, axes=(len(y.shape) - 1,)), ())
 
 
-def _norm_gradient(draft: Draft) -> None:
-    """Like the forward norm of a sum, it reads two whole tensors and takes two sums along each row."""
+def _norm_gradient(draft: Draft, op: str) -> None:
     whole = [x for x in draft.inputs if x.elements == draft.outputs[0].elements]
     if len(whole) < 2:
         raise ShapeError("it lacks the gradient or the input of the norm")
-    draft.note("modelled as AddLayerNorm")
-    gradient, x = map(draft.take, whole[:2])
-    draft.give(draft.apply("AddLayerNorm", gradient, x, axes=(len(x.shape) - 1,)), draft.outputs[0])
+    gradient, x = draft.take(whole[0]), draft.take(whole[1], weight=True)  # kept since the forward pass, so as cold
+    draft.give(draft.apply(op, gradient, x, axes=(len(x.shape) - 1,)), draft.outputs[0])
 
 
 def _dynamic_quantize(draft: Draft) -> None:
@@ -154,7 +151,7 @@ BY_TYPE: dict[str, Rebuilder] = {
     "ReduceAny": partial(_reduce, op="ReduceMax"),
     "ReduceAll": partial(_reduce, op="ReduceMin"),
     "ReduceMeanWithCount": partial(_reduce, op="ReduceMean"),
-    **dict.fromkeys(("LpNormReduce", "LpNorm", "SquareSumV1"), partial(_reduce, op="ReduceMean")),
+    **dict.fromkeys(("LpNormReduce", "LpNorm", "SquareSumV1"), partial(_reduce, op="Length")),
     **{name: partial(_reduce, op=op) for name, op in _FRAMEWORK_NAMES.items()},
     **dict.fromkeys(("ReduceStd", "ReduceStdWithMean", "ReduceVar", "Std", "Var"), _variance),
     **dict.fromkeys(("CrossEntropyLoss", "SoftmaxCrossEntropyWithLogits"), _cross_entropy),
@@ -171,6 +168,7 @@ BY_TYPE: dict[str, Rebuilder] = {
     **dict.fromkeys(("GroupNorm", "GroupNormSilu", "GroupNormSwish"), _group_norm),
     "InstanceNorm": partial(_group_norm, instance=True),
     **dict.fromkeys(("SoftmaxGrad", "LogSoftmaxGrad", "ScaledMaskedSoftmaxGrad"), _softmax_gradient),
-    **dict.fromkeys(("RmsNormGrad", "LayerNormGrad", "LayerNormXBackprop"), _norm_gradient),
+    "RmsNormGrad": partial(_norm_gradient, op="RmsNormGrad"),
+    **dict.fromkeys(("LayerNormGrad", "LayerNormXBackprop"), partial(_norm_gradient, op="LayerNormGrad")),
     **dict.fromkeys(("DynamicQuant", "DynamicQuantize"), _dynamic_quantize),
 }
