@@ -1,6 +1,9 @@
 """Multi-head and grouped-query attention. Each rank has some of the heads."""
 
+import math
 from collections.abc import Callable
+
+import numpy as np
 
 from compiler.frontends.builder import Handle, apply
 from workloads.llm.blocks import Attention
@@ -38,6 +41,15 @@ def attention(writer: RankWriter, x: Handle, block: Attention, mix: Mix) -> Hand
         y = y * apply("Sigmoid", gate)
     output = writer.linear("o_proj", x.shape[1], block.heads * block.head_dim, block.output_bias, RESIDUAL_GAIN)
     return writer.output(y, output)
+
+
+def alibi_bias(writer: RankWriter, block: Attention, heads: tuple[int, int], keys: int) -> Handle:
+    """[1, heads, 1, keys], for a run of the heads. What all of a row's scores have in common does not count."""
+    power = 2 ** int(math.log2(block.heads))
+    steps = np.concatenate([np.arange(1, power + 1), np.arange(block.heads - power) + 0.5])
+    slopes = 2 ** (-8 * steps[heads[0] : sum(heads)] / power)
+    places = writer.counting(((0, keys),)).to("fp32")
+    return places[None, None, None] * slopes.astype(np.float32)[None, :, None, None]
 
 
 def _projection(writer: RankWriter, block: Attention) -> Linear:

@@ -65,6 +65,8 @@ class Attention:
     qkv_bias: bool = False
     output_bias: bool = False
     stored_fused: bool = False
+    alibi: bool = False
+    """Scores fall with the distance, at a rate for each head."""
 
 
 @dataclass(frozen=True, slots=True)

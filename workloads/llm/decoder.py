@@ -161,6 +161,12 @@ def load_decoder(model: PathLike, params: Mapping[str, Any] | None = None) -> De
     return _load(model, params or {})[0]
 
 
+def load_with_weights(model: PathLike, params: Mapping[str, Any]) -> tuple[Decoder, Checkpoint | None]:
+    """Like `load_decoder`, with the safetensors beside its config if there are any."""
+    decoder, _, checkpoint = _load(model, params, with_checkpoint=True)
+    return decoder, checkpoint
+
+
 def build_model(
     model: PathLike, params: Mapping[str, Any], shard: Shard | None, system: System | None, folded: bool = False
 ) -> Graph:
@@ -235,6 +241,20 @@ def _load(
         file = file / "config.json" if file.is_dir() else file
         config, source = read_json(file, MAX_SETTINGS_BYTES), f"'{file}'"
         name = _folder_name(file.absolute().parent) if file.stem.lower() == "config" else file.stem
+    decoder, values, stated = _decoder(config, name, source, file, params)
+    undeclared = values["quant"] == "auto" and not decoder.quantisation.label
+    checkpoint = Checkpoint.beside(file) if file and (with_checkpoint or undeclared) else None
+    if checkpoint and undeclared and (tensor := checkpoint.packed_tensor()):
+        raise unknown_quantisation(f"The checkpoint beside {source} has the packed tensor '{tensor}', but no scheme")
+    if checkpoint:
+        checkpoint.expect_no_layer(stated.stored_name(f"layers.{len(stated.layers)}"))
+    return decoder, values, checkpoint
+
+
+def _decoder(
+    config: Any, name: str, source: str, file: Path | None, params: Mapping[str, Any]
+) -> tuple[Decoder, dict[str, Any], Model]:
+    """Also the values of all parameters, and the model as its config states it."""
     stated = read_model(config, name, source)
     values = resolve(source, default_parameters(len(stated.layers), stated.dtype.value, stated.max_positions), params)
     if values["dtype"] not in ("fp16", "bf16", "fp32"):
@@ -253,14 +273,7 @@ def _load(
         **{key: values[key] for key in ("page_size", "top_k", "expert_skew")},
     )
     layers = tuple(_with_schemes(chosen, index) for index in range(values["layers"]))
-    decoder = Decoder(**vars(replace(chosen, layers=layers)))
-    undeclared = values["quant"] == "auto" and not quantisation.label
-    checkpoint = Checkpoint.beside(file) if file and (with_checkpoint or undeclared) else None
-    if checkpoint and undeclared and (tensor := checkpoint.packed_tensor()):
-        raise unknown_quantisation(f"The checkpoint beside {source} has the packed tensor '{tensor}', but no scheme")
-    if checkpoint:
-        checkpoint.expect_no_layer(stated.stored_name(f"layers.{len(stated.layers)}"))
-    return decoder, values, checkpoint
+    return Decoder(**vars(replace(chosen, layers=layers))), values, stated
 
 
 def _folder_name(folder: Path) -> str:

@@ -15,21 +15,21 @@ def feed_forward(writer: RankWriter, x: Handle, block: Mlp | Experts) -> Handle:
         return _dense(writer, writer.all_rows(x), block)
     switches, exchange = writer.model.switches, _exchange(writer, block)
     if exchange != "all_gather" and switches.split_rows:
-        return _with_whole_shared(writer, x, _logits(writer, x, block), block, exchange)
+        return _with_whole_shared(writer, x, router_logits(writer, x, block), block, exchange)
     x = writer.all_rows(x)
-    logits = _logits(writer, x, block)
+    logits = router_logits(writer, x, block)
     if exchange == "all_gather":
         y = _gathered(writer, x, logits, block)
-        return writer.summed(y + _shared(writer, x, block, block.shared, writer.tp) if block.shared else y)
+        return writer.summed(y + shared_expert(writer, x, block, block.shared, writer.tp) if block.shared else y)
     tokens, tp = x.shape[0], writer.tp
     share, parts = ceil_div(tokens, tp.parts), [x, logits]
     if (spare := share * tp.parts - tokens) != 0:
         parts = [apply("Pad", part, pads=(0, 0, spare, 0)) for part in parts]
     own, logits = (_rows(part, tp.part * share, share) for part in parts)
-    apply_experts = _with_whole_shared if switches.whole_shared_expert else _dispatched
-    y = _rows(writer.collective("AllGather", apply_experts(writer, own, logits, block, exchange), axis=0), 0, tokens)
+    of_own = _with_whole_shared if switches.whole_shared_expert else _dispatched
+    y = _rows(writer.collective("AllGather", of_own(writer, own, logits, block, exchange), axis=0), 0, tokens)
     if block.shared and not switches.whole_shared_expert:
-        return y + writer.summed(_shared(writer, x, block, block.shared, tp))
+        return y + writer.summed(shared_expert(writer, x, block, block.shared, tp))
     return y
 
 
@@ -45,7 +45,7 @@ def _exchange(writer: RankWriter, block: Experts) -> Exchange:
     return system.expert_exchange(ranks, block.count, block.active, is_small)
 
 
-def _logits(writer: RankWriter, x: Handle, block: Experts) -> Handle:
+def router_logits(writer: RankWriter, x: Handle, block: Experts) -> Handle:
     return writer.project(x, "gate", writer.linear("gate", block.count, bias=block.router_bias))
 
 
@@ -73,7 +73,7 @@ def _mlp(writer: RankWriter, x: Handle, block: Mlp, tp: Cut) -> Handle:
     return writer.project(y, "down_proj", down.depth(tp))
 
 
-def _shared(writer: RankWriter, x: Handle, block: Experts, mlp: Mlp, tp: Cut) -> Handle:
+def shared_expert(writer: RankWriter, x: Handle, block: Experts, mlp: Mlp, tp: Cut) -> Handle:
     with writer.builder.scope("shared_expert", NodeRole.SHARED_EXPERT):
         y = _mlp(writer, x, mlp, tp)
     if not block.shared_gate:
@@ -87,18 +87,18 @@ def _gathered(writer: RankWriter, x: Handle, logits: Handle, block: Experts) -> 
     tokens, mine = x.shape[0], writer.cut("ep")
     local, sliced = (mine, WHOLE) if writer.shard.parallelism.ep else (WHOLE, mine)
     first, count = local.run(block.count)
-    x, shares, chosen = _choose(writer, x, logits, block)
+    x, shares, chosen = choose(writer, x, logits, block)
     with writer.builder.scope("experts", NodeRole.EXPERTS):
         rows, places, sizes = apply("MoeRoute", x, chosen, count=count, first=first, experts=block.count)
-        rows = _apply_experts(writer, rows, sizes, block, tokens, local, sliced)
+        rows = apply_experts(writer, rows, sizes, block, tokens, local, sliced)
         y = apply("MoeUnpermute", rows, places, *shares, local_share=1 / local.parts)
-    return writer.collective("ReduceScatter", _summed(y, tokens), "dp", axis=0)
+    return writer.collective("ReduceScatter", token_sums(y, tokens), "dp", axis=0)
 
 
 def _dispatched(writer: RankWriter, x: Handle, logits: Handle, block: Experts, exchange: Exchange) -> Handle:
     """Each rank sends `x`, its share of its replica's tokens, to the ranks that hold their experts."""
     share, group = x.shape[0], writer.shard.group("ep")
-    x, shares, chosen = _choose(writer, x, logits, block)
+    x, shares, chosen = choose(writer, x, logits, block)
     local = writer.cut("ep")
     count, routed = block.count // len(group), share * len(group)
     with writer.builder.scope("experts", NodeRole.EXPERTS):
@@ -106,21 +106,21 @@ def _dispatched(writer: RankWriter, x: Handle, logits: Handle, block: Experts, e
         if exchange == "dispatch":
             rows, sizes, *scales = apply("MoeDispatch", x, chosen, group=group, count=count, sent_as=sent_as)
             rows = Quantised(rows, scales[0], x.dtype) if scales else rows
-            rows = _apply_experts(writer, rows, sizes, block, routed, local, WHOLE)
+            rows = apply_experts(writer, rows, sizes, block, routed, local, WHOLE)
             y = apply("MoeCombine", rows, chosen, *shares, group=group, count=count)
         else:
             sent, places, all_sizes = apply("MoeRoute", x, chosen, count=block.count)
             rows, experts = apply("MoeAllToAll", sent, all_sizes, group=group, sent_as=sent_as)
             rows, arrivals, sizes = apply("MoeRoute", rows, experts, count=count)
-            rows = apply("MoeUnpermute", _apply_experts(writer, rows, sizes, block, routed, local, WHOLE), arrivals)
+            rows = apply("MoeUnpermute", apply_experts(writer, rows, sizes, block, routed, local, WHOLE), arrivals)
             rows = apply("MoeAllToAllBack", rows, all_sizes, group=group, rows=sent.shape[0])
             y = apply("MoeUnpermute", rows, places, *shares)
-    return _summed(y, share)
+    return token_sums(y, share)
 
 
 def _with_whole_shared(writer: RankWriter, x: Handle, logits: Handle, block: Experts, exchange: Exchange) -> Handle:
     y = _dispatched(writer, x, logits, block, exchange)
-    return y + _shared(writer, x, block, block.shared, WHOLE) if block.shared else y
+    return y + shared_expert(writer, x, block, block.shared, WHOLE) if block.shared else y
 
 
 def _rows(x: Handle, start: int, count: int) -> Handle:
@@ -128,7 +128,7 @@ def _rows(x: Handle, start: int, count: int) -> Handle:
     return x if count == x.shape[0] else apply("Slice", x, starts=(start, 0), sizes=(count, x.shape[1]))
 
 
-def _choose(writer: RankWriter, x: Handle, logits: Handle, block: Experts) -> tuple[Handle, list[Handle], Handle]:
+def choose(writer: RankWriter, x: Handle, logits: Handle, block: Experts) -> tuple[Handle, list[Handle], Handle]:
     """The rows to route, the shares that weigh the experts' results if any do, and each row's experts."""
     with writer.builder.scope("gate"):
         bias = []
@@ -141,12 +141,12 @@ def _choose(writer: RankWriter, x: Handle, logits: Handle, block: Experts) -> tu
         return (x[:, None] * shares.to(x.dtype)[..., None]).reshape(-1, x.shape[1]), [], chosen.reshape(-1, 1)
 
 
-def _summed(y: Handle, tokens: int) -> Handle:
+def token_sums(y: Handle, tokens: int) -> Handle:
     """Where shares scaled the inputs, a token has a row for each of its experts."""
     return y if y.shape[0] == tokens else apply("ReduceSum", y.reshape(tokens, -1, y.shape[1]), axes=1)
 
 
-def _apply_experts(
+def apply_experts(
     writer: RankWriter, rows: Handle | Quantised, sizes: Handle, block: Experts, tokens: int, local: Cut, sliced: Cut
 ) -> Handle:
     def grouped(rows: Handle | Quantised, name: str, linear: Linear) -> Handle:
@@ -154,9 +154,11 @@ def _apply_experts(
             return project_experts(rows, linear.weight, sizes, linear.scheme, routing, linear.bias)
 
     routing = Routing(tokens, block.active, block.count, writer.model.expert_skew)
-    gate, up, down = writer.weights.experts(writer.name("").rstrip("."), block, local)
-    rows = grouped(rows, "gate_up_proj", Linear.join(gate.features(sliced), up.features(sliced)))
-    if block.clamp:
+    *first, down = writer.weights.experts(writer.name("").rstrip("."), block, local)
+    rows = grouped(rows, "gate_up_proj", Linear.join(*(part.features(sliced) for part in first)))
+    if not block.mlp.gated:
+        rows = _activation(rows, block.mlp.activation)
+    elif block.clamp:
         rows = apply("SwiGlu", rows, alpha=block.clamp[0], limit=block.clamp[1], shift=1.0)
     else:
         rows = _gate(rows, block.mlp)

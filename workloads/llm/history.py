@@ -14,7 +14,7 @@ from compiler.ir import DType, Shape, Symbolic, TensorRole
 from compiler.ir.dims import dim_min
 from compiler.ir.info import Part
 from workloads.llm import recipes
-from workloads.llm.attention import kv_share
+from workloads.llm.attention import alibi_bias, kv_share
 from workloads.llm.blocks import Attention, Indexer, LatentAttention, LinearAttention
 from workloads.llm.projections import cache_scale, cached
 from workloads.llm.step import MAX_DRAFT_TOKENS, Step
@@ -44,7 +44,10 @@ class History:
         with self.writer.core():
             q, scale = q.reshape(*self.step.grid, q.shape[1], -1), cache_scale(keys)
             options = {"scale": block.scale, "window": window, "chunk": chunk, "soft_cap": block.soft_cap}
-            operands = [q, keys, values, None, sinks, None, None, scale, scale]
+            bias = (
+                alibi_bias(self.writer, block, self.writer.tp.run(block.heads), keys.shape[1]) if block.alibi else None
+            )
+            operands = [q, keys, values, bias, sinks, None, None, scale, scale]
             return _attention(operands, **options, **self._lengths(lengths))
 
     def attend_latent(self, block: LatentAttention, parts: list[Handle]) -> Handle:
@@ -104,8 +107,7 @@ class History:
         k_rope = self._cache("rope_cache", k_rope, held, q.dtype)
         q_rope, scale = q_rope.reshape(*step.grid, heads, -1), cache_scale(latents)
         attributes = {"scale": block.scale, **self._lengths(step.kv_lens)}
-        whole = writer.linear("kv_b_proj", block.heads * (block.plain_dim + block.value_dim), block.kv_rank)
-        to_keys, to_values = whole.features(writer.tp).split((heads * block.plain_dim, heads * block.value_dim), heads)
+        to_keys, to_values = expansion(writer, block).split((heads * block.plain_dim, heads * block.value_dim), heads)
         if absorbed:
             q = _for_each_head(writer, q, "absorb_keys", to_keys, transpose=False).reshape(*step.grid, heads, -1)
             chosen = self.chosen_keys if block.indexer else None
@@ -160,6 +162,12 @@ class History:
         if self.step.ragged:
             return {"query_lens": self.step.query_lens, "kv_lens": self.step.kv_lens}
         return {"fresh": not self.step.reads_history}
+
+
+def expansion(writer: RankWriter, block: LatentAttention) -> Linear:
+    """From a latent to the keys and values of this rank's heads, head by head."""
+    whole = writer.linear("kv_b_proj", block.heads * (block.plain_dim + block.value_dim), block.kv_rank)
+    return whole.features(writer.tp)
 
 
 def _attention(operands: list[Handle | None], **attributes: object) -> Handle:

@@ -1,13 +1,13 @@
 """One rank's part of a step: hidden states from tokens or an earlier stage, through layers, to logits or the next."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 from compiler.frontends.builder import Handle, apply
 from compiler.ir import DType, Shape
 from workloads.llm.attention import attention
-from workloads.llm.blocks import Attention, LatentAttention, Layer
+from workloads.llm.blocks import Attention, Experts, LatentAttention, Layer, Mlp
 from workloads.llm.feed_forward import feed_forward
 from workloads.llm.history import History
 from workloads.llm.latent_attention import latent_attention, splits_queries
@@ -17,6 +17,7 @@ from workloads.llm.step import Step
 from workloads.llm.vocabulary import embed, input_ids, last_rows, logits, sample
 from workloads.llm.writer import RankWriter
 
+SecondHalf = Callable[[RankWriter, Handle, Mlp | Experts], Handle]
 Stream = tuple[Handle, Handle | None]
 """A block's result, and the residual that it is yet to be added to. The next norm adds them in the same kernel."""
 
@@ -46,9 +47,9 @@ def write_stage(
     for index in filter(repeats.is_built, layers) if repeats else layers:
         history.layer = str(index)
         with builder.scope(f"layers.{index}"), builder.copy_of_block(repeats and repeats.copy_of(index)):
-            stream = _layer(writer, stream, model.layers[index], history)
+            stream = write_layer(writer, stream, model.layers[index], history)
     if head:
-        _head(writer, writer.norm(_total(stream), "norm"), history)
+        _head(writer, writer.norm(total(stream), "norm"), history)
     elif not linked:
         builder.output(**{name: x for name, x in zip(("next_hidden_states", "next_residual"), stream) if x is not None})
     else:
@@ -65,19 +66,21 @@ def _borrowed_keys(layer: Layer) -> int:
     return indexer.count if indexer and indexer.borrowed else 0
 
 
-def _total(stream: Stream) -> Handle:
+def total(stream: Stream) -> Handle:
     x, residual = stream
     return x if residual is None else residual + x
 
 
-def _layer(writer: RankWriter, stream: Stream, layer: Layer, history: History) -> Stream:
+def write_layer(
+    writer: RankWriter, stream: Stream, layer: Layer, history: History, second_half: SecondHalf = feed_forward
+) -> Stream:
     def normed(x: Handle, position: int) -> Handle:
         return writer.norm(x, layer.norms[position]) if layer.norms[position] else x
 
     def scaled(x: Handle) -> Handle:
         return x if layer.residual_gain == 1 else x * layer.residual_gain
 
-    residual, mixer = _total(stream), layer.mixer
+    residual, mixer = total(stream), layer.mixer
     x = normed(residual, 0)
     x = x if splits_queries(writer, mixer) else writer.all_rows(x)
     with writer.builder.scope("self_attn" if isinstance(mixer, Attention | LatentAttention) else "linear_attn"):
@@ -90,7 +93,7 @@ def _layer(writer: RankWriter, stream: Stream, layer: Layer, history: History) -
     residual = residual + scaled(normed(x, 1))
     x = normed(residual, 2)
     with writer.builder.scope("mlp"):
-        x = feed_forward(writer, x, layer.feed_forward)
+        x = second_half(writer, x, layer.feed_forward)
     return scaled(normed(x, 3)), residual
 
 
@@ -123,7 +126,7 @@ def _draft(writer: RankWriter, x: Handle, sampled: Handle, predictor: Layer, his
             pair = writer.norm(embed(writer, ids), "enorm"), writer.norm(x, "hnorm")
             joined = apply("Concat", *pair, axis=1)
             x = writer.project(joined, "eh_proj", writer.linear("eh_proj", x.shape[1], joined.shape[1]))
-            x = last_rows(writer, writer.norm(_total(_layer(writer, (x, None), predictor, history)), "head_norm"))
+            x = last_rows(writer, writer.norm(total(write_layer(writer, (x, None), predictor, history)), "head_norm"))
             ids = sample(writer, logits(writer, x), 0)
         drafts.append(ids)
         writer = replace(writer, step=Step((1,) * len(step.query_lens), step.kv_lens, 0, step.repeats))

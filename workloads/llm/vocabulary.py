@@ -6,6 +6,7 @@ from compiler.frontends.builder import Handle, apply
 from compiler.ir import Constant, NodeRole, TensorRole, ceil_div
 from workloads.layers import spread
 from workloads.llm import recipes
+from workloads.llm.blocks import Head
 from workloads.llm.recipes import Cut
 from workloads.llm.weights import SMALL, Linear
 from workloads.llm.writer import RankWriter
@@ -21,19 +22,34 @@ def input_ids(writer: RankWriter) -> Handle:
 
 
 def embed(writer: RankWriter, ids: Handle) -> Handle:
-    """[tokens, hidden]. A rank gives zeros for the tokens that it does not hold."""
-    model, table, ids = writer.model, _table(writer), ids.reshape(-1)
+    """[tokens, hidden]."""
+    model = writer.model
     with writer.builder.scope("embed_tokens", NodeRole.EMBEDDING):
-        if writer.tp.parts == 1:
-            x = apply("Gather", table, ids)
-        else:
-            rows = ids - writer.tp.part * table.shape[0]
-            held = ((rows >= 0) & (rows < table.shape[0])).to("int32")
-            x = writer.collective("AllReduce", apply("Gather", table, rows * held) * held.to(table.dtype)[:, None])
-        if model.learned_positions:
-            places = writer.weights.tensor("embed_positions.weight", (model.max_positions, model.hidden), SMALL)
-            x = x + writer.for_each_token(apply("Gather", writer.hold("positions", places), writer.positions()))
+        x = writer.collective("AllReduce", held_rows(writer, ids))
+        x = x + position_rows(writer) if model.learned_positions else x
         return x if model.embedding_gain == 1 else x * model.embedding_gain
+
+
+def held_rows(writer: RankWriter, ids: Handle) -> Handle:
+    """A rank gives zeros for the tokens that it does not hold."""
+    table, ids = _table(writer), ids.reshape(-1)
+    if writer.tp.parts == 1:
+        return apply("Gather", table, ids)
+    rows, held = own_places(writer, ids, table.shape[0])
+    return apply("Gather", table, rows) * held.to(table.dtype)[:, None]
+
+
+def own_places(writer: RankWriter, ids: Handle, count: int) -> tuple[Handle, Handle]:
+    """Tokens' places among the so many that this rank holds, 0 for others; and 1 for each that it does hold."""
+    rows = ids - writer.tp.part * count
+    held = ((rows >= 0) & (rows < count)).to("int32")
+    return rows * held, held
+
+
+def position_rows(writer: RankWriter) -> Handle:
+    model = writer.model
+    places = writer.weights.tensor("embed_positions.weight", (model.max_positions, model.hidden), SMALL)
+    return writer.for_each_token(apply("Gather", writer.hold("positions", places), writer.positions()))
 
 
 def last_rows(writer: RankWriter, x: Handle, drafts: bool = False) -> Handle:
@@ -50,16 +66,19 @@ def logits(writer: RankWriter, x: Handle) -> Handle:
     with writer.builder.scope("lm_head"):
         group, mine = writer.neighbours(1 if head.tied else model.switches.head_ranks)
         if mine.parts == 1:
-            y = writer.collective("AllGather", _scores(writer, x, writer.tp), axis=1)
+            y = writer.collective("AllGather", scores_of(writer, x, writer.tp), axis=1)
         else:
-            y = apply("AllToAll", _scores(writer, apply("AllGather", x, group=group, axis=0), mine), group=group)
+            y = apply("AllToAll", scores_of(writer, apply("AllGather", x, group=group, axis=0), mine), group=group)
             y = y.reshape(mine.parts, x.shape[0], -1).permute(1, 0, 2).reshape(x.shape[0], -1)
-        y = y[:, : model.vocabulary]
-        y = y if head.gain == 1 else y * head.gain
-        return apply("Tanh", y / head.soft_cap) * head.soft_cap if head.soft_cap else y
+        return capped(y[:, : model.vocabulary], head)
 
 
-def _scores(writer: RankWriter, x: Handle, part: Cut) -> Handle:
+def capped(y: Handle, head: Head) -> Handle:
+    y = y if head.gain == 1 else y * head.gain
+    return apply("Tanh", y / head.soft_cap) * head.soft_cap if head.soft_cap else y
+
+
+def scores_of(writer: RankWriter, x: Handle, part: Cut) -> Handle:
     """For this part of the vocabulary."""
     model, head = writer.model, writer.model.head
     bias = _share(writer.weights.tensor("lm_head.bias", (model.vocabulary,), SMALL), part) if head.bias else None

@@ -6,6 +6,7 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from compiler.ir import Constant, DType, Shape
 from compiler.ir.constant import Absent, Seeded
@@ -50,6 +51,14 @@ class Linear:
         return replace(parts[0], weight=weight, bias=recipes.concat(biases, -1) if biases else None)
 
 
+class Origin(NamedTuple):
+    """The whole weight of which a constant is some rows."""
+
+    name: str
+    shape: Shape
+    rows: Cut
+
+
 class Weights:
     """Names are Llama's, without `model.`. Equal names give equal values on every rank."""
 
@@ -59,6 +68,7 @@ class Weights:
         self.sizes: dict[str, int] = {}
         """Counted as publishers do: whole weights and biases, without quantisation scales."""
         self.faults: list[str] = []
+        self.origins: dict[Constant, Origin] = {}
 
     def tensor(self, name: str, shape: Shape, values: tuple[float, float], dtype: DType | None = None) -> Constant:
         """`values` is the range of seeded ones."""
@@ -78,8 +88,8 @@ class Weights:
         weight = self._make(f"{name}.weight", (features, depth), spread(depth, gain), read)
         return Linear(weight, self.tensor(f"{name}.bias", (features,), SMALL) if bias else None, scheme)
 
-    def experts(self, name: str, block: Experts, local: Cut) -> tuple[Linear, Linear, Linear]:
-        """The gate, up and down projections of some experts."""
+    def experts(self, name: str, block: Experts, local: Cut) -> tuple[Linear, ...]:
+        """The gate if they have one, and the up and down projections of some experts."""
         hidden, width = self.model.hidden, block.mlp.width
         first, count = local.run(block.count)
 
@@ -111,8 +121,10 @@ class Weights:
         if block.clamp or (self.checkpoint and self.checkpoint.find(fused)):
             gate, up = together("gate_up_proj", 2 * width, hidden).split((width, width), width if block.clamp else 1)
             return gate, up, together("down_proj", hidden, width, RESIDUAL_GAIN)
-        gate, up = (one_by_one(part, width, hidden) for part in ("gate_proj", "up_proj"))
-        return gate, up, one_by_one("down_proj", hidden, width, RESIDUAL_GAIN)
+        parts = ("gate_proj", "up_proj") if block.mlp.gated else ("up_proj",)
+        return *(one_by_one(part, width, hidden) for part in parts), one_by_one(
+            "down_proj", hidden, width, RESIDUAL_GAIN
+        )
 
     def _stored(self, name: str) -> str:
         """The published name. A model that transformers saves in its own arrangement lacks the last replacements."""
@@ -131,7 +143,20 @@ class Weights:
         rows: Cut = WHOLE,
     ) -> Constant:
         """`read` gives just the `rows` of the first axis."""
-        dtype, self.sizes[name] = dtype or self.model.dtype, math.prod(shape)
+        self.sizes[name] = math.prod(shape)
+        made = self._constant(name, shape, values, read, dtype or self.model.dtype, rows)
+        self.origins[made] = Origin(name, shape, rows)
+        return made
+
+    def _constant(
+        self,
+        name: str,
+        shape: Shape,
+        values: tuple[float, float],
+        read: Callable[[Checkpoint], Constant],
+        dtype: DType,
+        rows: Cut,
+    ) -> Constant:
         if not self.checkpoint:
             seed = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
             return recipes.cut(Constant(dtype, shape, Seeded(seed, *values)), 0, rows)

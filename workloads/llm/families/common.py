@@ -43,7 +43,9 @@ def attention(config: Config, interleaved: bool = False, **changes: Any) -> Atte
         raise config.wrong("num_attention_heads", f"a divisor of hidden_size, {hidden}, unless head_dim is given")
     bias = config.flag("attention_bias")
     usual: dict[str, Any] = {"qkv_bias": bias, "output_bias": bias}
-    if "rope" not in changes:
+    if config.text("position_embedding_type", "") == "alibi":
+        usual |= {"rope": None, "alibi": True}
+    elif "rope" not in changes:
         usual["rope"] = read_rope(config, head_dim, interleaved)
     return Attention(heads, kv_heads, head_dim, **usual | changes)
 
@@ -53,7 +55,7 @@ def activation(config: Config, key: str = "hidden_act") -> str:
 
 
 def mlp(config: Config, key: str = "intermediate_size", times: int = 1, **changes: Any) -> Mlp:
-    return Mlp(config.count(key) * times, activation(config), **changes)
+    return Mlp(config.count(key) * times, activation(config), config.flag("gated_mlp", True), **changes)
 
 
 def experts(config: Config, key: str = "moe_intermediate_size", **changes: Any) -> Experts:

@@ -74,6 +74,11 @@ def _gemma(config: Config, index: int, **changes: Any) -> Layer:
     return Layer(mixer, feed_forward, ("input_layernorm", _AFTER_ATTENTION, "pre_feedforward_layernorm", _AFTER_MLP))
 
 
+def _gemma1(config: Config, index: int) -> Layer:
+    key = "hidden_activation" if "hidden_activation" in config.values else "hidden_act"
+    return Layer(attention(config), Mlp(config.count("intermediate_size"), activation(config, key)))
+
+
 def _gemma_slides(config: Config, index: int) -> bool:
     return slides(config, index, (index + 1) % config.count("sliding_window_pattern") > 0)
 
@@ -143,6 +148,7 @@ _GEMMA = sizes(26, 2304, 8, 4, 9216, 256000, 8192, head_dim=256, tie_word_embedd
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
 }
+_GEMMA1 = sizes(28, 3072, 16, 16, 24576, 256000, 8192, head_dim=256, tie_word_embeddings=True, hidden_act="gelu_new")
 _GEMMA2 = _GEMMA | {"sliding_window_pattern": 2, "attn_logit_softcapping": 50, "final_logit_softcapping": 30}
 _GEMMA3 = _GEMMA | {"sliding_window_pattern": 6, "vocab_size": 262208, "max_position_embeddings": 131072}
 ERNIE = {"rope_theta": 5e5, "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
@@ -175,6 +181,7 @@ FAMILIES = {
     ),
     "gpt2": Family(_GPT2, _gpt2, _GPT_NAMES | {"embed_positions": "wpe", "up_proj": "c_fc"}, _gpt2_ends),
     "glm4": Family(_GLM4 | {"partial_rotary_factor": 0.5}, _glm4),
+    "gemma": Family(_GEMMA1, _gemma1, finish=_gemma_ends),
     "gemma2": Family(_GEMMA2, _gemma2, finish=_gemma_ends),
     "gemma3": Family(_GEMMA3 | {"rope_theta": 1e6}, _gemma3, finish=_gemma_ends),
     "ernie4_5": Family(sizes(18, 1024, 16, 2, 3072, 103424, 131072, head_dim=128, **ERNIE), ernie),
