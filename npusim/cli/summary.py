@@ -58,6 +58,8 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
         yield "On silicon", f"{low} to {high}", ", four times in five"
     elif summary["no_range_reason"] and summary["kernel_count"]:
         yield "On silicon", "No range", f": {summary['no_range_reason']}"
+    if (batches := result.options.get("micro_batches", 1)) > 1:
+        yield f"{batches:,} batches", duration(summary["makespan_us"] or 0), ", until the last leaves the pipeline"
     if summary["estimated_us"]:
         yield "Estimate", duration(summary["estimated_us"]), " by the partition cost model"
     if summary["latency_us"]:

@@ -33,6 +33,9 @@ class Simulation:
     typical_counts: Annotated[
         Names, Flag("Time a size that the data decides at N.", "[LAYER=]N", SIMULATING, ("--typical-count",))
     ] = ()
+    micro_batches: Annotated[
+        int, Flag("With --pp, time so many batches in a row.", use=SIMULATING, least=1, most=4096)
+    ] = 1
 
 
 @dataclass(frozen=True, slots=True)

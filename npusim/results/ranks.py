@@ -1,10 +1,14 @@
 """One table from those of several ranks, and the figures that only a run of several chips has."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import Any, cast
 
+from compiler.ir.ranks import Parallelism, Shard
+from npusim.host.pipeline import Chunk, play
 from npusim.host.run import RankRun
+from npusim.host.schedules import forward_only
 from npusim.results.schema import Typed
 from npusim.results.tables import KernelRow
 
@@ -37,13 +41,27 @@ def counted(kernels: Sequence[KernelRow], ranks: Iterable[int]) -> list[KernelRo
     return [row for row in kernels if row["rank"] in chosen]
 
 
-def period_us(runs: Sequence[RankRun], kernels: Sequence[KernelRow], gap_us: float) -> float:
-    """The time between batches in a full pipeline: that for which the busiest chip, or its host, works on one."""
-    spans: dict[int, list[tuple[float, float]]] = {}
+def stage_times_us(
+    runs: Sequence[RankRun], kernels: Sequence[KernelRow], parallelism: Parallelism, gap_us: float
+) -> list[float]:
+    """For each stage, the time for which its busiest chip, or that chip's host, works on one batch."""
+    spans = defaultdict(list)
     for row in kernels:
-        spans.setdefault(row["rank"], []).append((row["start_us"] - gap_us, row["start_us"] + row["duration_us"]))
-    hosts_us = [sum(call.end_us - call.start_us for call in run.timeline.host if not call.waiting) for run in runs]
-    return max(*hosts_us, *(sum(end - start for start, end in merged(own)) for own in spans.values()), 0.0)
+        spans[row["rank"]].append((row["start_us"] - gap_us, row["start_us"] + row["duration_us"]))
+    times_us = [0.0] * parallelism.pp
+    for run in runs:
+        host_us = sum(call.end_us - call.start_us for call in run.timeline.host if not call.waiting)
+        device_us = sum(end - start for start, end in merged(spans[run.ranks[0]]))
+        for stage in {Shard(parallelism, rank).index("pp") for rank in run.ranks}:
+            times_us[stage] = max(times_us[stage], host_us, device_us)
+    return times_us
+
+
+def later_batches_us(stages_us: Sequence[float], batches: int) -> float:
+    """How long after the first of these batches the last leaves the pipeline."""
+    orders = [forward_only(stage, batches) for stage in range(len(stages_us))]
+    last = play(orders, [Chunk(stage, time_us) for stage, time_us in enumerate(stages_us)], overlap=True)[-1]
+    return last[-1].end_us - last[0].end_us
 
 
 def merged(spans: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:

@@ -20,7 +20,7 @@ from npusim.results.attribution import by_cause, cube_busy_us, cube_useful_us
 from npusim.results.evidence import of_run
 from npusim.results.link_evidence import of_links
 from npusim.results.path import CriticalPath
-from npusim.results.ranks import counted, period_us
+from npusim.results.ranks import counted, later_batches_us, stage_times_us
 from npusim.results.schema import CAUSE_COLUMNS, COLLECTIVE_ENGINE, PATH_COLUMNS, blank, columns_of
 from npusim.results.tables import KernelRow
 
@@ -41,6 +41,7 @@ class Summary(TypedDict):
     end_to_end_us: float
     estimated_us: float | None
     period_us: float | None
+    makespan_us: float | None
     quant: str | None
     batch: int | None
     samples_per_s: float | None
@@ -101,6 +102,7 @@ def summarise(
     every: Sequence[KernelRow],
     plan: Plan | None,
     simulation_events: int,
+    micro_batches: int = 1,
 ) -> Summary:
     """Every one of `FIGURES`, from `every` rank's kernels; None where it does not apply, or comes from the path."""
     first_us = min((row["start_us"] for row in every), default=0.0)
@@ -137,7 +139,9 @@ def summarise(
         summary["upper_bound_share"] = min(1.0, bound_us / chip_us)
         summary["estimated_us"] = plan.estimated_us
         if plan.parallelism.pp > 1:
-            summary["period_us"] = period_us(runs, every, queue_gap_us(chip))
+            stages_us = stage_times_us(runs, every, plan.parallelism, queue_gap_us(chip))
+            summary["period_us"] = max(stages_us)
+            summary["makespan_us"] = latency_us + later_batches_us(stages_us, micro_batches)
         _add_rates(summary, plan)
     if plan and plan.system:
         summary |= {"system": plan.system.name, "layout": str(plan.parallelism)}

@@ -105,6 +105,7 @@ def simulate(
     cache: Literal["warm", "cold"] = "warm",
     detail: str | Sequence[str] = (),
     typical_counts: int | str | Sequence[str] | Mapping[str, int] = (),
+    micro_batches: int = 1,
     **unknown: Never,
 ) -> Result:
     """Run a plan, or a plan file, on a simulated device.
@@ -112,12 +113,15 @@ def simulate(
     `inputs`, arrays by name or an .npz file, gives values as well as times; `values=True` makes up seeded inputs.
     `input_shapes` picks the sizes of a plan with ranges or gears, in a run without inputs. `detail` holds globs of the
     kernels whose every instruction is recorded. `typical_counts` times sizes that depend on the data, such as the boxes
-    that NMS keeps, at this number or at one for each layer, not at their bounds.
+    that NMS keeps, at this number or at one for each layer, not at their bounds. `micro_batches` sends so many batches
+    through a pipeline, one after another.
     """
     if isinstance(typical_counts, Mapping):
         typical_counts = [f"{layer}={count}" for layer, count in typical_counts.items()]
     modes: dict[str, Any] = {"fidelity": fidelity, "launch": launch, "cache": cache, **unknown}
-    settings = checked(Simulation, {**modes, "detail": detail, "typical_counts": typical_counts})
+    settings = checked(
+        Simulation, {**modes, "detail": detail, "typical_counts": typical_counts, "micro_batches": micro_batches}
+    )
     if not isinstance(plan, Plan):
         if not _is_saved_plan(plan):
             raise OptionError("simulate takes a plan, or a plan file. Make one first: plan = npusim.compile(model).")
@@ -128,7 +132,10 @@ def simulate(
         plan = bind_plan(plan, shapes)
     _limit_detail(plan, settings)
     values = values or bool(plan.options.get("check_precision"))
-    execution = run_plan(plan, inputs=inputs, values=values, **asdict(settings))
+    if settings.micro_batches > 1 and plan.parallelism.pp == 1:
+        raise OptionError("--micro-batches needs a pipeline. Give --pp too.")
+    of_one_batch = {name: value for name, value in asdict(settings).items() if name != "micro_batches"}
+    execution = run_plan(plan, inputs=inputs, values=values, **of_one_batch)
     run_shapes = {name: tensor.shape for name, tensor in execution.plan.inputs.items()}
     if execution.plan.ranks[0].host_tiling or plan.gears or shapes:
         source["run_shapes"] = run_shapes

@@ -114,7 +114,7 @@ def result_of(
         "numerics": lambda: numerics,
         "tensors": lambda: joined_rows(runs, lambda run: tensors(runs.index(run))),
     }
-    summary = summarise(name, chip, runs, kernels, plan, simulation_events)
+    summary = summarise(name, chip, runs, kernels, plan, simulation_events, (options or {}).get("micro_batches", 1))
     add_causes(summary, path)
     add_trust(summary, chip, plan.system if plan else None, runs, counted(kernels, planned))
     record = {

@@ -1,33 +1,23 @@
 """Compiling and simulating one part of a step on one rank: a layer, its attention alone, or the model's two ends."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
-
-import simpy
 
 from compiler.driver import Compiler
 from compiler.ir import Graph, NodeRole, TensorRole, round_up
 from compiler.ir.ranks import Parallelism, Shard
-from compiler.kernels import Lowering
 from compiler.options import Options
-from compiler.plan.plan import CopyTask, KernelTask, RankPlan, Region, Task
+from compiler.plan.plan import KernelTask, RankPlan
 from compiler.target import Chip
 from compiler.target.system import Exchange, System
-from compiler.timing.l2 import Span
-from compiler.timing.overheads import queued_us
-from npusim.device import Cluster, Device, Process
-from npusim.device.jobs import CopyJob, Job
 from npusim.device.timeline import TaskRecord
-from npusim.host.jobs import make_job, region_bases, tensor_spans
+from npusim.host.alone import run_alone, shared_lowering, timed
 from npusim.results.evidence import Evidence, of_kernels
 from npusim.results.link_evidence import of_links
 from npusim.results.validated import Work
 from workloads.llm import Decoder, Step, build_step
 from workloads.llm.step import MAX_TOKENS
-
-_MOST_EARLIER_LAYERS = 4
 
 
 class Sample(NamedTuple):
@@ -64,7 +54,7 @@ class Prober:
 
     def __init__(self, decoder: Decoder, chip: Chip, system: System, options: Options, layout: Parallelism) -> None:
         self.decoder, self.chip, self.system, self.layout = decoder, chip, system, layout
-        self._compiler = Compiler(chip, options, system, _lowering(chip))
+        self._compiler = Compiler(chip, options, system, shared_lowering(chip))
         self._unbounded = replace(decoder, max_positions=MAX_TOKENS) if decoder.learned_positions else decoder
         """The simulated sizes lie on both sides of the real ones."""
         self._fits_in_l2 = decoder.weight_bytes(Shard(layout)) <= chip.l2_capacity_bytes
@@ -78,7 +68,7 @@ class Prober:
         plan = self._plan(layer, step)
         tensors = {tensor.name: tensor for tensor in plan.graph.tensors()}
         kernels, links_us, records = [], 0.0, self._run(plan)
-        for record, time_us in self._timed(records):
+        for record, time_us in timed(records, self.chip):
             if isinstance(task := record.tag, KernelTask):
                 kernels.append((Work.of(task.kernel, [str(tensors[name].dtype) for name in task.inputs]), time_us))
             else:
@@ -107,7 +97,7 @@ class Prober:
         """The time of the work that depends on the sequences' lengths."""
         graph = self._graph(layer, step)
         _keep_only_the_core(graph, caches_are_old=step.reads_history)
-        return sum(time_us for _, time_us in self._timed(self._run(self._compiled(graph))))
+        return sum(time_us for _, time_us in timed(self._run(self._compiled(graph)), self.chip))
 
     def _graph(self, layer: int | None, step: Step, way: Way = USUAL_WAY) -> Graph:
         ends, layers = layer is None, [] if layer is None else [layer]
@@ -126,10 +116,10 @@ class Prober:
     def _sample(self, plan: RankPlan) -> Sample:
         records = self._run(plan)
         roles = {node.name: node.role for node in plan.graph.nodes}
-        timed = self._timed(records)
+        working = timed(records, self.chip)
 
         def times_us(kind: str | None = None, role: NodeRole | None = None) -> list[float]:
-            of_kind = ((record, time_us) for record, time_us in timed if kind in (None, record.kind))
+            of_kind = ((record, time_us) for record, time_us in working if kind in (None, record.kind))
             return [time_us for record, time_us in of_kind if role in (None, roles[record.name])]
 
         return Sample(
@@ -146,41 +136,8 @@ class Prober:
             working_bytes=plan.memory.working_bytes,
         )
 
-    def _timed(self, records: Sequence[TaskRecord]) -> list[tuple[TaskRecord, float]]:
-        """Kernels and collectives, each with the gap before it."""
-        working = (each for each in records if each.kind in ("kernel", "collective"))
-        return [(each, queued_us((each.end_us or 0) - (each.start_us or 0), self.chip)) for each in working]
-
     def _run(self, plan: RankPlan) -> list[TaskRecord]:
-        """L2 starts as earlier layers leave it, which have the same activations and other weights and caches."""
-        cluster = Cluster(simpy.Environment(), self.chip, self.system, [range(self.layout.chips)])
-        (device,), bases = cluster.devices, region_bases(plan)
-        spans = tensor_spans(plan, bases)
-        own = {name for name, place in plan.addresses.items() if place.region in (Region.WEIGHTS, Region.STATE)}
-        own_bytes = max(1, sum(plan.region_bytes.get(region, 0) for region in (Region.WEIGHTS, Region.STATE)))
-        tasks = [task for task in plan.tasks if not isinstance(task, CopyTask)]
-        for earlier in range(1, 2 + min(_MOST_EARLIER_LAYERS, int(self.chip.l2_capacity_bytes / own_bytes))):
-            shift = 0 if self._fits_in_l2 else earlier * 2**48
-            moved = spans | {name: Span(spans[name].address + shift, spans[name].nbytes) for name in own}
-            device.warm(make_job(task, moved, bases) for task in tasks)
-        fresh = [spans[name] for name, x in plan.graph.inputs.items() if not x.is_state]
-        device.warm(CopyJob("", span, span) for span in fresh)  # the layer before has just written them
-        jobs = [(task, make_job(task, spans, bases)) for task in tasks]
-        cluster.run(_whole(device, jobs))
-        return device.timeline.tasks
-
-
-@lru_cache(4)
-def _lowering(chip: Chip) -> Lowering:
-    """Layouts of one model have many kernels in common."""
-    return Lowering(chip)
-
-
-def _whole(device: Device, jobs: Sequence[tuple[Task, Job]]) -> Process:
-    records = [device.submit(task.stream, job) for task, job in jobs]
-    for record in records:
-        if record.end_us is None:
-            yield device.ended(record)
+        return run_alone(plan, self.system, self.layout.chips, self._fits_in_l2)
 
 
 def _keep_only_the_core(graph: Graph, caches_are_old: bool) -> None:

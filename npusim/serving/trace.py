@@ -1,14 +1,12 @@
 """A benchmark as a Chrome trace: the steps of each replica, the life of each request, and the cache and the queue."""
 
 import heapq
-import io
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, chain, count
 from typing import Any
 
-from npusim.export.chrome.lanes import Lane, Lanes, Slice, nanoseconds, spaced
-from npusim.results.encoding import json_text
+from npusim.export.chrome.lanes import Lane, Lanes, Slice, nanoseconds, spaced, trace_bytes
 from npusim.serving.server import Benchmark
 from npusim.serving.steps import PARTS, StepSeries
 
@@ -20,16 +18,8 @@ def serving_trace(benchmark: Benchmark, about: Mapping[str, Any]) -> bytes:
     lanes = Lanes(_PROCESSES, count(len(_PROCESSES) + 1))
     omitted = [f"all but the first {MOST_STEPS:,} slices of steps"] * (len(benchmark.history.steps) > MOST_STEPS)
     omitted += [f"all but the first {MOST_REQUESTS:,} requests"] * (len(benchmark.sequences) > MOST_REQUESTS)
-    text = io.BytesIO()
-    text.write(
-        f'{{"displayTimeUnit":"ms","otherData":{json_text({**about, "omitted": omitted})},"traceEvents":['.encode()
-    )
-    separator = "\n"
-    for event in chain(lanes.process_names(), _step_events(benchmark, lanes), _request_events(benchmark, lanes)):
-        text.write(f"{separator}{event}".encode())
-        separator = ",\n"
-    text.write(b"\n]}\n")
-    return text.getvalue()
+    events = chain(lanes.process_names(), _step_events(benchmark, lanes), _request_events(benchmark, lanes))
+    return trace_bytes({**about, "omitted": omitted}, events)
 
 
 def _step_events(benchmark: Benchmark, lanes: Lanes) -> Iterator[str]:
