@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from npusim.studies.advice import advise
     from npusim.studies.api import suite, sweep
     from npusim.studies.comparison import diff
+    from npusim.training.api import train
 
 __all__ = [
     "Chip",
@@ -79,6 +80,7 @@ __all__ = [
     "simulate",
     "suite",
     "sweep",
+    "train",
 ]
 
 _HOMES = {
@@ -88,6 +90,7 @@ _HOMES = {
     "simulate": "npusim.runs.api",
     "serve": "npusim.serving.api",
     "capacity": "npusim.serving.search.result",
+    "train": "npusim.training.api",
     "suite": "npusim.studies.api",
     "sweep": "npusim.studies.api",
     "Chip": "compiler.target",

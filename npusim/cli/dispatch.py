@@ -21,6 +21,7 @@ COMMANDS = {
     "compile": "Compile a model to a plan file.",
     "serve": "Simulate a benchmark against a language model's server.",
     "capacity": "Find the fewest chips that serve a load within latency limits.",
+    "train": "Simulate a training step on many chips, or find its quickest layout.",
     "suite": "Run many workloads into one table.",
     "sweep": "Run a model over a grid of chips, sizes and options.",
     "diff": "Show what changed between two runs or suites.",

@@ -42,16 +42,20 @@ def group(*options: Callable[[Any], Any]) -> Callable[[Function], Function]:
     return decorate
 
 
-def declared(options: Iterable[Option]) -> Callable[[Function], Function]:
-    """These options as click's. It passes their text on as it is, for `checked` to convert."""
-    return group(*(_click_option(option) for option in options if option.flag.help))
+def declared(options: Iterable[Option], negatable: bool = False) -> Callable[[Function], Function]:
+    """These options as click's. It passes their text on as it is, for `checked` to convert.
+
+    If they are `negatable`, every switch has a --no- form.
+    """
+    return group(*(_click_option(option, negatable) for option in options if option.flag.help))
 
 
-def _click_option(option: Option) -> Callable[[Any], Any]:
+def _click_option(option: Option, negatable: bool) -> Callable[[Any], Any]:
     flag, names = option.flag, option.spellings
     text, settings = flag.help, dict[str, Any]()
-    if option.hint is bool and option.default is None:
-        names, settings = (f"{names[0]}/--no-{names[0].removeprefix('--')}",), {"default": None}
+    if option.hint is bool and (option.default is None or negatable):
+        names, settings = tuple(f"{name}/--no-{name.removeprefix('--')}" for name in names), {"default": None}
+        text += "  [default: on]" if option.default else ""
     elif option.hint is bool:
         settings = {"is_flag": True}
     elif option.is_table:

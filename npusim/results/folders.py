@@ -25,7 +25,7 @@ from npusim import __version__
 from npusim.results.encoding import json_bytes
 from npusim.results.locks import locked
 
-Kind = Literal["run", "suite", "sweep", "export", "calibration", "serve", "capacity"]
+Kind = Literal["run", "suite", "sweep", "export", "calibration", "serve", "capacity", "train"]
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 2**35
 

@@ -59,9 +59,9 @@ def default_suite() -> Suite:
 def subjects_of(suite: Suite, settings: Settings) -> tuple[list[Workload], Chip, list[str]]:
     """The workloads that can be partitioned, the chip that most of them have, and warnings about the others."""
     workloads = workloads_of(suite, settings)
-    warnings = [f"{own.entry.name} is a serving run, so it is left out." for own in workloads if own.serving]
-    if not (workloads := [own for own in workloads if not own.serving]):
-        raise OptionError(f"'{suite.name}' has only serving runs, so there is nothing to fit. Add a model.")
+    warnings = [f"{own.entry.name} is no single run, so it is left out." for own in workloads if own.is_job]
+    if not (workloads := [own for own in workloads if not own.is_job]):
+        raise OptionError(f"'{suite.name}' has only serving or training, so there is nothing to fit. Add a model.")
     chips = [own.settings.chip() for own in workloads]
     ((chip, _),) = Counter(chips).most_common(1)
     if others := [own.entry.name for own, its in zip(workloads, chips) if its != chip]:
@@ -144,7 +144,7 @@ def _run(
 ) -> dict[str, Any]:
     """`tasks` has what each workload's point holds beside the workload, by name."""
     points: dict[str, dict[str, Any]] = {}
-    for entry, settings, _, _ in workloads:
+    for entry, settings, *_ in workloads:
         try:
             point = make_point(entry.model, settings.pinned().changed(soc=chip))
             points[entry.name] = {**point, "name": entry.name, **tasks[entry.name]}

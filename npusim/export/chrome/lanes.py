@@ -5,7 +5,7 @@ every slice lasts at least one, no slice starts before its lane is free, and lan
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from npusim.results.encoding import json_text
@@ -93,6 +93,11 @@ class Lanes:
     def counter(self, process: str, name: str, time_ns: int, series: str, value: float) -> str:
         pid = self._pids[process]
         return f'{{"pid":{pid},"ph":"C","ts":{time_ns / 1000},"name":"{name}","args":{{"{series}":{value}}}}}'
+
+
+def trace_bytes(about: Mapping[str, Any], events: Iterable[str]) -> bytes:
+    head = f'{{"displayTimeUnit":"ms","otherData":{json_text(about)},"traceEvents":[\n'
+    return (head + ",\n".join(events) + "\n]}\n").encode()
 
 
 def arrow(number: int, name: str, source: tuple[str, int], target: tuple[str, int]) -> Iterator[str]:
