@@ -40,7 +40,8 @@ class Point(TypedDict):
     files: dict[str, str]
     """The digest of each file that it reads, by that path."""
     serves: NotRequired[bool]
-    """It is a serving run among others that are not."""
+    trains: NotRequired[bool]
+    """It is a serving run, or a training step, among others that are not."""
 
 
 def make_point(

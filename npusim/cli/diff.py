@@ -49,8 +49,8 @@ def command(
 ) -> int:
     """Show how the run folder RUN_B differs from RUN_A, by cause, by layer and by the compiler's decisions.
 
-    Two suites, each a folder or a baseline, are compared workload by workload, and two serving runs by a request's
-    mean latency.
+    Two suites, each a folder or a baseline, are compared workload by workload, two serving runs by a request's
+    mean latency, and two training steps by their time.
     """
     if output and not format_name:
         raise click.UsageError("--output needs a --format.")

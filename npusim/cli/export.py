@@ -45,7 +45,7 @@ def command(run: Path, format_name: str, output: Path, as_json: bool, **rest: ob
     """Turn the run folder RUN into another format.
 
     A suite gives a baseline for `diff` as csv, and a folder of traces as chrome. For html, RUN may also be a suite, a
-    serving run or a capacity search.
+    serving run, a capacity search or a training step.
     """
     module, accepted = EXPORTERS[format_name]
     options = given(rest)

@@ -11,6 +11,7 @@ from npusim.cli.output import RUNS_FOLDER, console, print_json, report_batch, ta
 from npusim.results.units import size
 
 _SERVING_HEADERS = ("Serving", "Chips", ">TTFT ms", ">TPOT ms", ">Output tok/s", "")
+_TRAINING_HEADERS = ("Training", "Chips", "Layout", ">Step ms", ">MFU", ">Memory")
 
 
 @click.command("suite")
@@ -24,8 +25,8 @@ def command(
 ) -> int:
     """Run a suite's workloads, into one table and a run folder for each.
 
-    NAME is one of `npusim list suites`; without it, all but `serving` run. Options given here win over the suite's own.
-    Exits 1 if any workload fails.
+    NAME is one of `npusim list suites`; without it, all but `serving` and `training` run. Options given here win over
+    the suite's own. Exits 1 if any workload fails.
     """
     from npusim.batch.schedule import Pool
     from npusim.results.folders import folder_name
@@ -51,11 +52,19 @@ def command(
             "Bound",
         )
         served = [row for row in batch.rows if row.get("engine")]
-        if runs := [row for row in batch.rows if not row.get("engine")]:
+        trained = [row for row in batch.rows if row.get("step_ms")]
+        if runs := [row for row in batch.rows if not (row.get("engine") or row.get("step_ms"))]:
             console().print(table(headers, map(_cells, runs)))
         if served:
             console().print(*[""] * bool(runs), table(_SERVING_HEADERS, map(_serving_cells, served)))
+        if trained:
+            console().print(*[""] * bool(runs or served), table(_TRAINING_HEADERS, map(_training_cells, trained)))
     return report_batch(batch, ["name"], as_json)
+
+
+def _training_cells(row: dict[str, Any]) -> tuple[Any, ...]:
+    figures = f"{row['step_ms']:,.1f}", f"{row['mfu']:.1%}", size(row["peak_memory_bytes"])
+    return row["name"], f"{row['chips']} x {row['soc']}", row["layout"], *figures
 
 
 def _serving_cells(row: dict[str, Any]) -> tuple[Any, ...]:

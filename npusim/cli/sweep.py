@@ -9,38 +9,67 @@ from compiler.declared import Use, options_of
 from npusim.cli import options
 from npusim.cli.engine_flags import WithEngineFlags, scripts_option
 from npusim.cli.output import RUNS_FOLDER, console, print_json, report_batch, table
+from npusim.cli.train import WithMegatronFlags, training_options
 from npusim.results.units import labelled
 from npusim.serving.options import Serving
 
 _MOST_ROWS = 40
 
 
-@click.command("sweep", cls=WithEngineFlags)
+_sweep_options = options.group(
+    click.option(
+        "--vary",
+        metavar="KEY=V1,V2,...",
+        multiple=True,
+        required=True,
+        help="soc, a key of --set or --param, or an option's name. Repeatable.",
+    ),
+    options.out_option(f"{RUNS_FOLDER}/sweep-MODEL"),
+    click.option("--minimise", metavar="COLUMN", multiple=True, help="An objective of the Pareto front. Repeatable."),
+    click.option("--maximise", metavar="COLUMN", multiple=True, help="The same, where more is better."),
+    click.option("--train", is_flag=True, help="Each point is a training step, with the flags of `npusim train`."),
+)
+
+
+class _OfRunsOrTraining(WithEngineFlags):
+    """Training gives some flags another meaning, so --train picks a command of its own."""
+
+    def make_context(self, info_name: str | None, args: list[str], *more: Any, **keywords: Any) -> click.Context:
+        if "--train" in args:
+            return _of_training.make_context(info_name, args, *more, **keywords)
+        return super().make_context(info_name, args, *more, **keywords)
+
+
+@click.command("sweep", cls=_OfRunsOrTraining)
 @options.model_argument
-@click.option(
-    "--vary",
-    metavar="KEY=V1,V2,...",
-    multiple=True,
-    required=True,
-    help="soc, a key of --set or --param, or an option's name. Repeatable.",
-)
-@options.out_option(f"{RUNS_FOLDER}/sweep-MODEL")
-@click.option(
-    "--minimise",
-    metavar="COLUMN",
-    multiple=True,
-    help="An objective of the Pareto front. Repeatable.",
-)
-@click.option("--maximise", metavar="COLUMN", multiple=True, help="The same, where more is better.")
+@_sweep_options
 @options.settings_options(Use.BATCH)
 @click.option("--serve", is_flag=True, help="Each point is a serving run. Any load or engine option implies it.")
 @options.declared(options_of(Serving).values())
 @options.runner_options
 @scripts_option
 @options.json_option
-def command(
-    model: str | None,
-    atc_model: str | None,
+def command(model: str | None, atc_model: str | None, **rest: Any) -> int:
+    """Run MODEL at every combination of the --vary lists; write results.parquet and a plot.
+
+    Finished points are kept, so the same command resumes. Exits 1 if any point fails.
+    """
+    return _sweep(options.one_model(model, atc_model), **rest)
+
+
+@click.command("sweep", cls=WithMegatronFlags)
+@click.argument("model")
+@_sweep_options
+@training_options
+@options.runner_options
+@options.json_option
+def _of_training(model: str, **rest: Any) -> int:
+    """Simulate a step of training MODEL at every combination of the --vary lists."""
+    return _sweep(model, serve=False, **rest)
+
+
+def _sweep(
+    model: str,
     vary: tuple[str, ...],
     out: Path | None,
     minimise: tuple[str, ...],
@@ -49,21 +78,18 @@ def command(
     scheduler: str | None,
     fresh: bool,
     serve: bool,
+    train: bool,
     as_json: bool,
     **rest: Any,
 ) -> int:
-    """Run MODEL at every combination of the --vary lists; write results.parquet and a plot.
-
-    Finished points are kept, so the same command resumes. Exits 1 if any point fails.
-    """
     from npusim.batch.schedule import Pool
     from npusim.results.folders import folder_name
     from npusim.studies.api import plan_sweep
     from npusim.studies.sweeps.axes import parsed
     from npusim.studies.sweeps.running import PLOT_FILE, free_folder, run_sweep
 
-    model, varied = options.one_model(model, atc_model), [parsed(text) for text in vary]
-    sweep = plan_sweep(model, varied, options.keywords_of(rest), minimise, maximise, serve)
+    keywords = options.given(rest) if train else options.keywords_of(rest)
+    sweep = plan_sweep(model, [parsed(text) for text in vary], keywords, minimise, maximise, serve, train)
     folder = out or free_folder(sweep, Path(RUNS_FOLDER, folder_name("sweep", Path(model).stem)))
     batch = run_sweep(sweep, Pool(workers, scheduler, fresh), folder)
     axes, objectives, study = sweep.axes, sweep.objectives, sweep.study

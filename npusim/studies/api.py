@@ -38,6 +38,7 @@ def sweep(
     minimise: str | Sequence[str] = (),
     maximise: str | Sequence[str] = (),
     serve: bool = False,
+    train: bool = False,
     out: PathLike | None = None,
     workers: int | None = 0,
     scheduler: str | None = None,
@@ -48,13 +49,13 @@ def sweep(
 
     The table has a row for each point; one that failed has its reason under `error`. With `out`, the table and a plot
     are kept in that folder, and the same call resumes. It works in this process, unless `workers` asks for others,
-    None being one a core.
+    None being one a core. With `train`, each point is a training step, and `options` are those of `npusim.train`.
     """
     if not isinstance(vary, Mapping) or not vary:
         raise OptionError(f"vary must be a dict from key to values, such as {{'batch': [1, 8]}}, not {vary!r}.")
     varied = [spelled(key, values) for key, values in vary.items()]
     low, high = ([names] if isinstance(names, str) else names for names in (minimise, maximise))
-    planned = plan_sweep(_named(model, "sweep"), varied, _portable(soc, options), low, high, serve)
+    planned = plan_sweep(_named(model, "sweep"), varied, _portable(soc, options), low, high, serve, train)
     with _folder(out) as folder:
         return _table(run_sweep(planned, Pool(workers, scheduler, fresh), folder, plot=bool(out)))
 
@@ -86,8 +87,11 @@ def plan_sweep(
     minimise: Sequence[str],
     maximise: Sequence[str],
     serve: bool,
+    train: bool,
 ) -> Sweep:
-    """Any key or keyword of a serving run makes each point one."""
+    """Without `train`, any key or keyword of a serving run makes each point one."""
+    if train:
+        return _training_sweep(model, varied, keywords, minimise, maximise, serve)
     if serve or any(key == SCRIPTS or is_serving_key(key) or program_of(key) for key in keywords):
         (model, keywords), serve = resolved(model, keywords), True
     serving_keys = [key for key in (*keywords, *(key for key, _ in varied)) if is_serving_key(key)]
@@ -99,6 +103,27 @@ def plan_sweep(
     else:
         settings, study = Settings.of(**keywords), Study()
     axes = axes_of(varied, model, settings, serving_keys)
+    return Sweep(model, axes, choose_objectives(axes, minimise, maximise, study.figures), settings, study)
+
+
+def _training_sweep(
+    model: str,
+    varied: Sequence[Varied],
+    keywords: dict[str, Any],
+    minimise: Sequence[str],
+    maximise: Sequence[str],
+    serve: bool,
+) -> Sweep:
+    from npusim.studies.sweeps.training import is_training_key, training_study
+
+    if serve:
+        raise OptionError("A sweep is of serving runs or of training steps, not both.")
+    settings, study = training_study(keywords)
+    axes = axes_of(varied, model, settings, [key for key, _ in varied if is_training_key(key)])
+    if foreign := [axis.key for axis in axes if axis.kind == "option" and axis.key not in ("soc", "system")]:
+        raise OptionError(f"Training has no option '{foreign[0]}' to vary.")
+    if not (minimise or maximise):
+        minimise, maximise = ["peak_memory_bytes"], ["tokens_per_s_per_chip"]
     return Sweep(model, axes, choose_objectives(axes, minimise, maximise, study.figures), settings, study)
 
 

@@ -13,9 +13,8 @@ from npusim.results.attribution import NO_LAYER
 from npusim.results.closeness import closeness
 from npusim.results.schema import Row
 from npusim.runs.result import Result
-from npusim.serving.result import ServingResult
 from npusim.studies.gates import NOISE
-from npusim.studies.outlines import TILING, Decision, Layer, Outline, opened, outline_of
+from npusim.studies.outlines import TILING, AnyResult, Decision, Layer, Outline, opened, outline_of
 
 FIGURES: Final = (
     "latency_us",
@@ -30,10 +29,12 @@ SERVING_FIGURES = (
     *(f"{statistic}_{metric}_ms" for metric in ("ttft", "tpot", "itl") for statistic in ("mean", "p99")),
     *("output_throughput", "output_throughput_per_chip", "preemptions", "overloaded"),
 )
+TRAINING_FIGURES = ("latency_us", "tokens_per_s_per_chip", "mfu", "peak_memory_bytes", "days")
 
 
-def diff(a: Result | ServingResult | PathLike, b: Result | ServingResult | PathLike) -> dict[str, Any]:
-    """How run `b` differs from run `a`. Each is a Result or a run folder, or both are serving runs.
+def diff(a: AnyResult | PathLike, b: AnyResult | PathLike) -> dict[str, Any]:
+    """How run `b` differs from run `a`. Each is a Result or a run folder, or both are serving runs or training
+    steps.
 
     The changes of `causes`, and those of `layers`, sum to the change of the latency.
     """
@@ -45,13 +46,14 @@ def diff(a: Result | ServingResult | PathLike, b: Result | ServingResult | PathL
 
 
 def compared(a: Outline, b: Outline) -> dict[str, Any]:
-    if a.is_serving != b.is_serving:
-        raise OptionError("A serving run can only be compared with another serving run.")
+    if a.kind != b.kind:
+        kind = b.kind if a.kind == "run" else a.kind
+        raise OptionError(f"A {kind} can only be compared with another {kind}.")
     before, after = a.figures["latency_us"], b.figures["latency_us"]
     settings = _changed(a.settings, b.settings)
     if not (a.figures.get("system") and b.figures.get("system")):  # one chip has no links to compare
         settings = [row for row in settings if not row["name"].startswith(PREFIX)]
-    headlines = SERVING_FIGURES if a.is_serving else FIGURES
+    headlines = SERVING_FIGURES if a.is_serving else TRAINING_FIGURES if a.is_training else FIGURES
     difference = {
         **_times(before, after),
         "change_percent": 100 * (after / before - 1) if before else None if after else 0.0,
@@ -61,7 +63,7 @@ def compared(a: Outline, b: Outline) -> dict[str, Any]:
         "settings": settings,
         "causes": _by_cause(a.causes_us, b.causes_us),
     }
-    if a.is_serving:
+    if a.kind != "run":
         return difference
     layers = _by_layer(a, b) if a.layers and b.layers else []
     decisions = _by_decision(a.decisions, b.decisions, layers) if layers else []

@@ -9,14 +9,15 @@ from compiler.errors import OptionError, suggestion
 from npusim.options.settings import plain_key
 from npusim.results.summary import FIGURES as OF_RUNS
 from npusim.serving.summary import FIGURES as OF_SERVING
+from npusim.training.summary import FIGURES as OF_TRAINING
 
 LATENCY = "latency_us"
-NUMBERS = tuple(name for name, kind in (OF_RUNS | OF_SERVING).items() if kind in (bool, int, float))
+NUMBERS = tuple(name for name, kind in (OF_RUNS | OF_SERVING | OF_TRAINING).items() if kind in (bool, int, float))
 """The figures that can be limited."""
 NOISE = 1e-6
 """Times are sums of floats, so equal work later in a run may differ by less than this."""
 _MORE_IS_BETTER = re.compile(
-    r"_per_s$|put\b|put_per|utilisation|(busy|hit|validated)_share|fits|completed|cache_tokens"
+    r"_per_s($|_per)|mfu|put\b|put_per|utilisation|(busy|hit|validated)_share|fits|completed|cache_tokens"
 )
 
 Gates = dict[str, float]

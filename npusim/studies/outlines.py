@@ -15,9 +15,12 @@ from npusim.results.attribution import causes_of
 from npusim.results.folders import kind_of
 from npusim.runs.result import Result, load_run
 from npusim.serving.result import ServingResult
+from npusim.training.result import TrainingResult
 
 TILING = "tiling"
 _DIGITS = 3
+
+AnyResult = Result | ServingResult | TrainingResult
 
 
 class Layer(Struct, frozen=True, array_like=True):
@@ -48,6 +51,11 @@ class Outline(Struct, frozen=True):
     """The layers of each kernel that has several."""
     decisions: list[Decision] = []
     """The compiler's, and each kernel's tiling."""
+    is_training: bool = False
+
+    @property
+    def kind(self) -> str:
+        return "serving run" if self.is_serving else "training step" if self.is_training else "run"
 
     def rounded(self) -> "Outline":
         """To a nanosecond, which makes a baseline a third of the size."""
@@ -61,16 +69,21 @@ class Outline(Struct, frozen=True):
         return replace(self, causes_us=short(self.causes_us), layers=layers)
 
 
-def opened(run: Result | ServingResult | PathLike) -> Result | ServingResult:
-    if isinstance(run, Result | ServingResult):
+def opened(run: AnyResult | PathLike) -> AnyResult:
+    if isinstance(run, AnyResult):
         return run
     if not isinstance(run, str | os.PathLike):
         raise OptionError(f"diff compares two Results or run folders, not a {type(run).__name__}.")
-    return ServingResult.load(run) if kind_of(os.path.expanduser(run)) == "serve" else load_run(run)
+    if (kind := kind_of(os.path.expanduser(run))) == "train":
+        return TrainingResult.load(run)
+    return ServingResult.load(run) if kind == "serve" else load_run(run)
 
 
-def outline_of(run: Result | ServingResult) -> Outline:
+def outline_of(run: AnyResult) -> Outline:
     """A serving run's latency is a request's mean, and its causes are what that was spent on."""
+    if isinstance(run, TrainingResult):
+        settings = flattened(run.settings) | {key: run[key] for key in ("model", "soc", "system")}
+        return Outline(run.npusim_version, dict(run.summary), settings, run.attribution, is_training=True)
     if isinstance(run, ServingResult):
         given = {key: value for key, value in run.settings.items() if key not in ("layouts", "engine_overrides")}
         settings = {key: run[key] for key in ("model", "soc")} | flattened(given) | flattened(run.engine, "engine.")

@@ -14,16 +14,18 @@ from npusim.studies.advice import advise
 from npusim.studies.folder import read_batch
 from npusim.studies.suites import RUNS
 
+_JOBS = ("serve", "capacity", "train")
+
 
 def export(run: Path, output: Path, no_advice: bool = False) -> list[str]:
     """Advice that a run folder already holds is shown as it is."""
     check_output(output, REPORT_FILE)
     run = run.expanduser()
-    kind = found if (found := kind_of(run)) in ("suite", "serve", "capacity") else "run"
-    title, data = _serving(run, kind) if kind in ("serve", "capacity") else _runs(run, kind, no_advice)
+    kind = found if (found := kind_of(run)) in ("suite", *_JOBS) else "run"
+    title, data = _job(run, kind) if kind in _JOBS else _runs(run, kind, no_advice)
     write_file(output, page(kind, title, data), REPORT_FILE)
-    served = [row for row in read_batch(run, "suite")[1] if row.get("engine")] if kind == "suite" else []
-    warnings = [f"{row['name']} is a serving run. Export '{run / row['run']}' for its report." for row in served]
+    served = [row for row in read_batch(run, "suite")[1] if _is_job(row)] if kind == "suite" else []
+    warnings = [f"{row['name']} is no single run. Export '{run / row['run']}' for its report." for row in served]
     return warnings + [f"{own['name']}: {problem}" for own in data.get("runs", ()) for problem in _problems(own)]
 
 
@@ -33,9 +35,9 @@ def _runs(folder: Path, kind: str, no_advice: bool) -> tuple[str, dict[str, Any]
         runs = [{**data, "name": data["summary"]["model"], "error": None}]
         return "{model} on {soc}".format(**data["summary"]), {"runs": runs}
     about, rows = read_batch(folder, "suite")
-    rows = [row for row in rows if not row.get("engine")]
+    rows = [row for row in rows if not _is_job(row)]
     if not rows:
-        raise OptionError(f"'{folder}' holds only serving runs. Export each of its folders under {RUNS}/ by itself.")
+        raise OptionError(f"'{folder}' holds only serving or training. Export each folder under its {RUNS}/ by itself.")
     folders = [str(folder.absolute() / row["run"]) for row in rows if row["error"] is None]
     pool = Pool(workers=0 if no_advice or len(folders) < 2 else None)
     outcomes = iter(run_all(_data_of, folders, pool, shared=no_advice, description="Report"))
@@ -46,9 +48,17 @@ def _runs(folder: Path, kind: str, no_advice: bool) -> tuple[str, dict[str, Any]
     return f"Suite {about.get('name', '')}", {"runs": runs}
 
 
-def _serving(folder: Path, kind: str) -> tuple[str, dict[str, Any]]:
-    from npusim.studies.serving_report import capacity_data, serve_data  # these import pandas
+def _is_job(row: dict[str, Any]) -> bool:
+    return bool(row.get("engine") or row.get("step_ms"))
 
+
+def _job(folder: Path, kind: str) -> tuple[str, dict[str, Any]]:
+    from npusim.studies.serving_report import capacity_data, serve_data  # these import pandas
+    from npusim.studies.training_report import training_data
+
+    if kind == "train":
+        data = training_data(folder)
+        return "Training {model} on {soc}".format(**data["summary"]), data
     if kind == "serve":
         data = serve_data(folder)
         return "Serving {model} on {soc}".format(**data["summary"]), data

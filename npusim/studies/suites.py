@@ -14,13 +14,15 @@ from npusim.batch.schedule import Pool
 from npusim.batch.shipping import Parcel
 from npusim.options.settings import Settings
 from npusim.results.folders import Folder, folder_name, marker_in, remove_if_untouched
-from npusim.results.schema import Row
+from npusim.results.schema import Columns, Row
 from npusim.results.summary import FIGURES
 from npusim.serving.api import serve_with
 from npusim.serving.points import serving_point, unpack_serving
 from npusim.serving.summary import FIGURES as OF_SERVING
 from npusim.studies.entries import Workload, workloads_of
 from npusim.studies.folder import Batch, run_batch
+from npusim.training.points import trained, training_point
+from npusim.training.summary import FIGURES as OF_TRAINING
 from workloads.suites import Suite
 
 RUNS = "runs"
@@ -58,7 +60,7 @@ def run_suite(suite: Suite, settings: Settings, pool: Pool, folder: Path) -> Bat
         finish=finish,
         runs=runs,
         work=_work,
-        figures=FIGURES | OF_SERVING if any(own.serving for own in workloads) else FIGURES,
+        figures=_figures(workloads),
     )
 
 
@@ -72,8 +74,15 @@ def file_names(names: Sequence[str]) -> list[str]:
     ]
 
 
+def _figures(workloads: Sequence[Workload]) -> Columns:
+    served = OF_SERVING if any(own.serving for own in workloads) else {}
+    return {**FIGURES, **served, **(OF_TRAINING if any(own.training is not None for own in workloads) else {})}
+
+
 def _point(workload: Workload) -> Point | str:
     try:
+        if workload.training is not None:
+            return {**training_point(workload.entry.model, workload.settings, workload.training), "trains": True}
         if workload.serving:
             return {**serving_point(workload.entry.model, workload.settings, workload.serving), "serves": True}
         return make_point(workload.entry.model, workload.settings)
@@ -82,9 +91,9 @@ def _point(workload: Workload) -> Point | str:
 
 
 def _work(point: Point, parcel: Parcel) -> tuple[dict[str, Any], Folder | None]:
-    if not point.get("serves"):
+    if not (point.get("serves") or point.get("trains")):
         return whole_run(point, parcel)
-    result = serve_with(*unpack_serving(point, parcel))
+    result = trained(point, parcel) if point.get("trains") else serve_with(*unpack_serving(point, parcel))
     return {**result.summary, "warnings": result.warnings}, result.as_folder()
 
 

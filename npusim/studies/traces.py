@@ -60,9 +60,9 @@ def _moved(event: dict[str, Any], side: int, label: str) -> dict[str, Any]:
 
 
 def _trace(run: Path, max_mb: float) -> tuple[bytes, list[str]]:
-    if kind_of(run) == "serve":
-        trace = Folder.open(run, "serve", ["trace.json"]).files["trace.json"]
-        return trace, [f"A serving run's trace cannot be cut to {max_mb:g} MB."] * (len(trace) > max_mb * 1e6)
+    if (kind := kind_of(run)) == "serve" or kind == "train":
+        trace = Folder.open(run, kind, ["trace.json"]).files["trace.json"]
+        return trace, [f"The trace of `npusim {kind}` cannot be cut to {max_mb:g} MB."] * (len(trace) > max_mb * 1e6)
     trace, omitted = trace_within(Record.load(run), max_mb)
     opening = f"To stay under {max_mb:g} MB the trace leaves out"
     return trace, [f"{opening} {what}. Raise --max-mb to keep it." for what in omitted]

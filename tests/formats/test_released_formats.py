@@ -10,6 +10,7 @@ import npusim
 from compiler.timing.cost_file import read_cost_file
 from compiler.timing.formula import Coefficients
 from npusim.studies.folder import read_batch
+from npusim.training.result import TrainingResult
 
 VERSION_1 = Path(__file__).with_name("version_1")
 X = np.array([[1, 1], [2, -1]], np.float32)
@@ -100,3 +101,10 @@ def test_a_suite_and_a_sweep_open_and_take_a_rerun(cli, tmp_path):
     assert cli("export", "suite", "--format", "html", "--no-advice", "-o", "suite.html").status == 0
     assert cli("suite", "small.toml", "--out", "suite", "--workers", 0).status == 0
     assert [row["chips"] for row in read_batch(tmp_path / "suite", "suite")[1]] == [1]
+
+
+def test_a_training_folder_opens(cli):
+    folder = VERSION_1.with_name("training_version_1")
+    result = TrainingResult.load(folder)
+    assert (result["pp"], len(result.stages), result.passes.kind[0]) == (2, 2, "forward")
+    assert cli("export", folder, "--format", "html", "-o", "train.html").status == 0

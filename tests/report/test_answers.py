@@ -126,3 +126,14 @@ def test_collectives_are_found_and_listed_and_a_pipeline_explains_its_throughput
         page.fill("#kernels input", "links")
         assert sum(int(row["Count"]) for row in shown_rows(page, "#kernels")) == sum(counts.values())
         assert "with 2 batches in flight" in page.inner_text(".figures")
+
+
+def test_a_training_step_has_the_command_lines_headlines_its_pipeline_and_its_candidates(shown, tiny, cli):
+    result = npusim.train(tiny, chips=3, pp=3, seq_length=256, global_batch_size=6, search=True)
+    printed = " ".join(cli("train", *result.train).out.split())
+    with shown(result) as page:
+        for card in page.locator(".figure").all_inner_texts():
+            assert " ".join(card.split("\n")[:2]) in printed
+        bars = {trace["name"]: len(trace["x"]) for trace in page.evaluate(f"{TIMELINE}.data")}
+        assert bars["forward"] == bars["backward"] == 3 * result["micro_batches"]
+        assert len(shown_rows(page, "#candidates")) == len(result.candidates)

@@ -250,4 +250,4 @@ def test_a_suite_may_hold_serving_runs_and_gate_them(cli, tmp_path):
     assert (
         found.status == 1 and "chat: its output_throughput" in found.err and "max_concurrency from 4 to 1" in found.out
     )
-    assert "chat is a serving run" in cli("export", "b", "--format", "html", "--no-advice", "-o", "b.html").err
+    assert "chat is no single run" in cli("export", "b", "--format", "html", "--no-advice", "-o", "b.html").err

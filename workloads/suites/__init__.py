@@ -22,6 +22,7 @@ SUITES = {
     "llm": "Large language models: prefill and decode, dense, quantised and with experts",
     "operators": "Single operators",
     "serving": "Benchmarks against servers of dense and expert models",
+    "training": "Training steps of dense and expert models",
 }
 _PLURALS = {"workloads": "workload"}
 _CHIP_VALUES = ("set", "overrides")

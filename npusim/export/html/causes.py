@@ -25,6 +25,11 @@ _LOOKS = {
     "prefill": ("Prefill", "#2f62d9", "reading prompts, its own and others'"),
     "transfer": ("Transfer", "#0b6e75", "sending its cache to the decode pool"),
     "decode": ("Decode", "#e8702a", "making tokens"),
+    # The parts of a training step
+    "compute": ("Compute", "#2f62d9", "in the forward and backward kernels"),
+    "recompute": ("Recompute", "#35aecb", "computing activations again"),
+    "bubble": ("Bubble", "#9aa5b9", "waiting for other stages"),
+    "optimizer": ("Optimiser", "#17a673", "updating the weights"),
 }
 _PLAIN = "#6b7280"
 

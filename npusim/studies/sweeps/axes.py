@@ -23,7 +23,8 @@ _OPTIONS = tuple(option.name for option in options_for(Use.BATCH) if option.flag
 class Axis(NamedTuple):
     key: str
     """Its column in the results."""
-    kind: Literal["chip", "param", "option", "serving"]
+    kind: Literal["chip", "param", "option", "job"]
+    """A job is a serving run or a training step, whose own keys its study applies."""
     values: tuple[Any, ...]
     """All numbers, all truth values or all text, as the column holds them."""
 
@@ -33,10 +34,14 @@ class Axis(NamedTuple):
 
     @property
     def changes_the_work(self) -> bool:
-        return self.kind == "param" or self.key.startswith(("random_", "requests")) or setting_name(self.key) in _SHAPES
+        return (
+            self.kind == "param"
+            or self.key.startswith(("random_", "requests", "seq_length"))
+            or setting_name(self.key) in _SHAPES
+        )
 
     def applied(self, settings: Settings, value: Any) -> Settings:
-        if self.kind == "serving":
+        if self.kind == "job":
             return settings
         if self.kind != "option":
             group = "overrides" if self.kind == "chip" else "params"
@@ -93,13 +98,13 @@ def _text(key: str, value: Any) -> str:
     return "none" if value is None else str(value)
 
 
-def axes_of(varied: Sequence[Varied], model: str, settings: Settings, serving: Collection[str] = ()) -> list[Axis]:
+def axes_of(varied: Sequence[Varied], model: str, settings: Settings, of_job: Collection[str] = ()) -> list[Axis]:
     """A misspelt key, chip or option is refused here. A value that only some points cannot take fails those points."""
     axes: dict[str, Axis] = {}
     chips_vary = any(setting_name(key) == "soc" for key, _ in varied)
     for key, values in varied:
-        if key in serving:
-            axis = Axis(key, "serving", _column([scalar(text) for text in values]))
+        if key in of_job:
+            axis = Axis(key, "job", _column([scalar(text) for text in values]))
         else:
             axis = _axis(key, values, model, settings, chips_vary)
         if setting_name(axis.key) in axes:

@@ -32,6 +32,8 @@ class Study(NamedTuple):
     """Those that are no part of the settings."""
     headline: str = "latency_us"
     shown: tuple[str, ...] = ("samples_per_s", "dram_bytes", "bound")
+    warnings: Sequence[str] = ()
+    """Those of every point."""
 
 
 class Sweep(NamedTuple):
@@ -59,6 +61,11 @@ def run_sweep(sweep: Sweep, pool: Pool, folder: Path, plot: bool = True) -> Batc
 
         return plot_png(rows, axes, objectives, study.headline)
 
+    def finish(rows: list[Row]) -> None:
+        mark_front(rows, axes, objectives)
+        for row in rows if study.warnings else ():
+            row["warnings"] = [*study.warnings, *(row["warnings"] or ())]
+
     return run_batch(
         "sweep",
         _about(sweep),
@@ -70,7 +77,7 @@ def run_sweep(sweep: Sweep, pool: Pool, folder: Path, plot: bool = True) -> Batc
         pictures={PLOT_FILE: draw} if plot else {},
         work=study.work,
         figures=study.figures,
-        finish=lambda rows: mark_front(rows, axes, objectives),
+        finish=finish,
     )
 
 

@@ -35,7 +35,7 @@ export function advice(found) {
         "div",
         {},
         element("b", {}, row.title),
-        element("span.tag", {}, row.changes),
+        row.changes && element("span.tag", {}, row.changes),
         element("div.soft", {}, how(row)),
       ),
     );

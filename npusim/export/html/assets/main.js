@@ -7,8 +7,15 @@ import { resizeCharts } from "./plots.js";
 import { runPage } from "./run.js";
 import { servePage } from "./serve.js";
 import { suitePage } from "./suite.js";
+import { trainPage } from "./train.js";
 
-const PAGES = { run: ({ runs }) => runPage(runs[0]), suite: suitePage, serve: servePage, capacity: capacityPage };
+const PAGES = {
+  run: ({ runs }) => runPage(runs[0]),
+  suite: suitePage,
+  serve: servePage,
+  capacity: capacityPage,
+  train: trainPage,
+};
 const main = document.getElementById("page");
 /** Each view that has been shown, as it was left: with its filters, its place and its focus. */
 const views = new Map();
