@@ -4,10 +4,12 @@ import math
 import os
 import platform
 import re
+import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.bench import Report, table
+from benchmarks.bench import RUN_FOLDER, Bench, Report, module, table
 
 
 class Budget(NamedTuple):
@@ -47,3 +49,12 @@ def _machine() -> str:
     found = re.search(r"model name\s*: (.+)", info.read_text() if info.exists() else "")
     processor = found[1] if found else platform.machine()
     return f"{processor}, {os.cpu_count()} cores, {platform.system()}, Python {platform.python_version()}."
+
+
+def of_commands(bench: Bench, work: Mapping[str, tuple[str, Budget]]) -> Report:
+    """Each command line runs once, in a new process."""
+    commands = {label: module("npusim", *shlex.split(line), "--out", RUN_FOLDER) for label, (line, _) in work.items()}
+    spent, found = bench.least(commands, rounds=1), Costs(bench.probe("yardstick"))
+    for label, (_, budget) in work.items():
+        found.add(label, spent[label].cpu_s, spent[label].peak_mb, budget)
+    return found.report()

@@ -1,12 +1,11 @@
 """What `serve` and `capacity` cost, and the step timer against whole steps that are simulated directly."""
 
 import random
-import shlex
 import statistics
 from typing import Any
 
-from benchmarks.bench import RUN_FOLDER, Bench, Report, module, table
-from benchmarks.costs import Budget, Costs
+from benchmarks.bench import Bench, Report, table
+from benchmarks.costs import Budget, of_commands
 
 _LOAD = "--random-input-len 1024 --random-output-len 256 --random-range-ratio 0.2"
 _FEW, _MANY = "`serve`: 1,000 requests, `qwen3_32b` on 4 chips", "The same with 100,000 requests"
@@ -31,11 +30,7 @@ _LAYOUTS: dict[str, dict[str, Any]] = {"qwen3_32b": {"tp": 4}, "deepseek_v3": {"
 
 
 def costs(bench: Bench) -> Report:
-    commands = {label: module("npusim", *shlex.split(line), "--out", RUN_FOLDER) for label, (line, _) in _WORK.items()}
-    spent, found = bench.least(commands, rounds=1), Costs(bench.probe("yardstick"))
-    for label, (_, budget) in _WORK.items():
-        found.add(label, spent[label].cpu_s, spent[label].peak_mb, budget)
-    return found.report()
+    return of_commands(bench, _WORK)
 
 
 def steps(_: Bench) -> Report:
