@@ -45,6 +45,11 @@ class Options:
     ep: Annotated[bool, Flag("Spread whole experts over tp x dp.", spellings=("--ep", "--enable-expert-parallel"))] = (
         False
     )
+    ulysses_degree: Annotated[
+        int, Flag("A denoiser's chips that share tokens, and in attention heads.", use=UNSERVED)
+    ] = 1
+    ring_degree: Annotated[int, Flag("Its chips that share tokens, and pass keys round a ring.", use=UNSERVED)] = 1
+    cfg_parallel: Annotated[bool, Flag("Each of its two passes of guidance has half the chips.", use=UNSERVED)] = False
     system: Annotated[
         str | None,
         Flag("The servers and their links.", "NAME|FILE", reads_file=True, shown_default="the chip's usual server"),
@@ -124,7 +129,9 @@ class Options:
 
     @property
     def parallelism(self) -> Parallelism:
-        return Parallelism(self.tp, self.pp, self.dp, self.ep)
+        return Parallelism(
+            self.tp, self.pp, self.dp, self.ep, self.ulysses_degree, self.ring_degree, 1 + self.cfg_parallel
+        )
 
     @property
     def treats_layers_alike(self) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from compiler.errors import LimitError, OptionError
 from compiler.ir.graph import Graph
@@ -13,11 +13,11 @@ MAX_CHIPS = 4096
 
 Group = tuple[int, ...]
 """The ranks that take part in a collective, in order. A rank is a chip's number in its system."""
-Axis = Literal["tp", "pp", "dp", "ep", "ulysses", "ring", "cp", "data", "etp", "tep", "edp"]
-"""All but the first four are those of a `Mesh`."""
-AXES: tuple[Axis, ...] = ("tp", "pp", "dp")
+Axis = Literal["tp", "pp", "dp", "ep", "ulysses", "ring", "cfg", "cp", "data", "etp", "tep", "edp"]
+"""The last four are those of a `Mesh`."""
+AXES: tuple[Axis, ...] = ("tp", "ulysses", "ring", "cfg", "pp", "dp")
 """In the order in which ranks are numbered, as in vLLM: neighbours differ along the first."""
-_SPANS: dict[Axis, tuple[Axis, ...]] = {"ep": ("tp", "dp")}
+_SPANS: dict[Axis, tuple[Axis, ...]] = {"ep": ("tp", "dp"), "cp": ("ulysses", "ring")}
 """Axes with no chips of their own, which run across others."""
 
 
@@ -30,6 +30,11 @@ class Parallelism:
     dp: int = 1
     ep: bool = False
     """Experts are spread whole over the tp x dp ranks of a stage, not each cut over them."""
+    ulysses: int = 1
+    ring: int = 1
+    """This and the one before cut the tokens, and together are `cp`."""
+    cfg: int = 1
+    """2 if a denoiser's two passes of guidance each have their own chips."""
     most_chips: ClassVar[int] = MAX_CHIPS
 
     def __post_init__(self) -> None:
@@ -42,7 +47,18 @@ class Parallelism:
 
     @property
     def chips(self) -> int:
-        return math.prod(map(self.size, AXES))
+        return self.tp * self.ulysses * self.ring * self.cfg * self.pp * self.dp
+
+    @property
+    def of_decoder(self) -> dict[str, Any]:
+        """The options that give it, if only a language model's axes are used."""
+        return {"tp": self.tp, "pp": self.pp, "dp": self.dp, "ep": self.ep}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The options that give it."""
+        sizes = {"ulysses_degree": self.ulysses, "ring_degree": self.ring, "cfg_parallel": self.cfg > 1}
+        return self.of_decoder | sizes
 
     def spanned(self, axis: Axis) -> tuple[Axis, ...]:
         return _SPANS.get(axis, (axis,))
@@ -55,35 +71,30 @@ class Parallelism:
         return math.prod(getattr(self, inner) for inner in AXES[: AXES.index(axis)])
 
     def rank(self, tp: int = 0, pp: int = 0, dp: int = 0) -> int:
-        return (dp * self.pp + pp) * self.tp + tp
+        return tp + pp * self.stride("pp") + dp * self.stride("dp")
 
     def first_ranks(self) -> list["Shard"]:
         """The first rank of each pipeline stage. The others of a stage hold as much, and do the same work."""
         return [Shard(self, self.rank(pp=stage)) for stage in range(self.pp)]
 
     def __str__(self) -> str:
-        sizes = [f"--{name} {size}" for name in AXES if (size := getattr(self, name)) > 1]
-        return " ".join([*sizes, *["--ep"] * self.ep]) or "one chip"
+        named = {"tp": self.tp, "ulysses-degree": self.ulysses, "ring-degree": self.ring, "pp": self.pp, "dp": self.dp}
+        sizes = [f"--{name} {size}" for name, size in named.items() if size > 1]
+        return " ".join([*sizes, *["--ep"] * self.ep, *["--cfg-parallel"] * (self.cfg > 1)]) or "one chip"
 
 
 @dataclass(frozen=True, slots=True)
 class Mesh(Parallelism):
-    """One on which sequences are cut too. Ranks are numbered as in Megatron: along tp, ulysses, ring, dp and then pp.
+    """That of training. Ranks are numbered as in Megatron: along tp, ulysses, ring, dp and then pp.
 
-    `cp` is ulysses and ring together, and `data` those and dp. Experts see the ranks of a stage in another way: each is
+    `data` is ulysses, ring and dp together. Experts see the ranks of a stage in another way: each is
     cut over `etp`, they are spread over `ep`, and `edp` repeats them. `tep` is the first two together.
     """
 
-    ulysses: int = 1
-    ring: int = 1
     expert_ranks: int = 1
     """The size of `ep`."""
     expert_tp: int = 1
     most_chips: ClassVar[int] = 65_536
-
-    @property
-    def chips(self) -> int:
-        return self.tp * self.ulysses * self.ring * self.dp * self.pp
 
     def spanned(self, axis: Axis) -> tuple[Axis, ...]:
         return (axis,)
@@ -93,9 +104,6 @@ class Mesh(Parallelism):
 
     def stride(self, axis: Axis) -> int:
         return self._axes()[axis][0]
-
-    def rank(self, tp: int = 0, pp: int = 0, dp: int = 0) -> int:
-        return tp + dp * self.stride("dp") + pp * self.stride("pp")
 
     def _axes(self) -> dict[Axis, tuple[int, int]]:
         """The stride and the size of each."""

@@ -58,7 +58,7 @@ def engine_of(node: Node, chip: Chip) -> Engine:
         return Engine.AI_CPU
     if family in PRODUCT_FAMILIES or not chip.cores.split:
         return Engine.AI_CORE
-    return Engine.MIX if family in CUBE_FAMILIES or node.op == "GatedDeltaRule" else Engine.AI_VECTOR_CORE
+    return Engine.MIX if family in CUBE_FAMILIES or node.op in delta_rule.OPS else Engine.AI_VECTOR_CORE
 
 
 def cann_type(node: Node) -> str:
@@ -151,7 +151,7 @@ EMITTERS: dict[str | Family, Emitter] = {
     Family.RECURRENT: _recurrent,
     Family.SCATTER: _on_vector_cores(_scatter),
     Family.SORT: _on_vector_cores(sort.pipeline),
-    "GatedDeltaRule": _delta_rule,
+    **dict.fromkeys(delta_rule.OPS, _delta_rule),
 }
 """By op, or else by family. An op with neither streams through the Vector unit."""
 

@@ -8,6 +8,7 @@ from compiler.ops import (  # noqa: F401
     experts,
     flash_attention,
     gradients,
+    hyper_connections,
     indexing,
     linear,
     linear_attention,

@@ -16,11 +16,12 @@ MASK, SINKS, QUERY_ROPE, KEY_ROPE, KEY_SCALE, VALUE_SCALE, CHOSEN = range(3, 10)
 
 def _check_lengths(attributes: Attributes, q: TensorType, k: TensorType) -> None:
     queries, keys = attributes["query_lens"], attributes["kv_lens"]
+    most = attributes.get("ends") or keys
     if queries or keys:
         tokens = attributes["layout"].index("S")
         require(q.shape[0] == k.shape[0] == 1, "a ragged batch lies along the tokens, so its batch axis must be 1.")
         require(len(queries) == len(keys), "query_lens and kv_lens differ in length.")
-        require(all(0 < new <= held for new, held in zip(queries, keys)), "a query length is not from 1 to its kv_len.")
+        require(all(0 < new <= held for new, held in zip(queries, most)), "a query length is not from 1 to its kv_len.")
         require(sum(queries) == q.shape[tokens], f"query_lens must add up to the {q.shape[tokens]} queries.")
         require(sum(keys) == k.shape[tokens], f"kv_lens must add up to the {k.shape[tokens]} keys.")
 
@@ -33,6 +34,7 @@ def _infer_attention(
     heads = attributes["layout"].index("N")
     require(q.shape[heads] % k.shape[heads] == 0, "the key heads must divide the query heads.")
     require(same_size(q.shape[3], k.shape[3]), "query and key differ in head size.")
+    require(attributes.get("block", 1) > 0, "a chosen run needs at least one key.")
     require(all(map(same_size, k.shape[:3], v.shape[:3])), "key and value differ in shape.")
     require(sinks is None or sinks.shape == (q.shape[heads],), "it needs one sink for each query head.")
     ropes = [x and x.shape[-1] for x in (q_rope, k_rope)]
@@ -76,15 +78,17 @@ def masked(
     attributes: Attributes, scores: Array, mask: Array | None, sinks: Array | None, chosen: Array | None
 ) -> Array:
     """What the softmax takes. Sinks are one more column."""
-    batch, _, queries, keys = scores.shape
+    batch, heads, queries, keys = scores.shape
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
     if attributes["causal"]:
         scores = np.where(_visible(queries, keys, attributes["window"], attributes["chunk"]), scores, -np.inf)
     if chosen is not None:
-        picked = np.zeros((batch, queries, keys + 1), np.bool_)  # -1 lands in the spare last column
-        np.put_along_axis(picked, chosen, True, 2)
-        scores = np.where(picked[:, None, :, :keys], scores, -np.inf)
+        chosen = chosen.reshape(batch, queries, -1, chosen.shape[-1]).transpose(0, 2, 1, 3)
+        picked = np.zeros((*chosen.shape[:3], keys + 1), np.bool_)  # -1 lands in the spare last column
+        np.put_along_axis(picked, chosen, True, 3)
+        picked = picked[..., np.arange(keys) // (attributes.get("block") or 1)]
+        scores = np.where(picked.repeat(heads // picked.shape[1], 1), scores, -np.inf)
     if sinks is not None:
         scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))], 3)
     return scores
@@ -117,18 +121,29 @@ def _infer_indexer(attributes: Attributes, q: TensorType, k: TensorType, weights
     require(same_size(q.shape[3], k.shape[3]), "query and key differ in head size.")
     require([*map(int, weights.shape)] == [*map(int, q.shape[:3])], "it needs one weight for each query and head.")
     require(attributes["count"] > 0, "it must choose at least one key.")
+    require(attributes.get("stride", 1) > 0, "a key must stand for at least one token.")
+    require(attributes.get("nearest", 0) <= attributes["count"], "it cannot keep more runs than it chooses.")
     _check_lengths(attributes, q, k)
-    return TensorType(DType.INT32, (*q.shape[:2], attributes["count"]))
+    return TensorType(DType.INT32, (*q.shape[: 3 if attributes.get("block") else 2], attributes["count"]))
 
 
 def _indexer(attributes: Attributes, q: Array, k: Array, weights: Array) -> Array:
-    chosen = np.full((*q.shape[:2], attributes["count"]), -1)
-    for new, held in _sequences(attributes):
-        scores = (weights[:, new, None] @ np.maximum(q[:, new] @ k[:, None, held, 0].mT, 0))[:, :, 0]
-        scores = np.where(_visible(*scores.shape[1:]), scores, -np.inf)
-        best = np.argsort(-scores, 2, stable=True)[..., : attributes["count"]]
-        chosen[:, new, : best.shape[2]] = np.where(np.take_along_axis(scores, best, 2) > -np.inf, best, -1)
-    return chosen
+    block, count = attributes.get("block", 0), attributes["count"]
+    chosen = np.full((*q.shape[:2], q.shape[2] if block else 1, count), -1)
+    for number, (new, held) in enumerate(_sequences(attributes)):
+        scores = q[:, new] @ k[:, None, held, 0].mT
+        scores = scores * weights[:, new, :, None] if block else weights[:, new, None] @ np.maximum(scores, 0)
+        queries, keys = scores.shape[1], scores.shape[3]
+        end = attributes["ends"][number] if attributes.get("ends") else keys
+        seen = (1 + np.arange(end - queries, end)[:, None, None]) // attributes.get("stride", 1)
+        scores = np.where(np.arange(keys) < seen, scores, -np.inf)
+        if block:
+            scores = np.maximum.reduceat(scores, np.arange(0, keys, block), 3)
+            behind = (seen - 1) // block - np.arange(scores.shape[3])
+            scores = np.where((behind >= 0) & (behind < attributes.get("nearest", 0)), np.inf, scores)
+        best = np.argsort(-scores, 3, stable=True)[..., :count]
+        chosen[:, new, :, : best.shape[3]] = np.where(np.take_along_axis(scores, best, 3) > -np.inf, best, -1)
+    return chosen if block else chosen[:, :, 0]
 
 
 # `layout` is BNSD or BSND: batch, heads, sequence, head size. With `query_lens` and `kv_lens` the batch is ragged: its
@@ -143,7 +158,7 @@ _BATCH = {"paged": 0, "query_lens": (), "kv_lens": ()}
 # - Sinks are one more score for each head, which takes part in the softmax and has no value.
 # - The rotary parts of query and key lengthen their heads, as in MLA. A latent cache is given as both key and value.
 # - The scales of a quantised cache are scalars, or [key heads, head size].
-# - `chosen` lists the keys that each query sees, as SparseIndexer gives them.
+# - `chosen` lists the keys that each query sees, as SparseIndexer gives them, or with `block` runs of so many keys.
 _MASKS = {"causal": False, "window": 0, "chunk": 0, "soft_cap": 0.0}
 register(
     Op(
@@ -156,6 +171,8 @@ register(
     )
 )
 # For each query, the `count` earlier keys with the largest sum over heads of weight * relu(q . k), then -1s.
+# With `block`, each head picks runs of so many keys by their largest score, and always the last `nearest` runs. With
+# `stride`, a key sums up so many tokens, and is seen once they are all past; `ends` then has each sequence's tokens.
 register(
     Op(
         "SparseIndexer",

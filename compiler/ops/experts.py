@@ -1,5 +1,6 @@
 """A mixture of experts: choose each token's experts, sort its rows by expert, multiply in groups, and add them up."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
@@ -13,11 +14,17 @@ from compiler.ops.quantised import dequantised_weight
 from compiler.ops.registry import Array, Family, Mix, Op, register
 from compiler.ops.rules import require
 
+_SCORES: dict[str, Callable[[Array], Array]] = {
+    "softmax": lambda logits: softmax(logits, (1,)),
+    "sigmoid": sigmoid,
+    "sqrtsoftplus": lambda logits: np.sqrt(np.logaddexp(logits, 0)),
+}
+
 
 def _infer_gating(attributes: Attributes, logits: TensorType, bias: TensorType | None = None) -> list[TensorType]:
     require(len(logits.shape) == 2, "it needs logits of the shape [tokens, experts].")
     (tokens, experts), groups, kept = logits.shape, attributes["groups"], attributes["kept_groups"]
-    require(attributes["score"] in ("softmax", "sigmoid"), "its score must be softmax or sigmoid.")
+    require(attributes["score"] in _SCORES, f"its score must be one of {', '.join(_SCORES)}.")
     require(0 < kept <= groups and experts % groups == 0, f"it cannot keep {kept} of {groups} groups of its experts.")
     require(0 < attributes["k"] <= experts // groups * kept, f"it cannot choose {attributes['k']} of its experts.")
     require(bias is None or bias.shape == (experts,), "it needs one bias for each expert.")
@@ -29,7 +36,7 @@ def _best(x: Array, count: int) -> Array:
 
 
 def _gating(attributes: Attributes, logits: Array, bias: Array | None = None) -> tuple[Array, Array]:
-    scores = softmax(logits, (1,)) if attributes["score"] == "softmax" else sigmoid(logits)
+    scores = _SCORES[attributes["score"]](logits)
     grouped = (scores if bias is None else scores + bias).reshape(len(scores), attributes["groups"], -1)
     merits = np.sort(grouped)[..., -attributes["group_best"] :].sum(2)
     kept = np.zeros(merits.shape, bool)

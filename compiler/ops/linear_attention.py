@@ -79,7 +79,21 @@ def _delta_rule(attributes: Attributes, state: Array, *operands: Array) -> list[
     return [after, y]
 
 
-# Both take the states of all sequences first, and give them back first. Sequences follow one another along the tokens,
+def _scan(attributes: Attributes, state: Array, *operands: Array) -> list[Array]:
+    q, k, v, decay, strength = operands
+    q, k = (x.repeat(v.shape[1] // x.shape[1], 1) for x in (q, k))
+    after, y = state.copy(), np.empty_like(v)
+    for index, tokens, memory in _sequences(attributes, state, len(v)):
+        for t in range(tokens.start, tokens.stop):
+            memory = (
+                memory * np.exp(decay[t])[:, None, None] + k[t, :, :, None] * (v[t] * strength[t, :, None])[:, None]
+            )
+            y[t] = (q[t, :, None] @ memory)[:, 0]
+        after[index] = memory
+    return [after, y]
+
+
+# All take the states of all sequences first, and give them back first. Sequences follow one another along the tokens,
 # with `query_lens` or else equally long. One starts from a zero state if its `kv_lens` entry is its query length,
 # and all do with `fresh`.
 _LENGTHS = {"query_lens": (), "kv_lens": ()}
@@ -108,3 +122,5 @@ register(
         defaults=_DEFAULTS,
     )
 )
+# Mamba 2's, with the same inputs. It only adds to its state, and scales nothing.
+register(Op("SelectiveScan", Family.SEQUENCE, _infer_delta, _scan, traits=Trait.MUTATES, defaults=_DEFAULTS))

@@ -30,8 +30,8 @@ _SHOWN = 5
 
 
 def check_plan(plan: Plan) -> None:
-    """Raise `PlanError`, with the first few problems, unless the plan and all its gears and ranks are sound."""
-    for whole in [gear for _, gear in plan.gears] or [plan]:
+    """Raise `PlanError`, with the first few problems, unless the plan and its gears, stages and ranks are sound."""
+    for whole in [gear for _, gear in plan.gears] or [stage.plan for stage in plan.stages] or [plan]:
         for each in whole.ranks:
             check_rank(each)
         if whole.system:

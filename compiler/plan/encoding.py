@@ -31,6 +31,8 @@ from compiler.plan.plan import (
     RecordTask,
     Region,
     Source,
+    Stage,
+    Staging,
     Task,
     WaitTask,
 )
@@ -102,6 +104,8 @@ class _Plan(Struct):
     warnings: list[str]
     gears: list[tuple[dict[str, int], _Plan]]
     source: Any
+    stages: list[tuple[str, str, float, _Plan]] = []
+    staging: Staging | None = None
 
 
 class _Document(Struct):
@@ -167,6 +171,8 @@ class _Encoder:
             plan.warnings,
             [(sizes, self.plan(gear)) for sizes, gear in plan.gears],
             tagged(tuple(plan.source)),
+            [(*stage[:3], self.plan(stage.plan)) for stage in plan.stages],
+            plan.staging,
         )
 
     def rank(self, plan: RankPlan) -> _RankPlan:
@@ -267,6 +273,10 @@ def _decode(saved: _Plan, document: _Document, constants: list[Constant]) -> Pla
         saved.warnings,
         [(sizes, _decode(gear, document, constants)) for sizes, gear in saved.gears],
         Source(*restored(saved.source)),
+        stages=[
+            Stage(name, kind, repeats, _decode(own, document, constants)) for name, kind, repeats, own in saved.stages
+        ],
+        staging=saved.staging,
     )
 
 

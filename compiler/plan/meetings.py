@@ -4,16 +4,19 @@ As in HCCL, the members of a group pair their collectives by the order in which 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
+from itertools import product
 from typing import NamedTuple
 
 from compiler.errors import PlanError
 from compiler.ir import Node
-from compiler.ir.ranks import Group, Shard
+from compiler.ir.ranks import AXES, Axis, Group, Shard
 from compiler.plan.collectives import is_pair
 from compiler.plan.plan import CollectiveTask, Plan, RankPlan, RecordTask, WaitTask
 from compiler.timing.collectives import Collective
+
+_WHOLE_GROUPS: tuple[Axis, ...] = (*AXES, "ep", "cp")
 
 Meeting = dict[int, CollectiveTask]
 """The tasks of one collective, by the rank of the plan that holds each."""
@@ -58,7 +61,7 @@ def meetings(whole: Plan) -> list[Meeting]:
                 f"{_named(meeting)} would wait for ever: rank {min(absent)} has no collective to match it. "
                 f"Each of the ranks {list(turn.group)} must launch as many with the others."
             )
-        _require_match(meeting, {rank: nodes[rank, task.name] for rank, task in meeting.items()})
+        _require_match(meeting, {rank: nodes[rank, task.name] for rank, task in meeting.items()}, whole.one_model)
     try:
         return [found[turn] for turn in order.static_order()]
     except CycleError as error:
@@ -100,7 +103,7 @@ def _stand_ins(whole: Plan, rank: int, task: CollectiveTask) -> set[int]:
         if is_pair(task.collective):
             alike = len(stand_ins) == 2 and set(group) <= set(shard.group("pp"))
         else:
-            alike = group in ((rank,), shard.group("tp"), shard.group("pp"), shard.group("dp"), shard.group("ep"))
+            alike = group == (rank,) or any(group == shard.group(axis) for axis in _WHOLE_GROUPS)
         if not alike:
             raise PlanError(
                 f"One graph runs on every rank, so '{task.name}' must be a collective over a whole tensor-parallel or "
@@ -110,7 +113,7 @@ def _stand_ins(whole: Plan, rank: int, task: CollectiveTask) -> set[int]:
     return stand_ins
 
 
-def _require_match(meeting: Meeting, nodes: dict[int, Node]) -> None:
+def _require_match(meeting: Meeting, nodes: dict[int, Node], one_model: bool) -> None:
     terms = {rank: _terms(node, meeting[rank].collective) for rank, node in nodes.items()}
     (first, own), *others = terms.items()
     for rank, theirs in others:
@@ -121,14 +124,25 @@ def _require_match(meeting: Meeting, nodes: dict[int, Node]) -> None:
                 "collectives in the same order."
             )
     group = meeting[first].collective.group
-    shares = [nodes.get(member, nodes[first]).attributes for member in group] if "uneven" in own else []
-    for source, sender in enumerate(shares):
-        for target, receiver in enumerate(shares):
-            if sender["sent"][target] != receiver["received"][source]:
-                raise PlanError(
-                    f"In {_named(meeting)}, rank {group[source]} sends {sender['sent'][target]} rows to rank "
-                    f"{group[target]}, which expects {receiver['received'][source]}."
-                )
+    if "uneven" not in own:
+        return
+    for source, target in product(range(len(group)), repeat=2):
+        sent = _share(nodes, group, source, "sent", target, one_model)
+        received = _share(nodes, group, target, "received", source, one_model)
+        if sent != received:
+            raise PlanError(
+                f"In {_named(meeting)}, rank {group[source]} sends {sent} rows to rank {group[target]}, which expects "
+                f"{received}."
+            )
+
+
+def _share(nodes: dict[int, Node], group: Sequence[int], place: int, side: str, peer: int, one_model: bool) -> int:
+    """A rank without a plan of its own does as the first: in a sharded model, with the peers as far round from it."""
+    if group[place] in nodes:
+        return int(nodes[group[place]].attributes[side][peer])
+    first, node = next(iter(nodes.items()))
+    turn = place - group.index(first) if one_model else 0
+    return int(node.attributes[side][(peer - turn) % len(group)])
 
 
 def _terms(node: Node, collective: Collective) -> str:

@@ -208,6 +208,26 @@ class RankPlan:
         )
 
 
+class Stage(NamedTuple):
+    """A part of a model that runs to its end before the next starts."""
+
+    name: str
+    kind: str
+    """What the parameter `stages` calls it."""
+    repeats: float
+    plan: Plan
+
+
+class Staging(NamedTuple):
+    """What a model of several stages is as a whole."""
+
+    parallelism: Parallelism
+    batch: int
+    uncounted: tuple[str, ...] = ()
+    """Stages that it has, but whose sizes are not known."""
+    image_tokens: int | None = None
+
+
 @dataclass(slots=True)
 class Plan:
     """A model compiled for its chips. One chip is a list of one rank."""
@@ -226,6 +246,9 @@ class Plan:
     source: Source = field(default_factory=lambda: Source("model"))
     origin: Origin | None = None
     """It is not saved."""
+    stages: list[Stage] = field(default_factory=list)
+    """If it has any, a run plays them in turn, and the rest of this plan is that of the one which takes longest."""
+    staging: Staging | None = None
 
     def plan_of(self, rank: int) -> RankPlan:
         return self.ranks[

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from functools import lru_cache
 
-from compiler.ir.ranks import Group, Parallelism, Shard
+from compiler.ir.ranks import AXES, Group, Parallelism, Shard
 from compiler.plan.collectives import is_pair
 from compiler.plan.meetings import estimate_ranks
 from compiler.plan.plan import Plan
@@ -39,20 +39,28 @@ def as_seen_by(rank: int, collective: Collective, owner: int, parallelism: Paral
     """A collective in the plan of rank `owner`, for another rank of its class."""
     if rank == owner:
         return collective
-    return collective._replace(group=_moved(collective.group, is_pair(collective), parallelism, owner, rank))
+    moved = _moved(collective.group, parallelism, owner, rank)
+    if is_pair(collective):
+        return collective._replace(group=moved)
+    order = sorted(range(len(moved)), key=moved.__getitem__)
+    shares = (
+        tuple(side[at] for at in order) if side else () for side in (collective.sent_bytes, collective.received_bytes)
+    )
+    return Collective(collective.kind, tuple(sorted(moved)), collective.nbytes, *shares)
 
 
 @lru_cache(maxsize=4096)
-def _moved(group: Group, pair: bool, whole: Parallelism, owner: int, rank: int) -> Group:
+def _moved(group: Group, whole: Parallelism, owner: int, rank: int) -> Group:
+    """Each member goes as far round each axis as `rank` lies from `owner`. It stays in its pipeline stage."""
     source, target = Shard(whole, owner), Shard(whole, rank)
-    tp_step, dp_step = target.index("tp") - source.index("tp"), target.index("dp") - source.index("dp")
-    members = [
-        whole.rank(
-            (shard.index("tp") + tp_step) % whole.tp, shard.index("pp"), (shard.index("dp") + dp_step) % whole.dp
+    steps = {axis: 0 if axis == "pp" else target.index(axis) - source.index(axis) for axis in AXES}
+    return tuple(
+        sum(
+            (Shard(whole, member).index(axis) + step) % whole.size(axis) * whole.stride(axis)
+            for axis, step in steps.items()
         )
-        for shard in (Shard(whole, member) for member in group)
-    ]
-    return tuple(members if pair else sorted(members))
+        for member in group
+    )
 
 
 def classes_of(plan: Plan) -> list[list[int]]:
@@ -64,7 +72,7 @@ def classes_of(plan: Plan) -> list[list[int]]:
         group
         for each in plan.ranks
         for group in dict.fromkeys(task.collective.group for task in each.collective_tasks)
-        if max(group) < whole.tp * whole.pp
+        if max(group) < whole.stride("dp")
     ]
     classes: dict[Hashable, list[int]] = {}
     replicas: dict[Hashable, int] = {}
@@ -74,7 +82,7 @@ def classes_of(plan: Plan) -> list[list[int]]:
                 system.distance(*(end + _offset(whole, group, tp, dp) for end in (group[0], group[-1])))
                 for group in inner
             )
-            for tp in range(whole.tp)
+            for tp in range(whole.stride("pp"))
         ]
         replica = replicas.setdefault(tuple(columns), dp)
         for pp in range(whole.pp):
@@ -85,5 +93,5 @@ def classes_of(plan: Plan) -> list[list[int]]:
 
 def _offset(whole: Parallelism, group: Group, tp: int, dp: int) -> int:
     """How far a group of the first replica's first column moves, for another column and replica."""
-    across_stages = group[-1] // whole.tp != group[0] // whole.tp
+    across_stages = group[-1] // whole.stride("pp") != group[0] // whole.stride("pp")
     return whole.rank(tp * across_stages, 0, dp)

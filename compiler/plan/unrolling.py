@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, TypeVar
 
 from compiler.ir import Constant, Graph, Node, Tensor
@@ -84,6 +84,7 @@ class _Block:
         self.names = {own: _continued(self.earlier[own].name, own.name) for own in self.members}
         self.layers = {node: list(map(_continued, self.earlier[node].layers, node.layers)) for node in self.nodes}
         self._check_readers()
+        _check_order(graph.nodes)
 
     def copy_of_input(self, tensor: Tensor) -> int | None:
         return MODEL_COPY if tensor in self.members else None
@@ -139,6 +140,13 @@ class _Block:
             _require(all(node.copy in allowed for node in readers))
             if isinstance(own, Tensor):
                 _require(not self.graph.is_output(own) and (not own.producer or own.producer.copy == MODEL_COPY))
+
+
+def _check_order(nodes: Sequence[Node]) -> None:
+    """The model copy is entered once going forwards, and at most once going backwards: copies do not interleave."""
+    runs = [copy for copy, _ in groupby(node.copy for node in nodes if node.copy is not None)]
+    entered_from = [before for before, copy in pairwise(runs) if copy == MODEL_COPY]
+    _require(len(entered_from) == len(set(entered_from)))
 
 
 def _parts(node: Node) -> Iterator[Any]:

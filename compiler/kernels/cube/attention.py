@@ -213,4 +213,4 @@ class IndexerEmitter(AttentionEmitter):
             ranking.add(Unit.BINARY_REPEAT, 2, band.rows * keys * SCORE_BYTES)
             ranking.add(Unit.SORT_REPEAT, 5, tokens * keys * SCORE_BYTES)
             body += loop(count, self._scores(band.rows, keys) + stages.on_vector("scores", band.rows * keys, ranking))
-        return (*body, stages.store(self._run(chosen, math.ceil(tokens * chosen.shape[2]))))
+        return (*body, stages.store(self._run(chosen, math.ceil(tokens * math.prod(chosen.shape[2:])))))

@@ -16,6 +16,8 @@ from compiler.ops.linear_attention import sequence_lengths
 from compiler.target import Chip
 
 CHUNK = 64
+OPS = ("GatedDeltaRule", "SelectiveScan")
+"""The second corrects nothing, so it needs no inverse and never reads its state by a key."""
 
 
 def emit(node: Node, operands: Operands, chip: Chip, cores: int) -> tuple[Phase, str]:
@@ -51,7 +53,7 @@ def _stepwise(node: Node, stages: Handover, tokens: int) -> Body:
     """For each token: decay the state, read it by the key, add an outer product, and read it by the query."""
     steps, nbytes = stages.vector_work(), math.prod(node.input(0).shape[2:]) * SCORE_BYTES
     steps.add(Unit.UNARY_REPEAT, tokens + 2 * (node.input(0).dtype.bits < 32), nbytes)
-    steps.add(Unit.BINARY_REPEAT, 5 * tokens, nbytes)
+    steps.add(Unit.BINARY_REPEAT, (5 if node.op == OPS[0] else 3) * tokens, nbytes)
     loads = tuple(scaled(part, 1 / stages.lanes) for part in _parts(stages, node.operands[1:], tokens))
     return (
         Transfer(stages.load_pipe, loads, updates=("in",)),
@@ -63,12 +65,14 @@ def _stepwise(node: Node, stages: Handover, tokens: int) -> Body:
 def _chunk(node: Node, stages: Handover, tokens: int) -> Body:
     """Each product waits for the one before, and the next chunk for the state that this one leaves."""
     key, value = node.input(0).shape[2:]
-    products = (
+    products: tuple[tuple[int, int, int, int], ...] = (
         (2 * tokens, tokens, key, 8),  # keys and queries by keys; decay both, and invert the first's triangle
         (tokens, key + value, tokens, 4),  # the inverse by keys and values
         (2 * tokens, value, key, 2),  # those keys, and the queries, by the state
         (tokens + key, value, tokens, 3),  # scores and keys by the corrected values: the result, and the new state
     )
+    if node.op != OPS[0]:
+        products = ((tokens, tokens, key, 3), (tokens, value, key, 1), products[-1])
     body: Body = (Transfer(Pipe.MTE2, _parts(stages, node.operands[1:], tokens), fills=("l1",)),)
     for m, n, k, passes in products:
         steps, nbytes = stages.vector_work(), m * n * stages.width

@@ -29,17 +29,22 @@ class Sight(NamedTuple):
     window: int
     chunk: int
     chosen: int
+    stride: int = 1
+    """Each key stands for so many tokens."""
 
     @staticmethod
     def of(node: Node) -> "Sight":
         attributes, chosen = node.attributes, node.optional_input(CHOSEN)
-        limits = attributes.get("window", 0), attributes.get("chunk", 0), int(chosen.shape[-1]) if chosen else 0
-        return Sight(attributes["causal"], *limits)
+        count = int(chosen.shape[-1]) * attributes.get("block", 1) if chosen else 0
+        limits = attributes.get("window", 0), attributes.get("chunk", 0), count
+        return Sight(attributes["causal"], *limits, attributes.get("stride", 1))
 
     def span(self, queries: int, keys: int, first: int, end: int) -> int:
         """How many keys lie in sight of any of the queries from `first` up to `end`."""
         if not self.causal:
             return keys
+        if self.stride > 1:
+            return max(0, keys - (queries - min(end, queries)) // self.stride)
         place = keys - queries + first
         start = max(0, place - self.window + 1 if self.window else 0, place - place % self.chunk if self.chunk else 0)
         return max(0, keys - queries + min(end, queries) - start)
@@ -49,6 +54,8 @@ class Sight(NamedTuple):
         most = min(self.window or keys, self.chosen or keys)
         if not self.causal:
             return queries * min(keys, self.chosen or keys)
+        if self.stride > 1:
+            return max(queries, queries * keys - queries * (queries - 1) // (2 * self.stride))
 
         def triangle(tokens: int) -> int:
             rising = min(tokens, most)
