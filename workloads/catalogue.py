@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from workloads.diffusion import DIFFUSION_PARAMETERS, USUAL_JOBS
 from workloads.llm.published import CONFIGS, default_parameters
 
 
@@ -12,7 +13,7 @@ class Workload(NamedTuple):
     family: str
     """Workloads of one family have the same kind of structure."""
     function: str = ""
-    """Within this package; it takes a builder, then `arguments`, then the parameters. Language models have none."""
+    """Within this package; it takes a builder, `arguments` and the parameters. Those from configs have none."""
     arguments: tuple[Any, ...] = ()
 
 
@@ -31,6 +32,10 @@ def _language_model(name: str) -> Workload:
     return Workload(description, defaults, family)
 
 
+def _pipeline(description: str, denoiser: str) -> Workload:
+    return Workload(description, DIFFUSION_PARAMETERS | USUAL_JOBS[denoiser], "diffusion")
+
+
 _ROWS = {"rows": 4096, "columns": 4096}
 
 WORKLOADS: dict[str, Workload] = {
@@ -44,6 +49,9 @@ WORKLOADS: dict[str, Workload] = {
     "bert_base": Workload("BERT-base encoder", {"batch": 1, "seq_len": 128, "layers": 12}, "bert", "encoders.bert"),
     "vit_b_16": Workload("ViT-B/16", {"batch": 1, "image_size": 224, "layers": 12}, "vit", "encoders.vit"),
     **{name: _language_model(name) for name in CONFIGS},
+    "flux_dev": _pipeline("FLUX.1-dev: a picture from a text", "FluxTransformer2DModel"),
+    "hunyuan_video": _pipeline("HunyuanVideo: a video from a text", "HunyuanVideoTransformer3DModel"),
+    "wan2_1_14b": _pipeline("Wan 2.1 14B: a video from a text", "WanTransformer3DModel"),
     "gemm": _operator(
         "gemm",
         "[m, k] times [k, n]",

@@ -105,7 +105,7 @@ def save_model(folder, family, changes=(), kind="AutoModelForCausalLM", **saving
     """Every weight is random, norms and biases too, and large enough for a mistake to show."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     transformers.logging.disable_progress_bar()
-    keys = copy.deepcopy(SIZES | FAMILIES[family] | dict(changes))
+    keys = copy.deepcopy(SIZES | FAMILIES.get(family, {}) | dict(changes))
     if family == "gpt2":
         del keys["intermediate_size"]
     config = transformers.AutoConfig.for_model(family, **keys)
@@ -113,7 +113,10 @@ def save_model(folder, family, changes=(), kind="AutoModelForCausalLM", **saving
     torch.manual_seed(0)
     with torch.no_grad():
         for tensor in model.state_dict().values():
-            tensor.add_(0.2 * torch.randn_like(tensor))
+            if tensor.is_floating_point():
+                tensor.add_(0.2 * torch.randn_like(tensor))
+            else:  # a table of each token's experts
+                tensor.copy_(torch.rand(len(tensor), config.num_local_experts).argsort(1)[:, : tensor.shape[1]])
     model.save_pretrained(folder, **saving)
     return model
 

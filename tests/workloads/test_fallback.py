@@ -75,7 +75,7 @@ def test_code_beside_a_config_is_never_run(config):
 @pytest.mark.parametrize(
     ("model_type", "params", "error", "message"),
     [
-        ("bert", {}, UnsupportedError, "not a causal language model"),
+        ("vit", {}, UnsupportedError, "not a causal language model"),
         ("phi", {"kv_lens": "4,9"}, OptionError, "without sequences of different lengths"),
         ("phi", {"expert_skew": 1}, OptionError, "without expert_skew"),
     ],

@@ -113,7 +113,7 @@ def test_a_config_as_people_save_it_reads_the_same(config):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "t5"}, "model_type 't5'"),
+        ({"model_type": "vit"}, "model_type 'vit'"),
         ({"hidden_size": None}, "lacks 'hidden_size'"),
         ({"num_key_value_heads": None, "num_key_value_head": 2}, "Did you mean 'num_key_value_heads'"),
         ({"num_key_value_heads": 3}, "divisor"),

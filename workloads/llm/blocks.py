@@ -1,5 +1,7 @@
 """A decoder as data: a list of layers, each of a block that mixes tokens and a block that works on each alone."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Literal
 
@@ -33,6 +35,10 @@ class Rope:
     stretches: tuple[tuple[float, ...], ...] = ()
     """LongRoPE's divisor for each frequency: within the trained length, then past it."""
     amplitude: float = 1.0
+    turning: int = 0
+    """If not 0, only so many pairs turn, the quickest."""
+    skipped: int = 0
+    """So many features that do not turn come first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +48,26 @@ class Temperature:
     gain: float
     span: int
     shift: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Buckets:
+    """T5's positions: a learnt bias on each score, by the bucket of the distance. Far ones grow logarithmically."""
+
+    count: int
+    farthest: int
+    shared: bool = True
+    """All layers use the first one's table."""
+
+
+@dataclass(frozen=True, slots=True)
+class BlockChoice:
+    """Each KV head attends to only `count` runs of `size` keys, among them the `nearest` last ones."""
+
+    head_dim: int
+    size: int
+    count: int
+    nearest: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +93,18 @@ class Attention:
     stored_fused: bool = False
     alibi: bool = False
     """Scores fall with the distance, at a rate for each head."""
+    buckets: Buckets | None = None
+    causal: bool = True
+    key_bias: bool = True
+    """If queries and values have a bias, so do keys."""
+    stored_by_group: bool = False
+    """The fused projection has each KV head's queries, key and value together."""
+    value_norm: bool = False
+    keys_as_values: bool = False
+    """One projection gives both."""
+    borrows: bool = False
+    """It has no keys and values, and reads those of the last layer before it that has such a window."""
+    blocks: BlockChoice | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,15 +147,37 @@ class LinearAttention:
     wide_state: bool = False
     """The recurrent state is fp32."""
     stored_by_head: bool = False
+    mamba: bool = False
+    """Mamba 2's scan in place of the delta rule."""
+
+
+@dataclass(frozen=True, slots=True)
+class CompressedAttention:
+    """DeepSeek-V4's. All heads see one vector a token within a window, and before it one for each `stride` tokens."""
+
+    heads: int
+    head_dim: int
+    query_rank: int
+    groups: int
+    output_rank: int
+    """The heads' results are narrowed to this, in so many `groups`."""
+    rope: Rope
+    window: int
+    stride: int = 0
+    indexer: Indexer | None = None
+    """With one, each of those vectors sums up the stride before its own too."""
 
 
 @dataclass(frozen=True, slots=True)
 class Mlp:
     width: int
+    """0 if the layer has none."""
     activation: str
     gated: bool = True
     bias: bool = False
     stored_fused: bool = False
+    clamp: tuple[float, float, float] | None = None
+    """The slope of its gate, the limit of both halves, and what is added to the half that is no gate."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,7 +185,7 @@ class Experts:
     count: int
     active: int
     mlp: Mlp
-    score: Literal["softmax", "sigmoid"] = "softmax"
+    score: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     renormalise: bool = False
     scale: float = 1.0
     groups: int = 1
@@ -137,13 +197,39 @@ class Experts:
     router_bias: bool = False
     scales_input: bool = False
     """An expert's share multiplies what goes in, not what comes out."""
-    clamp: tuple[float, float] | None = None
-    """The slope and the limit of gpt-oss's gate. Its checkpoints alternate the gate's rows and the up projection's."""
+    stored_alternating: bool = False
+    """The checkpoint alternates the gate's rows and the up projection's."""
+    latent: int = 0
+    """If not 0, the experts work on tokens that are narrowed to this."""
+    hashed: bool = False
+    """A table gives each token's experts."""
+    beside: Mlp | None = None
+    """Gemma 4's dense MLP. It and the experts each have norms of their own."""
     shared: Mlp | None = None
     shared_gate: bool = False
 
 
-Mixer = Attention | LatentAttention | LinearAttention
+Mixer = Attention | LatentAttention | LinearAttention | CompressedAttention
+
+
+@dataclass(frozen=True, slots=True)
+class LayerInput:
+    """An embedding of each token for one layer alone, which gates what that layer adds at its end."""
+
+    width: int
+    vocabulary: int
+    layers: int
+    """So many share the table."""
+    activation: str
+
+
+@dataclass(frozen=True, slots=True)
+class Streams:
+    """A residual of several streams. See the op HcPre."""
+
+    count: int
+    rounds: int
+    epsilon: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,17 +241,40 @@ class Layer:
     residual_gain: float = 1.0
     schemes: tuple[Scheme, ...] = ()
     """Layers that are quantised differently are not equal."""
+    norms_sums: bool = False
+    """The norm after each block comes after adding the residual, as in BERT."""
+    gains: tuple[str, str] = ("", "")
+    """The names of learnt gains on the mixer's result and on the feed-forward block's."""
+    cross: Attention | None = None
+    """Attention to an encoder's result, between the two."""
+    own_input: LayerInput | None = None
+    scaled: bool = False
+    """A learnt number multiplies its whole result."""
 
 
 @dataclass(frozen=True, slots=True)
 class Head:
-    kind: Literal["next_token", "sequence", "each_token", "none"] = "next_token"
-    """A classifier scores a `sequence` by its last token, or `each_token`."""
+    kind: Literal["next_token", "sequence", "each_token", "embedding", "none"] = "next_token"
+    """A classifier scores a `sequence` or `each_token`. An `embedding` is one token's state, normalised."""
     labels: int = 0
     tied: bool = False
     bias: bool = False
     gain: float = 1.0
     soft_cap: float = 0.0
+    pooler: bool = False
+    """A sequence is summed up by its first token, through a projection and tanh."""
+
+
+@dataclass(frozen=True, slots=True)
+class Embedding:
+    """What follows the table of tokens."""
+
+    token_types: int = 0
+    first_position: int = 0
+    """The row of learned positions at which a sequence starts."""
+    normed: bool = False
+    mels: int = 0
+    """In place of tokens it takes sound, as so many bands, through two convolutions."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,6 +297,34 @@ class Switches:
     """The same for attention's output projection."""
     mlp_ranks: int = 1
     """The same for MLPs without experts."""
+    wide_tower_heads: bool = False
+    """A vision tower's heads of between 64 and 128 features are padded to 128."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tower:
+    """What turns a picture into tokens for a language model."""
+
+    kind: Literal["qwen2", "qwen3", "gemma3", "internvl"]
+    body: Model
+    patch: int
+    """The pixels along the side of a patch."""
+    merge: int
+    """So many patches along each side make one token."""
+    side: int = 0
+    """The pixels of the square to which a picture, or each of its tiles, is resized; 0 if it keeps its shape."""
+    most_tiles: int = 1
+    pixels: tuple[int, int] = (0, 0)
+    """The fewest and the most to which it is scaled, if it keeps its shape."""
+    frames: int = 1
+    """A patch has so many copies of the picture."""
+    window: int = 0
+    """In pixels, for the layers that are not among `whole_layers`."""
+    whole_layers: tuple[int, ...] = ()
+    tapped_layers: tuple[int, ...] = ()
+    """Their results go to the language model too."""
+    learned_side: int = 0
+    """That of a grid of learned positions, which is stretched over the picture."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -213,13 +350,32 @@ class Model:
     top_k: int = 50
     expert_skew: float = 0.0
     switches: Switches = Switches()
-    tower_parameters: int = 0
-    """Those of a vision tower, which is not simulated but takes a server's memory."""
+    embedding: Embedding = Embedding()
+    final_norm: str = "norm"
+    """Its name, if it has one."""
+    keeps_cache: bool = True
+    """If not, every step brings whole sequences."""
+    prefixes: tuple[str, ...] = ()
+    """What its weights' names may start with in the checkpoint, if not what a decoder's do."""
+    encoder: Model | None = None
+    encoded_tokens: int = 0
+    """How many the encoder gives for each sequence."""
+    unbuilt_parameters: int = 0
+    """Those of a vision tower of a kind that is not built, which take a server's memory all the same."""
+    tower: Tower | None = None
+    streams: Streams | None = None
     warnings: tuple[str, ...] = ()
 
     @property
     def has_experts(self) -> bool:
         return any(isinstance(layer.feed_forward, Experts) for layer in self.layers)
+
+    @property
+    def carried(self) -> tuple[int, ...]:
+        """The widths of the tensors that go from layer to layer."""
+        if self.streams:
+            return (self.streams.count * self.hidden,)
+        return (self.hidden,) * (1 if self.layers[0].norms_sums or self.layers[0].scaled else 2)
 
     def stored_name(self, name: str, replacements: int | None = None) -> str:
         dotted = f".{name}."

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from copy import copy
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +22,19 @@ _DTYPES = {
     "BF16": DType.BF16,
     "F8_E4M3": DType.FP8_E4M3,
     "F8_E5M2": DType.FP8_E5M2,
+    "I64": DType.INT64,
+    "I32": DType.INT32,
     "I8": DType.INT8,
     "U8": DType.UINT8,
 }
-_PREFIXES = ("model.", "", "model.language_model.", "language_model.model.", "language_model.", "transformer.")
+_PREFIXES: tuple[str, ...] = (
+    "model.",
+    "",
+    "model.language_model.",
+    "language_model.model.",
+    "language_model.",
+    "transformer.",
+)
 _OTHER_FORMATS = ("pytorch_model*.bin", "*.pth", "model*.pt", "*.ckpt", "*.gguf", "tf_model*.h5", "flax_model*.msgpack")
 _NO_WHOLE_MODEL = ("consolidated", "adapter_model", ".")
 _HOW_TO_CONVERT = (
@@ -41,7 +51,7 @@ class Checkpoint:
     """Names leave out what a model's class puts before its decoder's, such as `model.`."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self._prefixes = folder, _PREFIXES
         self.fault = ""
         """What spoils the checkpoint as a whole."""
         self._tensors: dict[str, tuple[Path, str, Shape, int, int]] = {}
@@ -57,6 +67,12 @@ class Checkpoint:
         has_weights = any(any(folder.glob(pattern)) for pattern in ("*.safetensors*", *_OTHER_FORMATS))
         return Checkpoint(folder) if has_weights else None
 
+    def within(self, prefixes: tuple[str, ...]) -> "Checkpoint":
+        """The same, for a part whose names start with one of these; with none, for the decoder."""
+        part = copy(self)
+        part._prefixes = prefixes or _PREFIXES
+        return part
+
     def packed_tensor(self) -> str | None:
         """The name of a matrix whose quantised values are packed into wider integers, if it has one."""
         for name, (_, kind, _, _, _) in self._tensors.items():
@@ -65,7 +81,7 @@ class Checkpoint:
         return None
 
     def find(self, name: str) -> str | None:
-        return next((prefix + name for prefix in _PREFIXES if prefix + name in self._tensors), None)
+        return next((prefix + name for prefix in self._prefixes if prefix + name in self._tensors), None)
 
     def expect_no_layer(self, layer: str) -> None:
         """Only a multi-token predictor may follow the layers that the config counts."""
@@ -81,7 +97,7 @@ class Checkpoint:
         if self.fault:
             raise Mismatch(self.fault)
         values = self._stack(names, shape)
-        if values.dtype.bits > 8:
+        if values.dtype.bits > 8 and (values.dtype.is_float or not names[0].endswith(".weight")):
             return values
         suffix = next((suffix for suffix in ("_scale_inv", "_scale") if self.find(names[0] + suffix)), None)
         if not suffix or len(shape) != 2:

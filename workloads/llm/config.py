@@ -29,7 +29,7 @@ _SPELLINGS = {
     "torch_dtype": "dtype",
 }
 # Real keys that resemble others, and so are no sign of a slip.
-_LOOK_ALIKES = {"layer_type", "type", "v_head_dim"}
+_LOOK_ALIKES = {"compress_rates", "compress_ratios", "layer_type", "type", "v_head_dim"}
 
 
 class Config:
@@ -38,7 +38,14 @@ class Config:
     An absent key takes the model family's default. A null does not: it says that the model lacks the feature.
     """
 
-    def __init__(self, config: Mapping[str, Any], source: str, defaults: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        source: str,
+        defaults: Mapping[str, Any] | None = None,
+        keys: Mapping[str, str] = {},
+    ) -> None:
+        """`keys` are those of `Family`."""
         self.source = source
         self.defaults = defaults or {}
         self.values: dict[str, Any] = {}
@@ -54,6 +61,10 @@ class Config:
                 raise ModelError(f"{source} contradicts itself: '{spelling}' is {value}, but {other}.")
             elif key not in self.values or key == spelling:
                 self.values[key], self._written_as[key] = value, spelling
+        given = dict(self.values)
+        for key, others in keys.items():
+            if found := next((own for own in others.split() if own in given), None):
+                self.values[key], self._written_as[key] = given[found], found
 
     def section(self, key: str) -> "Config":
         value = self.values.get(key, self.defaults.get(key))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,8 +18,9 @@ from compiler.ir.ranks import Group, Shard
 from compiler.ops.collectives import is_collective
 from compiler.plan.collectives import buffer_bytes
 from compiler.plan.plan import ChipMemory
-from workloads.llm.blocks import Attention, Experts, Layer, Model, Switches
+from workloads.llm.blocks import Attention, CompressedAttention, Experts, Layer, Model, Switches
 from workloads.llm.checkpoint import Checkpoint
+from workloads.llm.compressed_attention import cached_bytes
 from workloads.llm.layouts import check_parallelism, stage_layers
 from workloads.llm.published import CONFIGS, STEP_PARAMETERS, default_parameters
 from workloads.llm.quantisation import read_quantisation, unknown_quantisation
@@ -132,10 +133,20 @@ class Decoder(Model):
             if first or last:
                 parts.append((self._census(shard, [], first, last, drafts), 1, 0))
             for layer, count in Counter(self.layers[stage.start : stage.stop]).items():
-                span = layer.mixer.window or layer.mixer.chunk if isinstance(layer.mixer, Attention) else 0
-                parts.append((self._census(shard, [self.layers.index(layer)]), count, span))
+                parts += ((census, count, span) for census, span in self._of_layer(shard, layer))
             self._known[key] = parts
         return self._known[key]
+
+    def _of_layer(self, shard: Shard, layer: Layer) -> Iterator[tuple[_Census, int]]:
+        census, mixer = self._census(shard, [self.layers.index(layer)]), layer.mixer
+        if isinstance(mixer, CompressedAttention):  # one token fills no entry, so its graph cannot tell
+            lasting, passing = cached_bytes(mixer, self.dtype.nbytes(1))
+            yield replace(census, token_bytes=lasting), 0
+            yield _Census(0, 0, passing, 0, 0, frozenset()), mixer.window
+        elif isinstance(mixer, Attention):
+            yield replace(census, token_bytes=0) if mixer.borrows else census, mixer.window or mixer.chunk
+        else:
+            yield census, 0
 
     def _census(
         self, shard: Shard, layers: list[int], first: bool = False, last: bool = False, drafts: bool = False
@@ -167,6 +178,11 @@ def load_with_weights(model: PathLike, params: Mapping[str, Any]) -> tuple[Decod
     return decoder, checkpoint
 
 
+def load_with_values(model: PathLike, params: Mapping[str, Any]) -> tuple[Decoder, dict[str, Any], Checkpoint | None]:
+    """The same, with the values of all parameters, those of a step among them."""
+    return _load(model, params, with_checkpoint=True)
+
+
 def build_model(
     model: PathLike, params: Mapping[str, Any], shard: Shard | None, system: System | None, folded: bool = False
 ) -> Graph:
@@ -176,8 +192,10 @@ def build_model(
     graph = build_step(
         decoder, step, shard or ONE_CHIP, system, checkpoint=checkpoint, folded=folded and not checkpoint
     )
-    if not values["query_lens"] and not values["kv_lens"]:
+    if decoder.keeps_cache and not values["query_lens"] and not values["kv_lens"]:
         graph.info.phase = values["phase"]
+    if decoder.tower:
+        graph.info.warn(f"{decoder.name} sees no picture here, so its vision tower is left out. Give --param images=1.")
     if step.draft_tokens and not decoder.predictor:
         graph.info.warn(f"{decoder.name} has no layer that drafts, so making the drafts is not timed.")
     return graph
@@ -193,10 +211,11 @@ def build_step(
     head: bool = False,
     checkpoint: Checkpoint | None = None,
     folded: bool = False,
+    scope: str = "",
 ) -> Graph:
     """The rank's whole stage; or just the chosen `layers`, with the `embedding` and the `head` if asked.
 
-    A `folded` stage leaves out most copies of the layers that it repeats.
+    A `folded` stage leaves out most copies of the layers that it repeats. `scope` starts the names of all its layers.
     """
     step, linked = step.compact(), layers is None
     check_parallelism(decoder, shard.parallelism)
@@ -206,12 +225,14 @@ def build_step(
         layers = decoder.stage(shard)
         repeats = find_repeats(decoder.layers, layers) if folded else None
         embedding, head = layers.start == 0, layers.stop == len(decoder.layers)
-    with Builder(decoder.name) as builder:
-        writer = RankWriter(builder, decoder, step, shard, system, Weights(decoder, checkpoint))
+    with Builder(decoder.name) as builder, builder.scope(scope):
+        writer = RankWriter(builder, decoder, step, shard, system, Weights(decoder, checkpoint), scope)
         write_stage(writer, layers, embedding, head, linked, repeats)
     if faults := writer.weights.faults:
         warnings.append(f"Values cannot be computed, because {faults[0]}. The timing follows the config.")
     step.describe(builder.info)
+    if not decoder.keeps_cache:
+        builder.info.phase = None
     builder.info.copies = repeats.copies if repeats else 0
     builder.info.parameters = decoder.parameters
     builder.info.quant = decoder.quantisation.label
@@ -222,6 +243,10 @@ def build_step(
 def _check(model: Model, step: Step) -> list[str]:
     """Raises for a step that cannot be built, and returns warnings."""
     longest, limit = int(max(step.kv_lens)), model.max_positions
+    if step.reads_history and not model.keeps_cache:
+        raise OptionError(
+            f"{model.name} keeps no cache, so it only reads whole sequences. Give just seq_len and batch."
+        )
     if model.learned_positions and longest > limit:
         raise OptionError(f"The model has {limit} learned positions; lower seq_len and kv_len to that.")
     blocks = (layer.feed_forward for layer in model.layers)
@@ -240,7 +265,7 @@ def _load(
         file = Path(os.path.expanduser(model))
         file = file / "config.json" if file.is_dir() else file
         config, source = read_json(file, MAX_SETTINGS_BYTES), f"'{file}'"
-        name = _folder_name(file.absolute().parent) if file.stem.lower() == "config" else file.stem
+        name = folder_name(file.absolute().parent) if file.stem.lower() == "config" else file.stem
     decoder, values, stated = _decoder(config, name, source, file, params)
     undeclared = values["quant"] == "auto" and not decoder.quantisation.label
     checkpoint = Checkpoint.beside(file) if file and (with_checkpoint or undeclared) else None
@@ -255,7 +280,7 @@ def _decoder(
     config: Any, name: str, source: str, file: Path | None, params: Mapping[str, Any]
 ) -> tuple[Decoder, dict[str, Any], Model]:
     """Also the values of all parameters, and the model as its config states it."""
-    stated = read_model(config, name, source)
+    stated = read_model(config, name, source, file and file.parent)
     values = resolve(source, default_parameters(len(stated.layers), stated.dtype.value, stated.max_positions), params)
     if values["dtype"] not in ("fp16", "bf16", "fp32"):
         raise OptionError(
@@ -276,7 +301,7 @@ def _decoder(
     return Decoder(**vars(replace(chosen, layers=layers))), values, stated
 
 
-def _folder_name(folder: Path) -> str:
+def folder_name(folder: Path) -> str:
     """The hub's cache keeps a model in `models--OWNER--NAME/snapshots/COMMIT`."""
     if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
         return folder.parent.parent.name.rpartition("--")[2]

@@ -6,13 +6,24 @@ from compiler.target.system import Exchange
 from workloads.llm.blocks import Experts, Mlp
 from workloads.llm.projections import Quantised, Routing, project_experts
 from workloads.llm.recipes import WHOLE, Cut
+from workloads.llm.vocabulary import input_ids
 from workloads.llm.weights import RESIDUAL_GAIN, Linear
 from workloads.llm.writer import RankWriter
+
+_UNCHOSEN = -6e4
 
 
 def feed_forward(writer: RankWriter, x: Handle, block: Mlp | Experts) -> Handle:
     if isinstance(block, Mlp):
         return _dense(writer, writer.all_rows(x), block)
+    if not block.beside:
+        return _sparse(writer, x, block)
+    dense = _dense(writer, writer.all_rows(writer.norm(x, "pre_feedforward_layernorm")), block.beside)
+    sparse = _sparse(writer, apply("RmsNorm", x, epsilon=writer.model.norm.epsilon), block)
+    return writer.norm(dense, "post_feedforward_layernorm_1") + writer.norm(sparse, "post_feedforward_layernorm_2")
+
+
+def _sparse(writer: RankWriter, x: Handle, block: Experts) -> Handle:
     switches, exchange = writer.model.switches, _exchange(writer, block)
     if exchange != "all_gather" and switches.split_rows:
         return _with_whole_shared(writer, x, router_logits(writer, x, block), block, exchange)
@@ -46,7 +57,21 @@ def _exchange(writer: RankWriter, block: Experts) -> Exchange:
 
 
 def router_logits(writer: RankWriter, x: Handle, block: Experts) -> Handle:
-    return writer.project(x, "gate", writer.linear("gate", block.count, bias=block.router_bias))
+    if block.beside:
+        x = x * (writer.gain("router_scale", x.shape[1]) * x.shape[1] ** -0.5)
+    logits = writer.project(x, "gate", writer.linear("gate", block.count, bias=block.router_bias))
+    return _hashed(writer, logits, block) if block.hashed else logits
+
+
+def _hashed(writer: RankWriter, logits: Handle, block: Experts) -> Handle:
+    """Only the experts that the table lists keep a score."""
+    name, ids = writer.name("gate.tid2eid"), input_ids(writer).reshape(-1)
+    table = writer.weights.buffer(name, (writer.model.vocabulary, block.active), (0, block.count), DType.INT32)
+    with writer.builder.scope("gate"):
+        first = writer.tp.run(ids.shape[0])[0] if logits.shape[0] != ids.shape[0] else 0
+        chosen = apply("Gather", writer.hold("tid2eid", table), ids[first : first + logits.shape[0]])
+        unchosen = apply("Fill", writer.builder.const(_UNCHOSEN, logits.dtype), shape=logits.shape)
+        return apply("ScatterElements", unchosen, chosen, apply("GatherElements", logits, chosen, axis=1), axis=1)
 
 
 def _dense(writer: RankWriter, x: Handle, block: Mlp) -> Handle:
@@ -62,7 +87,7 @@ def _mlp(writer: RankWriter, x: Handle, block: Mlp, tp: Cut) -> Handle:
     width = block.width
     if not block.gated:
         y = writer.project(x, "up_proj", writer.linear("up_proj", width, bias=block.bias).features(tp))
-        y = _activation(y, block.activation)
+        y = activated(y, block.activation)
     else:
         if block.stored_fused:
             gate, up = writer.linear("gate_up_proj", 2 * width, bias=block.bias).split((width, width))
@@ -92,7 +117,7 @@ def _gathered(writer: RankWriter, x: Handle, logits: Handle, block: Experts) -> 
         rows, places, sizes = apply("MoeRoute", x, chosen, count=count, first=first, experts=block.count)
         rows = apply_experts(writer, rows, sizes, block, tokens, local, sliced)
         y = apply("MoeUnpermute", rows, places, *shares, local_share=1 / local.parts)
-    return writer.collective("ReduceScatter", token_sums(y, tokens), "dp", axis=0)
+    return writer.collective("ReduceScatter", token_sums(writer, y, tokens, block), "dp", axis=0)
 
 
 def _dispatched(writer: RankWriter, x: Handle, logits: Handle, block: Experts, exchange: Exchange) -> Handle:
@@ -115,7 +140,7 @@ def _dispatched(writer: RankWriter, x: Handle, logits: Handle, block: Experts, e
             rows = apply("MoeUnpermute", apply_experts(writer, rows, sizes, block, routed, local, WHOLE), arrivals)
             rows = apply("MoeAllToAllBack", rows, all_sizes, group=group, rows=sent.shape[0])
             y = apply("MoeUnpermute", rows, places, *shares)
-    return token_sums(y, share)
+    return token_sums(writer, y, share, block)
 
 
 def _with_whole_shared(writer: RankWriter, x: Handle, logits: Handle, block: Experts, exchange: Exchange) -> Handle:
@@ -136,13 +161,21 @@ def choose(writer: RankWriter, x: Handle, logits: Handle, block: Experts) -> tup
             bias = [writer.vector("e_score_correction_bias", block.count, dtype=DType.FP32)]
         keys = ("score", "groups", "kept_groups", "group_best", "renormalise", "scale")
         shares, chosen = apply("MoeGating", logits, *bias, k=block.active, **{key: getattr(block, key) for key in keys})
-        if not block.scales_input:
-            return x, [shares], chosen
+    if block.beside:
+        shares = shares * apply("Gather", writer.gain("expert_scale", block.count), chosen)
+        x = x * writer.gain("pre_feedforward_layernorm_2", x.shape[1])
+    if block.latent:
+        x = writer.project(x, "fc1_latent_proj", writer.linear("fc1_latent_proj", block.latent))
+    if not block.scales_input:
+        return x, [shares], chosen
+    with writer.builder.scope("gate"):
         return (x[:, None] * shares.to(x.dtype)[..., None]).reshape(-1, x.shape[1]), [], chosen.reshape(-1, 1)
 
 
-def token_sums(y: Handle, tokens: int) -> Handle:
-    """Where shares scaled the inputs, a token has a row for each of its experts."""
+def token_sums(writer: RankWriter, y: Handle, tokens: int, block: Experts) -> Handle:
+    """Where shares scaled the inputs, a token has a row for each of its experts. Narrowed tokens are widened again."""
+    if block.latent:
+        y = writer.project(y, "fc2_latent_proj", writer.linear("fc2_latent_proj", writer.model.hidden, block.latent))
     return y if y.shape[0] == tokens else apply("ReduceSum", y.reshape(tokens, -1, y.shape[1]), axes=1)
 
 
@@ -156,21 +189,22 @@ def apply_experts(
     routing = Routing(tokens, block.active, block.count, writer.model.expert_skew)
     *first, down = writer.weights.experts(writer.name("").rstrip("."), block, local)
     rows = grouped(rows, "gate_up_proj", Linear.join(*(part.features(sliced) for part in first)))
-    if not block.mlp.gated:
-        rows = _activation(rows, block.mlp.activation)
-    elif block.clamp:
-        rows = apply("SwiGlu", rows, alpha=block.clamp[0], limit=block.clamp[1], shift=1.0)
-    else:
-        rows = _gate(rows, block.mlp)
+    rows = _gate(rows, block.mlp) if block.mlp.gated else activated(rows, block.mlp.activation)
     return grouped(rows, "down_proj", down.depth(sliced))
 
 
 def _gate(gate_and_up: Handle, block: Mlp) -> Handle:
-    if block.activation != "relu":
+    if block.clamp:
+        return apply("SwiGlu", gate_and_up, alpha=block.clamp[0], limit=block.clamp[1], shift=block.clamp[2])
+    if block.activation in ("silu", "gelu", "gelu_tanh"):
         return apply("SwiGlu", gate_and_up, activation=block.activation)
     gate, up = apply("Split", gate_and_up, axis=-1, sizes=[gate_and_up.shape[-1] // 2] * 2)
-    return apply("Relu", gate) * up
+    return activated(gate, block.activation) * up
 
 
-def _activation(x: Handle, name: str) -> Handle:
+def activated(x: Handle, name: str) -> Handle:
+    if name == "quick_gelu":
+        return x * apply("Sigmoid", x * 1.702)
+    if name == "relu2":
+        return apply("Square", apply("Relu", x))
     return apply("Gelu", x, approximate="tanh") if name == "gelu_tanh" else apply(name.capitalize(), x)

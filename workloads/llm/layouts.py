@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from compiler.errors import OptionError
 from compiler.ir.ranks import MAX_CHIPS, Parallelism
-from workloads.llm.blocks import Attention, Experts, Layer, LinearAttention, Mlp, Model
+from workloads.llm.blocks import Attention, CompressedAttention, Experts, Layer, LinearAttention, Mlp, Model
 
 _SUGGESTIONS = 3
 
@@ -21,6 +21,11 @@ def stage_layers(layers: int, stages: int, stage: int) -> range:
 def check_parallelism(model: Model, layout: Parallelism) -> None:
     if reason := _obstacle(model, set(model.layers), layout):
         raise OptionError(f"{model.name} cannot run with {layout}: {reason}.{nearest(model, layout)}")
+
+
+def beside(model: Model, layout: Parallelism) -> Parallelism:
+    """That of a tower or an encoder. Tensor-parallel chips share its layers if they can, or else each has it whole."""
+    return Parallelism() if _obstacle(model, set(model.layers), own := Parallelism(layout.tp)) else own
 
 
 def layouts_of(model: Model, chips: int) -> list[Parallelism]:
@@ -59,6 +64,10 @@ def _layouts(model: Model, kinds: set[Layer], chips: int) -> Iterator[Parallelis
 def _obstacle(model: Model, kinds: set[Layer], layout: Parallelism) -> str | None:
     if layout.pp > len(model.layers):
         return f"its {len(model.layers)} layers are too few for {layout.pp} stages"
+    if layout.pp > 1 and any(
+        own.own_input or (isinstance(own.mixer, Attention) and own.mixer.borrows) for own in kinds
+    ):
+        return "its layers share caches or inputs, so they must lie in one stage"
     if layout.ep and not model.has_experts:
         return "it has no experts to spread"
     return min((reason for layer in kinds for reason in _uneven(layer, layout)), default=None)
@@ -67,13 +76,15 @@ def _obstacle(model: Model, kinds: set[Layer], layout: Parallelism) -> str | Non
 def _uneven(layer: Layer, layout: Parallelism) -> Iterator[str]:
     """The first part of a layer that the ranks cannot share evenly."""
     mixer, block, tp, ranks = layer.mixer, layer.feed_forward, layout.tp, layout.tp * layout.dp
-    mlp = block if isinstance(block, Mlp) else block.shared
+    mlp = block if isinstance(block, Mlp) else block.shared or block.beside
     if isinstance(mixer, LinearAttention) and mixer.key_heads % tp:
         yield f"its {mixer.key_heads} linear-attention key heads do not divide among {tp} ranks"
     elif not isinstance(mixer, LinearAttention) and mixer.heads % tp:
         yield f"its {mixer.heads} attention heads do not divide among {tp} ranks"
     elif isinstance(mixer, Attention) and mixer.kv_heads % tp and tp % mixer.kv_heads:
         yield f"its {mixer.kv_heads} KV heads can be neither divided nor repeated evenly among {tp} ranks"
+    elif isinstance(mixer, CompressedAttention) and mixer.groups % tp:
+        yield f"the {mixer.groups} groups of its attention's output do not divide among {tp} ranks"
     elif mlp and mlp.width % tp:
         yield f"its MLP's width of {mlp.width} does not divide among {tp} ranks"
     elif isinstance(block, Experts) and layout.ep and block.count % ranks:

@@ -169,3 +169,7 @@ def default_parameters(layers: int, dtype: str, positions: int = 0) -> dict[str,
         "top_k": 50,
         "expert_skew": 0.0,
     }
+
+
+STAGE_PARAMETERS = {"images": 0, "image_size": "", "output_len": 0, "stages": "all"}
+"""Those of a model with a vision tower or an encoder before its decoder."""

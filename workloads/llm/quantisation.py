@@ -72,6 +72,8 @@ def read_quantisation(
         if value not in choices:
             raise OptionError(f"The parameter {key} cannot be '{value}'.{suggestion(value, choices)}")
     shipped = read_shipped(config, source, folder) if "auto" in (quant, kv_quant) else Shipped()
+    if shipped.default.weights and str(config.get("expert_dtype")).lower() == "fp4":
+        shipped.patterns.append((r".*\.experts\..*", SCHEMES["mxfp4"]))
     if quant != "auto":
         shipped = replace(shipped, default=SCHEMES[quant], named={}, patterns=[], warnings={})
         shipped.scheme(quant)

@@ -1,6 +1,8 @@
 """From a Hugging Face `config.json` to the fields of a model, as transformers reads it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from compiler.errors import LimitError, ModelError, UnsupportedError
@@ -8,7 +10,7 @@ from compiler.ir import DType
 from workloads.llm.blocks import Head, Model, Norm
 from workloads.llm.config import Config
 from workloads.llm.families import FAMILIES
-from workloads.llm.families.common import Family
+from workloads.llm.families.towers import parameters_of_any_tower, read_tower
 from workloads.llm.quantisation import Quantisation
 from workloads.parameters import MAX_LAYERS
 
@@ -22,13 +24,39 @@ class UnknownFamily(UnsupportedError):
     """The config is of a `model_type` that has no mapping to blocks."""
 
 
-def read_model(raw: Any, name: str, source: str) -> Model:
-    """Its quantisation is read apart, because parameters may override it."""
+def read_model(raw: Any, name: str, source: str, folder: Path | None = None) -> Model:
+    """Its quantisation is read apart, because parameters may override it. `folder` may say how pictures are scaled."""
     if not isinstance(raw, Mapping):
         raise ModelError(f"{source} is not a Hugging Face config.json: it should hold one JSON object.")
     outer = Config(raw, source)
-    config, family, warnings = _decoder_settings(outer, raw)
-    count = config.count("num_hidden_layers")
+    raw, named, is_nested = _decoder_keys(outer, raw)
+    family = FAMILIES[named]
+    encoder = _model(outer, raw, family.encoder, name, False) if family.encoder else None
+    if encoder and next(iter(outer.items("architectures")), "").endswith("encodermodel"):
+        return encoder
+    model = _model(outer, raw, named, name, is_nested)
+    tower = read_tower(outer, model, folder)
+    warnings = []
+    if not tower and (is_nested or "vision_config" in outer.values):
+        warnings.append(f"Only the language model of {source} is simulated.")
+        model = replace(model, unbuilt_parameters=parameters_of_any_tower(outer.values.get("vision_config")))
+    return replace(model, encoder=encoder, tower=tower, warnings=(*warnings, *model.warnings))
+
+
+def _model(outer: Config, raw: Mapping[str, Any], named: str, name: str, is_nested: bool) -> Model:
+    family, source = FAMILIES[named], outer.source
+    config, warnings = Config(raw, source, family.defaults, family.keys), list[str]()
+    if not is_nested:
+        for key in (
+            "hidden_size",
+            "num_attention_heads",
+            *["num_hidden_layers"] * bool(family.defaults["num_hidden_layers"]),
+        ):
+            config.require(key)
+        for key in ("vocab_size", "intermediate_size"):
+            if key not in config.values and family.defaults[key]:
+                warnings.append(f"{source} lacks '{key}', so it is {named}'s default of {config.count(key)}.")
+    count = family.count(config)
     if count > MAX_LAYERS:
         raise LimitError(f"{source}: 'num_hidden_layers' is {count}, past the limit of {MAX_LAYERS}.")
 
@@ -47,48 +75,29 @@ def read_model(raw: Any, name: str, source: str) -> Model:
         _head(outer, deciding("tie_word_embeddings").flag("tie_word_embeddings"), warnings),
         DType(_DTYPES[deciding("dtype").choice("dtype", _DTYPES, "fp16")]),
         Quantisation(),
-        predictor=family.layer(config, count) if config.optional("num_nextn_predict_layers") else None,
+        predictor=family.layer(config, count)
+        if family.drafts and config.optional("num_nextn_predict_layers")
+        else None,
         spellings=tuple(spellings.items()),
-        tower_parameters=_tower_parameters(outer.values.get("vision_config")),
         warnings=tuple(warnings),
     )
     return family.finish(config, model)
 
 
-def _decoder_settings(outer: Config, raw: Mapping[str, Any]) -> tuple[Config, Family, list[str]]:
-    """A multimodal model nests its language model's keys, and there leaves out those that equal the defaults."""
-    source, nest = outer.source, next((key for key in _NESTS if isinstance(outer.values.get(key), Mapping)), None)
+def _decoder_keys(outer: Config, raw: Mapping[str, Any]) -> tuple[Mapping[str, Any], str, bool]:
+    """With its family, and whether they are nested. A multimodal model there leaves out those at their defaults."""
+    nest = next((key for key in _NESTS if isinstance(outer.values.get(key), Mapping)), None)
     if nest and not outer.values[nest] and "hidden_size" in outer.values:
         nest = None
     named = outer.text("model_type", "" if nest else None)
     if nest:
         raw, named = outer.values[nest], outer.section(nest).text("model_type", _USUAL_DECODER.get(named, named))
-    if not (family := FAMILIES.get(named.removesuffix("_text"))):
+    if named.removesuffix("_text") not in FAMILIES:
         raise UnknownFamily(
-            f"{source} has the model_type '{named}', which npusim cannot build from a configuration alone; it "
-            f"knows {', '.join(sorted(FAMILIES))}."
+            f"{outer.source} has the model_type '{named}', which npusim cannot build from a configuration alone; it "
+            f"knows {', '.join(sorted(own for own in FAMILIES if ' ' not in own))}."
         )
-    config = Config(raw, source, family.defaults)
-    warnings = [f"Only the language model of {source} is simulated."] if nest or "vision_config" in outer.values else []
-    if not nest:
-        for key in ("hidden_size", "num_hidden_layers", "num_attention_heads"):
-            config.require(key)
-        for key in ("vocab_size", "intermediate_size"):
-            if key not in config.values and family.defaults[key]:
-                warnings.append(f"{source} lacks '{key}', so it is {named}'s default of {config.count(key)}.")
-    return config, family, warnings
-
-
-def _tower_parameters(tower: Any) -> int:
-    """Those of its blocks, which are nearly all."""
-
-    def size(*keys: str) -> int:
-        return next((tower[key] for key in keys if type(tower.get(key)) is int), 0)
-
-    if not isinstance(tower, Mapping):
-        return 0
-    hidden = size("embed_dim", "hidden_size")
-    return size("depth", "num_hidden_layers") * hidden * (4 * hidden + 2 * (size("intermediate_size") or 4 * hidden))
+    return raw, named.removesuffix("_text"), nest is not None
 
 
 def _head(outer: Config, tied: bool, warnings: list[str]) -> Head:

@@ -25,7 +25,8 @@ def frequencies(rope: Rope, longest: int) -> Array:
         else:
             kept = _ramp(rates * rope.trained_length / math.tau, *rope.turns)
         rates *= kept + (1 - kept) / rope.factor
-    return np.repeat(rates, 2) if rope.interleaved else np.tile(rates, 2)
+    rates[rope.turning or len(rates) :] = 0
+    return np.pad(np.repeat(rates, 2) if rope.interleaved else np.tile(rates, 2), (rope.skipped, 0))
 
 
 def _yarn_band(rope: Rope) -> tuple[float, float]:

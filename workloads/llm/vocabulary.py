@@ -27,7 +27,26 @@ def embed(writer: RankWriter, ids: Handle) -> Handle:
     with writer.builder.scope("embed_tokens", NodeRole.EMBEDDING):
         x = writer.collective("AllReduce", held_rows(writer, ids))
         x = x + position_rows(writer) if model.learned_positions else x
-        return x if model.embedding_gain == 1 else x * model.embedding_gain
+        x = x if model.embedding_gain == 1 else x * model.embedding_gain
+    if types := model.embedding.token_types:
+        table = writer.hold("token_types", writer.weights.tensor("embed_types.weight", (types, model.hidden), SMALL))
+        kinds = writer.builder.input("token_type_ids", ids.shape, "int32", values=(0, 1), role=TensorRole.OPTIONAL)
+        with writer.builder.scope("embed_types", NodeRole.EMBEDDING):
+            x = x + apply("Gather", table, kinds.reshape(-1))
+    return writer.norm(x, "embed_norm") if model.embedding.normed else x
+
+
+def heard(writer: RankWriter) -> Handle:
+    """[tokens, hidden], from two frames of sound a token."""
+    model, (batch, tokens) = writer.model, writer.step.grid
+    x = writer.builder.input("input_features", (batch, model.embedding.mels, 2 * tokens), model.dtype)
+    for stride in (1, 2):
+        with writer.builder.scope(f"conv{stride}", NodeRole.EMBEDDING):
+            weight = writer.weights.tensor(writer.name("weight"), (model.hidden, x.shape[1], 3), spread(3 * x.shape[1]))
+            operands = writer.hold("weight", weight), writer.vector("bias", model.hidden)
+            x = apply("Gelu", apply("Conv", x, *operands, strides=(stride,), pads=(1, 1)))
+    with writer.builder.scope("embed_positions", NodeRole.EMBEDDING):
+        return x.permute(0, 2, 1).reshape(-1, model.hidden) + position_rows(writer)
 
 
 def held_rows(writer: RankWriter, ids: Handle) -> Handle:
@@ -48,8 +67,18 @@ def own_places(writer: RankWriter, ids: Handle, count: int) -> tuple[Handle, Han
 
 def position_rows(writer: RankWriter) -> Handle:
     model = writer.model
-    places = writer.weights.tensor("embed_positions.weight", (model.max_positions, model.hidden), SMALL)
+    first = model.embedding.first_position
+    places = writer.weights.tensor("embed_positions.weight", (first + model.max_positions, model.hidden), SMALL)
+    places = recipes.take(places, 0, first, model.max_positions)
     return writer.for_each_token(apply("Gather", writer.hold("positions", places), writer.positions()))
+
+
+def first_rows(writer: RankWriter, x: Handle) -> Handle:
+    """Each sequence's first token."""
+    step = writer.step
+    if not step.ragged:
+        return x.reshape(*step.grid, -1)[:, 0]
+    return writer.rows(x, tuple((start, 1) for start in accumulate(step.query_lens[:-1], initial=0)))
 
 
 def last_rows(writer: RankWriter, x: Handle, drafts: bool = False) -> Handle:

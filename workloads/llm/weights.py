@@ -64,7 +64,7 @@ class Weights:
 
     def __init__(self, model: Model, checkpoint: Checkpoint | None) -> None:
         self.model = model
-        self.checkpoint = checkpoint
+        self.checkpoint = checkpoint and checkpoint.within(model.prefixes)
         self.sizes: dict[str, int] = {}
         """Counted as publishers do: whole weights and biases, without quantisation scales."""
         self.faults: list[str] = []
@@ -74,13 +74,20 @@ class Weights:
         """`values` is the range of seeded ones."""
         return self._make(name, shape, values, lambda stored: stored.read([self._stored(name)], shape), dtype)
 
+    def buffer(self, name: str, shape: Shape, values: tuple[float, float], dtype: DType | None = None) -> Constant:
+        """One that publishers do not count among the parameters."""
+        constant = self.tensor(name, shape, values, dtype)
+        del self.sizes[name]
+        return constant
+
     def linear(self, name: str, features: int, depth: int, bias: bool = False, gain: float = 1.0) -> Linear:
         def read(stored: Checkpoint) -> Constant:
             matrix = self._stored(f"{name}.weight")
             if self.model.stored_transposed and name.startswith("layers."):
                 return recipes.swap_last_axes(stored.read([matrix], (depth, features)))
-            unwanted = None if bias or scheme.weights else stored.find(self._stored(f"{name}.bias"))
-            if unwanted:
+            own_bias = self._stored(f"{name}.bias")
+            is_for_routing = own_bias == self._stored(f"{name}.e_score_correction_bias")
+            if not (bias or scheme.weights or is_for_routing) and (unwanted := stored.find(own_bias)):
                 raise Mismatch(f"the checkpoint has the tensor '{unwanted}', where the config gives no bias")
             return stored.read([matrix], (features, depth))
 
@@ -90,7 +97,7 @@ class Weights:
 
     def experts(self, name: str, block: Experts, local: Cut) -> tuple[Linear, ...]:
         """The gate if they have one, and the up and down projections of some experts."""
-        hidden, width = self.model.hidden, block.mlp.width
+        hidden, width = block.latent or self.model.hidden, block.mlp.width
         first, count = local.run(block.count)
 
         def one_by_one(part: str, features: int, depth: int, gain: float = 1.0) -> Linear:
@@ -118,8 +125,10 @@ class Weights:
             return Linear(weight, bias and recipes.cut(bias, 0, local), scheme)
 
         fused = self._stored(f"{name}.gate_up_proj")
-        if block.clamp or (self.checkpoint and self.checkpoint.find(fused)):
-            gate, up = together("gate_up_proj", 2 * width, hidden).split((width, width), width if block.clamp else 1)
+        if block.stored_alternating or (self.checkpoint and self.checkpoint.find(fused)):
+            gate, up = together("gate_up_proj", 2 * width, hidden).split(
+                (width, width), width if block.stored_alternating else 1
+            )
             return gate, up, together("down_proj", hidden, width, RESIDUAL_GAIN)
         parts = ("gate_proj", "up_proj") if block.mlp.gated else ("up_proj",)
         return *(one_by_one(part, width, hidden) for part in parts), one_by_one(

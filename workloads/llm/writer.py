@@ -38,6 +38,8 @@ class RankWriter:
     shard: Shard
     system: System | None
     weights: Weights
+    outermost: str = ""
+    """A scope round the whole model, which the names of its weights lack."""
     _made: dict[Any, Any] = field(default_factory=dict)
 
     def cut(self, axis: Axis) -> Cut:
@@ -55,7 +57,8 @@ class RankWriter:
 
     def name(self, part: str) -> str:
         """The name of a weight in the open scope. All the predictor's passes have the same weights."""
-        return re.sub(r"(?<=^mtp)\.\d+|\.core(?=\.)", "", f"{self.builder.layer}.{part}".lstrip("."))
+        name = f"{self.builder.layer.removeprefix(self.outermost)}.{part}".lstrip(".")
+        return re.sub(r"(?<=^mtp)\.\d+|\.core(?=\.)", "", name)
 
     def core(self) -> AbstractContextManager[None]:
         """The scope of the nodes whose work depends on the sequences' lengths, and not just on the count of tokens."""

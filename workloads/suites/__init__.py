@@ -23,6 +23,7 @@ SUITES = {
     "operators": "Single operators",
     "serving": "Benchmarks against servers of dense and expert models",
     "training": "Training steps of dense and expert models",
+    "media": "Pictures and video from a text",
 }
 _PLURALS = {"workloads": "workload"}
 _CHIP_VALUES = ("set", "overrides")

@@ -16,6 +16,8 @@ _ACTIVATIONS = {
     "swish": "silu",
     "relu": "relu",
     "gelu": "gelu",
+    "quick_gelu": "quick_gelu",
+    "relu2": "relu2",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -31,6 +33,14 @@ class Family:
     """The checkpoint's names for modules, where they are not Llama's."""
     finish: Callable[[Config, Model], Model] = lambda config, model: model
     """Changes what lies outside the layers."""
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """By Llama's key, its own for the same; or several, of which the first that is there holds."""
+    encoder: str = ""
+    """The family of its encoder, which the same config describes."""
+    count: Callable[[Config], int] = lambda config: config.count("num_hidden_layers")
+    """Of its layers."""
+    drafts: bool = True
+    """Its multi-token predictor, if it has one, is built as DeepSeek-V3's."""
 
 
 def attention(config: Config, interleaved: bool = False, **changes: Any) -> Attention:
@@ -64,7 +74,10 @@ def experts(config: Config, key: str = "moe_intermediate_size", **changes: Any) 
         raise LimitError(f"{config.source} has {count} experts a layer, past the limit of {MAX_EXPERTS:,}.")
     if active > count:
         raise config.wrong("num_experts_per_tok", f"at most the {count} experts")
-    usual: dict[str, Any] = {"mlp": mlp(config, key), "renormalise": config.flag("norm_topk_prob")}
+    usual: dict[str, Any] = {
+        "mlp": changes.get("mlp") or mlp(config, key),
+        "renormalise": config.flag("norm_topk_prob"),
+    }
     return Experts(count, active, **usual | changes)
 
 

@@ -42,6 +42,13 @@ def _qwen3(config: Config, index: int) -> Layer:
     return Layer(attention(config, qk_norm="head", window=_qwen_window(config, index)), mlp(config))
 
 
+def _internlm2(config: Config, index: int) -> Layer:
+    bias = config.flag("bias", True)
+    return Layer(
+        attention(config, qkv_bias=bias, output_bias=bias, stored_fused=True, stored_by_group=True), mlp(config)
+    )
+
+
 def _phi3(config: Config, index: int) -> Layer:
     mixer = attention(config, window=config.optional("sliding_window"), stored_fused=True, **NO_BIAS)
     return Layer(mixer, mlp(config, stored_fused=True))
@@ -162,6 +169,17 @@ _GPT_NAMES = {
     "down_proj": "c_proj",
     "norm": "ln_f",
 }
+_INTERN_NAMES = {
+    "embed_tokens": "tok_embeddings",
+    "lm_head": "output",
+    "self_attn.qkv_proj": "attention.wqkv",
+    "self_attn.o_proj": "attention.wo",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.up_proj": "feed_forward.w3",
+    "input_layernorm": "attention_norm",
+    _AFTER_ATTENTION: "ffn_norm",
+}
 
 FAMILIES = {
     "llama": Family(_LLAMA, _llama),
@@ -191,6 +209,7 @@ FAMILIES = {
         {"q_norm": "query_layernorm", "k_norm": "key_layernorm"},
     ),
     "seed_oss": Family(sizes(64, 4096, 80, 8, 27648, 155136, 524288, head_dim=128, attention_bias=True), _seed_oss),
+    "internlm2": Family(_LLAMA | {"vocab_size": 103168}, _internlm2, _INTERN_NAMES),
     "olmo2": Family(_LLAMA | {"vocab_size": 50304, "rms_norm_eps": 1e-5}, _olmo2),
     "granite": Family(_LLAMA, _granite, finish=_granite_ends),
     "smollm3": Family(sizes(36, 2048, 16, 4, 11008, 128256, 32768, rope_theta=2e6, tie_word_embeddings=True), _smollm3),

@@ -29,6 +29,12 @@ def read_rope(
     share = config.number("partial_rotary_factor", config.optional("rotary_dim") / head_dim or 1)
     width = int(head_dim * min(section.number("partial_rotary_factor", share), 1) + 1e-9) // 2 * 2
     base = section.number("rope_theta", config.number(theta, 1e4)) or 1e4
+    if section.text("rope_type", "") == "proportional":
+        return (
+            Rope(head_dim, base, interleaved, "linear", section.positive("factor", 1), turning=width // 2)
+            if width
+            else None
+        )
     return _scaled(Rope(width, base, interleaved), config, section) if width else None
 
 

@@ -75,13 +75,14 @@ def _glm4_moe(config: Config, index: int) -> Layer:
 
 
 def _gpt_oss(config: Config, index: int) -> Layer:
+    clamp = config.positive("swiglu_alpha", 1.702), config.number("swiglu_limit", 7), 1.0
     feed_forward = experts(
         config,
         "intermediate_size",
-        mlp=Mlp(config.count("intermediate_size"), "silu", bias=True),
+        mlp=Mlp(config.count("intermediate_size"), "silu", bias=True, clamp=clamp),
         renormalise=True,
         router_bias=True,
-        clamp=(config.positive("swiglu_alpha", 1.702), config.number("swiglu_limit", 7)),
+        stored_alternating=True,
     )
     return Layer(attention(config, window=window(config, index, index % 2 == 0), sinks=True), feed_forward)
 

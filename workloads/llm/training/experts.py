@@ -2,6 +2,7 @@
 
 import math
 
+from compiler.errors import UnsupportedError
 from compiler.frontends.builder import Handle, apply
 from compiler.ir import NodeRole, ceil_div
 from compiler.kernels.cube.loads import expected_loads
@@ -15,11 +16,13 @@ def second_half(writer: RankWriter, x: Handle, block: Mlp | Experts) -> Handle:
     if isinstance(block, Mlp):
         return feed_forward(writer, x, block)
     assert isinstance(writer, TrainingWriter)
+    if block.beside:
+        raise UnsupportedError("Training is not simulated for experts that lie beside a dense MLP.")
     rows, shares, chosen = choose(writer, x, router_logits(writer, x, block), block)
     gathers = writer.recipe.gathers_tokens or writer.cut("tep").parts == 1
     with writer.builder.scope("experts", NodeRole.EXPERTS):
         y = (_gathered if gathers else _exchanged)(writer, rows, shares, chosen, block, x.shape[0])
-    y = token_sums(y, x.shape[0])
+    y = token_sums(writer, y, x.shape[0], block)
     if not block.shared:
         return y
     return y + writer.summed(shared_expert(writer, writer.all_rows(x), block, block.shared, writer.tp))

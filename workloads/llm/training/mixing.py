@@ -1,6 +1,7 @@
 """Mixing the tokens of whole sequences, which may lie on several ranks. Nothing is cached."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ from compiler.frontends.builder import Handle, apply
 from compiler.ir import Constant, DType
 from compiler.ir.constant import Absent
 from workloads.llm.attention import alibi_bias
-from workloads.llm.blocks import Attention, Indexer, LatentAttention, LinearAttention
+from workloads.llm.blocks import Attention, BlockChoice, Indexer, LatentAttention, LinearAttention
 from workloads.llm.context import by_heads, by_tokens
 from workloads.llm.history import History, expansion
 from workloads.llm.training.eager import repeated_heads
@@ -25,6 +26,8 @@ class WholeSequences(History):
     writer: TrainingWriter
 
     def attend(self, block: Attention, q: Handle, k: Handle, v: Handle, sinks: Handle | None) -> Handle:
+        if block.borrows or block.buckets or not block.causal:
+            raise UnsupportedError("Training is not simulated for layers that share keys, or for encoders.")
         length, bias = self.writer.recipe.length, None
         window, chunk = (span if span < length else 0 for span in (block.window, block.chunk))
         if block.alibi:
@@ -61,9 +64,12 @@ class WholeSequences(History):
         operands = q.reshape(*grid, block.heads, -1), k.reshape(*grid, 1, -1), shares.reshape(*grid, -1)
         self.chosen_keys = apply("SparseIndexer", *operands, count=block.count)
 
-    def convolve(self, block: LinearAttention, x: Handle, taps: Handle, runs: Runs) -> Handle:
+    def choose_blocks(self, block: BlockChoice, q: Handle, k: Handle) -> None:
+        raise UnsupportedError("Training is not simulated for attention that picks blocks of keys.")
+
+    def convolve(self, block: LinearAttention, x: Handle, taps: Sequence[Handle], runs: Runs) -> Handle:
         raise UnsupportedError(
-            "The ops CausalConv and GatedDeltaRule have no gradient rules, so linear attention cannot be trained."
+            "The ops CausalConv, GatedDeltaRule and SelectiveScan have no gradient rules, so it cannot be trained."
         )
 
     def _attended(self, q: Handle, k: Handle, v: Handle, optional: list[Handle | None], **options: Any) -> Handle:
