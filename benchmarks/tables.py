@@ -27,6 +27,7 @@ TABLES = {
     "agreement": Table("agreement.report", "How far `fast` is from `exact`"),
     "optimisations": Table("optimisations.report", "What each compiler optimisation saves"),
     "serving": Table("serving.costs", "What `serve` and `capacity` cost", runs_commands=True, slow=True),
+    "media": Table("media.costs", "What pictures and video cost", runs_commands=True),
     "training": Table("training.costs", "What `train` costs", runs_commands=True, slow=True),
     "steps": Table("serving.steps", "A server's steps against direct simulation", slow=True),
     "growth": Table("scaling.growth", "Graphs of 2,000 and 20,000 nodes", runs_commands=True, slow=True),

@@ -23,6 +23,7 @@ def command(
 ) -> None:
     """Compile MODEL to a plan, which `npusim run PLAN` simulates. Without -o, the plan is only described."""
     from compiler.plan.file import save_plan
+    from npusim.results.stages import held_memory
     from npusim.runs.api import compile_with
 
     model = options.one_model(model, atc_model)
@@ -37,22 +38,27 @@ def command(
         from compiler.explain import explain as explained
 
         explanation = explained(plan)
+    parts = [stage.plan for stage in plan.stages] or [plan]
+    memory = held_memory(plan.stages) if plan.stages else plan.fullest.memory
+    layout = plan.staging.parallelism if plan.staging else plan.parallelism
     kernels = [
         {"name": task.name, "type": task.kernel.type, "ops": task.kernel.ops, "engine": task.kernel.engine}
         | {"stream": task.stream, "layers": task.layers, "tiling": task.kernel.tiling, "cut_reason": task.reason}
         | {"rank": own.rank}
-        for own in plan.ranks
+        for part in parts
+        for own in part.ranks
         for task in own.kernel_tasks
     ]
     summary = {
         "model": plan.source.name,
         "soc": plan.chip.name,
-        "chips": plan.parallelism.chips,
+        "chips": layout.chips,
         "plan": output,
-        "peak_memory_bytes": plan.peak_memory_bytes,
-        **plan.fullest.memory._asdict(),
-        "fits": plan.fits,
+        "peak_memory_bytes": memory.total_bytes,
+        **memory._asdict(),
+        "fits": memory.total_bytes <= plan.chip.dram.usable_bytes,
         "estimated_us": plan.estimated_us,
+        "stages": [{"name": stage.name, "repeats": stage.repeats} for stage in plan.stages],
         "gears": [sizes for sizes, _ in plan.gears],
         "warnings": atc.warnings() + warnings,
         "kernels": kernels,
@@ -65,11 +71,13 @@ def command(
         click.echo(f"{explanation}\n")
     types = ", ".join(f"{count} {name}" for name, count in Counter(row["type"] for row in kernels).most_common())
     gears = f", the largest of {len(plan.gears)} gears" if plan.gears else ""
-    chips = f"{plan.parallelism.chips:,} x " * (plan.parallelism.chips > 1) + plan.chip.name
+    chips = f"{layout.chips:,} x " * (layout.chips > 1) + plan.chip.name
     click.secho(printable(f"{summary['model']} for {chips}{gears}"), bold=True)
     if plan.system:
         collectives = sum(len(own.collective_tasks) for own in plan.ranks)
-        click.echo(printable(f"  Layout   {plan.parallelism} on {plan.system.name}, with {collectives:,} collectives"))
+        click.echo(printable(f"  Layout   {layout} on {plan.system.name}, with {collectives:,} collectives"))
+    if plan.stages:
+        click.echo(printable("  Stages   " + ", ".join(f"{own.name} x {own.repeats:.4g}" for own in plan.stages)))
     click.echo(f"  Kernels  {len(kernels):,}: {types}")
-    click.echo(f"  Memory   {size(plan.peak_memory_bytes)}: {memory_parts(summary)}")
+    click.echo(f"  Memory   {size(memory.total_bytes)}: {memory_parts(summary)}")
     click.echo(f"Wrote {output}." if output else "Add -o PLAN to save the plan.")

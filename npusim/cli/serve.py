@@ -71,7 +71,8 @@ def _print_summary(result: "ServingResult", folder: Path) -> None:
     how = [summary["quant"], pools, f"system {summary['system']}", f"engine {summary['engine']}"]
     print_figures(title, ", ".join(filter(None, how)), serving_figures(summary))
     statistics, terminal = ("mean", "median", "p99"), console()
-    rows = [(label, *(f"{result[f'{name}_{key}_ms']:,.1f}" for name in statistics)) for key, label in _METRICS.items()]
+    metrics = {"e2el": _METRICS["e2el"]} if summary["runner"] == "pooling" else _METRICS
+    rows = [(label, *(f"{result[f'{name}_{key}_ms']:,.1f}" for name in statistics)) for key, label in metrics.items()]
     terminal.print()
     terminal.print(table(("Latency", ">Mean ms", ">Median ms", ">P99 ms"), rows))
     terminal.print(

@@ -8,7 +8,7 @@ import click
 from compiler.declared import Use
 from npusim.cli import options
 from npusim.cli.output import RUNS_FOLDER, console, print_json, report_batch, table
-from npusim.results.units import size
+from npusim.results.units import rate, size
 
 _SERVING_HEADERS = ("Serving", "Chips", ">TTFT ms", ">TPOT ms", ">Output tok/s", "")
 _TRAINING_HEADERS = ("Training", "Chips", "Layout", ">Step ms", ">MFU", ">Memory")
@@ -25,8 +25,8 @@ def command(
 ) -> int:
     """Run a suite's workloads, into one table and a run folder for each.
 
-    NAME is one of `npusim list suites`; without it, all but `serving` and `training` run. Options given here win over
-    the suite's own. Exits 1 if any workload fails.
+    NAME is one of `npusim list suites`; without it, all but `serving`, `training` and `media` run. Options given here
+    win over the suite's own. Exits 1 if any workload fails.
     """
     from npusim.batch.schedule import Pool
     from npusim.results.folders import folder_name
@@ -81,7 +81,7 @@ def _cells(row: dict[str, Any]) -> tuple[Any, ...]:
         row["soc"],
         f"{row['latency_us']:,.1f}",
         "none" if row["latency_low_us"] is None else f"{row['latency_low_us']:,.0f}-{row['latency_high_us']:,.0f}",
-        f"{row['tokens_per_s']:,.0f} tok/s" if is_language_model else f"{row['samples_per_s'] or 0:,.0f}/s",
+        f"{row['tokens_per_s']:,.0f} tok/s" if is_language_model else f"{rate(row['samples_per_s'] or 0)}/s",
         size(row["peak_memory_bytes"]) + ("" if row["fits"] else " (over)"),
         f"{row['cube_utilisation']:.0%}",
         row["kernel_count"],

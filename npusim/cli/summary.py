@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,14 @@ from npusim.cli.precision import precision_figures, print_layers
 from npusim.results.attribution import cube_useful_us, slowest_layers
 from npusim.results.schema import COLLECTIVE_ENGINE
 from npusim.results.summary import causes_us
+from npusim.results.tables import StageRow
 from npusim.results.units import duration, size
 from npusim.runs.result import Result
 
 _MOST_CAUSES = 5
 _MOST_LAYERS = 3
 _DOMINANT_SHARE = 0.5
+_FEW_MEASURED = ". Only a few jobs of four diffusion models were measured"
 
 
 def print_summary(result: Result, folder: Path, top: int) -> None:
@@ -32,6 +34,9 @@ def print_summary(result: Result, folder: Path, top: int) -> None:
         how = f"values from random weights, {how}"
     chips = f"{summary['chips']:,} x " * (summary["chips"] > 1) + summary["soc"]
     print_figures(f"{summary['model']} on {chips}", how, _figures(result))
+    if summary["stages"]:
+        terminal.print()
+        terminal.print(_stages(summary["stages"]))
     if top and summary["kernel_count"]:
         terminal.print()
         terminal.print(_top_kernels(result, top, terminal.width))
@@ -49,13 +54,20 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
     if (share := summary["upper_bound_share"] or 0) >= _DOMINANT_SHARE:
         remedy = "For a likely time give --typical-count N, or for NMS, real --inputs."
         yield "Worst case", f"{share:.1%} of the time", f" is work whose size the data decides, at its bound. {remedy}"
+    if summary["uncounted"]:
+        yield "Not counted", ", ".join(summary["uncounted"]), ": its config is absent, or npusim cannot build it"
+    if summary["image_tokens"]:
+        yield "Pictures", f"{summary['image_tokens']:,} tokens", " in each sequence, beside its text"
     if summary["system"]:
         yield "Layout", str(summary["layout"]), f" on {summary['system']}"
     label = "First token" if summary["ttft_us"] else "Per token" if summary["tpot_us"] else "Latency"
+    if summary["stages"] and summary["ttft_us"] and summary["tpot_us"]:
+        yield label, duration(summary["ttft_us"]), f", and each later one {duration(summary['tpot_us'])}"
+        label = "Latency"
     yield label, duration(summary["latency_us"]), f", {duration(summary['end_to_end_us'])} with host and copies"
     if summary["latency_low_us"] is not None and summary["latency_high_us"] is not None:
         low, high = duration(summary["latency_low_us"]), duration(summary["latency_high_us"])
-        yield "On silicon", f"{low} to {high}", ", four times in five"
+        yield "On silicon", f"{low} to {high}", _FEW_MEASURED if summary["stages"] else ", four times in five"
     elif summary["no_range_reason"] and summary["kernel_count"]:
         yield "On silicon", "No range", f": {summary['no_range_reason']}"
     if (batches := result.options.get("micro_batches", 1)) > 1:
@@ -66,7 +78,7 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
         unit = "tokens" if label != "Latency" or (summary["tokens_per_s"] and summary["kv_cache_bytes"]) else "samples"
         rate = summary["tokens_per_s"] if unit == "tokens" else summary["samples_per_s"]
         dram_gb_s = summary["dram_bytes"] / summary["latency_us"] / 1e3 / summary["chips"]
-        yield "Throughput", f"{rate or 0:,.1f} {unit}/s", _steadily(result)
+        yield "Throughput", f"{rate or 0:{',.1f' if (rate or 0) >= 1 else '.3g'}} {unit}/s", _steadily(result)
         if summary["macs"]:
             busy = f", and it is busy {summary['cube_busy_share']:.1%} of the time"
             padding = 1 - summary["macs"] / max(summary["macs"], summary["issued_macs"])
@@ -100,6 +112,22 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
     for name, array in result.outputs.items():
         yield "Output", printable(name), f" {array.dtype}{list(array.shape)}"
     yield from precision_figures(result)
+
+
+def _stages(stages: Sequence[StageRow]) -> RenderableType:
+    rows = [
+        (
+            row["name"],
+            f"{row['repeats']:,.4g}",
+            duration(row["each_us"]),
+            duration(row["latency_us"]),
+            f"{row['share']:.1%}",
+            row["chips"],
+            row["bound"],
+        )
+        for row in stages
+    ]
+    return table(("Stage", ">Repeats", ">Each", ">In all", ">Share", ">Chips", "Bound"), rows)
 
 
 def _steadily(result: Result) -> str:
@@ -137,20 +165,21 @@ def _top_kernels(result: Result, top: int, width: int) -> RenderableType:
     kernels, groups = result.counted_kernels, defaultdict(list)
     for row in kernels:
         groups[str([row[key] for key in ("ops", "input_shapes", "input_dtypes", "attributes")])].append(row)
-    times_us = {key: sum(row["duration_us"] for row in rows) for key, rows in groups.items()}
+    times_us = {key: sum(row["duration_us"] * (row["repeats"] or 1) for row in rows) for key, rows in groups.items()}
     total_us = sum(times_us.values())
     lines: list[list[Any]] = []
     for key, time_us in Counter(times_us).most_common(top):
         first, count, causes = groups[key][0], len(groups[key]), causes_us(groups[key])
+        each_us = sum(row["duration_us"] for row in groups[key]) / count
         fused = f" +{len(first['ops']) - 1}" if len(first["ops"]) > 1 else ""
         lines.append(
             [
                 first["name"],
                 (first["type"] if width > 100 else first["type"][:14]) + fused,
                 count,
-                f"{time_us / count:,.1f}",
+                f"{each_us:,.1f}",
                 f"{time_us / total_us:.1%}",
-                f"{count * cube_useful_us(first) / time_us:.0%}" if first["macs"] else "",
+                f"{cube_useful_us(first) / each_us:.0%}" if first["macs"] else "",
                 Text(max(causes, key=causes.__getitem__), "red" if first["engine"] == "AI_CPU" else "yellow"),
             ]
         )

@@ -15,7 +15,7 @@ from npusim.host.values.arrays import read_npz
 from npusim.results.attribution import causes_of
 from npusim.results.folders import Folder
 from npusim.results.ranks import counted
-from npusim.results.schema import ALL_TABLES, ONE_CHIP, TABLES, Row
+from npusim.results.schema import ALL_TABLES, ONE_CHIP, TABLES, Row, columns_of
 from npusim.results.summary import FIGURES, Summary
 from npusim.results.tables import (
     BandwidthRow,
@@ -27,6 +27,7 @@ from npusim.results.tables import (
     NumericsRow,
     PathRow,
     PipeRow,
+    StageRow,
     TaskRow,
     TensorRow,
 )
@@ -99,6 +100,13 @@ class Record:
         self.outputs: dict[str, np.ndarray[Any, Any]] = _Outputs(outputs or {})
         self._make_rows = make_rows
         self._rows: dict[str, list[Row]] = {}
+
+    @property
+    def stages(self) -> pandas.DataFrame:
+        """Empty unless the model runs in stages."""
+        from npusim.results.parquet import data_frame
+
+        return data_frame(self.summary["stages"] or [], columns_of(StageRow))
 
     @property
     def latency_us(self) -> float:

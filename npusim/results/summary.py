@@ -22,7 +22,7 @@ from npusim.results.link_evidence import of_links
 from npusim.results.path import CriticalPath
 from npusim.results.ranks import counted, later_batches_us, stage_times_us
 from npusim.results.schema import CAUSE_COLUMNS, COLLECTIVE_ENGINE, PATH_COLUMNS, blank, columns_of
-from npusim.results.tables import KernelRow
+from npusim.results.tables import KernelRow, StageRow
 
 
 class Summary(TypedDict):
@@ -49,6 +49,9 @@ class Summary(TypedDict):
     tpot_us: float | None
     tokens_per_s: float | None
     context_tokens: int | None
+    image_tokens: int | None
+    stages: list[StageRow] | None
+    uncounted: list[str] | None
     bound: str | None
     cause_cube_us: float
     cause_vector_us: float

@@ -72,7 +72,24 @@ class KernelRow(TypedDict):
     group: list[int] | None
     link_bytes: float | None
     waited_us: float | None
+    repeats: float | None
     rank: int
+
+
+class StageRow(TypedDict):
+    """A stage of a model that has several."""
+
+    stage: str
+    name: str
+    repeats: float
+    each_us: float
+    latency_us: float
+    share: float
+    chips: int
+    bound: str | None
+    parameters: int | None
+    macs: float
+    peak_memory_bytes: int
 
 
 class LayerRow(TypedDict):

@@ -25,11 +25,12 @@ from npusim.host import run_plan
 from npusim.host.jobs import is_chosen
 from npusim.options.settings import GEAR_FLAGS, RUN_KEYWORDS, Gears, Settings, Shapes, Simulation
 from npusim.results.encoding import plain
-from npusim.runs.layouts import layouts_that_fit, load_ranks
+from npusim.runs.layouts import layouts_that_fit, load_ranks, stages_of
 from npusim.runs.models import Loader, load_graph, model_file, model_name, workload_name
 from npusim.runs.numerics.findings import findings_of
 from npusim.runs.plugins import load_plugins
 from npusim.runs.result import Result, result_of
+from npusim.runs.stages import compile_stages, whole_result
 
 MAX_DETAIL_INSTRUCTIONS = 300_000
 """As many as fit in a trace of the default size."""
@@ -51,6 +52,9 @@ def compile(
     pp: int | None = None,
     dp: int | None = None,
     ep: bool | None = None,
+    ulysses_degree: int | None = None,
+    ring_degree: int | None = None,
+    cfg_parallel: bool | None = None,
     system: PathLike | None = None,
     precision: Precision | None = None,
     keep_dtype: PathLike | Sequence[PathLike] | None = None,
@@ -128,6 +132,15 @@ def simulate(
         plan = compile(plan)
     origin = plan.origin
     source = {"model": plan.source.model, **plan.source.keywords}
+    if plan.staging:
+        if len(plan.stages) > 1 and (values or inputs is not None):
+            names = ", ".join(stage.name for stage in plan.stages)
+            raise OptionError(f"Values are those of one pass of one stage, and this has: {names}. Choose with stages=.")
+        results = [
+            simulate(own.plan, inputs, values=values, input_shapes=input_shapes, **_of_stage(settings, own.plan, plan))
+            for own in plan.stages
+        ]
+        return whole_result(plan, plan.staging, results, source)
     if shapes := parse_shapes(input_shapes)[0]:
         plan = bind_plan(plan, shapes)
     _limit_detail(plan, settings)
@@ -160,6 +173,20 @@ def simulate(
     return result
 
 
+def _of_stage(settings: Simulation, stage: Plan, whole: Plan) -> dict[str, Any]:
+    """A stage takes the globs that match its kernels. One that matches no stage's is left for the first to refuse."""
+
+    def matches(plan: Plan, glob: str) -> bool:
+        return any(is_chosen(task, [glob]) for task in plan.kernel_tasks)
+
+    detail = [
+        glob
+        for glob in settings.detail
+        if matches(stage, glob) or not any(matches(own.plan, glob) for own in whole.stages)
+    ]
+    return asdict(settings) | {"detail": detail}
+
+
 def compile_with(model: Any, settings: Settings, load: Loader = load_graph) -> Plan:
     """`compile`, with a loader that may remember graphs."""
     if isinstance(model, Plan) or _is_saved_plan(model):
@@ -168,19 +195,22 @@ def compile_with(model: Any, settings: Settings, load: Loader = load_graph) -> P
     options = replace(options, custom_passes=(*options.custom_passes, *load_plugins(settings.plugins)))
     system = settings.system(chip)
     shapes, gears = parse_shapes(settings.input_shapes, **{flag: getattr(settings, flag) for flag in GEAR_FLAGS})
-    graphs = load_ranks(model, settings, shapes or None, system, load)
     options = replace(options, gears=options.gears or gears)
-    try:
-        plan = compile_graph(graphs, chip, options, system)
-    except TooLarge as error:
-        others = layouts_that_fit(model, graphs, error.plan, options, settings.params, system) if error.plan else ""
-        raise LimitError(f"{error}{others}") from None
+    if staged := stages_of(model, settings, system):
+        graphs, plan = None, compile_stages(staged, chip, options, system)
+    else:
+        graphs = load_ranks(model, settings, shapes or None, system, load)
+        try:
+            plan = compile_graph(graphs, chip, options, system)
+        except TooLarge as error:
+            others = layouts_that_fit(model, graphs, error.plan, options, settings.params, system) if error.plan else ""
+            raise LimitError(f"{error}{others}") from None
     sizes = {name: value for name in ("params", "input_shapes", *GEAR_FLAGS) if (value := getattr(settings, name))}
     if overrides := {PREFIX + key: value for key, value in split_overrides(settings.overrides)[1].items()}:
         sizes["overrides"] = overrides
     if (overrides or options.system) and not plan.system:
         plan.warnings.append("One chip uses no links, so the system changes nothing. Add --tp, --pp or --dp.")
-    plan.source = Source(*plain((model_name(model, plan.graph), _locator(model), sizes)))
+    plan.source = Source(*plain((staged.name if staged else model_name(model, plan.graph), _locator(model), sizes)))
     if options.check_precision and (plan.system or not isinstance(graphs, Graph)):
         raise OptionError("--check-precision runs on one chip, and this model has several ranks.")
     plan.origin = Origin(options, graphs.copy() if options.check_precision and isinstance(graphs, Graph) else None)

@@ -18,14 +18,16 @@ from compiler.options import Options
 from compiler.plan.collectives import buffer_bytes
 from compiler.plan.plan import Plan
 from compiler.target.system import System
-from npusim.options.settings import Settings
-from npusim.runs.models import Loader, Wanted, workload_name
+from npusim.options.settings import GEAR_FLAGS, OPTIONS, Settings
+from npusim.runs.models import Loader, Wanted, model_file, parameters_of, workload_name
 from workloads.llm.published import STEP_PARAMETERS
 from workloads.parameters import resolve, spelt
+from workloads.staged import Staged
 
 if TYPE_CHECKING:
     from workloads.llm import Decoder
 
+_OF_ONE_GRAPH = ("input_shapes", "out_nodes", "check_precision", "keep_dtype", "reusable_inputs", *GEAR_FLAGS)
 _MOST_TRIED = 3
 _MARGIN = 1.01
 """For the padding of each weight, and the constants that passes add."""
@@ -35,6 +37,22 @@ def language_model(model: Any) -> str | None:
     """The name or path of a model that is built for each rank."""
     name = workload_name(model) or (os.path.expanduser(model) if isinstance(model, str | os.PathLike) else "")
     return name if name and workloads.is_language_model(name) else None
+
+
+def stages_of(model: Any, settings: Settings, system: System) -> Staged | None:
+    """None for a model that is one graph."""
+    options, path = settings.options, workloads.pipeline_file(workload_name(model)) or model_file(model)
+    layout, staged = options.parallelism, None
+    if path and path.suffix.lower() == ".json":
+        staged = workloads.stages_of(path, settings.params, layout, system)
+    if layout.size("cp") * layout.cfg > 1 and not (staged and staged.diffuses):
+        raise OptionError(
+            "--ulysses-degree, --ring-degree and --cfg-parallel go with a diffusion model. Leave them out."
+        )
+    of_one_graph = [name for name in _OF_ONE_GRAPH if settings.keywords.get(name)]
+    if staged and of_one_graph:
+        raise OptionError(f"{OPTIONS[of_one_graph[0]].spellings[0]} does not go with a model that runs in stages.")
+    return staged
 
 
 def load_ranks(
@@ -84,6 +102,8 @@ def _layout_of_collective(settings: Settings) -> Parallelism:
 def other_layouts(model: Any, settings: Settings) -> list[tuple[Parallelism, Mapping[str, Any]]]:
     """Those worth trying in place of this one, each with the parameters that keep the batch of all replicas."""
     now, params = settings.options.parallelism, settings.params
+    if "steps" in parameters_of(model):
+        return [(other, params) for other in _denoiser_layouts(now)]
     if not (name := language_model(model)):
         return [(Parallelism(dp=now.chips), params)] if now.pp > 1 else []
     if not (decoder := _decoder(name, params)):
@@ -105,6 +125,15 @@ def other_layouts(model: Any, settings: Settings) -> list[tuple[Parallelism, Map
         (other, own | {"batch": sequences // other.dp} if sequences and other.dp != now.dp else params)
         for other in (*alike[:_MOST_TRIED], *wider)
     ]
+
+
+def _denoiser_layouts(now: Parallelism) -> list[Parallelism]:
+    """The same chips cut in other ways, and twice as many. One that the model cannot take says so when it is tried."""
+    width = now.tp * now.size("cp")
+    others = [replace(now, tp=1, ulysses=width, ring=1), replace(now, tp=1, ulysses=1, ring=width)]
+    if 2 * now.chips <= MAX_CHIPS:
+        others.append(replace(now, ulysses=2 * now.ulysses))
+    return [other for other in dict.fromkeys(others) if other != now]
 
 
 def _decoder(name: str, params: Mapping[str, Any]) -> Decoder | None:

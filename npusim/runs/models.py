@@ -15,7 +15,7 @@ from compiler.ir.ranks import Shard
 from compiler.shapes import items
 from compiler.target.system import System
 
-KINDS = "a built-in workload, an .onnx, .onnx.gz or .pt2 file, a Hugging Face config.json, or a saved plan"
+KINDS = "a built-in workload, an .onnx, .onnx.gz or .pt2 file, a Hugging Face or diffusers folder, or a saved plan"
 _FOREIGN_SUFFIXES = {
     **dict.fromkeys((".pt", ".pth", ".bin", ".safetensors", ".ckpt"), "Export it to ONNX or with torch.export"),
     **dict.fromkeys((".pb", ".tflite", ".h5", ".keras"), "Convert it to ONNX with tf2onnx"),
@@ -24,14 +24,12 @@ _FOREIGN_SUFFIXES = {
 
 
 def model_file(model: Any) -> Path | None:
-    """The file that `model` names; None for a built-in workload or an object. A folder stands for its config.json."""
+    """The file that `model` names; None for a built-in workload or an object. A folder stands for its config."""
     if not isinstance(model, str | os.PathLike) or workload_name(model):
         return None
     path = Path(os.path.expanduser(model))
-    if os.path.isdir(path):
-        if not os.path.isfile(path / "config.json"):
-            raise FileError(f"'{model}' is a folder with no config.json. MODEL is {KINDS}.")
-        path /= "config.json"
+    if os.path.isdir(path) and not os.path.isfile(path := workloads.config_in(path)):
+        raise FileError(f"'{model}' is a folder with no config.json or model_index.json. MODEL is {KINDS}.")
     if os.path.exists(path):
         note_input(path)
         return path

@@ -32,6 +32,10 @@ class Model:
     def __init__(self, context: SessionState, plan: Plan) -> None:
         if plan.system:
             raise ArgumentError("A session is one chip, and this plan is for several. Run it with npusim.simulate.")
+        if len(plan.stages) > 1:
+            raise ArgumentError(
+                "A session loads one graph, and this plan has several stages. Compile one with stages=."
+            )
         self.name = plan.graph.name
         self.state = context
         self._plan = plan = for_values(plan) if context.memory else plan

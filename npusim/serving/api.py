@@ -39,9 +39,10 @@ def serve(
 
 
 def serve_with(model: PathLike, settings: Settings, serving: Serving) -> ServingResult:
-    sent = requests_of(serving)
-    requests = accepted(sent, serving)
-    deployment = Deployment.of(model, settings, serving).for_load(requests)
+    deployment = Deployment.of(model, settings, serving)
+    sent = requests_of(deployment.serving)
+    requests = accepted(sent, deployment.serving)
+    deployment = deployment.for_load(requests)
     benchmark = deployment.run(requests)
     summary = summarise(deployment, benchmark, rejected=len(sent) - len(requests))
 

@@ -30,10 +30,12 @@ from npusim.serving.probes import Prober
 from npusim.serving.request_files import Request
 from npusim.serving.room import checked_room, footprint_on
 from npusim.serving.scheduler import Rules
+from npusim.serving.seeing import Seeing
 from npusim.serving.server import Benchmark, Pool, run_benchmark
 from npusim.serving.timer import StepTimer
 from workloads.llm import Decoder, check_parallelism, layouts_of, load_decoder
-from workloads.llm.blocks import LinearAttention, Switches
+from workloads.llm.blocks import Head, LinearAttention, Switches
+from workloads.llm.pictures import USUAL_SIZE, picture_of
 from workloads.llm.published import CONFIGS
 
 _VECTOR = "system.hccl.vector"
@@ -72,6 +74,14 @@ class Deployment:
             decoder = _decoder(model, settings.params)
         else:
             serving = replace(serving, quantization=None)
+        if serving.runner == "generate" and decoder.head.kind != "next_token":
+            raise ModelError(f"{decoder.name} writes no tokens. Serve it with --runner pooling.")
+        if serving.runner == "pooling" or decoder.head.kind != "next_token":
+            decoder = _pooling(decoder)
+            if serving.prefill or serving.num_speculative_tokens:
+                raise OptionError("A pooling server never decodes, so it has neither a second pool nor drafts.")
+        if serving.images and not decoder.tower:
+            raise OptionError(f"{decoder.name} has no vision tower that npusim builds. Leave out --images.")
         return Deployment(
             decoder, chip, settings.system(chip), engine, settings, serving, "decode" if serving.prefill else "server"
         )
@@ -83,6 +93,16 @@ class Deployment:
         is_linear = any(isinstance(layer.mixer, LinearAttention) for layer in self.model.layers)
         if is_linear and serving.enable_prefix_caching is None:
             serving = replace(serving, enable_prefix_caching=False)
+        if self.model.head.kind != "next_token":
+            serving = replace(serving, runner="pooling")
+        if not self.model.keeps_cache:
+            if serving.enable_chunked_prefill or serving.enable_prefix_caching:
+                raise OptionError(f"{self.model.name} reads whole texts, so it has no chunks and no prefix cache.")
+            serving = replace(serving, enable_chunked_prefill=False, enable_prefix_caching=False)
+        if serving.images and self.model.tower:
+            serving = replace(
+                serving, image_tokens=picture_of(self.model.tower, serving.image_size or USUAL_SIZE).tokens
+            )
         if serving.context_parallel:
             serving = replace(serving, sequence_parallel=True)
         if serving.mla_preprocess is None:
@@ -107,6 +127,7 @@ class Deployment:
             head_ranks=serving.head_tp,
             output_ranks=serving.output_tp,
             mlp_ranks=serving.mlp_tp,
+            wide_tower_heads=bool(serving.images) and not self.engine.scheduler.prefills_first,
         )
         return self.model.switched(switches)
 
@@ -118,6 +139,18 @@ class Deployment:
         if method == "mtp":
             return own_drafter(self.decoder, method)
         return own_drafter(self.model, method) if method == "eagle3" else None
+
+    @cached_property
+    def seeing(self) -> Seeing | None:
+        serving, tower = self.serving, self.model.tower
+        if not tower or serving.language_model_only:
+            return None
+        deals, size = serving.mm_encoder_tp_mode == "data", serving.image_size or USUAL_SIZE
+        return Seeing(self.decoder, tower, self.chip, self.system, self._options_of_a_rank, self.layout.tp, deals, size)
+
+    @property
+    def _options_of_a_rank(self) -> Options:
+        return replace(self.settings.options, tp=1, pp=1, dp=1, ep=False)
 
     @property
     def has_predictor(self) -> bool:
@@ -197,7 +230,7 @@ class Deployment:
             serving.num_speculative_tokens,
             bool(serving.cudagraph_capture_sizes or serving.max_cudagraph_capture_size),
         )
-        options = replace(self.settings.options, tp=1, pp=1, dp=1, ep=False)
+        options = self._options_of_a_rank
 
         def forward(decoder: Decoder, layout: Parallelism) -> Forward:
             device = _device_timer(decoder, self.chip, self.system, options, self.probed(decoder))
@@ -205,7 +238,7 @@ class Deployment:
             return Forward(device, mixing, self.engine, serving, layout, graphs.most_tokens)
 
         drafter = forward(self.drafter, self.probed(self.drafter)) if self.drafter else None
-        return StepTimer(forward(self.decoder, self.layout), drafter, graphs)
+        return StepTimer(forward(self.decoder, self.layout), drafter, graphs, self.seeing)
 
     def compiler_warnings(self) -> list[str]:
         """Those of the steps that have been timed so far."""
@@ -241,6 +274,7 @@ class Deployment:
             acceptance_spread=self.engine.acceptance_spread,
             offload_bytes=int(serving.kv_offload_gb * 2**30 / (layout.tp * layout.pp)),
             has_late_tokens=is_late and limits.async_scheduling and layout.pp == 1,
+            encoder_tokens=self.seeing.budget(limits.max_num_batched_tokens) if self.seeing else 0,
         )
 
     def named(self, request: Request, requests: Sequence[Request]) -> str:
@@ -283,9 +317,17 @@ def _decoder(model: Any, params: Mapping[str, Any]) -> Decoder:
         raise ModelError(f"'{model}' is no language model. Name a built-in one, a config.json or its folder.")
     modified = os.stat(path).st_mtime_ns if path else 0
     decoder = _loaded(str(path or name), modified, tuple((key, str(value)) for key, value in params.items()))
-    if decoder.head.kind != "next_token":
-        raise ModelError(f"{decoder.name} writes no tokens, so it cannot be served. Time it with `npusim run`.")
+    if decoder.encoder:
+        raise ModelError(
+            f"{decoder.name} has an encoder and a decoder, which no simulated engine serves. Use `npusim run`."
+        )
     return decoder
+
+
+@lru_cache(16)
+def _pooling(decoder: Decoder) -> Decoder:
+    """A classifier stays one."""
+    return decoder if decoder.head.labels else replace(decoder, head=Head("embedding"), predictor=None)
 
 
 @lru_cache(16)

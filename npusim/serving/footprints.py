@@ -27,7 +27,8 @@ def padded_footprint(caches: Sequence[LayerCache], page_tokens: int, states: int
         kinds.setdefault((own.span, bool(own.state_bytes)), []).append(own)
     counts = {kind: sum(own.layers for own in alike) for kind, alike in kinds.items()}
     token_bytes = max(own.token_bytes for own in caches)
-    if not token_bytes or list(kinds) == [(0, False)]:
+    is_uneven = len({own.token_bytes for own in caches}) > 1 and not any(own.state_bytes for own in caches)
+    if not token_bytes or is_uneven or list(kinds) == [(0, False)]:  # a page of smaller tokens holds more of them
         return exact_footprint(caches, page_tokens, states)
     fewest, most = min(counts.values()), max(counts.values())
     group = most if most < _LIKE_COUNTS * fewest else fewest

@@ -156,11 +156,11 @@ class Forward:
     def _head(self, rows: int) -> Work:
         """With the sampler. No graph holds them."""
         ends = self.device.ends(rows, rows)
-        own = self._eager(ends)._replace(compute_us=ends.time_us - ends.embedding_us)
+        own = self.eager(ends)._replace(compute_us=ends.time_us - ends.embedding_us)
         own = own._replace(link_us=ends.collectives * self.engine.host.join_us)
-        return total([(own, 1), (self.calls(self.engine.launches.head), 1)])
+        return total([(own, 1), (self.calls(self.engine.launches.head), self.decoder.head.kind == "next_token")])
 
-    def _eager(self, sample: Sample) -> Work:
+    def eager(self, sample: Sample) -> Work:
         host = self.engine.host
         return Work(
             launches=sample.kernels + sample.collectives,
@@ -173,7 +173,7 @@ class Forward:
         host, mixer = self.engine.host, self.decoder.layers[layer].mixer
         way = self._way(layer, shape.padded)
         sample, mixing = self.device.layer(layer, shape.padded, way), self._mixing_calls(layer, shape)
-        own = self._with_experts(layer, shape, way, sample) if way.exchange else self._eager(sample)
+        own = self._with_experts(layer, shape, way, sample) if way.exchange else self.eager(sample)
         work = total([(own, 1), (mixing, 1)])
         if shape.mode == "eager":
             kernels = self._mixing.prober.core_kernels(layer, shape.prefills, shape.decodes)
@@ -215,10 +215,10 @@ class Forward:
             hidden_us = min(travel_us, sample.experts_us - travel_us) * (1 - ranks / block.count)
         if serving.overlap_shared_expert:
             hidden_us += min(sample.shared_us, travel_us - hidden_us)
-        own = self._eager(sample._replace(time_us=sample.time_us - hidden_us, link_us=sample.link_us - hidden_us))
+        own = self.eager(sample._replace(time_us=sample.time_us - hidden_us, link_us=sample.link_us - hidden_us))
         if way.exchange != "all_to_all" or is_fused:
             return total([(own, 1), (self.calls(launches.experts), 1)])
-        after = self._eager(Sample(0, kernels=sample.expert_kernels, collectives=sample.expert_collectives))
+        after = self.eager(Sample(0, kernels=sample.expert_kernels, collectives=sample.expert_collectives))
         reading_us = launches.all_to_all.waits * self.engine.host.wait_us
         own = own._replace(
             host_us=own.host_us + reading_us,
@@ -264,4 +264,5 @@ class Forward:
     def _hop_us(self, stage: int, tokens: int) -> float:
         """The hidden states and the residual go on to the next stage."""
         prober, pair = self.device.prober, (self.layout.rank(pp=stage), self.layout.rank(pp=stage + 1))
-        return 2 * hop_us(pair, self.decoder.dtype.nbytes(tokens * self.decoder.hidden), prober.system, prober.chip)
+        sizes = (self.decoder.dtype.nbytes(tokens * width) for width in self.decoder.carried)
+        return sum(hop_us(pair, nbytes, prober.system, prober.chip) for nbytes in sizes)

@@ -14,9 +14,11 @@ MAX_OUTPUT_TOKENS = 100_000_000
 
 
 def requests_of(serving: Serving) -> list[Request]:
-    """In the order of their arrival. A request rate replaces a file's own times."""
+    """For a deployment's `serving`, in the order of their arrival. A request rate replaces a file's own times."""
     lengths, gaps = map(np.random.default_rng, np.random.SeedSequence(serving.seed).spawn(2))
     requests = _from_file(serving.requests, serving) if serving.requests else _random(serving, lengths)
+    if serving.images or serving.runner == "pooling":
+        requests = [_as_served(request, serving) for request in requests]
     if (total := sum(request.output_tokens for request in requests)) > MAX_OUTPUT_TOKENS:
         raise LimitError(
             f"The load asks for {total:,} output tokens, past the limit of {MAX_OUTPUT_TOKENS:,}. Lower --num-prompts."
@@ -25,6 +27,16 @@ def requests_of(serving: Serving) -> list[Request]:
         return requests
     arrivals_us = _arrivals_us(len(requests), serving.request_rate, serving.burstiness, gaps)
     return [request._replace(arrival_us=time_us) for request, time_us in zip(requests, arrivals_us.tolist())]
+
+
+def _as_served(request: Request, serving: Serving) -> Request:
+    """An embedding or a score counts as an answer of one token."""
+    if (tokens := request.input_tokens + serving.images * serving.image_tokens) > MAX_LENGTH:
+        raise LimitError(f"With its pictures, a prompt has {tokens:,} tokens, past the limit of {MAX_LENGTH:,}.")
+    outputs = min(1, request.output_tokens) if serving.runner == "pooling" else request.output_tokens
+    return request._replace(
+        input_tokens=tokens, output_tokens=outputs, images=serving.images, image_tokens=serving.image_tokens
+    )
 
 
 def _from_file(path: str, serving: Serving) -> list[Request]:
@@ -62,6 +74,7 @@ def accepted(requests: list[Request], serving: Serving) -> list[Request]:
     if not (requests := [request for request in requests if request.output_tokens]):
         raise OptionError(f"Every request that is taken from '{serving.requests}' is marked as failed.")
     most = serving.max_model_len or 2 * MAX_LENGTH
+    most += serving.runner == "pooling"
     if kept := [request for request in requests if request.input_tokens + request.output_tokens <= most]:
         return kept
     shortest = min(request.input_tokens + request.output_tokens for request in requests)

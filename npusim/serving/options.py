@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from compiler.declared import Flag, flag_of, options_of
 from compiler.errors import OptionError
 from compiler.ir.ranks import MAX_CHIPS
+from workloads.llm.pictures import USUAL_SIZE
 from workloads.llm.step import MAX_DRAFT_TOKENS
 
 MAX_REQUESTS = 1_000_000
@@ -31,6 +32,10 @@ class Load:
         0.0
     )
     random_prefix_len: Annotated[int, Flag("Further tokens with which every prompt starts.", least=0)] = 0
+    images: Annotated[int, Flag("Pictures in each request, after its text.", least=0, most=1000)] = 0
+    image_size: Annotated[str | None, Flag("Their size.", "HxW", shown_default=USUAL_SIZE)] = None
+    image_tokens: Annotated[int, Flag()] = 0
+    """Those of each, which follow from the model."""
     requests: Annotated[
         str | None, Flag("A Mooncake, Azure or Vidur trace, in place of random requests.", "FILE", reads_file=True)
     ] = None
@@ -64,6 +69,13 @@ class Server:
     )
     engine_overrides: Annotated[Mapping[str, Any], Flag()] = field(default_factory=dict)
     """The `overrides` whose keys start with `ENGINE_PREFIX`, without it."""
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"], Flag("`pooling` gives an embedding or a score, and no tokens.")
+    ] = "auto"
+    mm_encoder_tp_mode: Annotated[
+        Literal["weights", "data"], Flag("Whether --tp ranks share a vision tower's layers, or the pictures.")
+    ] = "weights"
+    language_model_only: Annotated[bool, Flag("Load no vision tower.")] = False
     max_num_batched_tokens: Annotated[
         int | None, Flag("Tokens in a step.", least=1, most=MAX_STEP_TOKENS, shown_default=_ENGINES)
     ] = None
@@ -164,6 +176,10 @@ class Serving(Fleet, Server, Load):
             raise OptionError("Give --num-speculative-tokens too: the tokens that are drafted in a step.")
         if self.speculative_method and (self.speculative_method == "draft_model") != bool(self.draft_model):
             raise OptionError("--draft-model and --speculative-method draft_model go together.")
+        if self.image_size and not self.images:
+            raise OptionError("--image-size needs --images, the pictures in each request.")
+        if self.images and self.language_model_only:
+            raise OptionError("With --language-model-only a server takes no pictures. Leave it or --images out.")
         if self.num_prefixes > 1 and not self.random_prefix_len:
             raise OptionError("--num-prefixes needs --random-prefix-len, the tokens in each.")
         self.goodput_limits_ms()

@@ -40,7 +40,7 @@ class Footprint:
 
     def tokens_in(self, nbytes: int) -> int:
         """Of sequences that are shorter than any window."""
-        return nbytes // (self.page_bytes or self.first_page_bytes) * self.page_tokens
+        return self.first_page_bytes and nbytes // (self.page_bytes or self.first_page_bytes) * self.page_tokens
 
     def total(self, lengths: Iterable[int], more: int) -> int:
         of_pages, size, more = self._of_pages, self.page_tokens, more + self.page_tokens - 1
@@ -70,7 +70,7 @@ class PrefixCache:
     def __init__(self, footprint: Footprint, offload_bytes: int = 0) -> None:
         self._footprint = footprint
         self._page_tokens, self._shared_bytes = footprint.page_tokens, footprint.lasting_page_bytes
-        self._page_bytes = footprint.page_bytes or footprint.first_page_bytes
+        self._page_bytes = footprint.page_bytes or footprint.first_page_bytes or 1
         self._holders: dict[PageKey, int] = {}
         self.idle: OrderedDict[PageKey, None] = OrderedDict()
         self._offloaded: OrderedDict[PageKey, None] = OrderedDict()

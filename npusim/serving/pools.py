@@ -56,7 +56,8 @@ def places(pool: Pool, benchmark: Benchmark) -> float:
         for each in benchmark.sequences
     )
     mean_bytes = float(np.mean([rules.footprint.of(tokens) for tokens in own_tokens]))
-    return pool.servers * pool.ranks * min(rules.scheduling.max_num_seqs, rules.cache_bytes / mean_bytes)
+    room = rules.cache_bytes / mean_bytes if mean_bytes else np.inf
+    return pool.servers * pool.ranks * min(rules.scheduling.max_num_seqs, room)
 
 
 def _queue_grows(came_us: Floats, began_us: Floats) -> bool:

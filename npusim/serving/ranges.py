@@ -32,7 +32,9 @@ def of_engine(deployment: Deployment) -> Trust:
     linked = deployment.layout.chips > 1 or len(deployment.pools) > 1
     low, high = (checked.linked_low, checked.linked_high) if linked else (checked.low, checked.high)
     reason = unlike_silicon(deployment.chip)
-    if not reason and checked.misfit_percent:
+    if not reason and (deployment.serving.images or deployment.serving.runner == "pooling"):
+        reason = f"no server {'with pictures' if deployment.serving.images else 'of embeddings or scores'} was measured"
+    elif not reason and checked.misfit_percent:
         reason = f"the fit of the engine {name} left it up to {checked.misfit_percent:.0f}% off its own benchmarks"
     elif not reason and not high:
         reason = f"the engine {name} was never measured with these costs on {'several chips' if linked else 'one chip'}"

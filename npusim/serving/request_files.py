@@ -37,6 +37,9 @@ class Request(NamedTuple):
     block_tokens: int = MOONCAKE_BLOCK_TOKENS
     line: int = 0
     """Of its file."""
+    images: int = 0
+    image_tokens: int = 0
+    """Those of each picture. They end the prompt, and count among its `input_tokens`."""
 
 
 class _Form(NamedTuple):

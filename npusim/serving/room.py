@@ -34,7 +34,7 @@ def footprint_on(deployment: Deployment, shard: Shard) -> Footprint:
     if drafter := _drafter_on(deployment, shard):
         caches += drafter.caches(_drafter_shard(deployment))
     page_tokens, states = decoder.page_size or 1, 1 + deployment.serving.num_speculative_tokens
-    if not deployment.engine.memory.equal_pages:
+    if not (caches and deployment.engine.memory.equal_pages):
         return exact_footprint(caches, page_tokens, states)
     return padded_footprint(caches, page_tokens, states + limits.enable_prefix_caching, limits.max_num_batched_tokens)
 
@@ -90,11 +90,16 @@ def _room_on(deployment: Deployment, shard: Shard, working_bytes: int) -> Room:
     share = deployment.engine.scheduler.gpu_memory_utilization
     memory = decoder.memory(shard, deployment.system, deployment.has_predictor, working_bytes)
     weights = memory.weights_bytes
-    if not shard.index("pp"):
-        weights += decoder.dtype.nbytes(decoder.tower_parameters) // layout.tp
     if drafter := _drafter_on(deployment, shard):
         weights += drafter.weight_bytes(_drafter_shard(deployment))
     others = memory.total_bytes - memory.weights_bytes + _engine_buffer_bytes(deployment)
+    if (seeing := deployment.seeing) and not shard.index("pp"):
+        step_tokens = deployment.engine.scheduler.max_num_batched_tokens
+        weights += seeing.weight_bytes()
+        is_used = bool(working_bytes and deployment.serving.images)
+        others += max(0, seeing.working_bytes(step_tokens, is_used) - working_bytes)
+    elif not (shard.index("pp") or deployment.serving.language_model_only):
+        weights += decoder.dtype.nbytes(decoder.unbuilt_parameters) // layout.tp
     allowed = int(chip.dram.usable_bytes * share) - others
     if weights > allowed and not (deployment.settings.options.allow_oversize and deployment.serving.kv_cache_tokens):
         raise NoRoom(

@@ -24,6 +24,8 @@ class Rules(NamedTuple):
     acceptance_spread: float = 0.0
     offload_bytes: int = 0
     has_late_tokens: bool = False
+    encoder_tokens: int = 0
+    """The most that a vision tower makes in a step."""
 
     @property
     def lanes(self) -> int:
@@ -46,6 +48,8 @@ class Batch(NamedTuple):
     """Those whose prefill ends in this step."""
     loaded_bytes: int = 0
     """Of the pages that its prompts fetch from the host's memory."""
+    images: int = 0
+    """Those that the vision tower encodes."""
 
     def later(self, gain: int) -> "Batch":
         return Batch(self.offsets, self.progress + gain, self.cached_tokens + gain * len(self.offsets))
@@ -78,7 +82,7 @@ class Scheduler:
         self._released_bytes = 0
         """All that sequences have ever given back."""
         self._preempted: dict[Sequence, _Remains] = {}
-        self._loaded_bytes = 0
+        self._loaded_bytes = self._images = 0
 
     @property
     def unfinished(self) -> int:
@@ -99,7 +103,7 @@ class Scheduler:
             budget -= len(cohort.offsets) * self._width
         chunks: list[tuple[int, int]] = []
         completed: list[Sequence] = []
-        self._loaded_bytes = 0
+        self._loaded_bytes = self._images = 0
         while budget >= self._width:
             if not self._prefilling:
                 if not (sequence := self._admit(budget, now_us, seen_us)):
@@ -110,7 +114,8 @@ class Scheduler:
                     continue
                 self._prefilling.append(sequence)
             sequence = self._prefilling[0]
-            if not (tokens := self._chunk(sequence, budget, is_alone=not (chunks or cohort.offsets))):
+            tokens = self._chunk(sequence, budget, is_alone=not (chunks or cohort.offsets))
+            if not (tokens := self._with_pictures(sequence, tokens) if sequence.request.images else tokens):
                 break
             self._compute(sequence, tokens)
             chunks.append((tokens, sequence.computed))
@@ -118,7 +123,7 @@ class Scheduler:
             if sequence.computed < sequence.known:
                 break
             completed.append(self._prefilling.popleft())
-        prompts = tuple(chunks), tuple(completed), self._loaded_bytes
+        prompts = tuple(chunks), tuple(completed), self._loaded_bytes, self._images
         if chunks and limits.prefills_first:
             return Batch((), 0, 0, *prompts)
         if not (chunks or cohort.offsets):
@@ -241,6 +246,16 @@ class Scheduler:
             return tokens
         end = min(last_end, (sequence.computed + tokens) // page * page)
         return max(0, end - sequence.computed) or tokens * is_alone
+
+    def _with_pictures(self, sequence: Sequence, tokens: int) -> int:
+        """A picture is encoded whole when a chunk reaches it. The chunk ends before one past the budget."""
+        request, each = sequence.request, sequence.request.image_tokens
+        for start in range(request.input_tokens - request.images * each, request.input_tokens, each):
+            if sequence.computed <= start < sequence.computed + tokens:
+                if (self._images + 1) * each > self.rules.encoder_tokens:
+                    return start - sequence.computed
+                self._images += 1
+        return tokens
 
     def _reserve(self, sequence: Sequence, nbytes: int) -> None:
         self._reserved[sequence] = nbytes

@@ -40,6 +40,8 @@ class ServingSummary(TypedDict):
     max_num_seqs: int
     max_num_batched_tokens: int
     kv_cache_tokens: int
+    runner: str | None
+    image_tokens: int | None
     speculative_method: str | None
     acceptance_length: float | None
     ignored_options: list[str]
@@ -122,6 +124,8 @@ def summarise(deployment: Deployment, benchmark: Benchmark, rejected: int = 0) -
         "replicas": serving.replicas,
         "max_num_seqs": limits.max_num_seqs,
         "max_num_batched_tokens": limits.max_num_batched_tokens,
+        "runner": "pooling" if deployment.serving.runner == "pooling" else "generate",
+        "image_tokens": deployment.serving.images * deployment.serving.image_tokens or None,
         "kv_cache_tokens": rules.footprint.tokens_in(rules.cache_bytes),
         "speculative_method": serving.speculative_method,
         "acceptance_length": serving.acceptance_length,
@@ -176,7 +180,11 @@ def warnings_of(deployment: Deployment, benchmark: Benchmark, summary: ServingSu
         causes = [f"are longer than --max-model-len {serving.max_model_len}"] if serving.max_model_len else []
         causes += ["are marked as failed in their file"] if serving.requests else []
         warnings.append(f"The figures leave out {summary['failed']:,} requests, which {' or '.join(causes)}.")
-    if 0 < decoder.max_positions < (longest := max(each.input_tokens + each.output_tokens for each in requests)):
+    if (
+        0
+        < decoder.max_positions
+        < (longest := max(each.input_tokens + each.output_tokens * (serving.runner != "pooling") for each in requests))
+    ):
         warnings.append(f"{longest:,} tokens is past the {decoder.max_positions:,} that the model was made for.")
     rules = benchmark.pools[-1].rules
     starts = rules.footprint.while_prefilling(decoder.max_positions) <= rules.cache_bytes

@@ -11,9 +11,11 @@ from compiler.timing.overheads import copy_price
 from npusim.serving.forward import Cores, Forward, Shape, Work
 from npusim.serving.graphs import Captured
 from npusim.serving.scheduler import Batch
+from npusim.serving.seeing import Seeing
 from npusim.serving.steps import StepCost
 
 _NO_CORES = Cores(0.0, 0.0)
+_NO_WORK = Work()
 
 
 class _Pass(NamedTuple):
@@ -32,12 +34,14 @@ class _Stage:
     drafts: Sequence[_Pass]
     is_first: bool
     is_last: bool
+    pictures: Work
     clocks: Clocks = field(default_factory=Clocks)
     """They count from when the device ended the step before."""
 
 
 class StepTimer:
-    def __init__(self, model: Forward, drafter: Forward | None, graphs: Captured) -> None:
+    def __init__(self, model: Forward, drafter: Forward | None, graphs: Captured, seeing: Seeing | None = None) -> None:
+        self._seeing = seeing
         self.model, self.drafter, self.graphs = model, drafter, graphs
         self._engine, self._host, self._drafts = model.engine, model.engine.host, model.serving.num_speculative_tokens
         self._together = model.device.prober.layout.dp
@@ -56,6 +60,7 @@ class StepTimer:
                 lead_us = self._play(stage, 0.0)
             lead_us = self._play(stage, lead_us if self._runs_ahead else 0.0)
             stages_us.append(stage.clocks.device_us)
+            prefill_us, link_us = prefill_us + stage.pictures.compute_us, link_us + stage.pictures.link_us
             compute_us = self._verify_work.compute_us * stage.is_last
             for layers, cores, head in (stage.own, *stage.drafts):
                 compute_us += layers.compute_us + head.compute_us
@@ -76,6 +81,7 @@ class StepTimer:
         slowest = max(batches, key=lambda batch: batch.cached_tokens)
         if prefilling and len(batches) > 1:
             slowest = max((slowest, *prefilling), key=lambda batch: sum(self.model.cores(batch, 1 + self._drafts, 0)))
+            slowest = slowest._replace(images=max(batch.images for batch in batches))
         mean = ceil_div(sum(tokens), self._together)
         return slowest, Shape(mode, padded, mean, bool(prefilling), bool(slowest.offsets))
 
@@ -89,7 +95,9 @@ class StepTimer:
             head = model.head(len(batch.offsets) * width + len(batch.chunks)) if is_last else Work()
             own = _Pass(layers, model.cores(batch, width, number), head)
             drafts = self._draft_passes(self.drafter, batch, shape) if is_last and self.drafter else ()
-            stages.append(_Stage(batch, shape, own, drafts, not number, is_last))
+            sees = self._seeing if batch.images and not number else None
+            pictures = model.eager(sees.sample(batch.images)) if sees else _NO_WORK
+            stages.append(_Stage(batch, shape, own, drafts, not number, is_last, pictures))
         return stages
 
     def _draft_passes(self, drafter: Forward, batch: Batch, shape: Shape) -> list[_Pass]:
@@ -129,6 +137,8 @@ class StepTimer:
 
     def _forward(self, stage: _Stage) -> None:
         stage.clocks.launch(1, 0.0, self._host.gap_us + self._loading_us(stage.batch))
+        if stage.batch.images:
+            _launch(stage.clocks, stage.pictures)
         _launch(stage.clocks, stage.own.layers, stage.own.cores)
 
     def _head(self, stage: _Stage) -> None:

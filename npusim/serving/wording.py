@@ -20,7 +20,10 @@ def pool_text(pool: Mapping[str, Any]) -> str:
 
 
 def serving_figures(summary: Mapping[str, Any]) -> Iterator[Line]:
-    for metric, label in (("ttft", "First token"), ("tpot", "Per token")):
+    for metric, label in (
+        ("ttft", "Latency" if summary.get("runner") == "pooling" else "First token"),
+        ("tpot", "Per token"),
+    ):
         low, high = summary[f"{metric}_low_ms"], summary[f"{metric}_high_ms"]
         silicon = "" if low is None else f"; on silicon {low:,.1f} to {high:,.1f} ms, four times in five"
         if summary[f"mean_{metric}_ms"]:
@@ -30,7 +33,11 @@ def serving_figures(summary: Mapping[str, Any]) -> Iterator[Line]:
     rates = (
         f", {summary['output_throughput_per_chip']:,.1f} for each chip; {summary['request_throughput']:,.2f} requests/s"
     )
-    yield "Throughput", f"{summary['output_throughput']:,.1f} output tokens/s", rates
+    if summary.get("runner") == "pooling":
+        tokens_per_s = summary["total_input_tokens"] / summary["duration"]
+        yield "Throughput", f"{summary['request_throughput']:,.2f} requests/s", f", {tokens_per_s:,.0f} tokens/s"
+    else:
+        yield "Throughput", f"{summary['output_throughput']:,.1f} output tokens/s", rates
     yield (
         "Benchmark",
         f"{summary['completed']:,} requests",
@@ -56,6 +63,10 @@ def serving_figures(summary: Mapping[str, Any]) -> Iterator[Line]:
         if ms > 1e-6
     ]
     yield "A request's time", shares[0], "".join(f", {share}" for share in shares[1:])
+    if summary.get("image_tokens"):
+        yield "Pictures", f"{summary['image_tokens']:,} tokens", " of each prompt"
+    if not summary["kv_cache_tokens"]:
+        return
     events = f"; {summary['prefix_hit_share']:.0%} of the input was found in it" * bool(summary["prefix_hit_share"])
     yield (
         "KV cache",

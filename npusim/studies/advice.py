@@ -8,6 +8,7 @@ from typing import Any, Final
 from compiler.errors import Error, OptionError
 from compiler.ir import Graph
 from compiler.kernels.streaming import SLOW_PATH
+from compiler.plan.plan import Plan
 from npusim.results.schema import Row
 from npusim.results.tables import KernelRow
 from npusim.results.units import duration
@@ -74,7 +75,7 @@ class _Bench:
         self.model, self.notes = model, notes
         self.settings = settings_of(result).changed(fidelity="fast")
         self._graphs: dict[str, Graph] = {}
-        self.baseline = self._run({})
+        self.plan, self.baseline = self._played({})
         if any(not math.isclose(self.baseline.summary[key] or 0, result.summary[key] or 0) for key in _IDENTITY):
             raise OptionError("The model has changed since this run. Run it again.")
         if not math.isclose(now_us := self.baseline.latency_us, result.latency_us, rel_tol=1e-3):
@@ -83,9 +84,11 @@ class _Bench:
 
     def outcomes(self) -> list[Row]:
         outcomes: dict[str, Row] = {}
-        graph = next(iter(self._graphs.values()))
+        graph = next(iter(self._graphs.values()), self.plan.graph)
         for trial in trials_for(self.baseline, graph, self.model, self.settings) if self.baseline.latency_us else ():
             if trial.kind in outcomes:  # an earlier form of it has worked
+                continue
+            if trial.rewrite and self.plan.staging:  # its graphs are not loaded, so none can be rewritten
                 continue
             try:
                 outcomes[trial.kind] = self._outcome(trial)
@@ -99,6 +102,9 @@ class _Bench:
         return list(outcomes.values())
 
     def _run(self, changed: Mapping[str, Any], trial: Trial | None = None) -> Result:
+        return self._played(changed, trial)[1]
+
+    def _played(self, changed: Mapping[str, Any], trial: Trial | None = None) -> tuple[Plan, Result]:
         def load(model: Any, wanted: Wanted) -> Graph:
             wanted = wanted._replace(example_inputs=None, folded=wanted.folded and not (trial and trial.rewrite))
             if (key := repr(wanted)) not in self._graphs:
@@ -108,7 +114,7 @@ class _Bench:
                 raise _NothingToChange
             return graph
 
-        return run_model(self.model, self.settings.changed(**changed), load)[1]
+        return run_model(self.model, self.settings.changed(**changed), load)
 
     def _outcome(self, trial: Trial) -> Row:
         before, after = self.baseline.summary, self._run(trial.settings, trial).summary

@@ -40,7 +40,7 @@ def find_suite(name_or_path: str) -> Suite:
     entries = {
         entry.name: entry
         for name in SUITES
-        if name not in ("serving", "training")
+        if name not in ("serving", "training", "media")
         for entry in find_suite(name).entries
     }
     return Suite(EVERYTHING, tuple(entries.values()))

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
@@ -194,7 +194,7 @@ def _laying_out(model: Any, settings: Settings) -> Iterator[Trial]:
         more = other.chips > settings.options.parallelism.chips
         title = f"Use {other.chips} chips, as {other}" if more else f"Lay the same chips out as {other}"
         how = str(other) + f" --param batch={params.get('batch')}" * (params != settings.params)
-        yield Trial(f"layout {other}", "chip" if more else "option", title, how, {**asdict(other), "params": params})
+        yield Trial(f"layout {other}", "chip" if more else "option", title, how, {**other.options, "params": params})
 
 
 def _linking(system: System, settings: Settings) -> Iterator[Trial]:

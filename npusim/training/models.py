@@ -43,6 +43,11 @@ def trained_model(model: PathLike, sizes: Mapping[str, Any], params: Mapping[str
         raise UnsupportedError(
             f"{decoder.name} has no head that predicts the next token, which is the loss that is simulated."
         )
+    if decoder.encoder or decoder.streams or decoder.layers[0].own_input:
+        part = "an encoder" if decoder.encoder else "several residual streams" if decoder.streams else "inputs by layer"
+        raise UnsupportedError(f"Training is not simulated for a model with {part}, as {decoder.name} has.")
+    if decoder.tower:
+        decoder = replace(decoder, warnings=(*decoder.warnings, "Only its language model is trained, on text alone."))
     stated = {"num_layers": len(decoder.layers) + empty, "hidden_size": decoder.hidden}
     if unlike := [name for name, size in stated.items() if str(sizes.get(name, size)) != str(size)]:
         warning = f"{flag_of(unlike[0])} is {sizes[unlike[0]]}, but the sizes are those of {decoder.name}."

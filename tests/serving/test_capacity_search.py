@@ -1,7 +1,6 @@
 """The search against grids of plain serving runs."""
 
 import random
-from dataclasses import asdict
 from itertools import product
 
 import pytest
@@ -55,7 +54,7 @@ def limits_around(benchmark, factor, percentile=None):
 def check_bounds(model, generator, rate, **common):
     """Returns whether the random server held the limits that were drawn around its own figures."""
     layout = generator.choice(layouts_of(load_decoder(model), generator.choice((1, 2, 4))))
-    keywords = asdict(layout) | random_load(generator, rate) | common
+    keywords = layout.of_decoder | random_load(generator, rate) | common
     keywords |= {
         "replicas": generator.choice((1, 1, 3)),
         "engine": generator.choice(("vllm-ascend", "sglang", "ideal")),
@@ -94,7 +93,7 @@ def test_a_grid_finds_nothing_smaller_and_looser_limits_nothing_larger(tiny, tin
     load |= {"max_concurrency": generator.choice((8, 16)), "overrides": SLOW}
     decoder = load_decoder(model)
     servers = [
-        asdict(layout) | {"replicas": replicas}
+        layout.of_decoder | {"replicas": replicas}
         for chips, replicas in ((1, 1), (2, 1), (3, 1), (1, 2), (1, 3))
         for layout in layouts_of(decoder, chips)
         if replicas == 1 or decoder.has_experts

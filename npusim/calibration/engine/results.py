@@ -60,7 +60,7 @@ def _measured(name: str, result: Any, deployment: Deployment) -> Measured:
     load |= {"request_rate": rate, "burstiness": _number(result, "burstiness", 1) if rate < math.inf else 1}
     load["max_concurrency"] = int(min(count, _number(result, "max_concurrency", count)))
     serving: Serving = replace(deployment.asked, **load)
-    requests = requests_of(serving)
+    requests = requests_of(replace(deployment, asked=serving).serving)
     lengths: tuple[Any, Any] = result.get("input_lens"), result.get("output_lens")
     if all(
         isinstance(own, list) and len(own) == count and all(isinstance(n, int) and n > 0 for n in own)

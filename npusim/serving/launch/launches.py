@@ -18,6 +18,7 @@ _SCHEME_IN_NAME = re.compile(r"w8a8|w8a16|w4a16|w4a8|w4a4")
 _REPETITION = {"random_prefix_len": 256, "random_input_len": 256, "random_output_len": 128, "num_prefixes": 10}
 """The defaults of vLLM's data set `prefix_repetition`."""
 _OF_ONE_HOST = ("headless", "node_rank", "data_parallel_rank", "data_parallel_start_rank", "data_parallel_size_local")
+_USUAL_PICTURES = "{(256, 256, 1): 0.5, (720, 1280, 1): 0.5}"
 _PAGE_TOKENS = 128
 _TRACES = ("burstgpt", "timed_trace")
 _SGLANG_PREFILL_TOKENS = 16_384
@@ -54,7 +55,7 @@ class Launch:
                 self.ignored.append(name[1:])
             return
         try:
-            for key, own in entries(name, value):
+            for key, own in [(name, value)] if name == "random_mm_bucket_config" else entries(name, value):
                 self._add_entry(key, own, prefix)
         except OptionError as error:
             raise OptionError(f"{prefix}{error}") from None
@@ -110,7 +111,9 @@ class Launch:
             values |= _REPETITION | values
         elif name in _TRACES and path:
             values["requests"] = path
-        elif name not in ("random", "random-ids"):
+        elif name == "random-mm":
+            values |= {"images": 1, "image_size": rules.mean_size(_USUAL_PICTURES)} | values
+        elif name not in ("random", "random-ids", "random-rerank"):
             problem = f"{self.where}: " * bool(self.where) + f"npusim does not know the lengths in the data set {name}"
             values["random_input_len"] = values["random_output_len"] = (
                 name if isinstance(name, Missing) else Missing(problem)

@@ -1,5 +1,6 @@
 """What each flag, JSON key and environment variable of a real server or benchmark means to a serving run."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -75,6 +76,19 @@ def _ranks(value: Any) -> int:
     return max(1, count(value) or 1)
 
 
+def mean_size(buckets: Any) -> str:
+    """One size for pictures of several, which has their mean area. Each is (height, width, frames): share."""
+    found = re.findall(r"\((\d{1,5}),\s*(\d{1,5}),\s*(\d+)\)\W*?:\s*(\d*\.?\d+)", str(buckets))
+    sizes = [
+        (int(height), int(width), int(frames), float(share)) for height, width, frames, share in found if float(share)
+    ]
+    if not sizes or any(frames > 1 for _, _, frames, _ in sizes):
+        raise OptionError("npusim takes only buckets of pictures, such as {(720, 1280, 1): 1.0}")
+    area = sum(height * width * share for height, width, _, share in sizes) / sum(own[3] for own in sizes)
+    height, width, _, _ = max(sizes)
+    return "x".join(str(round(side * math.sqrt(area / height / width))) for side in (height, width))
+
+
 def _same(*names: str) -> dict[str, Rule]:
     return {name: Rule(name) for name in names}
 
@@ -140,7 +154,10 @@ VLLM |= {
     "optimization_level": _only("2", "3"),
     "scheduling_policy": _only("fcfs"),
     "stream_interval": _only("1"),
-    "runner": _only("auto", "generate"),
+    "runner": Rule("runner", _one_of({"auto": None, "generate": "generate", "pooling": "pooling"})),
+    "convert": Rule("runner", _one_of({"auto": None, "none": None, "embed": "pooling", "classify": "pooling"})),
+    "mm_encoder_tp_mode": Rule("mm_encoder_tp_mode"),
+    "language_model_only": Rule("language_model_only", _is_on),
     "generation_config": _only("auto"),
 }
 SGLANG = _OF_BOTH | {
@@ -171,6 +188,8 @@ SGLANG = _OF_BOTH | {
     **dict.fromkeys(("speculative_draft_model", "speculative_draft_model_path"), Rule("_draft_model")),
     "disaggregation_mode": Rule("_role", _one_of(_ROLES)),
     "hicache_size": Rule("kv_offload_gb"),
+    "is_embedding": Rule("runner", lambda value: "pooling" if _is_on(value) else None),
+    "mm_enable_dp_encoder": Rule("mm_encoder_tp_mode", lambda value: "data" if _is_on(value) else None),
     "schedule_policy": _only("fcfs"),
     "$SGLANG_NPU_USE_MLAPO": Rule("mla_preprocess", _is_on),
 }
@@ -183,6 +202,10 @@ BENCH |= {
     "prefix_repetition_suffix_len": Rule("random_input_len"),
     "prefix_repetition_output_len": Rule("random_output_len"),
     "prefix_repetition_num_prefixes": Rule("num_prefixes"),
+    "random_mm_base_items_per_request": Rule("images"),
+    "random_mm_bucket_config": Rule("image_size", mean_size),
+    "random_mm_num_mm_items_range_ratio": _only("0", "0.0"),
+    "random_batch_size": _only("1"),
     "dataset_name": Rule("_dataset"),
     "dataset_path": Rule("_dataset_path"),
     "temperature": Rule("params.top_k", lambda value: 0 if re.fullmatch(r"[0.]+", str(value)) else None),
@@ -190,7 +213,7 @@ BENCH |= {
 }
 HARMLESS_KEYS = re.compile(
     r"kv_transfer_config\.(?!kv_role)|speculative_config\.(draft_tensor_parallel_size|disable_padded|prompt_lookup)"
-    rf"|{_ASCEND}\.(refresh|dump_config|eplb_config\.)"
+    rf"|{_ASCEND}\.(refresh|dump_config|eplb_config\.)|(random_mm_)?limit_mm_per_prompt"
 )
 """Keys of JSON values that do not change time, if no rule has them."""
 ENGINES_VARIABLES = re.compile(r"\$(VLLM_ASCEND_|SGLANG_NPU_|HCCL_ALGO|HCCL_DETERMINISTIC|ASCEND_LAUNCH_BLOCKING)")

@@ -51,6 +51,9 @@ def vllm_words(checkpoint: str, pool: Deployment) -> list[str]:
         "block_size": pool.settings.params.get("page_size"),
         "num_gpu_blocks_override": ceil_div(serving.kv_cache_tokens or 0, pool.model.page_size or 1),
         "kv_offloading_size": serving.kv_offload_gb,
+        "runner": serving.runner == "pooling" and "pooling",
+        "mm_encoder_tp_mode": serving.mm_encoder_tp_mode == "data" and "data",
+        "language_model_only": serving.language_model_only,
         "enforce_eager": serving.enforce_eager,
         "compilation_config": {
             "cudagraph_mode": (serving.cudagraph_mode or "").upper(),
@@ -94,6 +97,8 @@ def sglang_words(checkpoint: str, pool: Deployment) -> list[str]:
         "dtype": "dtype" in pool.settings.params and _DTYPES[str(pool.model.dtype)],
         "page_size": pool.settings.params.get("page_size"),
         "hicache_size": serving.kv_offload_gb,
+        "is_embedding": serving.runner == "pooling",
+        "mm_enable_dp_encoder": serving.mm_encoder_tp_mode == "data",
         "enable_eplb": serving.balanced_experts,
         "disable_radix_cache": not limits.enable_prefix_caching,
         "disable_overlap_schedule": not limits.async_scheduling,

@@ -27,6 +27,7 @@ _SHARE = 0.9
 """Of a step's time. The rest allows for tiles that fit one size better than the next."""
 _STEP_TOKENS = (2048, 512, 8192, 1024, 256, 4096, 128)
 """The likeliest to be good enough come first. No larger step is more efficient."""
+_AMPLE_LEAD_US = 1e6
 _BATCHES = (1, 2, 4, 8, 16, math.inf)
 
 
@@ -76,7 +77,7 @@ class Floor:
         """Prompts wait for those before them, even if nothing else does."""
         if not self.limits.ttft_ms or self.pool.role == "decode":
             return None
-        lead_us = self._step_us(1, int(self._inputs.max()))
+        lead_us = self._step_us(1, int(self._inputs.max())) if self.pool.model.keeps_cache else _AMPLE_LEAD_US
         least_ms = _least((self._ttft_ms(tokens, lead_us) for tokens in _STEP_TOKENS), self.limits.ttft_ms)
         return _broken(least_ms / self.limits.ttft_ms, f"its TTFT is at least {least_ms:,.1f} ms")
 
@@ -119,6 +120,8 @@ class Floor:
         limits, prompt = self.limits, self._new.mean()
         if limits.ttft_ms or not limits.tpot_ms or self.pool.role != "server":
             return 1000 * limits.life_ms(self._outputs.mean())
+        if self.pool.serving.images:
+            return math.inf
         token_us = self._step_us(0, 0, _STEP_TOKENS[0]) / _STEP_TOKENS[0] / _SHARE
         first_ms = limits.tpot_ms * prompt / BUDGETS[0] + token_us * (prompt + BUDGETS[-1]) / 1000
         return 2000 * replace(limits, ttft_ms=first_ms).life_ms(self._outputs.mean())

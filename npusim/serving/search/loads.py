@@ -30,8 +30,10 @@ def longest_tokens(serving: Serving, requests: Sequence[Request]) -> int:
     """Of any request that the load may hold, with its answer."""
     if serving.requests:
         return max(request.input_tokens + request.output_tokens for request in requests)
-    lengths = serving.random_input_len, serving.random_output_len
-    return serving.random_prefix_len + sum(math.ceil(mean * (1 + serving.random_range_ratio)) for mean in lengths)
+    widest = 1 + serving.random_range_ratio
+    prompt = serving.random_prefix_len + math.ceil(widest * serving.random_input_len)
+    answer = 1 if serving.runner == "pooling" else math.ceil(widest * serving.random_output_len)
+    return prompt + serving.images * serving.image_tokens + answer
 
 
 def keywords_at(level: float, serving: Serving, count: int) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """What a search found, as the rows that users get."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from statistics import fmean
 
 from npusim.results.schema import Columns, Row
 from npusim.serving.commands import serve_arguments
+from npusim.serving.load import requests_of
 from npusim.serving.options import PREFILL_PREFIX
 from npusim.serving.search.loads import has_rate
 from npusim.serving.search.question import Question
@@ -44,7 +45,10 @@ def candidate_of(finding: Finding, question: Question) -> Row:
     row["serve"] = serve_arguments(question.hub_name or space.model, keywords, question.scripts)
     if space.price:
         row["cost_per_hour"] = space.cost(finding.chips)
-        row["cost_per_million_tokens"] = row["cost_per_hour"] / (3600 * row["output_throughput"]) * 1e6
+        tokens_per_s = row["output_throughput"]
+        if serving.runner == "pooling":  # each request counts as one output token, but is paid for by those it reads
+            tokens_per_s *= fmean(request.input_tokens for request in requests_of(serving))
+        row["cost_per_million_tokens"] = row["cost_per_hour"] / (3600 * tokens_per_s) * 1e6
     return row
 
 
@@ -81,6 +85,6 @@ def _unmentioned(space: Space, findings: Sequence[Finding], question: Question) 
 
 def _pruned(space: Space, setup: Sequence[Servers], by: str, reason: str) -> Row:
     servers = setup[-1]
-    row = {"soc": space.base.chip.name, "chips": sum(own.chips for own in setup), **asdict(servers.layout)}
+    row = {"soc": space.base.chip.name, "chips": sum(own.chips for own in setup), **servers.layout.of_decoder}
     row |= {"replicas": servers.replicas, "num_speculative_tokens": servers.drafts, "pool": servers.role}
     return row | {"by": by, "reason": reason}

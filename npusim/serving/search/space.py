@@ -1,7 +1,7 @@
 """The servers that could be set up on one kind of chip. What the user has given is kept, and the rest is searched."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
@@ -82,7 +82,7 @@ class Space:
     def keywords_of(self, setup: Setup) -> dict[str, Any]:
         keywords = self._drafting(setup[0].drafts) if len(self.drafts) > 1 else {}
         for servers in setup:
-            own = asdict(servers.layout) | {"replicas": servers.replicas}
+            own = servers.layout.of_decoder | {"replicas": servers.replicas}
             keywords |= {PREFILL_PREFIX * (servers.role == "prefill") + name: value for name, value in own.items()}
         if [servers.role for servers in setup] == ["decode"]:
             keywords[PREFILL_PREFIX + "replicas"] = 1  # which makes it a decode pool
@@ -116,7 +116,7 @@ class Space:
         """As in `serve`, a prefill pool has the decode pool's --tp unless it is told otherwise."""
         pool = self.base.pools.get(role, self.base)
         given = set(self.keywords) if role != "prefill" else {*self.base.asked.prefill, *self.keywords.keys() & {"tp"}}
-        values = asdict(pool.layout) | {"replicas": pool.serving.replicas}
+        values = pool.layout.of_decoder | {"replicas": pool.serving.replicas}
         return {name: value for name, value in values.items() if name in given}
 
     def _packs(self, layout: Parallelism) -> bool:

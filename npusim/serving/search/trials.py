@@ -80,7 +80,7 @@ class JobsPoint(Point):
 
 def try_jobs(point: JobsPoint, parcel: Parcel) -> list[Report]:
     model, keywords = unpack_keywords(point, parcel)
-    serving = split_keywords(keywords)[1]
+    serving = Deployment.of(model, *split_keywords(keywords)).serving
     requests, reports = accepted(requests_of(serving), serving), []
     for job in point["jobs"]:
         try:
