@@ -159,3 +159,18 @@ def test_a_weight_norm_is_folded_and_a_question_about_dtypes_is_no_work(dim):
     conv.parametrizations.weight.original0.data *= 1.5
     normed, plain = (run(Function(forward, own), x, precision="origin") for own in (conv, nn.Conv1d(16, 32, 3)))
     assert normed.latency_us == plain.latency_us
+
+
+def test_an_op_without_a_converter_is_folded_if_its_inputs_are_constant():
+    def timed(forward, **keywords):
+        plan = npusim.compile(Function(forward, nn.Linear(64, 64)), example_inputs=(torch.zeros(8, 64),))
+        return npusim.simulate(plan, **keywords).latency_us
+
+    def inverted(x, linear):
+        return x @ torch.linalg.inv(2 * linear.weight) + torch.kaiser_window(64)
+
+    assert timed(inverted) == timed(lambda x, linear: x @ linear.weight + linear.bias)
+    with pytest.raises(npusim.Error, match="which has no converter"):
+        timed(inverted, values=True)
+    with pytest.raises(npusim.Error, match=r"no converter, with their counts: aten\.special_i0"):
+        timed(lambda x, _: torch.special.i0(x))

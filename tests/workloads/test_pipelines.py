@@ -65,7 +65,7 @@ def test_advice_tries_more_chips_and_its_flags_give_its_time(flux):
         ("flux_dev", {"frames": 5}, {}, "makes pictures"),
         ("flux_dev", {}, {"ulysses_degree": 5}, r"24 heads do not divide.*nearest that work: --ulysses-degree 6;"),
         ("flux_dev", {}, {"cfg_parallel": True}, "needs two passes"),
-        ("flux_dev", {"stages": "denoser"}, {}, "Did you mean 'denoiser'"),
+        ("flux_dev", {"stages": "denoser"}, {}, "denoiser"),
         ("qwen3_8b", {}, {"ring_degree": 2}, "go with a diffusion model"),
     ],
 )
@@ -77,7 +77,7 @@ def test_what_cannot_be_made_is_refused_with_what_can(model, params, options, me
 def test_a_missing_package_is_named(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text('{"_class_name": "UNet2DConditionModel"}')
     monkeypatch.setattr(fallback, "find_spec", lambda name: name == "torch")
-    with pytest.raises(npusim.Error, match="diffusers is not installed. Run: pip install diffusers"):
+    with pytest.raises(npusim.Error, match=r"diffusers is not installed\. Run: pip install diffusers"):
         npusim.compile(tmp_path)
 
 

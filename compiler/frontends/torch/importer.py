@@ -8,17 +8,18 @@ from compiler.errors import Error, ModelError, ShapeError, UnsupportedError
 from compiler.frontends.builder import Builder, Handle
 from compiler.frontends.builder.spelling import to_dtype
 from compiler.frontends.torch.aliases import Cell
+from compiler.frontends.torch.folding import idle_calls
 from compiler.frontends.torch.program import Call, Program, Value
 from compiler.frontends.torch.registry import Aliasing, Converter, Pairs, find
 from compiler.frontends.torch.sizes import SCALAR_OPS, Sizes
-from compiler.ir import Graph, Node, Shape, Tensor, TensorType
+from compiler.ir import Constant, Graph, Node, Shape, Tensor, TensorType
+from compiler.ir.constant import Absent
 from compiler.ir.dims import is_data_size, symbols_in
 from compiler.ir.graph import check_node_count
 
 
 def import_program(program: Program, input_shapes: Mapping[str, Shape]) -> Graph:
     check_node_count(len(program.calls))
-    _refuse_unsupported(program)
     sizes = Sizes(program, input_shapes)
     importer = _Importer(program, sizes, set())
     # Which inputs and buffers are written, and so must stay on the device, shows only once views are traced.
@@ -33,8 +34,7 @@ def _scalar_op(call: Call) -> Any:
     return SCALAR_OPS.get(name) if library in ("_operator", "builtins", "math", "torch") else None
 
 
-def _refuse_unsupported(program: Program) -> None:
-    lacking = [call for call in program.calls if not (find(call.target, call.is_complex)[0] or _scalar_op(call))]
+def _refuse_unsupported(lacking: list[Call]) -> None:
     missing = Counter(call.target + " on complex numbers" * call.is_complex for call in lacking)
     if missing:
         listed = ", ".join(f"{target} ({count})" for target, count in missing.most_common())
@@ -54,9 +54,12 @@ class _Importer:
 
     def run(self) -> set[Value]:
         """Convert every call. Returns the inputs and weights that were written."""
+        calls, idle = self.program.calls, idle_calls(self.program, self.state)
+        lacking = [call for call in calls if not (find(call.target, call.is_complex)[0] or _scalar_op(call))]
+        _refuse_unsupported([call for call in lacking if id(call) not in idle])
         self._add_sources()
         with self.builder:
-            for call in self.program.calls:
+            for call in calls:
                 with self.builder.scope("" if call.layer.startswith("_empty_nn_module") else call.layer):
                     self._convert(call)
             for value, (name, _) in self.sources.items():
@@ -101,6 +104,9 @@ class _Importer:
 
     def _convert(self, call: Call) -> None:
         converter, is_twin = find(call.target, call.is_complex)
+        if not (converter or _scalar_op(call)):
+            self._fold(call)
+            return
         try:
             arguments, keywords = self._handles(call.arguments), {k: self._handles(v) for k, v in call.keywords.items()}
             if converter is None:
@@ -125,6 +131,13 @@ class _Importer:
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             message = f"its converter cannot take these arguments ({type(error).__name__}: {error})."
             raise UnsupportedError(f"{_describe(call)}: {message}") from error
+
+    def _fold(self, call: Call) -> None:
+        """Its results are constants. Their values are not known, which only a run with values minds."""
+        unknown = Absent(f"it comes from {call.target}, which has no converter")
+        for value in _listed(call.result):
+            if type_ := self._expected(value):
+                self.known[value] = Cell(self.builder.const(Constant(type_.dtype, type_.shape, unknown)).tensor)
 
     def _results(self, call: Call, converter: Converter, arguments: list[Any], keywords: dict[str, Any]) -> list[Any]:
         """The converter's results, held to the dtypes and shapes that torch found. An unread one may be None."""
