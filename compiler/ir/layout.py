@@ -5,7 +5,10 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from compiler.ir.dims import Shape, ceil_div
+from compiler.ir.dtype import DType
 
+BLOCK_BYTES = 32
+"""Addresses in UB and L1 are multiples of this."""
 FRACTAL = 16
 """Rows of a fractal. Its other side, C0, depends on the dtype."""
 
@@ -27,6 +30,11 @@ class Layout(NamedTuple):
 
 
 ND = Layout()
+
+
+def c0_of(dtype: DType) -> int:
+    """The elements in a block."""
+    return 8 * BLOCK_BYTES // dtype.bits
 
 
 def packed_groups(groups: int, inputs_per_group: int, outputs_per_group: int, c0: int) -> int:

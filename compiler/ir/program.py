@@ -55,6 +55,7 @@ class Unit(StrEnum):
 
     CUBE_STEP = "cube_step"
     CUBE_ISSUE = "cube_issue"
+    CUBE_WAIT = "cube_wait"  # a cycle in which a weight-stationary array loads, fills or drains
     L0A_BYTE = "l0a_byte"
     L0B_BYTE = "l0b_byte"
     IM2COL_BYTE = "im2col_byte"

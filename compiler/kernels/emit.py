@@ -10,9 +10,6 @@ from compiler.ir.program import Access, Blocks, Body, Loop, Statement, Unit, Wor
 from compiler.kernels.kernel import Subgraph
 from compiler.target import Chip
 
-BLOCK_BYTES = 32
-"""Addresses in UB and L1 are multiples of this."""
-
 Item = TypeVar("Item")
 
 

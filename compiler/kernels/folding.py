@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from compiler.ir import Format, Node, Tensor, round_up
-from compiler.ir.layout import FRACTAL
+from compiler.ir.layout import BLOCK_BYTES, FRACTAL
 from compiler.ir.program import (
     STORE_PIPES,
     Access,
@@ -26,7 +26,7 @@ from compiler.ir.program import (
     Unit,
     instructions,
 )
-from compiler.kernels.emit import BLOCK_BYTES, work
+from compiler.kernels.emit import work
 from compiler.kernels.fusion import is_positionwise
 from compiler.kernels.kernel import Kernel, Subgraph
 from compiler.kernels.splicing import Splicer, only_phase, operands_of, renumbered, rewritten, used_bytes

@@ -6,8 +6,9 @@ Which kernel gathers single elements follows CANN's operator library (ops-nn: ac
 import math
 
 from compiler.ir import DType, Node, Tensor
+from compiler.ir.layout import BLOCK_BYTES
 from compiler.ir.program import Access, Unit
-from compiler.kernels.emit import BLOCK_BYTES, Operands
+from compiler.kernels.emit import Operands
 from compiler.kernels.streaming import Pipeline, Setup, Stream, runs
 from compiler.kernels.vector_work import ROUND_TRIP_OPERATIONS, VectorWork
 from compiler.ops import OPS, Mix

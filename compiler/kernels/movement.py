@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 
 from compiler.ir import Format, Node, Shape, Tensor, round_up
-from compiler.ir.layout import FRACTAL
+from compiler.ir.layout import BLOCK_BYTES, FRACTAL
 from compiler.ir.program import Access, Unit
-from compiler.kernels.emit import BLOCK_BYTES, Operands
+from compiler.kernels.emit import Operands
 from compiler.kernels.indexed import gather, scatter
 from compiler.kernels.streaming import Pipeline, Setup, Stream, runs
 from compiler.kernels.vector_work import ROUND_TRIP_OPERATIONS, SHORT_RUN_BYTES, VectorWork, stored_elements

@@ -7,8 +7,9 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from compiler.ir import ceil_div, round_up
+from compiler.ir.layout import BLOCK_BYTES
 from compiler.ir.program import Blocks, Body, Buffer, Compute, Engine, Memory, Part, Phase, Pipe, Transfer
-from compiler.kernels.emit import BLOCK_BYTES, even_size, loop, pieces, too_small
+from compiler.kernels.emit import even_size, loop, pieces, too_small
 from compiler.kernels.vector_work import VectorWork
 from compiler.target import Chip
 

@@ -83,7 +83,7 @@ def from_template(subgraph: Subgraph, chip: Chip) -> Kernel:
         program=TileProgram((phase,), operands.accesses),
         tiling=tiling,
         macs=useful_macs(main) if on_cube else 0,
-        cube_macs_per_step=256 * chip.depth(dtype, main.attributes.get("hf32", False)) if on_cube else 0,
+        cube_macs_per_step=chip.macs_per_step(dtype, main.attributes.get("hf32", False)) if on_cube else 0,
         workspace_bytes=operands.workspace_bytes,
     )
 

@@ -4,8 +4,9 @@ import math
 from dataclasses import replace
 
 from compiler.ir import Format, Node, Tensor, ceil_div
+from compiler.ir.layout import BLOCK_BYTES
 from compiler.ir.program import Access
-from compiler.kernels.emit import BLOCK_BYTES, Operands, even_size
+from compiler.kernels.emit import Operands, even_size
 from compiler.kernels.streaming import Pipeline, Setup, Stream, runs
 from compiler.kernels.vector_work import SHORT_RUN_BYTES, VectorWork, rows_of, stored_elements
 from compiler.ops import OPS, Family

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from compiler.ir import DType, Format, Node, Tensor, round_up
+from compiler.ir.layout import BLOCK_BYTES
 from compiler.ir.program import Unit, Work
-from compiler.kernels.emit import BLOCK_BYTES, work
+from compiler.kernels.emit import work
 from compiler.ops import OPS, Family, Mix
 from compiler.target import Chip
 

@@ -8,7 +8,7 @@ import dataclasses
 
 from compiler import kernels
 from compiler.ir import ND, DType, Format, Layout, Node, Tensor
-from compiler.ir.layout import FRACTAL
+from compiler.ir.layout import FRACTAL, c0_of
 from compiler.ir.printer import layout_text
 from compiler.ops import OPS, Family, Trait
 from compiler.ops.sharing import is_view, mutates, source_of
@@ -27,7 +27,7 @@ _ROW_NORMS = ("Softmax", "LogSoftmax", "LayerNorm", "RmsNorm", "AddLayerNorm", "
 
 def blocked(kind: Format, dtype: DType, chip: Chip, groups: int = 1) -> Layout:
     """C0 is 32 bytes, except that wide dtypes which the Cube does not multiply keep 16 elements."""
-    return Layout(kind, 256 // dtype.bits if dtype.bits <= 16 or chip.depth(dtype) else FRACTAL, groups)
+    return Layout(kind, c0_of(dtype) if dtype.bits <= 16 or chip.depth(dtype) else FRACTAL, groups)
 
 
 def assign_formats(context: Context) -> None:

@@ -48,8 +48,17 @@ class Core(Section, frozen=True):
     store_port_bytes_per_cycle: Rate
 
 
+class Cube(Section, frozen=True):
+    """The array multiplies `rows` x K by K x `columns` in a cycle. How tensors are stored does not depend on it."""
+
+    rows: Count = 16
+    columns: Count = 16
+    weight_stationary: bool = False
+    """It holds K x `columns` weights, which shift in one row a cycle, while the other operand's rows stream past."""
+
+
 class CubeDepth(Section, frozen=True):
-    """K of the 16 x K x 16 product that the Cube does in a cycle; 0 where it lacks the dtype."""
+    """K for each dtype; 0 where the array lacks it."""
 
     fp16: Count = 16
     bf16: Annotated[int, Meta(ge=0)] = 0
@@ -209,6 +218,7 @@ class Chip(Section, frozen=True):
     features: Features
     l2: L2
     dram: Dram
+    cube: Cube = Cube()
     library: Library = Library()
     host: Host = Host()
     dma: Dma = Dma()
@@ -252,5 +262,8 @@ class Chip(Section, frozen=True):
         name = "fp8" if dtype.startswith("fp8") else dtype.removeprefix("u")
         return int(getattr(self.cube_depth, name, 0))
 
+    def macs_per_step(self, dtype: DType = DType.FP16, hf32: bool = False) -> int:
+        return self.cube.rows * self.cube.columns * self.depth(dtype, hf32)
+
     def peak_macs_per_us(self, dtype: DType = DType.FP16) -> float:
-        return self.cores.cube * self.clock_mhz * 256 * self.depth(dtype)
+        return self.cores.cube * self.clock_mhz * self.macs_per_step(dtype)

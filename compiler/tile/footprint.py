@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from compiler.ir import DType, round_up
-from compiler.kernels.emit import BLOCK_BYTES
+from compiler.ir.layout import BLOCK_BYTES
 
 
 def padded_bytes(dtype: DType, shape: Sequence[int]) -> int:

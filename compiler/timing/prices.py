@@ -46,6 +46,7 @@ def price_list(chip: Chip) -> dict[Unit | Charge, float]:
     return {
         Unit.CUBE_STEP: timing.cube_cycles_per_step,
         Unit.CUBE_ISSUE: timing.cube_issue_cycles,
+        Unit.CUBE_WAIT: 1.0,
         Unit.L0A_BYTE: 1 / (core.l0a_bytes_per_cycle * timing.mte1_efficiency),
         Unit.L0B_BYTE: 1 / (core.l0b_bytes_per_cycle * timing.mte1_efficiency),
         Unit.IM2COL_BYTE: 1 / (core.l0a_bytes_per_cycle * timing.im2col_efficiency),

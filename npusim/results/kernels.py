@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from compiler.ir import DType, Node, Tensor
+from compiler.ir import Node, Tensor
 from compiler.ir.program import Compute, Engine, Pipe, Unit, instructions
 from compiler.kernels.kernel import Kernel
 from compiler.ops.registry import OPS
@@ -137,7 +137,7 @@ def _of_kernel(kernel: Kernel, chip: Chip) -> KernelRow:
         for unit, amount in instruction.work
         if unit is Unit.CUBE_STEP
     )
-    macs_per_step = kernel.cube_macs_per_step or 256 * chip.depth(DType.FP16)
+    macs_per_step = kernel.cube_macs_per_step or chip.macs_per_step()
     return blank(KernelRow) | {
         "type": kernel.type,
         "ops": list(kernel.ops),

@@ -6,11 +6,12 @@ Stages are a block apart, so that the Cube works on the next scores while the Ve
 import math
 
 from compiler.ir import Node, Tensor, ceil_div, round_up
+from compiler.ir.layout import BLOCK_BYTES, FRACTAL
 from compiler.ir.program import Access, Body, Buffer, Compute, Memory, Part, Phase, Pipe, Transfer, Unit, Work
 from compiler.kernels.cube.attention_blocks import Band, bands_of, folded_heads, is_latent
 from compiler.kernels.cube.handover import SCORE_BYTES, Handover
 from compiler.kernels.cube.shapes import Sight, attention_sizes, score_depth, sequences_of
-from compiler.kernels.emit import BLOCK_BYTES, Operands, deal, even_size, in_sequence, loop, pieces, too_small, work
+from compiler.kernels.emit import Operands, deal, even_size, in_sequence, loop, pieces, too_small, work
 from compiler.kernels.streaming import Setup
 from compiler.ops.attention import CHOSEN, KEY_ROPE, KEY_SCALE, MASK, QUERY_ROPE, SINKS, VALUE_SCALE
 from compiler.target import Chip
@@ -36,7 +37,7 @@ class AttentionEmitter:
         return f"{self.rows} queries x {self.block} keys"
 
     def _l1_buffers(self, rows: int, block: int) -> tuple[Buffer, ...]:
-        padded, head = round_up(rows, 16), round_up(min(max(self.depth, self.v.shape[-1]), L1_HEAD_SLICE), 16)
+        padded, head = round_up(rows, FRACTAL), round_up(min(max(self.depth, self.v.shape[-1]), L1_HEAD_SLICE), FRACTAL)
         return (
             Buffer("q", Memory.L1, padded * head * self.width, 1),
             Buffer("l1", Memory.L1, block * min(head, QUERY_ROWS) * self.width),
@@ -48,22 +49,24 @@ class AttentionEmitter:
             QUERY_ROWS,
             max(queries * folded_heads(self.node, queries) for queries in {new for new, _ in self.sequences}),
         )
-        block = min(KEY_ROWS, round_up(max(keys for _, keys in self.sequences), 16))
+        block = min(KEY_ROWS, round_up(max(keys for _, keys in self.sequences), FRACTAL))
 
         def needs() -> dict[str, int]:
-            padded = round_up(rows, 16)
+            padded = round_up(rows, FRACTAL)
             return {
                 "l1_bytes": sum(buffer.slot_bytes * buffer.slots for buffer in self._l1_buffers(rows, block)),
-                "l0c_bytes": padded * 16 * SCORE_BYTES,
+                "l0c_bytes": padded * FRACTAL * SCORE_BYTES,
                 "l0a_bytes": 2 * padded * BLOCK_BYTES,
-                "l0b_bytes": 2 * 16 * BLOCK_BYTES,
+                "l0b_bytes": 2 * FRACTAL * BLOCK_BYTES,
                 "ub_bytes": 8 * SCORE_BYTES * max(block, self.depth, self.v.shape[-1]),
             }
 
         while short := [(key, size) for key, size in needs().items() if size > getattr(self.chip.core, key)]:
-            if rows <= 16 and block <= 16:
+            if rows <= FRACTAL and block <= FRACTAL:
                 raise too_small(self.chip, *short[0])
-            rows, block = (rows, round_up(block // 2, 16)) if block >= max(rows, 32) else (ceil_div(rows, 2), block)
+            rows, block = (
+                (rows, round_up(block // 2, FRACTAL)) if block >= max(rows, 32) else (ceil_div(rows, 2), block)
+            )
         return rows, block
 
     def emit(self) -> Phase:
@@ -100,7 +103,7 @@ class AttentionEmitter:
         parts = [self._rows_of(x, rows) for x in self._given(0, QUERY_ROPE)]
         parts += [self._run(x, x.shape[-1]) for x in self._given(CHOSEN)]
         body: Body = (Transfer(Pipe.MTE2, tuple(parts), fills=("q",)),)
-        sizes = pieces(band.keys, even_size(band.keys, self.block, 16))
+        sizes = pieces(band.keys, even_size(band.keys, self.block, FRACTAL))
         runs_on = not is_latent(self.node)  # a latent block leaves no room in L1 to start on the next
         previous = sizes[-1][1] if runs_on else 0
         for count, size in sizes:
@@ -208,7 +211,7 @@ class IndexerEmitter(AttentionEmitter):
         tokens = band.rows / self.q.shape[2]
         parts = (self._rows_of(self.q, band.rows), self._run(weights, band.rows))
         body: Body = (Transfer(Pipe.MTE2, parts, fills=("q",)),)
-        for count, keys in pieces(band.keys, even_size(band.keys, self.block, 16)):
+        for count, keys in pieces(band.keys, even_size(band.keys, self.block, FRACTAL)):
             ranking = stages.vector_work()
             ranking.add(Unit.BINARY_REPEAT, 2, band.rows * keys * SCORE_BYTES)
             ranking.add(Unit.SORT_REPEAT, 5, tokens * keys * SCORE_BYTES)

@@ -6,6 +6,7 @@ forward kernel, a block's stages wait for each other.
 """
 
 from compiler.ir import ceil_div
+from compiler.ir.layout import FRACTAL
 from compiler.ir.program import Body, Compute, Pipe, Transfer, Unit
 from compiler.kernels.cube.attention import AttentionEmitter
 from compiler.kernels.cube.attention_blocks import Band, bands_of
@@ -22,7 +23,7 @@ class AttentionGradientEmitter(AttentionEmitter):
         parts = tuple(self._rows_of(x, rows) for x in self._given(0, RESULT_GRADIENT, RESULT, STATISTICS))
         parts += tuple(self._run(x, x.shape[-1]) for x in self._given(CHOSEN))
         body: Body = (Transfer(Pipe.MTE2, parts, fills=("q",)),)
-        for count, keys in pieces(band.keys, even_size(band.keys, self.block, 16)):
+        for count, keys in pieces(band.keys, even_size(band.keys, self.block, FRACTAL)):
             body += loop(count, self._scores(rows, keys) + self._softmax(rows, keys) + self._terms(rows, keys))
         body += self._mask(rows) if band.diagonal and not self.chip.features.register_vector else ()
         return body + self._narrowed()

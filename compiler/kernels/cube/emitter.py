@@ -19,6 +19,7 @@ from compiler.ir.program import (
     Transfer,
     Unit,
 )
+from compiler.kernels.cube.array import multiplying, new_sums
 from compiler.kernels.cube.epilogue import FLAG, Epilogue
 from compiler.kernels.cube.product import Product, Side
 from compiler.kernels.cube.search import choose
@@ -34,10 +35,6 @@ from compiler.timing.estimate import CostModel
 _ENGINE_PRODUCTS = ("QuantMatMul", "WeightQuantMatMul", "GroupedMatMul")
 L2_PANEL_SHARE = 0.4
 """Tiles are ordered so that the operand that is read again and again takes no more of L2 than this."""
-
-
-def cube_steps(m: int, n: int, k: int, depth: int) -> int:
-    return ceil_div(m, FRACTAL) * ceil_div(n, FRACTAL) * ceil_div(k, depth)
 
 
 def _cores_for_images(images: int, cores: int) -> int:
@@ -147,7 +144,7 @@ class ProductEmitter:
 
     def _write_tile(self, m: int, n: int, loads: str) -> Body:
         scalar = Compute(Pipe.SCALAR, ((Unit.SCALAR_OPERATION, SCALAR_OPERATIONS_PER_TILE),), fills=("l1",))
-        body: Body = (Compute(Pipe.CUBE, ((Unit.CUBE_ISSUE, 1.0),), fills=("c",)),)
+        body: Body = (new_sums(self.product.depth, self.chip),)
         vectors = self.epilogue.vectors(m, n)
         for count, k in pieces(self.product.k, self.tiling.k_l1):
             parts = tuple(self._part(side, rows, k) for name, side, rows in self._sides(m, n) if name in loads)
@@ -177,7 +174,7 @@ class ProductEmitter:
                 for _, side, rows in self._sides(m, n)
             }
             feed = Compute(Pipe.MTE1, work({**fed, Unit.MTE1_ISSUE: 2}), fills=("a", "b"), uses=("l1",))
-            steps = ((Unit.CUBE_STEP, cube_steps(m, n, k, product.depth)), (Unit.CUBE_ISSUE, 1.0))
+            steps = multiplying(m, n, k, product.depth, self.chip)
             body += loop(count, (feed, Compute(Pipe.CUBE, steps, uses=("a", "b"), updates=("c",))))
         return body
 
@@ -217,7 +214,7 @@ class ProductEmitter:
             return
         small_bytes, large_bytes = small.read_bytes / small.copies, large.read_bytes / small.copies
         bands *= product.batch // small.copies
-        panels = min(small_tiles, math.ceil(small_bytes / (L2_PANEL_SHARE * self.chip.l2.size_bytes)))
+        panels = min(small_tiles, math.ceil(small_bytes / (L2_PANEL_SHARE * self.chip.l2.size_bytes or 1)))
         sweeps = ceil_div(bands * ceil_div(small_tiles, panels), max(self.cores, ceil_div(small_tiles, panels)))
         result_bytes = self.epilogue.result.nbytes / small.copies
         between = small_bytes / panels + (large_bytes + result_bytes / panels) / sweeps

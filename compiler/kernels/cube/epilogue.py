@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 from compiler.ir import DType, Format, Node, Tensor, ceil_div, round_up
-from compiler.ir.layout import FRACTAL
+from compiler.ir.layout import BLOCK_BYTES, FRACTAL
 from compiler.ir.program import Access, Body, Buffer, Compute, Engine, Memory, Part, Pipe, Transfer, Unit
 from compiler.kernels.cube.product import Product
 from compiler.kernels.cube.tiling import ACCUMULATOR_BYTES, Tiling
-from compiler.kernels.emit import BLOCK_BYTES, Operands, loop, too_small
+from compiler.kernels.emit import Operands, loop, too_small
 from compiler.kernels.streaming import Stream
 from compiler.kernels.vector_work import VectorWork, stored_elements
 from compiler.ops import OPS, Family, Trait
@@ -99,8 +99,8 @@ class Epilogue:
         element_bytes = 2 * (sum(per_element) + tile_bytes) + self.work.temporary_bytes / self.elements
         self.chunk = min(ceil_div(tile, self.lanes), int((spare_ub - kept - BLOCK_BYTES) / element_bytes))
         self.chunk = min(self.chunk, MOST_CHUNK_ELEMENTS)
-        if self.chunk < 16:
-            raise too_small(self.chip, "ub_bytes", math.ceil(kept + 16 * element_bytes + BLOCK_BYTES))
+        if self.chunk < FRACTAL:
+            raise too_small(self.chip, "ub_bytes", math.ceil(kept + FRACTAL * element_bytes + BLOCK_BYTES))
         ring = 0 if self.chip.features.l0c_to_ub else self.tile_dtype.nbytes(tile)
         self.operands.reserve(2 * ring * cores)
         return (
@@ -130,7 +130,7 @@ class Epilogue:
 
     def emit(self, m: int, n: int) -> Body:
         share = m * n / self.elements
-        elements = round_up(m, 16) * round_up(n, 16)
+        elements = round_up(m, FRACTAL) * round_up(n, FRACTAL)
         if self.direct:
             stores = self._parts(self._outputs(), share, m, n)
             return (Transfer(Pipe.FIXPIPE, stores, uses=("c",), work=((Unit.L0C_ELEMENT, elements),)),)
@@ -177,7 +177,9 @@ class Epilogue:
     def _streamed(self) -> list[Tensor]:
         """Inputs that are too large to be a vector of the tile's columns, such as a residual."""
         columns = self.product.n * self.product.b.copies
-        return [] if self.direct else [x for x in self.inputs if stored_elements(x) > 16 * round_up(columns, 16)]
+        return (
+            [] if self.direct else [x for x in self.inputs if stored_elements(x) > FRACTAL * round_up(columns, FRACTAL)]
+        )
 
     def _parts(self, tensors: Sequence[Tensor], share: float, m: int, n: int) -> tuple[Part, ...]:
         parts = []

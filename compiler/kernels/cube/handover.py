@@ -3,8 +3,9 @@
 import math
 
 from compiler.ir import DType, ceil_div, round_up
+from compiler.ir.layout import FRACTAL
 from compiler.ir.program import Body, Buffer, Compute, Engine, Memory, Part, Pipe, Transfer, Unit
-from compiler.kernels.cube.emitter import cube_steps
+from compiler.kernels.cube.array import multiplying, new_sums
 from compiler.kernels.cube.epilogue import FLAG
 from compiler.kernels.emit import Operands, loop, work
 from compiler.kernels.vector_work import VectorWork
@@ -40,22 +41,23 @@ class Handover:
         return VectorWork(self.chip.core.vector_bytes_per_cycle)
 
     def product(self, m: int, n: int, k: int, sources: tuple[str, ...], target: str) -> Body:
-        core, m_bytes = self.chip.core, round_up(m, 16) * self.width
-        fed = {Unit.L0A_BYTE: m_bytes * k, Unit.L0B_BYTE: round_up(n, 16) * k * self.width}
+        core, m_bytes = self.chip.core, round_up(m, FRACTAL) * self.width
+        fed = {Unit.L0A_BYTE: m_bytes * k, Unit.L0B_BYTE: round_up(n, FRACTAL) * k * self.width}
         trips = max(ceil_div(2 * fed[Unit.L0A_BYTE], core.l0a_bytes), ceil_div(2 * fed[Unit.L0B_BYTE], core.l0b_bytes))
-        steps = cube_steps(m, n, k, self.chip.depth(self.dtype)) / trips
+        depth = self.chip.depth(self.dtype)
+        steps = multiplying(m, n, k, depth, self.chip, trips)
         feed = work({Unit.MTE1_ISSUE: 2, **{unit: nbytes / trips for unit, nbytes in fed.items()}})
         trip = (
             Compute(Pipe.MTE1, feed, fills=("a", "b"), uses=sources),
-            Compute(Pipe.CUBE, ((Unit.CUBE_STEP, steps), (Unit.CUBE_ISSUE, 1.0)), uses=("a", "b"), updates=("c",)),
+            Compute(Pipe.CUBE, steps, uses=("a", "b"), updates=("c",)),
         )
-        drained = ((Unit.L0C_ELEMENT, m * round_up(n, 16)),)
+        drained = ((Unit.L0C_ELEMENT, m * round_up(n, FRACTAL)),)
         drain: Transfer | Compute
         if self.chip.features.l0c_to_ub:
             drain = Compute(Pipe.FIXPIPE if self.chip.features.fixpipe else Pipe.VECTOR, drained, (target,), ("c",))
         else:
             drain = Transfer(Pipe.FIXPIPE, (self.ring(m * n * SCORE_BYTES),), (target,), ("c",), work=drained)
-        clear = Compute(Pipe.CUBE, ((Unit.CUBE_ISSUE, 1.0),), fills=("c",))
+        clear = new_sums(depth, self.chip)
         return (clear, *loop(trips, trip), drain, Compute(self.flag_pipe, FLAG, updates=(target,)))
 
     def on_vector(

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from compiler.ir import DType, Format, Node, Tensor, ceil_div, round_up
-from compiler.ir.layout import FRACTAL, packed_groups
+from compiler.ir.layout import BLOCK_BYTES, FRACTAL, c0_of, packed_groups
 from compiler.ir.program import Unit
 from compiler.kernels.cube.loads import group_loads
 from compiler.kernels.cube.shapes import cube_dtype, is_transposed_conv
-from compiler.kernels.emit import BLOCK_BYTES
 from compiler.ops.windows import Window
 from compiler.target import Chip
 
@@ -85,7 +84,7 @@ def of_matmul(node: Node, chip: Chip) -> Product:
     splits_rows = a.dtype.is_float and not b.dtype.is_float and m <= FRACTAL and not chip.features.l0c_to_ub
     if splits_rows:  # twice the rows, at twice the depth, take the same Cube steps; the weights are fed narrow
         sides = sides[0], sides[1]._replace(feed_factor=b.dtype.bits / a.dtype.bits)
-    return Product(batch, m, n, k, a.dtype, depth, *sides, _c0(a.dtype), loads=loads, splits_rows=splits_rows)
+    return Product(batch, m, n, k, a.dtype, depth, *sides, c0_of(a.dtype), loads=loads, splits_rows=splits_rows)
 
 
 def of_conv(node: Node, chip: Chip) -> Product:
@@ -94,10 +93,13 @@ def of_conv(node: Node, chip: Chip) -> Product:
     groups, window = node.attributes["groups"], Window.of(node.attributes, w.shape[2:])
     inputs, outputs, taps = x.shape[1] // groups, y.shape[1] // groups, math.prod(window.kernel)
     dtype = cube_dtype(node)
-    c0 = w.layout.c0 or _c0(dtype)
+    c0 = w.layout.c0 or c0_of(dtype)
     packed = packed_groups(groups, inputs, outputs, c0)
     packs, m, n = ceil_div(groups, packed), math.prod(y.shape[2:]), packed * outputs
+    depth = chip.depth(dtype, node.attributes["hf32"])
     k = round_up(packed * inputs, c0) * taps
+    if chip.cube.weight_stationary:  # the array holds taps of one row of the window at a time
+        k = round_up(packed * inputs * window.kernel[-1], depth) * taps // window.kernel[-1]
     strides = (1,) * len(window.kernel) if is_transposed_conv(node) else window.strides
     width, overlap = y.shape[-1], max(0, window.extents[-min(2, len(strides))] - strides[-min(2, len(strides))])
     read_bytes = x.nbytes
@@ -117,14 +119,9 @@ def of_conv(node: Node, chip: Chip) -> Product:
     a = a._replace(feed_unit=unit, feed_factor=min(strides[-1] * min(2, window.dilations[-1]), 8))
     filter_density = max(w.nbytes / (packs * n * k), w.dtype.bits / 8)
     b = Side(w, w.nbytes, packs, lambda _: filter_density, lambda rows, _: rows * BLOCK_BYTES, feed_unit=Unit.L0B_BYTE)
-    depth = chip.depth(dtype, node.attributes["hf32"])
     return Product(
-        x.shape[0] * packs, m, n, k, dtype, depth, a, b, _c0(dtype), 0 if dtype is x.dtype else 1 / x.shape[1]
+        x.shape[0] * packs, m, n, k, dtype, depth, a, b, c0_of(dtype), 0 if dtype is x.dtype else 1 / x.shape[1]
     )
-
-
-def _c0(dtype: DType) -> int:
-    return BLOCK_BYTES * 8 // dtype.bits
 
 
 def _matrix(x: Tensor, read_bytes: int, copies: int, elements: float, k_last: bool, feed: Unit, chip: Chip) -> Side:

@@ -22,7 +22,7 @@ from compiler.ir.program import (
     Transfer,
     Unit,
 )
-from compiler.kernels.cube.emitter import cube_steps
+from compiler.kernels.cube.array import multiplying, new_sums
 from compiler.kernels.cube.epilogue import FLAG
 from compiler.kernels.emit import Operands, even_size, loop, too_small, work
 from compiler.kernels.vector_work import VectorWork
@@ -138,13 +138,14 @@ class RecurrentEmitter:
             *self._parts([] if self.resident else self.weights, 1 / (self.cores * self.column_tiles * trips)),
         )
         feed = work({Unit.MTE1_ISSUE: 2, **{unit: nbytes / trips for unit, nbytes in fed.items()}})
-        steps = cube_steps(m, n, self.depth, self.chip.depth(self.x.dtype)) / trips
+        per_cycle = self.chip.depth(self.x.dtype)
+        steps = multiplying(m, n, self.depth, per_cycle, self.chip, trips)
         trip = (
             Transfer(Pipe.MTE2, loads, fills=("l1",), uses=("state",)),
             Compute(Pipe.MTE1, feed, fills=("a", "b"), uses=("l1",)),
-            Compute(Pipe.CUBE, ((Unit.CUBE_STEP, steps), (Unit.CUBE_ISSUE, 1.0)), uses=("a", "b"), updates=("c",)),
+            Compute(Pipe.CUBE, steps, uses=("a", "b"), updates=("c",)),
         )
-        return (Compute(Pipe.CUBE, ((Unit.CUBE_ISSUE, 1.0),), fills=("c",)), *loop(trips, trip))
+        return (new_sums(per_cycle, self.chip), *loop(trips, trip))
 
     def _parts(self, tensors: list[Tensor], share: float) -> tuple[Part, ...]:
         return tuple(Part(self.operands[x], size, size) for x in tensors if (size := math.ceil(x.nbytes * share)))

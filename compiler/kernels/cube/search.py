@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from compiler.ir import ceil_div
 from compiler.ir.program import Part, Pipe, Transfer, Unit
+from compiler.kernels.cube.array import crossing_cycles, cube_steps, loading_cycles
 from compiler.kernels.cube.product import Product
 from compiler.kernels.cube.tiling import ACCUMULATOR_BYTES, Tiling, no_tile_fits, tile_shapes, tiling_of
 from compiler.target import Chip
@@ -47,13 +48,17 @@ class _Bounds:
         self.product, self.cores, self.chip, self.prices = product, cores, chip, price_list(chip)
         k_bytes = product.k * product.dtype.bits / 8
         self._row, self._column = (k_bytes * x.feed_factor * self.prices[x.feed_unit] for x in (product.a, product.b))
-        self._element = ceil_div(product.k, product.depth) / 256 * self.prices[Unit.CUBE_STEP]
         self._latency = load_latency_us(0, chip) * chip.clock_mhz
+
+    def _cube(self, m: int, n: int) -> float:
+        sizes = m, n, self.product.k, self.product.depth
+        waiting = loading_cycles(*sizes, self.chip) + crossing_cycles(self.product.depth, self.chip)
+        return cube_steps(*sizes, self.chip) * self.prices[Unit.CUBE_STEP] + waiting
 
     def arithmetic_us(self, m: int, n: int) -> float:
         """The start, and the Cube or its feed, whichever is busier."""
         tiles = self.product.batch * ceil_div(self.product.m, m) * ceil_div(self.product.n, n)
-        cycles = ceil_div(tiles, self.cores) * max(m * n * self._element, m * self._row + n * self._column)
+        cycles = ceil_div(tiles, self.cores) * max(self._cube(m, n), m * self._row + n * self._column)
         return start_us(Start(min(tiles, self.cores), True), self.chip) + cycles / self.chip.clock_mhz
 
     def least_us(self, tiling: Tiling, reuse: int) -> float:
@@ -73,7 +78,7 @@ class _Bounds:
         drain = m * n * prices[Unit.L0C_ELEMENT]
         store = max(drain, 2 * m * n * prices[Charge.STORE_BYTE])
         feed = m * self._row + n * self._column + 2 * steps * prices[Unit.MTE1_ISSUE]
-        cube = m * n * self._element + steps * prices[Unit.CUBE_ISSUE]
+        cube = self._cube(m, n) + steps * prices[Unit.CUBE_ISSUE]
         cube += 0 if chip.features.fixpipe or 2 * m * n * ACCUMULATOR_BYTES <= chip.core.l0c_bytes else drain
         pace = max(cube, feed)
         warm = max(

@@ -1,5 +1,6 @@
 """The tilings of a product that fit a core's buffers."""
 
+import math
 from typing import NamedTuple
 
 from compiler.errors import ChipError
@@ -10,6 +11,7 @@ from compiler.kernels.emit import even_size, too_small
 from compiler.target import Chip
 
 ACCUMULATOR_BYTES = 4
+_POWERS = (16, 32, 64, 128, 256, 512, 1024)
 STRIP_TILES = 4
 """A convolution's L1 strip spans up to this many tiles, which share its halo."""
 
@@ -49,19 +51,25 @@ def l1_element_bytes(product: Product, tiling_rows: int) -> tuple[float, float]:
     return min(product.a.density(tiling_rows), 4 * width), width
 
 
-def _sizes(total: int, largest: int, cores: int) -> list[int]:
-    """Powers of two, and the sizes that cut `total` evenly among the cores or a part of them."""
-    padded = round_up(total, FRACTAL)
-    wanted = {even_size(padded, size, FRACTAL) for size in (16, 32, 64, 128, 256, 512, 1024)}
-    wanted |= {round_up(ceil_div(total, parts), FRACTAL) for parts in (cores, 2 * cores, ceil_div(cores, 2))}
-    return sorted(size for size in wanted if size <= largest)
+def _sizes(total: int, largest: int, cores: int, side: int) -> list[int]:
+    """Powers of two, and the sizes that cut `total` evenly among the cores or a part of them.
+
+    They are whole fractals, and some also fill this `side` of the array.
+    """
+    padded, wanted = round_up(total, FRACTAL), set[int]()
+    for multiple in {FRACTAL, math.lcm(FRACTAL, side)}:
+        wanted |= {even_size(padded, round_up(size, multiple), multiple) for size in _POWERS}
+        wanted |= {round_up(ceil_div(total, parts), multiple) for parts in (cores, 2 * cores, ceil_div(cores, 2))}
+    return sorted({min(size, padded) for size in wanted if min(size, padded) <= largest})
 
 
 def tile_shapes(product: Product, chip: Chip, cores: int, whole_rows: bool) -> list[tuple[int, int]]:
     """The M and N of the tiles that are worth a look and fit L0C."""
     accumulators = chip.core.l0c_bytes // ACCUMULATOR_BYTES
-    n_sizes = [round_up(product.n, FRACTAL)] if whole_rows else _sizes(product.n, accumulators // FRACTAL, cores)
-    return [(m, n) for m in _sizes(product.m, accumulators // FRACTAL, cores) for n in n_sizes if m * n <= accumulators]
+    largest = accumulators // FRACTAL
+    m_sizes = _sizes(product.m, largest, cores, chip.cube.rows)
+    n_sizes = [round_up(product.n, FRACTAL)] if whole_rows else _sizes(product.n, largest, cores, chip.cube.columns)
+    return [(m, n) for m in m_sizes for n in n_sizes if m * n <= accumulators]
 
 
 def tiling_of(product: Product, m: int, n: int, chip: Chip, cores: int) -> tuple[Tiling, int] | None:
@@ -85,6 +93,8 @@ def tiling_of(product: Product, m: int, n: int, chip: Chip, cores: int) -> tuple
     k_l0 = min(k, k_most, int(min(core.l0a_bytes / m, core.l0b_bytes / n) / (2 * width)) // multiple * multiple)
     if not k_l0:
         return None
+    if (filling := math.lcm(multiple, product.depth)) <= k_l0 < k:  # each trip should fill the array's depth
+        k_l0, multiple = k_l0 // filling * filling, filling
     k_l0 = even_size(k, k_l0, multiple)
     k_l1 = even_size(k, min(k_most // k_l0, max(4, 256 // k_l0)) * k_l0, k_l0)
     return Tiling(m, n, k_l0, k_l1, resident, strip), reuse

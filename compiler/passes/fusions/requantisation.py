@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 
 from compiler.ir import DType, Node, Tensor
+from compiler.ir.layout import c0_of
 from compiler.ops.quantised import limits
 from compiler.ops.requantisation import Grid
 from compiler.passes.context import Context, layers_of, same_scope
@@ -22,7 +23,7 @@ _AVERAGING = ("AveragePool", "ReduceMean")
 _MOST_STEPS = 32
 _COARSEST_SKIPPED = 2
 """A rounding that another follows is skipped if its step is at most this many of the other's."""
-_INT8_BLOCK, _FP16_BLOCK = 32, 16
+_INT8_BLOCK, _FP16_BLOCK = c0_of(DType.INT8), c0_of(DType.FP16)
 
 
 def fold_quantisation(context: Context) -> None:

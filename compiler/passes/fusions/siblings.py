@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 
 from compiler.ir import Constant, DType, Node, Tensor
 from compiler.ir.dims import symbols_in
-from compiler.ir.layout import FRACTAL
+from compiler.ir.layout import FRACTAL, c0_of
 from compiler.passes.context import Context, layers_of, same_scope
 
 Branch = list[Node]
@@ -49,7 +49,7 @@ def _fuse(context: Context, rule: str, op: str, branch_of: Callable[[Node], Bran
         nodes = [node for branch in fit for node in branch]
         if len(fit) < 2:
             continue
-        multiple = 2 * FRACTAL if nodes[0].input(0).dtype is DType.INT8 else FRACTAL
+        multiple = c0_of(DType.INT8) if nodes[0].input(0).dtype is DType.INT8 else FRACTAL
         if op == "Conv" and sum(branch[0].outputs[0].shape[1] for branch in fit) % multiple:
             context.declined(rule, nodes, f"their output channels do not add up to a multiple of {multiple}")
         else:

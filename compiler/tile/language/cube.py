@@ -6,6 +6,7 @@ from typing import Any
 
 from compiler.errors import suggestion
 from compiler.ir import DType, Shape, ceil_div, round_up
+from compiler.ir.layout import FRACTAL, c0_of
 from compiler.tile.errors import KernelError
 from compiler.tile.language.operations import Operand, broadcast_axes, literal, record, result_types
 from compiler.tile.language.scalars import fixed_shape
@@ -151,7 +152,7 @@ def clamped(tile: Shape, sizes: Shape, dtype: DType) -> Shape:
 
 
 def _multiple(dtype: DType) -> int:
-    return max(16, 256 // dtype.bits)
+    return max(FRACTAL, c0_of(dtype))
 
 
 def _check_tile(tile: tuple[int, ...], dtype: DType, a_trans: bool) -> None:
@@ -160,5 +161,5 @@ def _check_tile(tile: tuple[int, ...], dtype: DType, a_trans: bool) -> None:
     for name, size in zip("mkn", tile[0:6:2]):
         if size % multiple and (name != "m" or a_trans):
             raise KernelError(f"for {dtype}, the cube tile's {name} must be a multiple of {multiple}, not {size}.")
-    if tile[0] % 16:
+    if tile[0] % FRACTAL:
         current().warn(f"the cube tile's m, {tile[0]}, is not a multiple of 16, so the Cube pads it.")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from compiler.errors import ShapeError
 from compiler.ir import DType, Shape, TensorType
-from compiler.kernels.emit import BLOCK_BYTES
+from compiler.ir.layout import BLOCK_BYTES
 from compiler.ops import OPS, infer
 from compiler.tile.errors import KernelError, user_place
 from compiler.tile.expressions import Expression

@@ -5,9 +5,9 @@ import math
 from functools import cached_property
 
 from compiler.ir import DType, Shape, ceil_div, round_up
-from compiler.ir.layout import FRACTAL
+from compiler.ir.layout import FRACTAL, c0_of
 from compiler.ir.program import Body, Compute, Memory, Pipe, Transfer, Unit
-from compiler.kernels.cube.emitter import cube_steps
+from compiler.kernels.cube.array import multiplying
 from compiler.kernels.cube.tiling import ACCUMULATOR_BYTES
 from compiler.kernels.emit import loop, pieces
 from compiler.ops.windows import Window
@@ -27,7 +27,7 @@ class Product:
         self.m0, self.m1, self.k0, self.k1, self.n0, self.n1, self.split = node.tile
         self.k = depth_of(node, reads)
         self.dtype = reads[0].variable.dtype if self.k else DType.FP16
-        self.multiple = max(FRACTAL, 256 // self.dtype.bits)
+        self.multiple = max(FRACTAL, c0_of(self.dtype))
         if not chip.depth(self.dtype):
             raise KernelError(f"the Cube of {chip.name} has no {self.dtype}. Cast the operands.", node.operation.place)
         self.needs, self.slot = self._fit()
@@ -96,7 +96,7 @@ class Product:
         for count, k in pieces(round_up(depth, self.multiple), self.k0):
             a, b = (self.dtype.nbytes(round_up(size, FRACTAL) * k) for size in (m, n))
             fed = ((Unit.L0A_BYTE, a), (Unit.L0B_BYTE, b), (Unit.MTE1_ISSUE, 2))
-            steps = ((Unit.CUBE_STEP, cube_steps(m, n, k, self.chip.depth(self.dtype))), (Unit.CUBE_ISSUE, 1))
+            steps = multiplying(m, n, k, self.chip.depth(self.dtype), self.chip)
             feed = Compute(Pipe.MTE1, fed, fills=operands, uses=(self.slot[Memory.L1],))
             body += loop(count, (feed, Compute(Pipe.CUBE, steps, uses=operands, updates=(self.slot[Memory.L0C],))))
         return body

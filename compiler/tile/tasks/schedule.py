@@ -44,7 +44,7 @@ def schedule(
         program=TileProgram(programs, operands.accesses(groups, order, workspace_bytes, cubes)),
         tiling=f"{tasks:,} task{'s' * (tasks > 1)} in {len(phases)} phase{'s' * (len(phases) > 1)}",
         macs=sum(node.runs * math.prod(node.space) * depth_of(node, reads) for node, reads in products),
-        cube_macs_per_step=max((256 * chip.depth(reads[0].variable.dtype) for _, reads in products), default=0),
+        cube_macs_per_step=max((chip.macs_per_step(reads[0].variable.dtype) for _, reads in products), default=0),
         workspace_bytes=workspace_bytes,
     )
     return TaskPhases(kernel, phases)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from compiler.ir import Shape, ceil_div
+from compiler.ir.layout import BLOCK_BYTES
 from compiler.ir.program import Body, Buffer, Compute, Engine, Memory, Part, Pipe, Unit
-from compiler.kernels.emit import BLOCK_BYTES
 from compiler.target import Chip
 from compiler.tile.analysis.dataflow import Access
 

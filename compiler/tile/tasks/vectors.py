@@ -12,8 +12,9 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from compiler.ir import Shape, ceil_div
+from compiler.ir.layout import BLOCK_BYTES
 from compiler.ir.program import Body, Compute, Memory, Part, Pipe, Transfer, Unit, Work
-from compiler.kernels.emit import BLOCK_BYTES, loop, pieces, work
+from compiler.kernels.emit import loop, pieces, work
 from compiler.kernels.vector_work import SCALAR_OPERATIONS_PER_TILE
 from compiler.target import Chip
 from compiler.tile.analysis.dataflow import Access, Node

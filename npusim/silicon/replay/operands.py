@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from compiler.errors import ShapeError, UnsupportedError
 from compiler.ir import ND, DType, Format, Layout, Shape
-from compiler.ir.layout import FRACTAL
+from compiler.ir.layout import FRACTAL, c0_of
 from npusim.silicon.profiles import Operand
 
 _DTYPES = {
@@ -80,4 +80,4 @@ def channel_first(operand: Operand) -> View:
 
 def native_layout(kind: Format, dtype: DType, groups: int = 1) -> Layout:
     """The layout in which the Cube takes this dtype: C0 elements fill 32 bytes."""
-    return ND if kind is Format.ND else Layout(kind, 256 // dtype.bits, groups)
+    return ND if kind is Format.ND else Layout(kind, c0_of(dtype), groups)
