@@ -66,6 +66,8 @@ def _by_rows(plain: Pipeline, node: Node, operands: Operands, chip: Chip) -> Pip
     folds = OPS[node.op].family is Family.REDUCE and len(operands.subgraph.outputs) == 1
     positions = folds and node.op in ("ArgMax", "ArgMin") and not modern
     plain = replace(plain, setup=Setup.GENERAL if folds and not positions and not modern else Setup.TILED)
+    if chip.features.row_passes and not folds:
+        return _in_passes(plain, node, operands)
     if rows.inner > 1 and x.layout.format is Format.ND and not modern and (positions or not folds):
         slow_path = "it works down an inner axis without double buffering; make that axis the last"
         plain = replace(plain, slots=1, slow_path=slow_path)
@@ -96,6 +98,18 @@ def _by_rows(plain: Pipeline, node: Node, operands: Operands, chip: Chip) -> Pip
             operands.touch(tensor, Access(tensor.nbytes, rereads=((tensor.nbytes, in_flight),)))
     loads = [stream._replace(nbytes=2 * stream.nbytes) for stream in plain.loads]
     return replace(plain, loads=loads, together=strip * rows.length)
+
+
+def _in_passes(plain: Pipeline, node: Node, operands: Operands) -> Pipeline:
+    """Each statistic takes a pass that only reads. A scale and a shift take one more, which writes too."""
+    has_weights = any(x.elements < plain.items for x in node.operands)
+    again = OPS[node.op].mix_for(node.attributes).reduce + has_weights
+    x = next((x for x in operands.subgraph.inputs if stored_elements(x) == plain.items), None)
+    if x is None:
+        return plain
+    operands.touch(x, Access(x.nbytes, rereads=((math.ceil(again * x.nbytes), x.nbytes),)))
+    loads = [*plain.loads, Stream(operands[x], math.ceil(again * x.nbytes))]
+    return replace(plain, loads=loads, stores=[*plain.stores, *plain.stores[:has_weights]])
 
 
 def _rows_sampled(plain: Pipeline, node: Node, operands: Operands) -> Pipeline:

@@ -132,7 +132,7 @@ class Launches:
     def _spill_us(self, menus: Sequence[Menu]) -> float:
         """A kernel holds all its stages' tensors until it ends, so one that crowds L2 may send them to DRAM."""
         chip = self.flow.chip
-        crowding = min(1.0, max(0.0, sum(menu.footprint_bytes for menu in menus) / chip.l2_capacity_bytes - 0.5))
+        crowding = min(1.0, max(0.0, sum(menu.footprint_bytes for menu in menus) / (chip.l2_capacity_bytes or 1) - 0.5))
         return crowding * sum(menu.activation_bytes for menu in menus) / capacities(chip)[DRAM]
 
     def _sound(self, start: int, end: int) -> list[tuple[int, int]]:

@@ -67,6 +67,8 @@ def _choose(context: Context, node: Node) -> Choice:
     if family in (Family.CONV, Family.POOL, Family.MATMUL):
         if kernels.aicpu_reason(node, context.chip):
             return _PLAIN
+        if family is not Family.MATMUL and not context.chip.features.channel_blocks:
+            return _PLAIN
         return _matmul(context, node) if family is Family.MATMUL else _window(context, node)
     if node.op == "TransData":
         return {0: node.input(0).layout}, node.outputs[0].layout

@@ -34,7 +34,9 @@ class _Stretch:
 
 def slice_batches(context: Context) -> None:
     graph = context.graph
-    if not context.chip.features.l2_fusion or not any(OPS[node.op].family is Family.CONV for node in graph.nodes):
+    if not (context.chip.features.l2_fusion and context.chip.l2.size_bytes):
+        return
+    if not any(OPS[node.op].family is Family.CONV for node in graph.nodes):
         return
     if symbols_in([tensor.shape for tensor in graph.inputs.values()]):
         context.declined("batch_slices", [], "the shapes are dynamic")

@@ -28,12 +28,17 @@ _KEPT_INPUTS = {
 """Inputs that keep their dtype: a quantisation scale is often too small for fp16, and indices too large for bf16."""
 
 
+def _keeps_dtypes(context: Context) -> bool:
+    is_wanted = context.graph.info.auto_precision == "keep" or context.chip.features.keeps_fp32
+    return context.options.precision == "auto" and is_wanted
+
+
 def _lowered_dtypes(context: Context) -> dict[DType, DType]:
     """The dtype in which Cube ops will compute, for each of the model's float dtypes that changes."""
     mode, chip = context.options.precision, context.chip
     if mode == "origin":
         return {}
-    if mode == "auto" and context.graph.info.auto_precision == "keep":
+    if _keeps_dtypes(context):
         used = {node.input(0).dtype for node in context.graph.nodes if OPS[node.op].family in CUBE_FAMILIES}
         if not chip.depth(DType.BF16):
             used |= {tensor.dtype for tensor in context.graph.tensors()} & {DType.BF16}
@@ -48,7 +53,7 @@ def _lowered_dtypes(context: Context) -> dict[DType, DType]:
 
 def lower_precision(context: Context) -> None:
     lowered, choices = _lowered_dtypes(context), Choices(context)
-    if lowered and context.options.precision == "auto" and context.graph.info.auto_precision == "keep":
+    if lowered and _keeps_dtypes(context):
         context.warn(f"{context.chip.name} has no {' or '.join(lowered)} on its Cube, so fp16 is used instead.")
     if lowered or choices.custom:
         _Lowering(context, lowered, choices).run()

@@ -30,7 +30,7 @@ _BASES = {region: number << 60 for number, region in enumerate(Region)}
 
 def task_residencies(plan: RankPlan) -> tuple[Residency, ...]:
     """What L2 does for each task, if they run in the plan's order and the run follows another."""
-    spans = {name: _span(address) for name, address in plan.addresses.items()}
+    spans = {name: address.span(_BASES, plan.chip) for name, address in plan.addresses.items()}
     return repeated_walk(plan.chip, tuple(_visit(task, spans) for task in plan.tasks))
 
 
@@ -42,7 +42,7 @@ def plan_residencies(plan: RankPlan) -> list[Residency]:
 def _visit(task: Task, spans: Mapping[str, Span]) -> Visit:
     if isinstance(task, KernelTask):
         operands = [spans[name] for name in task.inputs + task.outputs]
-        return Visit(task.kernel.program.accesses, (*operands, _span(task.workspace)))
+        return Visit(task.kernel.program.accesses, (*operands, _workspace(task.workspace)))
     if isinstance(task, CollectiveTask):
         return visit_of_copy(*(spans[names[0]] if names else None for names in (task.inputs, task.outputs)))
     if isinstance(task, CopyTask):
@@ -50,7 +50,7 @@ def _visit(task: Task, spans: Mapping[str, Span]) -> Visit:
     return Visit((), ())
 
 
-def _span(address: Address | None) -> Span:
+def _workspace(address: Address | None) -> Span:
     return Span(_BASES[address.region] + address.offset, address.nbytes) if address else Span(0, 0)
 
 

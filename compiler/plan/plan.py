@@ -16,6 +16,7 @@ from compiler.options import Decision, Options
 from compiler.target import Chip
 from compiler.target.system import System
 from compiler.timing.collectives import Collective
+from compiler.timing.l2 import Span
 
 
 class Region(StrEnum):
@@ -32,6 +33,12 @@ class Address(NamedTuple):
     region: Region
     offset: int
     nbytes: int
+
+    def span(self, bases: Mapping[Region, int], chip: Chip) -> Span:
+        """A scratchpad holds the lowest addresses of the activations, which the planner fills first."""
+        is_kept = chip.l2.scratchpad and self.region is Region.ACTIVATIONS and self.nbytes
+        kept_share = min(1.0, max(0, chip.l2.size_bytes - self.offset) / self.nbytes) if is_kept else 0.0
+        return Span(bases[self.region] + self.offset, self.nbytes, kept_share)
 
 
 @dataclass(frozen=True, slots=True)

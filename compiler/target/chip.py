@@ -88,6 +88,12 @@ class Features(Section, frozen=True):
     """Its exponential and division are good to fp32. If not, kernels refine them with more instructions."""
     decoder_attention: bool = False
     """Without `flash_attention`, serving engines still have fused kernels for a language model's attention."""
+    channel_blocks: bool = True
+    """Convolutions and pools need NC1HWC0. If not, they take tensors as they are."""
+    row_passes: bool = False
+    """No kernel keeps a row while it finds its statistics, so a norm or a softmax passes over memory for each."""
+    keeps_fp32: bool = False
+    """Unless a precision is asked for, the compiler leaves a model's dtypes as they are."""
 
 
 class Library(Section, frozen=True):
@@ -112,8 +118,13 @@ class Library(Section, frozen=True):
 
 
 class L2(Section, frozen=True):
-    size_bytes: Bytes
+    """The memory that all cores share on the chip."""
+
+    size_bytes: Annotated[int, Meta(ge=0, le=2**56)]
+    """0 for none."""
     bandwidth_gb_s: Rate
+    scratchpad: bool = False
+    """It is no cache: it holds the activations that the compiler places there, and nothing else."""
 
 
 class Dram(Section, frozen=True):
@@ -206,6 +217,28 @@ class Measurement(Section, frozen=True):
     in_model_partial_share: Share = 0.3
 
 
+class Energy(Section, frozen=True):
+    """Estimates. The defaults follow published figures for 7 nm (Jouppi and others, "Ten Lessons", 2021)."""
+
+    max_w: Cost = 0.0
+    """0 for a chip whose power is not known, which gives no energy."""
+    base_w: Cost = 0.0
+    """What it draws when idle, apart from the leakage of its arrays and its memories."""
+    mac_leak_uw: Cost = 100.0
+    sram_leak_mw_per_mib: Cost = 25.0
+    scale: Cost = 1.0
+    """On all that follow. A preset's makes it draw `max_w` with every unit at its peak."""
+    mac_pj: Cost = 0.72
+    """In fp16. A cycle of the array costs the same in every dtype."""
+    vector_pj: Cost = 14.0
+    """An operation on 32 bits, with its operands' trips to the Vector unit's buffer."""
+    l0_byte_pj: Cost = 2.8
+    l1_byte_pj: Cost = 1.8
+    """For a byte that comes into a core, or leaves it."""
+    l2_byte_pj: Cost = 8.0
+    dram_byte_pj: Cost = 40.0
+
+
 class Chip(Section, frozen=True):
     name: str
     family: str
@@ -224,6 +257,7 @@ class Chip(Section, frozen=True):
     dma: Dma = Dma()
     timing: Timing = Timing()
     measurement: Measurement = Measurement()
+    energy: Energy = Energy()
     stale_fit: bool = False
     """Its timing was fitted to an earlier simulator, so it is not calibrated for this one."""
     overridden: tuple[str, ...] = ()
@@ -238,6 +272,15 @@ class Chip(Section, frozen=True):
             raise ValueError("a split chip needs at least one vector core")
 
     @property
+    def idle_w(self) -> float:
+        core, energy = self.core, self.energy
+        buffers = self.cores.cube * (core.l0a_bytes + core.l0b_bytes + core.l0c_bytes + core.l1_bytes)
+        sram_mib = (buffers + self.vector_cores * core.ub_bytes + self.l2.size_bytes) / 2**20
+        macs = self.cores.cube * self.macs_per_step()
+        leakage_w = macs * energy.mac_leak_uw / 1e6 + sram_mib * energy.sram_leak_mw_per_mib / 1e3
+        return min(energy.max_w, energy.base_w + leakage_w)
+
+    @property
     def vector_cores(self) -> int:
         """The cores that can run a vector kernel."""
         return self.cores.vector if self.cores.split else self.cores.cube + self.cores.vector
@@ -249,10 +292,17 @@ class Chip(Section, frozen=True):
 
     @property
     def l2_capacity_bytes(self) -> float:
-        return self.l2.size_bytes * self.timing.l2_usable_share
+        """What it holds as a cache."""
+        return 0.0 if self.l2.scratchpad else self.l2.size_bytes * self.timing.l2_usable_share
+
+    @property
+    def has_cache(self) -> bool:
+        return self.l2_capacity_bytes > 0
 
     def l2_surviving_share(self, distance_bytes: float) -> float:
         """The share of some data that is still in L2 after this many distinct bytes, its own included, were touched."""
+        if not self.has_cache:
+            return 0.0
         return min(1.0, max(0.0, 0.5 + (1 - distance_bytes / self.l2_capacity_bytes) / (2 * L2_SOFT_EDGE)))
 
     def depth(self, dtype: DType, hf32: bool = False) -> int:

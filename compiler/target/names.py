@@ -10,7 +10,7 @@ from compiler.target.chip import Chip
 from compiler.target.presets import preset_tables
 from compiler.target.values import Values, values_of
 
-_SAME_CHIP = {"950": "950pr", "950pr9589": "950pr", "710": "310p3"}
+_SAME_CHIP = {"950": "950pr", "950pr9589": "950pr", "710": "310p3", "tpuv3": "tpuv3core"}
 """Other names of presets. Older releases of CANN call the 310P the 710."""
 _PRODUCTS = {"a2": "Ascend910B", "a3": "Ascend910_93"}
 """The family of chips behind each generation of Atlas products."""
@@ -54,7 +54,8 @@ def preset_named(spelling: str) -> str:
 def differences(values: Values, name: str) -> tuple[str, ...]:
     """The keys whose values are not the preset's."""
     own = values_of(preset(name))
-    return tuple(key for key in own if key not in ("name", "stale_fit") and values.get(key, own[key]) != own[key])
+    ignored = ("name", "stale_fit", *["energy."] * (not values.get("energy.max_w")))
+    return tuple(key for key in own if not key.startswith(ignored) and values.get(key, own[key]) != own[key])
 
 
 def nearest_preset(values: Values) -> str:

@@ -92,6 +92,14 @@ class Experts(Section, frozen=True):
     """It gathers them too if there are no more ranks than a token has experts."""
 
 
+class LinkEnergy(Section, frozen=True):
+    """Estimates, for a byte that is sent and received."""
+
+    link_byte_pj: Cost = 50.0
+    """Inside a server."""
+    network_byte_pj: Cost = 200.0
+
+
 class System(Section, frozen=True):
     name: str
     chips_per_server: Count
@@ -107,6 +115,7 @@ class System(Section, frozen=True):
     """What the second level of switches adds."""
     hccl: Hccl = Hccl()
     experts: Experts = Experts()
+    energy: LinkEnergy = LinkEnergy()
     overridden: tuple[str, ...] = ()
     """Keys whose values differ from the preset that it is based on."""
 

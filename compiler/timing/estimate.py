@@ -42,7 +42,7 @@ class CostModel(NamedTuple):
 
     def unplaced_us(self, program: TileProgram) -> float:
         """For choices made before a kernel has its place in a plan: the geometric mean of a warm and a cold L2."""
-        states = (Residency((hits,) * len(program.accesses), 0.0) for hits in (1.0, 0.0))
+        states = (Residency((hits,) * len(program.accesses), 0.0) for hits in (float(self.chip.has_cache), 0.0))
         return math.sqrt(math.prod(self.kernel_us(program, Traffic.of(program, each, self.chip)) for each in states))
 
     def terms(self, program: TileProgram, traffic: Traffic) -> dict[str, float]:

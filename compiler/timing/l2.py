@@ -1,4 +1,4 @@
-"""L2: a write-back LRU over address ranges, which lasts from kernel to kernel."""
+"""L2: a write-back LRU over address ranges, which lasts from kernel to kernel; or else a scratchpad."""
 
 import heapq
 import math
@@ -21,13 +21,15 @@ class Span(NamedTuple):
 
     address: int
     nbytes: int
+    kept_share: float = 0.0
+    """The share of them that lies in a scratchpad."""
 
 
 class Residency(NamedTuple):
     """What L2 does for one kernel."""
 
     hit_shares: tuple[float, ...]
-    """For each operand, the share of its first reads that hit."""
+    """For each operand, the share of its first reads that hit. Without a cache, the share that is in the scratchpad."""
     write_back_bytes: float
     """Dirty bytes that the kernel pushes out to DRAM."""
 
@@ -59,6 +61,7 @@ class _Range:
 
 class L2Cache:
     def __init__(self, chip: Chip) -> None:
+        self.is_cache = chip.has_cache
         self.capacity = max(1, int(chip.l2_capacity_bytes))
         self._starts: list[int] = []
         self._ranges: dict[int, _Range] = {}
@@ -67,6 +70,8 @@ class L2Cache:
 
     def run(self, accesses: Sequence[Access], spans: Sequence[Span], overwritten: Span | None = None) -> Residency:
         """A kernel walks all its operands side by side, so a large one is taken in slices."""
+        if not self.is_cache:
+            return Residency(tuple(_rounded(span.kept_share) for span in spans), 0.0)
         if overwritten:
             self._remove(overwritten.address, overwritten.address + overwritten.nbytes)
         touched = [

@@ -29,6 +29,7 @@ class Traffic(NamedTuple):
     def of(program: TileProgram, residency: Residency, chip: Chip) -> Traffic:
         phases = [summed(phase, chip.vectors_per_cube) for phase in program.phases]
         shares, missed, l2_bytes, stored_bytes, bursts, bursting_bytes = [], 0.0, 0.0, 0.0, 0.0, 0.0
+        written = residency.write_back_bytes if chip.has_cache else 0.0
         for operand, (access, hits) in enumerate(zip(program.accesses, residency.hit_shares)):
             loaded = stored = 0.0
             for phase in phases:
@@ -36,17 +37,19 @@ class Traffic(NamedTuple):
             misses = access.read_bytes * (1 - hits) + access.uncached_bytes
             for nbytes, distance in access.rereads:
                 misses += nbytes * (1 - chip.l2_surviving_share(distance))
+            if not chip.has_cache:
+                misses, written = loaded * (1 - hits), written + stored * (1 - hits)
             shares.append(min(1.0, misses / loaded) if loaded else 0.0)
             missed, stored_bytes = missed + shares[-1] * loaded, stored_bytes + stored
             l2_bytes += loaded + stored
             if operand < len(program.accesses) - 1:  # the workspace stays in L2
                 bursts, bursting_bytes = bursts + sum([phase.bursts.get(operand, 0) for phase in phases]), l2_bytes
-        written = residency.write_back_bytes if missed + stored_bytes else 0.0
+        written = written if missed + stored_bytes else 0.0
         return Traffic(
             tuple(shares),
             written / (missed + stored_bytes or 1),
             missed + written,
-            l2_bytes,
+            l2_bytes if chip.l2.size_bytes else 0.0,
             bursts / (bursting_bytes or 1),
             min(missed, written) / (missed + written or 1),
         )

@@ -13,6 +13,7 @@ from npusim.cli.advice import print_advice
 from npusim.cli.output import console, memory_parts, print_figures, printable, shortened, table
 from npusim.cli.precision import precision_figures, print_layers
 from npusim.results.attribution import cube_useful_us, slowest_layers
+from npusim.results.energy import energy_lines
 from npusim.results.schema import COLLECTIVE_ENGINE
 from npusim.results.summary import causes_us
 from npusim.results.tables import StageRow
@@ -89,6 +90,7 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
             rates = f" at {dram_gb_s:,.0f} of {result.chip['dram']['bandwidth_gb_s']:,.0f} GB/s"
             yield "DRAM traffic", size(summary["dram_bytes"] / summary["chips"]), each + rates
         yield from _links(result)
+    yield from energy_lines(summary)
     fullest = " on the fullest chip" * (summary["chips"] > 1)
     yield "Memory", size(summary["peak_memory_bytes"] or 0), f"{fullest}: {memory_parts(summary)}".removesuffix(": ")
     if not summary["fits"]:
@@ -158,6 +160,9 @@ def _trust(summary: Mapping[str, Any], chip: Mapping[str, Any]) -> Iterator[tupl
         )
     if keys := summary["overridden"]:
         yield "Overridden", ", ".join(dict.fromkeys(keys)), ""
+    if keys := summary["inherited"]:
+        values = ", ".join(f"{key}={chip['timing'][key.removeprefix('timing.')]:g}" for key in keys)
+        yield "Inherited", "Fitted to the unchanged chip", f", and limiting here: {values}"
 
 
 def _top_kernels(result: Result, top: int, width: int) -> RenderableType:

@@ -185,6 +185,7 @@ class Device:
         if job.on_start:
             job.on_start()
         residency = self._through_l2(job)
+        record.program = job.program
         if self.fidelity == "exact":
             record.stats = yield from KernelRun(job.program, residency, self.chip, "exact", job.detail).run(self.fabric)
         elif self._may_overlap(job, record):

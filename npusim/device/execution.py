@@ -8,7 +8,7 @@ import simpy
 
 from compiler.ir.program import STORE_PIPES, Engine, Phase, Pipe, TileProgram, Transfer
 from compiler.target import Chip
-from compiler.timing.bandwidth import capacities
+from compiler.timing.bandwidth import L2, capacities
 from compiler.timing.formula import PRECEDENCE
 from compiler.timing.l2 import Residency
 from compiler.timing.prices import PIPES, lead_us
@@ -23,6 +23,7 @@ Fidelity = Literal["fast", "exact"]
 SMALL_PHASE_INSTRUCTIONS = 400
 """Up to this many instructions, `fast` runs one core of every class in full, which is exact."""
 MOST_CROWD_STEPS = 4
+_SLOWED = 1.1
 
 _CAUSES = {
     Pipe.CUBE: "cube",
@@ -105,11 +106,11 @@ class KernelRun:
     def _stats(self, traffic: Traffic) -> KernelStats:
         total_us, causes, activity = self.duration_us, {"launch": self.duration_us}, []
         pipe_us = [0.0] * len(PIPES)
-        dram_us = traffic.dram_us(self.chip)
+        dram_us, l2_us = traffic.dram_us(self.chip), traffic.l2_bytes / capacities(self.chip)[L2]
         all_bytes = sum(share.body.nbytes * share.cores for _, _, shares in self._phases for share in shares) or 1
         for phase, start_us, shares in self._phases:
             phase_bytes = sum(share.body.nbytes * share.cores for share in shares)
-            for cause, time_us in _causes(shares, dram_us * phase_bytes / all_bytes).items():
+            for cause, time_us in _causes(shares, dram_us * phase_bytes / all_bytes, l2_us > dram_us).items():
                 causes[cause] = causes.get(cause, 0.0) + time_us
                 causes["launch"] -= time_us
             first = 0
@@ -171,10 +172,11 @@ def _shares(classes: list[tuple[int, Repeat]], cores: list[Core], start_us: floa
     return shares
 
 
-def _causes(shares: list[_Share], dram_us: float) -> dict[str, float]:
+def _causes(shares: list[_Share], dram_us: float, leans_on_l2: bool) -> dict[str, float]:
     """The slowest core's busiest pipe is charged in full, and its other pipes share the time that it stood idle.
 
-    The time by which the mean core finishes before the slowest is imbalance.
+    The time by which the mean core finishes before the slowest is imbalance. Transfers that DRAM does not serve are
+    L2's if sharing it has slowed them, and otherwise the port's.
     """
     slowest = max(shares, key=lambda share: share.duration_us)
     mean_us = sum(share.duration_us * share.cores for share in shares) / sum(share.cores for share in shares)
@@ -185,12 +187,15 @@ def _causes(shares: list[_Share], dram_us: float) -> dict[str, float]:
     charged[top] = busy_us[top] if others_us > 1e-12 else slowest.duration_us
     memory_us = min(slowest.duration_us, sum(busy_us[pipe] for pipe in _MEMORY_PIPES))
     dram_share = min(1.0, max(dram_us, slowest.body.miss_us) / memory_us) if memory_us else 0.0
+    alone_us = sum(slowest.body.pipe_us[pipe] for pipe in _MEMORY_PIPES)
+    is_slowed = sum(busy_us[pipe] for pipe in _MEMORY_PIPES) > _SLOWED * alone_us
+    near = "l2" if leans_on_l2 and is_slowed else "port"
     scale = mean_us / slowest.duration_us if slowest.duration_us else 0.0
-    causes = dict.fromkeys(("dram", "l2", *_CAUSES.values()), 0.0) | {"imbalance": slowest.duration_us - mean_us}
+    causes = dict.fromkeys(("dram", near, *_CAUSES.values()), 0.0) | {"imbalance": slowest.duration_us - mean_us}
     for pipe, time_us in zip(PIPES, charged):
         if pipe in _CAUSES:
             causes[_CAUSES[pipe]] += time_us * scale
         else:
             causes["dram"] += time_us * scale * dram_share
-            causes["l2"] += time_us * scale * (1 - dram_share)
+            causes[near] += time_us * scale * (1 - dram_share)
     return causes

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from compiler.ir.program import Pipe
+from compiler.ir.program import Pipe, TileProgram
 from compiler.timing.collectives import Collective
 
 CAUSES = (
-    *("cube", "vector", "l1_feed", "l2", "dram", "pcie", "scalar"),
+    *("cube", "vector", "l1_feed", "port", "l2", "dram", "pcie", "scalar"),
     *("launch", "event_wait", "imbalance", "aicpu", "link"),
 )
 """What time can be spent on. A kernel's `bound` is one of these."""
@@ -106,6 +106,7 @@ class TaskRecord:
     engine: str = ""
     """For a copy, the DMA engine: h2d0, d2h1, d2d0, ..."""
     nbytes: int = 0
+    program: TileProgram | None = None
     stats: KernelStats | None = None
     collective: CollectiveStats | None = None
 

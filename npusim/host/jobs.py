@@ -29,7 +29,7 @@ def region_bases(plan: RankPlan) -> dict[Region, int]:
 
 
 def tensor_spans(plan: RankPlan, bases: Mapping[Region, int]) -> dict[str, Span]:
-    return {name: Span(bases[region] + offset, nbytes) for name, (region, offset, nbytes) in plan.addresses.items()}
+    return {name: address.span(bases, plan.chip) for name, address in plan.addresses.items()}
 
 
 def is_chosen(task: KernelTask, globs: Sequence[str]) -> bool:

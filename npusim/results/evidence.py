@@ -22,7 +22,7 @@ from npusim.results.validated import RECORD, Measured, Range, Work, read_record
 
 UNMEASURED = (0.6, 3.0)
 """The range for time like which nothing was measured. New kinds of kernel more often prove slower than faster."""
-_NOT_TIMED = ("dram.size_bytes", "dram.usable_bytes", "measurement.")
+_NOT_TIMED = ("dram.size_bytes", "dram.usable_bytes", "measurement.", "energy.")
 
 
 class Trust(NamedTuple):
@@ -71,7 +71,7 @@ class Evidence:
         if reason := unlike_silicon(chip):
             return Trust(0.0, None, None, None, reason)
         if not self.supported_us:
-            return Trust(0.0, None, None, None, "nothing like this work was measured on this architecture")
+            return Trust(0.0, None, None, None, "too little like this work was measured on this architecture")
         shares = (time_us / self.total_us for time_us in (self.validated_us, self.low_us, self.high_us))
         validated, low, high = shares
         return Trust(min(1.0, validated), 100 * self.error_us / self.supported_us, low, high, None)

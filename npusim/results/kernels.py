@@ -8,9 +8,12 @@ from compiler.kernels.kernel import Kernel
 from compiler.ops.registry import OPS
 from compiler.plan.plan import CollectiveTask, KernelTask, RankPlan
 from compiler.target import Chip
+from compiler.target.system import System
+from compiler.timing.collectives.prices import DRAM_BYTES_PER_LINK_BYTE
 from npusim.device.timeline import CollectiveStats, TaskRecord, Timeline
 from npusim.results.activity import finished, finished_kernels
 from npusim.results.encoding import json_text
+from npusim.results.energy import of_task
 from npusim.results.schema import CAUSE_COLUMNS, COLLECTIVE_ENGINE, PIPE_COLUMNS, blank
 from npusim.results.structure import describe, needs_description
 from npusim.results.tables import KernelRow
@@ -49,6 +52,7 @@ def kernel_rows(timeline: Timeline, chip: Chip, plan: RankPlan | None) -> list[K
             "l2_bytes": float(stats.l2_bytes),
         }
         _add_times(row, stats.causes_us, stats.pipe_us)
+        row["energy_j"] = _energy_j(record, chip, None)
         if task:
             _add_task(row, task)
             row["input_l2_hit_shares"] = list(stats.hit_shares[: len(task.inputs)])
@@ -60,10 +64,15 @@ def kernel_rows(timeline: Timeline, chip: Chip, plan: RankPlan | None) -> list[K
         rows.append(row)
     rows += (
         _collective_row(record, record.collective, start_us, end_us, nodes[record.name])
+        | {"energy_j": _energy_j(record, chip, plan.system if plan else None)}
         for record, start_us, end_us in finished(timeline)
         if record.collective
     )
     return sorted(rows, key=lambda row: (row["start_us"], row["task"]))
+
+
+def _energy_j(record: TaskRecord, chip: Chip, system: System | None) -> float | None:
+    return sum(of_task(record, chip, system).values()) if chip.energy.max_w else None
 
 
 def _collective_row(
@@ -99,7 +108,7 @@ def _collective_row(
         "vector_cores": cores,
         "macs": 0.0,
         "issued_macs": 0.0,
-        "dram_bytes": 0.0,
+        "dram_bytes": float(DRAM_BYTES_PER_LINK_BYTE * stats.link_bytes),
         "l2_bytes": 0.0,
         "workspace_bytes": 0,
         "estimated_us": task.estimated_us,

@@ -13,7 +13,7 @@ import pyarrow.parquet
 
 from compiler.errors import FileError
 from npusim.results.encoding import json_lines
-from npusim.results.schema import ONE_CHIP, Columns, Row, columns_of
+from npusim.results.schema import OF_OLDER_RUNS, Columns, Row, columns_of
 
 if TYPE_CHECKING:
     import pandas
@@ -54,7 +54,7 @@ def data_frame(rows: Sequence[Mapping[str, Any]], columns: Columns) -> pandas.Da
 def read_rows(data: bytes, columns: Columns, path: Path) -> list[Row]:
     """A column that the release which wrote the file did not have is None, or what it is for one chip."""
     table = read_table(data, path)
-    missing = {name: ONE_CHIP.get(name) for name in columns if name not in table.column_names}
+    missing = {name: OF_OLDER_RUNS.get(name) for name in columns if name not in table.column_names}
     if (first := next(iter(columns))) in missing:
         raise FileError(f"'{path}' lacks the column '{first}'. Run the model again.")
     return [row | missing for row in table.to_pylist()]

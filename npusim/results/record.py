@@ -15,7 +15,7 @@ from npusim.host.values.arrays import read_npz
 from npusim.results.attribution import causes_of
 from npusim.results.folders import Folder
 from npusim.results.ranks import counted
-from npusim.results.schema import ALL_TABLES, ONE_CHIP, TABLES, Row, columns_of
+from npusim.results.schema import ALL_TABLES, OF_OLDER_RUNS, TABLES, Row, columns_of
 from npusim.results.summary import FIGURES, Summary
 from npusim.results.tables import (
     BandwidthRow,
@@ -186,7 +186,7 @@ class Record:
             raise FileError(f"'{path / 'run.json'}' lacks '{damaged[0]}'. Run the model again.")
         if record.get("npusim_version") == "0.1.0" and "chips" not in record["summary"]:
             record["npusim_version"] = "0.1.0, early"  # two releases had this number
-        record["summary"] = {key: ONE_CHIP.get(key) for key in FIGURES} | record["summary"]
+        record["summary"] = {key: OF_OLDER_RUNS.get(key) for key in FIGURES} | record["summary"]
         tables: dict[str, list[Row]] = {"numerics": []}
         for name, columns in ALL_TABLES.items():
             if (data := saved.files.get(f"{name}.parquet")) is not None:

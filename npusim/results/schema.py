@@ -18,6 +18,7 @@ CauseColumn = Literal[
     "cause_cube_us",
     "cause_vector_us",
     "cause_l1_feed_us",
+    "cause_port_us",
     "cause_l2_us",
     "cause_dram_us",
     "cause_pcie_us",
@@ -76,5 +77,5 @@ ALL_TABLES = TABLES | {"numerics": NUMERICS}
 
 COLLECTIVE_ENGINE = "HCCL"
 """The `engine` of a collective's row among the kernels."""
-ONE_CHIP: Row = {"chips": 1, "rank": 0, "cause_link_us": 0.0, "hccl_bytes": 0}
-"""The figures and columns of a run that was saved before runs had several chips."""
+OF_OLDER_RUNS: Row = {"chips": 1, "rank": 0, "cause_link_us": 0.0, "cause_port_us": 0.0, "hccl_bytes": 0}
+"""The figures and columns of a run that was saved before runs had them."""

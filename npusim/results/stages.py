@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 from compiler.plan.plan import ChipMemory, Plan, Stage, Staging
+from compiler.timing.energy import CAUSES as ENERGY_CAUSES
 from compiler.timing.overheads import copy_price
 from npusim.results.attribution import causes_of
+from npusim.results.energy import energy_figures
 from npusim.results.evidence import UNMEASURED
 from npusim.results.record import Record
 from npusim.results.schema import PATH_COLUMNS, Row
@@ -75,7 +77,9 @@ def whole_summary(plan: Plan, staging: Staging, played: Sequence[Played]) -> Sum
         "uncounted": list(staging.uncounted),
         "stages": [_row(own, latency_us) for own in played],
     }
-    return cast(Summary, summary | _memory(plan) | _range(played) | _tokens(played))
+    work = {name: sum(own.stage.repeats * (own(f"energy_{name}_j") or 0) for own in played) for name in ENERGY_CAUSES}
+    energy = energy_figures(work, latency_us, chips, plan.chip, staging.batch * staging.parallelism.dp, None)
+    return cast(Summary, summary | _memory(plan) | _range(played) | _tokens(played) | energy)
 
 
 def held_memory(stages: Sequence[Stage]) -> ChipMemory:

@@ -13,27 +13,29 @@ from compiler.plan.plan import Plan
 from compiler.target import Chip
 from compiler.target.system import System
 from compiler.target.systems import PREFIX
+from compiler.timing.energy import summed
 from compiler.timing.overheads import queue_gap_us
 from npusim.host.run import RankRun
 from npusim.results.activity import finished
-from npusim.results.attribution import by_cause, cube_busy_us, cube_useful_us
-from npusim.results.evidence import of_run
+from npusim.results.attribution import by_cause, causes_of, cube_busy_us, cube_useful_us
+from npusim.results.energy import EnergyFigures, energy_figures, of_tasks
+from npusim.results.evidence import of_run, unlike_silicon
 from npusim.results.link_evidence import of_links
 from npusim.results.path import CriticalPath
 from npusim.results.ranks import counted, later_batches_us, stage_times_us
+from npusim.results.resources import inherited
 from npusim.results.schema import CAUSE_COLUMNS, COLLECTIVE_ENGINE, PATH_COLUMNS, blank, columns_of
 from npusim.results.tables import KernelRow, StageRow
 
 
-class Summary(TypedDict):
-    """None where a figure does not apply. Work and bytes moved are those of all chips together."""
-
+class _Figures(TypedDict):
     model: str
     soc: str
     chips: int
     layout: str | None
     system: str | None
     overridden: list[str]
+    inherited: list[str] | None
     latency_us: float
     latency_low_us: float | None
     latency_high_us: float | None
@@ -56,6 +58,7 @@ class Summary(TypedDict):
     cause_cube_us: float
     cause_vector_us: float
     cause_l1_feed_us: float
+    cause_port_us: float
     cause_l2_us: float
     cause_dram_us: float
     cause_pcie_us: float
@@ -93,6 +96,10 @@ class Summary(TypedDict):
     validated_share: float
     expected_error_percent: float | None
     simulation_events: int
+
+
+class Summary(_Figures, EnergyFigures):
+    """None where a figure does not apply. Work and bytes moved are those of all chips together."""
 
 
 FIGURES = columns_of(Summary)
@@ -149,7 +156,15 @@ def summarise(
     if plan and plan.system:
         summary |= {"system": plan.system.name, "layout": str(plan.parallelism)}
         summary["overridden"] += [PREFIX + key for key in plan.system.overridden]
+    _add_energy(summary, chip, runs, plan)
     return summary
+
+
+def _add_energy(summary: Summary, chip: Chip, runs: Sequence[RankRun], plan: Plan | None) -> None:
+    system, replicas = (plan.system, plan.parallelism.dp) if plan else (None, 1)
+    work = summed((of_tasks(run.timeline.tasks, chip, system), len(run.ranks)) for run in runs)
+    samples, tokens = (count and replicas * int(count) for count in (summary["batch"], plan and plan.graph.info.tokens))
+    summary.update(energy_figures(work, summary["latency_us"], summary["chips"], chip, samples, tokens))  # type: ignore
 
 
 def add_causes(summary: Summary, path: CriticalPath) -> None:
@@ -216,6 +231,7 @@ def add_trust(
         "latency_low_us": low_us,
         "latency_high_us": high_us,
         "no_range_reason": trust.reason,
+        "inherited": inherited(chip, causes_of(summary)) if unlike_silicon(chip) else [],
         "validated_share": trust.validated_share,
         "expected_error_percent": trust.expected_error_percent,
     }

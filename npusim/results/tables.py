@@ -43,11 +43,13 @@ class KernelRow(TypedDict):
     peak_macs_per_us: float | None
     dram_bytes: float
     l2_bytes: float
+    energy_j: float | None
     input_l2_hit_shares: list[float] | None
     workspace_bytes: int | None
     cause_cube_us: float
     cause_vector_us: float
     cause_l1_feed_us: float
+    cause_port_us: float
     cause_l2_us: float
     cause_dram_us: float
     cause_pcie_us: float
@@ -105,6 +107,7 @@ class LayerRow(TypedDict):
     cause_cube_us: float
     cause_vector_us: float
     cause_l1_feed_us: float
+    cause_port_us: float
     cause_l2_us: float
     cause_dram_us: float
     cause_pcie_us: float
@@ -135,6 +138,7 @@ class PathRow(TypedDict):
     cause_cube_us: float
     cause_vector_us: float
     cause_l1_feed_us: float
+    cause_port_us: float
     cause_l2_us: float
     cause_dram_us: float
     cause_pcie_us: float

@@ -10,6 +10,12 @@ def duration(microseconds: float) -> str:
     return f"{microseconds:.1f} us"
 
 
+def joules_text(joules: float) -> str:
+    units = ("MJ", 1e6), ("kJ", 1e3), ("J", 1.0), ("mJ", 1e-3), ("uJ", 1e-6)
+    unit, scale = next((own for own in units if joules >= own[1]), units[-1])
+    return f"{rate(joules / scale)} {unit}"
+
+
 def rate(per_second: float) -> str:
     return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
 

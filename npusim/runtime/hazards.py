@@ -90,7 +90,7 @@ class Hazards:
     def host_touches(self, touch: Touch, freeing: bool = False) -> None:
         """Refuse the host's own access to bytes, or its freeing them, while a task may still conflict with it."""
         host = Use("the host", _HOST, 0, self._host)
-        extents = self._usage.read(host, *touch.span)
+        extents = self._usage.read(host, touch.span.address, touch.span.nbytes)
         uses = [(extent.writer, True) for extent in extents if extent.writer]
         uses += [(reader, False) for extent in extents for reader in extent.readers.values() if touch.writes]
         pending = [(use.name, use.stream, writes) for use, writes in uses if not host.follows(use)]
@@ -138,10 +138,10 @@ class Hazards:
         use = entry.use = Use(entry.name, entry.stream, clock[entry.stream], clock)
         for touch in entry.touches:
             if touch.writes:
-                extents = self._usage.write(use, *touch.span, touch.name)
+                extents = self._usage.write(use, touch.span.address, touch.span.nbytes, touch.name)
                 others = [(reader, False) for extent in extents for reader in extent.readers.values()]
             else:
-                extents, others = self._usage.read(use, *touch.span), []
+                extents, others = self._usage.read(use, touch.span.address, touch.span.nbytes), []
             for other, writes in [*((extent.writer, True) for extent in extents if extent.writer), *others]:
                 if not use.follows(other):
                     message = (

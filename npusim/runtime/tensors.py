@@ -191,7 +191,9 @@ def copy(destination: Tensor, source: Tensor, stream: int, staged: bool = False)
     on_start = on_end = None
     if memory := state.memory:
         old, new = (
-            tensor.storage[:nbytes] if isinstance(tensor, HostTensor) else memory.view(*touch.span)
+            tensor.storage[:nbytes]
+            if isinstance(tensor, HostTensor)
+            else memory.view(touch.span.address, touch.span.nbytes)
             for tensor, touch in ((source, reading), (destination, writing))
         )
         in_flight = [old.copy()] if staged else []

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from compiler.ir.ranks import Parallelism
 from compiler.timing.collectives.estimate import hop_us
+from compiler.timing.energy import summed
 from npusim.results.evidence import Evidence
 from npusim.serving.curves import spaced
 from npusim.serving.engine import Calls, Engine, Mode
 from npusim.serving.experts import exchange_of, imbalance
 from npusim.serving.options import Serving
 from npusim.serving.parts import DeviceTimer
-from npusim.serving.probes import Sample, Way
+from npusim.serving.probes import Outcome, Sample, Way
 from npusim.serving.scheduler import Batch
 from workloads.llm import Step
 from workloads.llm.blocks import Experts, LatentAttention, LinearAttention
@@ -116,13 +117,14 @@ class Forward:
         layers = (self.device.layer(layer, tokens, self._way(layer, tokens)) for layer in self._counts)
         return int(max(sample.working_bytes for sample in (self.device.ends(rows, rows), *layers)))
 
-    def evidence(self, batch: Batch) -> Evidence:
-        """Of the device's time for a step like this one."""
+    def outcome(self, batch: Batch) -> Outcome:
+        """Of one rank's kernels and collectives, through all layers, in a step like this one."""
         new, length = max(batch.chunks) if batch.chunks else (1, batch.cached_tokens // len(batch.offsets) + 1)
         new, length, count = (spaced(size)[1] for size in (new, length, len(batch.chunks or batch.offsets)))
         step, prober = Step((new,), (length,), 0, count), self.device.prober
-        layers = (prober.evidence(layer, step) * count for layer, count in self._counts.items())
-        return sum(layers, prober.evidence(None, step))
+        parts = [(prober.outcome(layer, step), times) for layer, times in (*self._counts.items(), (None, 1))]
+        evidence = sum((own.evidence * times for own, times in parts), Evidence())
+        return Outcome(evidence, summed((own.joules, times) for own, times in parts))
 
     def _core(self, layer: int, batch: Batch, width: int) -> Cores:
         """Decodes take at least as long as the longest alone."""

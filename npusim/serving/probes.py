@@ -11,8 +11,10 @@ from compiler.options import Options
 from compiler.plan.plan import KernelTask, RankPlan
 from compiler.target import Chip
 from compiler.target.system import Exchange, System
+from compiler.timing.energy import Joules
 from npusim.device.timeline import TaskRecord
 from npusim.host.alone import run_alone, shared_lowering, timed
+from npusim.results.energy import of_tasks
 from npusim.results.evidence import Evidence, of_kernels
 from npusim.results.link_evidence import of_links
 from npusim.results.validated import Work
@@ -39,6 +41,13 @@ class Sample(NamedTuple):
     """Activations and workspace."""
 
 
+class Outcome(NamedTuple):
+    """Of a part of a step, beside its time."""
+
+    evidence: Evidence
+    joules: Joules
+
+
 class Way(NamedTuple):
     """The switches that depend on the size of a step."""
 
@@ -59,11 +68,11 @@ class Prober:
         """The simulated sizes lie on both sides of the real ones."""
         self._fits_in_l2 = decoder.weight_bytes(Shard(layout)) <= chip.l2_capacity_bytes
         self.layer, self.ends, self.core_us = cache(self._layer), cache(self._ends), cache(self._core_us)
-        self.evidence, self.core_kernels = cache(self._evidence), cache(self._core_kernels)
+        self.outcome, self.core_kernels = cache(self._outcome), cache(self._core_kernels)
         self.warnings: dict[str, None] = {}
         """The compiler's, as an ordered set."""
 
-    def _evidence(self, layer: int | None, step: Step) -> Evidence:
+    def _outcome(self, layer: int | None, step: Step) -> Outcome:
         """For a layer, or with None for the ends."""
         plan = self._plan(layer, step)
         tensors = {tensor.name: tensor for tensor in plan.graph.tensors()}
@@ -73,7 +82,8 @@ class Prober:
                 kernels.append((Work.of(task.kernel, [str(tensors[name].dtype) for name in task.inputs]), time_us))
             else:
                 links_us += time_us
-        return of_kernels(self.chip, kernels, in_network=False) + of_links(self.system, links_us, records)
+        evidence = of_kernels(self.chip, kernels, in_network=False) + of_links(self.system, links_us, records)
+        return Outcome(evidence, of_tasks(records, self.chip, self.system))
 
     def _layer(self, layer: int, tokens: int, way: Way) -> Sample:
         tokens = round_up(tokens, self.layout.tp) if way.split_rows else tokens

@@ -1,12 +1,11 @@
 """Where silicon should land, around the figures of a serving run."""
 
-import math
 from collections.abc import Sequence
 
 from npusim.results.evidence import Evidence, Trust, unlike_silicon
 from npusim.serving.deployment import Deployment
 from npusim.serving.server import Benchmark
-from npusim.serving.steps import StepSeries
+from npusim.serving.steps import StepSeries, typical_of
 
 
 def trust_in(deployment: Deployment, benchmark: Benchmark) -> tuple[Trust, Trust]:
@@ -49,12 +48,8 @@ def _widened(trust: Trust, of_kernels: Trust) -> Trust:
 
 def _evidence(deployment: Deployment, benchmark: Benchmark, history: Sequence[StepSeries]) -> Evidence:
     """That of the step in the middle of their time, for all of their time on the device."""
-    ordered = sorted(history, key=lambda steps: sum(steps.cost.parts_us))
-    times_us = [steps.end_us - steps.start_us for steps in ordered]
-    left_us = math.fsum(times_us) / 2
-    for steps, time_us in zip(ordered, times_us):
-        if (left_us := left_us - time_us) <= 0:
-            pool = deployment.pools[benchmark.replicas[steps.replica][0]]
-            evidence = pool.timer.model.evidence(steps.cost.batch)
-            return evidence * (sum(times_us) / evidence.total_us)
-    return Evidence()
+    if not history:
+        return Evidence()
+    typical = typical_of(history)
+    evidence = deployment.pools[benchmark.replicas[typical.replica][0]].timer.model.outcome(typical.cost.batch).evidence
+    return evidence * (sum(steps.end_us - steps.start_us for steps in history) / evidence.total_us)

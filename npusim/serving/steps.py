@@ -1,7 +1,9 @@
 """What a step costs, and the record of the steps that a server took."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from npusim.serving.engine import Mode
@@ -62,3 +64,10 @@ class StepSeries:
 
     def begun_before(self, time_us: float) -> int:
         return max(1, bisect_left(range(self.count), time_us, key=self.start_of))
+
+
+def typical_of(history: Sequence[StepSeries]) -> StepSeries:
+    """By their lengths, the steps in the middle of the time."""
+    ordered = sorted(history, key=lambda steps: sum(steps.cost.parts_us))
+    reached_us = list(accumulate(steps.end_us - steps.start_us for steps in ordered))
+    return ordered[bisect_left(reached_us, reached_us[-1] / 2)]

@@ -2,10 +2,12 @@
 
 from typing import TypedDict
 
+from npusim.results.energy import EnergyFigures, energy_figures
 from npusim.results.evidence import chip_warnings
 from npusim.results.schema import blank, columns_of
 from npusim.results.units import labelled
 from npusim.serving.deployment import Deployment
+from npusim.serving.energy import work_joules
 from npusim.serving.figures import figures_of, goodput
 from npusim.serving.pools import busy_share, is_overloaded, visits_to
 from npusim.serving.ranges import trust_in
@@ -23,9 +25,7 @@ class PoolSummary(TypedDict):
     overloaded: bool
 
 
-class ServingSummary(TypedDict):
-    """The layout and the limits are those of the servers that decode."""
-
+class _Figures(TypedDict):
     model: str
     quant: str | None
     soc: str
@@ -101,6 +101,10 @@ class ServingSummary(TypedDict):
     no_range_reason: str | None
 
 
+class ServingSummary(_Figures, EnergyFigures):
+    """The layout and the limits are those of the servers that decode."""
+
+
 FIGURES = columns_of(ServingSummary)
 
 
@@ -143,6 +147,10 @@ def summarise(deployment: Deployment, benchmark: Benchmark, rejected: int = 0) -
     summary["tpot_low_ms"], summary["tpot_high_ms"] = later.around(summary["mean_tpot_ms"])
     summary["latency_low_us"], summary["latency_high_us"] = later.around(summary["latency_us"])
     summary["no_range_reason"] = later.reason
+    tokens = summary["total_input_tokens" if serving.runner == "pooling" else "total_output_tokens"]
+    work, time_us = work_joules(deployment, benchmark), 1e6 * summary["duration"]
+    energy = energy_figures(work, time_us, deployment.chips, deployment.chip, summary["completed"], tokens)
+    summary.update(energy)  # type: ignore[typeddict-item]
     return summary
 
 

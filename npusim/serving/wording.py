@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from npusim.results.energy import energy_lines
 from npusim.results.units import duration
 
 Line = tuple[str, str, str]
@@ -63,6 +64,7 @@ def serving_figures(summary: Mapping[str, Any]) -> Iterator[Line]:
         if ms > 1e-6
     ]
     yield "A request's time", shares[0], "".join(f", {share}" for share in shares[1:])
+    yield from energy_lines(summary)
     if summary.get("image_tokens"):
         yield "Pictures", f"{summary['image_tokens']:,} tokens", " of each prompt"
     if not summary["kv_cache_tokens"]:

@@ -14,8 +14,10 @@ from compiler.shapes import shapes_text
 from compiler.target import Chip
 from compiler.target.system import System
 from compiler.target.systems import PREFIX
+from compiler.target.values import values_of
 from npusim.options.settings import Settings
-from npusim.results.units import size
+from npusim.results.resources import RESOURCES
+from npusim.results.units import labelled
 from npusim.runs.layouts import other_layouts
 from npusim.runs.models import parameters_of
 from npusim.runs.result import Result
@@ -25,6 +27,16 @@ BATCH_FACTOR = 4
 STREAMS = 4
 _MOST_NAMES = 3
 _ACCURACY = "Check the model's accuracy."
+_WORTH_DOUBLING = 0.01
+_BUFFERS = tuple(f"core.{name}_bytes" for name in ("l1", "l0a", "l0b", "l0c", "ub"))
+_DOUBLINGS = {
+    "dram_bandwidth": ("Double the DRAM bandwidth", ("dram.bandwidth_gb_s",), ("dram",)),
+    "l2_size": ("Double the L2", ("l2.size_bytes",), ("dram",)),
+    "l2_bandwidth": ("Double the L2's bandwidth", RESOURCES["l2"], ("l2",)),
+    "ports": ("Double the cores' ports to memory", RESOURCES["port"], ("port",)),
+    "buffers": ("Double the cores' buffers", _BUFFERS, ("port", "l2", "l1_feed")),
+}
+"""Each with the chip's keys, and the causes that it could relieve."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +61,7 @@ def trials_for(result: Result, graph: Graph, model: Any, settings: Settings) -> 
     if result.summary["macs"]:
         yield from _quantising(graph, model, params, chip)
         yield from _aligning(chip) if not any(map(is_collective, graph.nodes)) else ()
-    if result.summary["dram_bytes"]:
-        yield from _on_a_larger_chip(chip, settings)
+    yield from _on_a_larger_chip(result, chip, settings)
     yield from _laying_out(model, settings)
     if result.summary["cause_link_us"]:
         yield from _linking(settings.system(chip), settings)
@@ -176,13 +187,17 @@ def _aligning(chip: Chip) -> Iterator[Trial]:
     )
 
 
-def _on_a_larger_chip(chip: Chip, settings: Settings) -> Iterator[Trial]:
-    gb_s, l2_bytes = 2 * chip.dram.bandwidth_gb_s, 2 * chip.l2.size_bytes
-    for kind, title, key, value in (
-        ("dram_bandwidth", f"Double the DRAM bandwidth, to {gb_s:,.0f} GB/s", "dram.bandwidth_gb_s", gb_s),
-        ("l2_size", f"Double the L2, to {size(l2_bytes)}", "l2.size_bytes", l2_bytes),
-    ):
-        yield Trial(kind, "chip", title, f"--set {key}={value:.15g}", _overriding(settings, key, value))
+def _on_a_larger_chip(result: Result, chip: Chip, settings: Settings) -> Iterator[Trial]:
+    """Of the resources that its critical path leans on."""
+    values, causes = values_of(chip), result.attribution
+    for kind, (title, keys, relieved) in _DOUBLINGS.items():
+        if values[keys[0]] and sum(causes.get(cause, 0.0) for cause in relieved) > _WORTH_DOUBLING * result.latency_us:
+            doubled = {key: 2 * values[key] for key in keys}
+            title += f", to {labelled(keys[0], doubled[keys[0]])}{' GB/s' * keys[0].endswith('gb_s')}" * (
+                len(keys) == 1
+            )
+            how = " ".join(f"--set {key}={value:.15g}" for key, value in doubled.items())
+            yield Trial(kind, "chip", title, how, {"overrides": {**settings.overrides, **doubled}})
 
 
 def _overriding(settings: Settings, key: str, value: object) -> dict[str, Any]:

@@ -11,7 +11,9 @@ from compiler.options import Options
 from compiler.plan.plan import KernelTask
 from compiler.target import Chip
 from compiler.target.system import System
+from compiler.timing.energy import Joules
 from npusim.host.alone import run_alone, shared_lowering, timed
+from npusim.results.energy import of_tasks
 from workloads.llm.training.parts import Part
 
 _EAGER = Options(opt_level=1, enable_passes=("task_free_concat",))
@@ -45,6 +47,7 @@ class Sample(NamedTuple):
     """This and the one before are shares of the kernels' time."""
     experts: int
     """How many a grouped matmul has."""
+    joules: Joules
 
 
 @lru_cache(2048)
@@ -71,7 +74,7 @@ def update_us(dtype: DType, gradient_dtype: DType, chip: Chip, system: System) -
 
 def _sample(graph: Graph, of_weights: set[str], chip: Chip, system: System, chips: int) -> Sample:
     if not len(graph):
-        return Sample((), Counter(), 0.0, 0.0, 0.0, 0.0, 1)
+        return Sample((), Counter(), 0.0, 0.0, 0.0, 0.0, 1, {})
     plan = Compiler(chip, _EAGER, system, shared_lowering(chip)).rank(graph, estimates=False)
     records, nodes = run_alone(plan, system, chips), {node.name: node for node in plan.graph.nodes}
     launches, kernels_us = [], Counter[str]()
@@ -91,4 +94,4 @@ def _sample(graph: Graph, of_weights: set[str], chip: Chip, system: System, chip
     fusable_us = sum(own.time_us for own in links if own.type in _FUSABLE)
     fusable_share = fusable_us / (sum(own.time_us for own in links) or 1)
     shares = fusable_share, recomputed_us / (busy_us or 1), weights_us / (busy_us or 1)
-    return Sample(tuple(launches), kernels_us, link_us, *shares, experts)
+    return Sample(tuple(launches), kernels_us, link_us, *shares, experts, of_tasks(records, chip, system))

@@ -9,11 +9,14 @@ from compiler.ir.ranks import Mesh, Shard
 from compiler.kernels.cube.shapes import useful_macs
 from compiler.ops import OPS, Family
 from compiler.target.systems import load_system
+from compiler.timing.energy import Joules, summed
+from npusim.results.energy import EnergyFigures, energy_figures
 from npusim.results.evidence import unlike_silicon
 from npusim.results.schema import blank, columns_of
 from npusim.training.framework import Framework
 from npusim.training.job import Job
 from npusim.training.memory import first_step_bytes, memory_of
+from npusim.training.passes import runs_of
 from npusim.training.step import Step
 from workloads.llm.decoder import Decoder
 from workloads.llm.training.parts import Part, Place
@@ -22,7 +25,7 @@ from workloads.llm.training.recipe import Recipe
 _DAY_S = 86_400
 
 
-class TrainingSummary(TypedDict):
+class _Figures(TypedDict):
     model: str
     soc: str
     system: str
@@ -71,6 +74,10 @@ class TrainingSummary(TypedDict):
     random_weights: bool | None
 
 
+class TrainingSummary(_Figures, EnergyFigures):
+    pass
+
+
 FIGURES = columns_of(TrainingSummary)
 
 
@@ -114,6 +121,7 @@ def summarise(step: Step, framework: Framework) -> TrainingSummary:
     }
     figures = cast(dict[str, Any], summary)
     figures |= memories[fullest]._asdict() | {f"{cause}_ms": us / 1000 for cause, us in step.causes_us.items()}
+    figures |= energy_figures(_work(job), step.time_us, mesh.chips, job.chip, summary["global_batch_size"], job.tokens)
     if not summary["no_range_reason"]:
         checked = framework.checked
         low, high = (
@@ -121,6 +129,17 @@ def summarise(step: Step, framework: Framework) -> TrainingSummary:
         )
         summary |= {"step_low_ms": low * summary["step_ms"], "step_high_ms": high * summary["step_ms"]}
     return summary
+
+
+def _work(job: Job) -> Joules:
+    """Of all chips' passes. The optimiser and the exchange of gradients count as idle time."""
+    slots = Counter(slot for chunk in job.chunks for slot in chunk.slots)
+    copies = job.micro_batches * job.mesh.chips / job.mesh.pp
+    return summed(
+        (own.joules, count * copies)
+        for slot, count in slots.items()
+        for own, _ in (*runs_of(job, slot, "forward"), *runs_of(job, slot, "backward"))
+    )
 
 
 def macs_per_token(job: Job) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 
 from compiler.declared import flag_of
 from npusim.options.spelling import words_of
+from npusim.results.energy import energy_lines
 from npusim.results.units import duration, size
 from npusim.serving.wording import Line
 from npusim.training.flags import MEGATRON_DEFAULTS
@@ -39,6 +40,7 @@ def training_figures(summary: Mapping[str, Any]) -> Iterator[Line]:
     where = f" on stage {summary['fullest_stage']}" if summary["pp"] > 1 else ""
     room = f"{where}, of {size(summary['usable_bytes'] - summary['hccl_bytes'])} beside HCCL's buffers: {parts}"
     yield "Memory", size(summary["peak_memory_bytes"]) + ("" if summary["fits"] else " (does not fit)"), room
+    yield from energy_lines(summary)
     if summary["loss"] is not None:
         origin = ", from random weights" if summary["random_weights"] else ""
         yield "Loss", f"{summary['loss']:.5g}", f", and the gradient's norm {summary['grad_norm']:.5g}{origin}"

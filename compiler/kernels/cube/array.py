@@ -1,7 +1,7 @@
 """What a product asks of the Cube's array, whose shape is the chip's."""
 
 from compiler.ir import ceil_div
-from compiler.ir.program import Compute, Pipe, Unit, Work
+from compiler.ir.program import Body, Compute, Pipe, Unit, Work
 from compiler.target import Chip
 
 
@@ -17,7 +17,7 @@ def loading_cycles(m: int, n: int, k: int, depth: int, chip: Chip) -> int:
 
 
 def crossing_cycles(depth: int, chip: Chip) -> int:
-    """A tile's first row fills a weight-stationary array, and its last drains from it."""
+    """The first row fills a weight-stationary array, and the last drains from it."""
     return depth + chip.cube.columns if chip.cube.weight_stationary else 0
 
 
@@ -28,8 +28,14 @@ def multiplying(m: int, n: int, k: int, depth: int, chip: Chip, trips: int = 1) 
 
 
 def new_sums(depth: int, chip: Chip) -> Compute:
-    """Takes the buffer "c" for a tile."""
+    """Takes the buffer "c" for a product that cannot follow the last one through the array."""
     return Compute(Pipe.CUBE, _with_waiting(((Unit.CUBE_ISSUE, 1.0),), crossing_cycles(depth, chip)), fills=("c",))
+
+
+def with_crossing(tiles: Body, depth: int, chip: Chip) -> Body:
+    """Independent tiles follow each other through the array, so it fills and drains once for them all."""
+    cycles = crossing_cycles(depth, chip)
+    return (Compute(Pipe.CUBE, ((Unit.CUBE_WAIT, cycles),), fills=("l1",)), *tiles) if cycles else tiles
 
 
 def _with_waiting(work: Work, cycles: float) -> Work:

@@ -45,8 +45,9 @@ class AttentionEmitter:
         )
 
     def _tile_sizes(self) -> tuple[int, int]:
+        """Without a cache, each block of queries reads the keys from DRAM, so blocks are as tall as they are wide."""
         rows = min(
-            QUERY_ROWS,
+            QUERY_ROWS if self.chip.has_cache else KEY_ROWS,
             max(queries * folded_heads(self.node, queries) for queries in {new for new, _ in self.sequences}),
         )
         block = min(KEY_ROWS, round_up(max(keys for _, keys in self.sequences), FRACTAL))
@@ -176,9 +177,10 @@ class AttentionEmitter:
         softmax.add(Unit.UNARY_REPEAT, 5 + (mask is not None) + 4 * capped, nbytes)
         softmax.add(Unit.EXP_REPEAT, 1 + 2 * capped, nbytes)  # a tanh is an exponential and a quotient
         softmax.add(Unit.REDUCE_REPEAT, 2, rows * softmax.repeat_bytes)
-        return self.stages.on_vector(
-            "scores", rows * keys, softmax, self._mask_parts(rows, keys), rows * keys * self.width
-        )
+        extra = self._mask_parts(rows, keys)
+        if self.chip.features.row_passes:  # the sum's pass reads the scores back
+            extra += (self.stages.ring(rows * keys * self.width),)
+        return self.stages.on_vector("scores", rows * keys, softmax, extra, rows * keys * self.width)
 
     def _mask_parts(self, rows: int, keys: int) -> tuple[Part, ...]:
         if (mask := self.node.optional_input(MASK)) is None:

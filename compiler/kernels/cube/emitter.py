@@ -19,7 +19,7 @@ from compiler.ir.program import (
     Transfer,
     Unit,
 )
-from compiler.kernels.cube.array import multiplying, new_sums
+from compiler.kernels.cube.array import multiplying, with_crossing
 from compiler.kernels.cube.epilogue import FLAG, Epilogue
 from compiler.kernels.cube.product import Product, Side
 from compiler.kernels.cube.search import choose
@@ -53,7 +53,8 @@ class ProductEmitter:
         if OPS[anchor.op].family is Family.CONV:
             self.cores = _cores_for_images(anchor.input(0).shape[0], self.cores)
         # A convolution that gathers its blocks from plain tensors is a far larger kernel.
-        self.setup = 4 * (OPS[anchor.op].family is Family.CONV and anchor.input(1).layout.format is Format.ND)
+        gathers = OPS[anchor.op].family is Family.CONV and anchor.input(1).layout.format is Format.ND
+        self.setup = int(Setup.CONVERTING) if gathers and chip.features.channel_blocks else 0
         # CANN's quantised and grouped products read their weights past L2 when one tile holds all the rows.
         self.bypasses_l2 = (
             chip.library.streamed_weights and anchor.op in _ENGINE_PRODUCTS and product.batch == product.b.copies
@@ -135,7 +136,7 @@ class ProductEmitter:
             for panels, tiles in pieces(count, sharing):
                 rest = loop(tiles - 1, self._tile(m, n, streamed)) if tiles > 1 else ()
                 body += loop(panels, self._tile(m, n, "ab") + rest)
-        return body
+        return with_crossing(body, product.depth, self.chip)
 
     def _tile(self, m: int, n: int, loads: str) -> Body:
         if (key := (self.tiling, m, n, loads)) not in self._tiles:
@@ -144,7 +145,7 @@ class ProductEmitter:
 
     def _write_tile(self, m: int, n: int, loads: str) -> Body:
         scalar = Compute(Pipe.SCALAR, ((Unit.SCALAR_OPERATION, SCALAR_OPERATIONS_PER_TILE),), fills=("l1",))
-        body: Body = (new_sums(self.product.depth, self.chip),)
+        body: Body = (Compute(Pipe.CUBE, ((Unit.CUBE_ISSUE, 1.0),), fills=("c",)),)
         vectors = self.epilogue.vectors(m, n)
         for count, k in pieces(self.product.k, self.tiling.k_l1):
             parts = tuple(self._part(side, rows, k) for name, side, rows in self._sides(m, n) if name in loads)

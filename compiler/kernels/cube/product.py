@@ -108,8 +108,10 @@ def of_conv(node: Node, chip: Chip) -> Product:
     plain = read_bytes / (x.shape[0] * packs * m * k)
     pixel_bytes = x.dtype.nbytes(x.layout.c0 or 1) * math.prod(x.shape[2:]) / m
 
+    pixels = m
+
     def density(rows: int) -> float:
-        if rows >= m:
+        if rows >= pixels:
             return plain
         lines = max(rows / width, 1) if len(strides) > 1 else rows
         return plain * (1 + overlap / (lines * strides[-min(2, len(strides))]))
@@ -119,9 +121,10 @@ def of_conv(node: Node, chip: Chip) -> Product:
     a = a._replace(feed_unit=unit, feed_factor=min(strides[-1] * min(2, window.dilations[-1]), 8))
     filter_density = max(w.nbytes / (packs * n * k), w.dtype.bits / 8)
     b = Side(w, w.nbytes, packs, lambda _: filter_density, lambda rows, _: rows * BLOCK_BYTES, feed_unit=Unit.L0B_BYTE)
-    return Product(
-        x.shape[0] * packs, m, n, k, dtype, depth, a, b, c0_of(dtype), 0 if dtype is x.dtype else 1 / x.shape[1]
-    )
+    batch, pixels_per_byte = x.shape[0] * packs, 0 if dtype is x.dtype else 1 / x.shape[1]
+    if chip.cube.weight_stationary:  # every image streams past the weights that the array holds
+        batch, m, a = packs, x.shape[0] * m, a._replace(copies=packs)
+    return Product(batch, m, n, k, dtype, depth, a, b, c0_of(dtype), pixels_per_byte)
 
 
 def _matrix(x: Tensor, read_bytes: int, copies: int, elements: float, k_last: bool, feed: Unit, chip: Chip) -> Side:

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from compiler.ir import ceil_div
 from compiler.ir.program import Part, Pipe, Transfer, Unit
-from compiler.kernels.cube.array import crossing_cycles, cube_steps, loading_cycles
+from compiler.kernels.cube.array import cube_steps, loading_cycles
 from compiler.kernels.cube.product import Product
 from compiler.kernels.cube.tiling import ACCUMULATOR_BYTES, Tiling, no_tile_fits, tile_shapes, tiling_of
 from compiler.target import Chip
@@ -52,8 +52,7 @@ class _Bounds:
 
     def _cube(self, m: int, n: int) -> float:
         sizes = m, n, self.product.k, self.product.depth
-        waiting = loading_cycles(*sizes, self.chip) + crossing_cycles(self.product.depth, self.chip)
-        return cube_steps(*sizes, self.chip) * self.prices[Unit.CUBE_STEP] + waiting
+        return cube_steps(*sizes, self.chip) * self.prices[Unit.CUBE_STEP] + loading_cycles(*sizes, self.chip)
 
     def arithmetic_us(self, m: int, n: int) -> float:
         """The start, and the Cube or its feed, whichever is busier."""
@@ -74,7 +73,7 @@ class _Bounds:
             first_load += nbytes * trip * at_port
             load += nbytes * loads * at_port
             l2 += nbytes * loads * tiles / waves * at_l2
-            dram += side.read_bytes * at_dram
+            dram += (side.read_bytes if chip.has_cache else nbytes * loads * tiles / waves) * at_dram
         drain = m * n * prices[Unit.L0C_ELEMENT]
         store = max(drain, 2 * m * n * prices[Charge.STORE_BYTE])
         feed = m * self._row + n * self._column + 2 * steps * prices[Unit.MTE1_ISSUE]
@@ -88,7 +87,8 @@ class _Bounds:
         )
         missing = (product.a.read_bytes + product.b.read_bytes) / used * prices[Charge.L1_MISSED_BYTE]
         ends = start_us(Start(used, True), chip) * chip.clock_mhz + self._latency + store + min(cube, feed) / steps
-        return math.sqrt((ends + warm) * (ends + max(warm, load + missing, dram))) / chip.clock_mhz
+        cold = max(warm, load + missing, dram)
+        return math.sqrt((ends + (warm if chip.has_cache else cold)) * (ends + cold)) / chip.clock_mhz
 
 
 @lru_cache(maxsize=4096)

@@ -62,10 +62,14 @@ class Fit:
 
 
 def fit(
-    cases: Sequence[Case], start: Parameters, folds: int = FOLDS, advance: Callable[[], None] = lambda: None
+    cases: Sequence[Case],
+    start: Parameters,
+    folds: int = FOLDS,
+    advance: Callable[[], None] = lambda: None,
+    names: Sequence[str] = tuple(BOUNDS),
 ) -> Fit:
     """The estimate gives the slopes, and the simulator corrects it. `advance` is called `ROUNDS` + 2 times."""
-    problem = Problem(cases, start)
+    problem = Problem(cases, start, names)
     before_us = after_us = simulate(cases, start)
     advance()
     # The loss has several minima, so the search starts from the chip's present values too.
@@ -98,19 +102,20 @@ def fit(
 class Problem:
     """Works on the logarithms of the times, and of the parameters that any of them depends on."""
 
-    def __init__(self, cases: Sequence[Case], start: Parameters) -> None:
+    def __init__(self, cases: Sequence[Case], start: Parameters, names: Sequence[str] = tuple(BOUNDS)) -> None:
         self.base, self.surrogate = start, Surrogate(cases)
         self.measured, self.correction = np.log([case.measured_us for case in cases]), np.zeros(len(cases))
         at_start = self.surrogate(start)
         self.pipe_us = np.array([case.pipe_us for case in cases])
         self.pipe_cells = np.nonzero((self.pipe_us > LEAST_PIPE_US) & (at_start[:, 1:] > 0))
-        self.limits = BOUNDS | ({BARRIER: BARRIER_BOUNDS} if any(case.has_stages for case in cases) else {})
+        self.limits = {name: BOUNDS[name] for name in names}
+        self.limits |= {BARRIER: BARRIER_BOUNDS} if any(case.has_stages for case in cases) else {}
         self.names = [
             name
             for name, limits in self.limits.items()
             if name in ASCENDING or any((self.surrogate(start.changed({name: x})) != at_start).any() for x in limits)
         ]
-        self.ascending = [self.names.index(name) for name in ASCENDING]
+        self.ascending = [self.names.index(name) for name in ASCENDING if name in self.names]
         lower, upper = np.log([self.limits[name] for name in self.names]).T
         self.start = self.point(start)
         self.bounds = Bounds(np.minimum(lower, self.start), np.maximum(upper, self.start))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from compiler.target import Chip, load_chip
 from npusim.calibration.device.cases import Case, of_latency, of_profile
+from npusim.calibration.device.tpu import tpu_latencies
 from npusim.silicon.profiles import Latency, Profile, read_latencies, read_profile
 
 _FITTED_WHOLE = {
@@ -66,3 +67,7 @@ def kernel_cases(folder: Path) -> list[Case]:
 
 def network_cases(folder: Path) -> list[Case]:
     return [of_latency(latency, "whole networks", load_chip(latency.soc)) for latency in latencies(folder)]
+
+
+def tpu_cases(folder: Path) -> list[Case]:
+    return [of_latency(latency, "single ops", load_chip(latency.soc)) for latency in tpu_latencies(folder)]

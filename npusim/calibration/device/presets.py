@@ -15,9 +15,10 @@ import click
 from compiler.files.toml import toml_text
 from compiler.target.chip import Timing
 from compiler.target.presets import FITTED, stated_timing
+from npusim.calibration.device import tpu
 from npusim.calibration.device.cases import WHOLE_MODELS, Case
 from npusim.calibration.device.fit import Fit, fit
-from npusim.calibration.device.measurements import kernel_cases, network_cases
+from npusim.calibration.device.measurements import kernel_cases, network_cases, tpu_cases
 from npusim.calibration.device.parameters import BOUNDS, Parameters, section_of
 from npusim.calibration.device.scoring import Scored, score_set_aside, table
 from npusim.results.validated import Checked, write_record
@@ -26,12 +27,13 @@ from npusim.silicon.replay.output import picture_of, plot_format
 
 def refit(folder: Path) -> list[tuple[Case, float]]:
     """Writes the fitted presets and the record of evidence. Returns each case with its time when held out."""
-    cases = kernel_cases(folder) + network_cases(folder)
+    cases = kernel_cases(folder) + network_cases(folder) + tpu_cases(folder)
     fits: dict[int, Fit] = {}
     pairs: list[tuple[Case, float]] = []
     for architecture in sorted({case.chip.architecture for case in cases}):
         own = [case for case in cases if case.chip.architecture == architecture]
-        fits[architecture] = fit(own, Parameters(Timing(**stated_timing(architecture))))
+        names = tpu.FITTED if own[0].chip.name == tpu.CHIP else tuple(BOUNDS)
+        fits[architecture] = fit(own, Parameters(Timing(**stated_timing(architecture))), names=names)
         pairs += zip(own, fits[architecture].held_out_us or ())
         click.echo(f"Fitted {architecture} to {len(own)} measurements", err=True)
     FITTED.write_text(_toml(fits), encoding="utf-8")
@@ -51,7 +53,7 @@ def _toml(fits: dict[int, Fit]) -> str:
     remarks = {}
     for architecture, found in fits.items():
         sections = tables[str(architecture)] = {section: {} for section in Parameters._fields}
-        for name in BOUNDS:
+        for name in found.fitted:
             sections[section_of(name)][name] = float(f"{found.parameters.value(name):.4g}")
             remarks[f"{architecture}.{section_of(name)}.{name}"] = found.remark(name)
     return toml_text(tables, "Fitted parameters of each architecture. Generated: see docs/accuracy.md.", remarks)

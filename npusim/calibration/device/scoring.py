@@ -8,6 +8,7 @@ import numpy as np
 
 from npusim.calibration.device.cases import WHOLE_MODELS, compiled
 from npusim.calibration.device.measurements import latencies, profiles
+from npusim.calibration.device.tpu import tpu_latencies
 from npusim.results.errors import Errors
 from npusim.results.evidence import of_kernels
 from npusim.runs.api import simulate
@@ -29,10 +30,10 @@ def score_set_aside(folder: Path) -> Iterator[Scored]:
             if predicted.work and (time_us := predicted.duration_us):
                 span = of_kernels(chip, [(predicted.work, time_us)]).trust(chip).around(time_us)
             yield Scored(row.group, measured.duration_us or 0, predicted.duration_us, *span)
-    for latency in latencies(folder, set_aside=True):
+    for latency in (*latencies(folder, set_aside=True), *tpu_latencies(folder, set_aside=True)):
         summary = simulate(compiled(latency, latency.soc)).summary
         yield Scored(
-            WHOLE_MODELS,
+            f"{WHOLE_MODELS} ({latency.soc.removeprefix('Ascend')})",
             latency.latency_us,
             summary["latency_us"],
             summary["latency_low_us"],

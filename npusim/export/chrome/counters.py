@@ -1,7 +1,8 @@
-"""Counter tracks: bandwidth, and memory in use."""
+"""Counter tracks: bandwidth, memory in use and power."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Literal
 
 from compiler.ir.dims import ceil_div
@@ -27,6 +28,8 @@ def counter_events(result: Record, lanes: Lanes, most_samples: int) -> Iterator[
     tracks.append(
         ("Memory in use", "MiB", [(row["time_us"], _total_bytes(row) / 2**20) for row in result.rows("memory")])
     )
+    if result.summary["energy_j"]:
+        tracks.append(("Power (an estimate)", "W", _power_w(result)))
     for name, unit, samples in tracks:
         previous = None
         for time_ns, value in {
@@ -35,6 +38,19 @@ def counter_events(result: Record, lanes: Lanes, most_samples: int) -> Iterator[
             if value != previous:
                 yield lanes.counter(PROCESS, name, time_ns, unit, value)
             previous = value
+
+
+def _power_w(result: Record) -> list[tuple[float, float]]:
+    """Each kernel draws its energy evenly."""
+    summary, changes = result.summary, defaultdict[float, float](float, {0.0: 0.0})
+    for row in result.rows("kernels"):
+        watts = 1e6 * (row["energy_j"] or 0) / (row["duration_us"] or 1)
+        changes[row["start_us"]] += watts
+        changes[row["start_us"] + row["duration_us"]] -= watts
+    idle_w = 1e6 * (summary["energy_idle_j"] or 0) / (summary["chips"] * summary["latency_us"])
+    times_us = sorted(changes)
+    levels = accumulate(changes[time_us] for time_us in times_us)
+    return [(time_us, min(result.chip["energy"]["max_w"], idle_w + watts)) for time_us, watts in zip(times_us, levels)]
 
 
 def _total_bytes(row: MemoryRow) -> int:

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from compiler.errors import FileError
 from compiler.files import PathLike
@@ -18,14 +19,16 @@ _EXPECTED = "A list of latencies has the columns model and latency_ms, and maybe
 @dataclass(frozen=True, slots=True)
 class Latency:
     name: str
-    model: str
-    """The path of the model's file if there is one beside the list; otherwise the name, for a built-in workload."""
+    model: Any
+    """The path of the model's file if there is one beside the list; otherwise a built-in workload, or a graph."""
     soc: str
     input_shape: str
     """In atc's syntax."""
     aipp: bool
     small_channel: bool
     latency_us: float
+    high_performance: tuple[str, ...] = ()
+    """The ops that were built in that mode."""
 
 
 def is_latency_list(path: PathLike) -> bool:
@@ -39,16 +42,17 @@ def read_latencies(path: PathLike) -> list[Latency]:
         raise FileError(f"'{path}' names no model. {_EXPECTED}")
     key = next(key for key in _MICROSECONDS if table.column(key) is not None)
     folder = Path(os.path.expanduser(path)).parent
-    columns = [table.cells(title) for title in ("model", "soc", "inputshape", key, *_FLAGS)]
+    columns = [table.cells(title) for title in ("model", "soc", "inputshape", key, "highperformance", *_FLAGS)]
     latencies = []
-    for line, name, soc, input_shape, latency, *flags in zip(table.lines, *columns):
+    for line, name, soc, input_shape, latency, quick, *flags in zip(table.lines, *columns):
         where, value = f"'{path}', line {line}", number(latency)
         if not name or value is None or value <= 0:
             raise FileError(f"{where}: it needs a model and a latency above zero, but has '{name}' and '{latency}'.")
         files = (str(folder / f"{name}{suffix}") for suffix in _SUFFIXES)
         model = next(filter(os.path.isfile, files), name)
         aipp, small_channel = (_flag(cell, where) for cell in flags)
-        latencies.append(Latency(name, model, soc, input_shape, aipp, small_channel, value * _MICROSECONDS[key]))
+        ops = () if is_blank(quick) else tuple(quick.replace(",", " ").split())
+        latencies.append(Latency(name, model, soc, input_shape, aipp, small_channel, value * _MICROSECONDS[key], ops))
     return latencies
 
 
