@@ -69,6 +69,7 @@ class Compiler:
             plan = self._of_one_graph(model)
         elif self.options.parallelism == Parallelism():
             plan = joined(Plan([self.rank(model)]))
+            plan.unsliced_ratio = self._unsliced_ratio(model, plan)
         else:
             plan = self._in_stages(model)
         plan.source = Source(plan.graph.name)
@@ -80,6 +81,14 @@ class Compiler:
         graph = graph.copy()
         graph.info.rank = rank
         return self._plan(graph, *self._partitioned(graph), estimates)
+
+    def _unsliced_ratio(self, graph: Graph, plan: Plan) -> float | None:
+        if not any(own.rule == "batch_slices" and own.applied for own in plan.ranks[0].decisions):
+            return None
+        options = replace(self.options, disable_passes=(*self.options.disable_passes, "l2_fusion"), dump_passes=None)
+        options = replace(options, enable_passes=tuple(set(options.enable_passes) - {"l2_fusion"}))
+        unsliced = Compiler(self.chip, options, self._system, self.lowering).rank(graph)
+        return (unsliced.estimated_us or 0) / (plan.estimated_us or 1)
 
     def dumping_to(self, folder: str | None) -> "Compiler":
         """The same compiler, but any dumps go to this folder inside theirs; for None, nowhere."""

@@ -76,6 +76,15 @@ class Options:
     modify_mixlist: Annotated[
         str | None, Flag("atc's changes to the lists of mixed precision.", "FILE", reads_file=True)
     ] = None
+    op_select_implmode: Annotated[
+        Literal["high_precision", "high_performance"],
+        Flag(
+            "With `high_performance`, Sigmoid and Gelu are short polynomials.",
+            use=UNSERVED,
+            aliases={f"{mode}_for_all": mode for mode in ("high_precision", "high_performance")},
+        ),
+    ] = "high_precision"
+    optypelist_for_implmode: Annotated[Names, Flag("Only these types take that mode.", "TYPE", UNSERVED)] = ()
     check_precision: Annotated[bool, Flag("Compare every layer with fp32; find those to keep in it.", use=UNSERVED)] = (
         False
     )

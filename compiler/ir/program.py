@@ -69,6 +69,7 @@ class Unit(StrEnum):
     DIV_REPEAT = "div_repeat"
     REDUCE_REPEAT = "reduce_repeat"
     SHUFFLE_REPEAT = "shuffle_repeat"
+    BLOCKING_REPEAT = "blocking_repeat"  # a shuffle of channels into blocks, or out of them
     WINDOW_REPEAT = "window_repeat"
     GATHER_REPEAT = "gather_repeat"
     SORT_REPEAT = "sort_repeat"

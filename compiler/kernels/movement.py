@@ -48,6 +48,8 @@ def transpose(node: Node, operands: Operands, chip: Chip) -> Pipeline:
     read, written = (0, 0) if len(shape) < 2 else (shape[-1], shape[perm[-1]])
     if read and perm[-1] == len(shape) - 1:  # the last axis stays: whole runs are gathered
         load, store = runs(operands[x], x.nbytes, x.dtype.nbytes(read)), Stream(operands[y], y.nbytes)
+        if not (load.aligned or chip.library.padded_moves):  # ragged runs are turned over, moved, and turned back
+            work.add(Unit.SHUFFLE_REPEAT, 2, x.nbytes)
         load = _packed(load, work)
     elif read:  # squares, or as near as the two axes allow, are turned over in UB, 16 x 16 at a time
         columns = min(read, max(side, side * side // written))
@@ -103,7 +105,8 @@ def transdata(node: Node, operands: Operands, chip: Chip) -> Pipeline:
             passes *= 1.5 if row % BLOCK_BYTES or blocked.shape[1] % blocked.layout.c0 else 1
         elif filters or row % BLOCK_BYTES:
             passes *= 2
-        work.add(Unit.SHUFFLE_REPEAT, passes, nbytes)
+        work.add(Unit.BLOCKING_REPEAT, not filters, nbytes)
+        work.add(Unit.SHUFFLE_REPEAT, passes - (not filters), nbytes)
         if filters and chip.library.scalar_filter_offsets:
             work.scalar_operations += ROUND_TRIP_OPERATIONS * stored_elements(blocked) / FRACTAL
 

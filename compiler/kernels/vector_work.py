@@ -16,7 +16,9 @@ from compiler.target import Chip
 INT64_INSTRUCTIONS = 32
 """Without 64-bit arithmetic, words are split, worked on in halves with a carry, and joined."""
 REFINEMENT_INSTRUCTIONS = 10
-"""A Taylor or Newton step that takes an exponential or quotient to fp32. A sigmoid or GELU needs one even in fp16."""
+"""A Taylor or Newton step that takes an exponential or quotient to fp32."""
+NEWTON_INSTRUCTIONS = 4
+"""One step for the quotient of a sigmoid or a GELU, which needs it even in fp16."""
 ROUND_TRIP_OPERATIONS = 8
 """The scalar unit waits for the Vector unit, reads a value from UB, and issues an instruction with it."""
 ROUND_TRIP_ISSUES = 2
@@ -122,10 +124,10 @@ class VectorWork:
         self.add(Unit.EXP_REPEAT, mix.exp * times, elements * max(width, 4))  # as many a cycle in fp16 as in fp32
         self.add(Unit.DIV_REPEAT, mix.div * times, elements * max(width, 4))
         if not chip.features.fp32_exp and mix.exp:
-            steps = (
-                mix.exp + mix.div if result.dtype is DType.FP32 else bool(mix.div and op.family is Family.ELEMENTWISE)
-            )
-            self.add(Unit.BINARY_REPEAT, REFINEMENT_INSTRUCTIONS * steps, elements * 4)
+            if result.dtype is DType.FP32:
+                self.add(Unit.BINARY_REPEAT, REFINEMENT_INSTRUCTIONS * (mix.exp + mix.div), elements * 4)
+            elif mix.div and op.family is Family.ELEMENTWISE:
+                self.add(Unit.BINARY_REPEAT, NEWTON_INSTRUCTIONS, elements * 4)
         self.add(Unit.GATHER_REPEAT, mix.gather, elements * 4)
         self.scalar_operations += mix.scalar * elements
         if op.family in (Family.NORM, Family.REDUCE):
@@ -156,6 +158,9 @@ class VectorWork:
         rows, x = rows_of(node), node.input(0)
         nbytes = rows.count * rows.length * width
         self.add(Unit.BINARY_REPEAT, mix.reduce, nbytes)
+        if "Softmax" in node.op and rows.inner == 1 and x.dtype.nbytes(rows.length) < BLOCK_BYTES <= rows.count:
+            self.add(Unit.SHUFFLE_REPEAT, 2, nbytes)  # rows shorter than a block are turned, and folded side by side
+            return
         if rows.inner > 1:
             padding = round_up(rows.inner * width, int(self.repeat_bytes)) / (rows.inner * width) - 1
             self.amounts[Unit.BINARY_REPEAT] += mix.reduce * padding * nbytes / self.repeat_bytes

@@ -18,6 +18,7 @@ from compiler.ops import (  # noqa: F401
     normalisation,
     numerical,
     pixels,
+    polynomials,
     pooling,
     quantised,
     recurrent,

@@ -19,6 +19,7 @@ from compiler.passes.fusions.norms import fuse_add_norm, fuse_layer_norm, fuse_r
 from compiler.passes.fusions.requantisation import fold_quantisation
 from compiler.passes.fusions.rotary import fuse_rotary
 from compiler.passes.fusions.siblings import fuse_conv_relu_siblings, fuse_conv_siblings, fuse_matmul_siblings
+from compiler.passes.implementation_mode import select_quick_forms
 from compiler.passes.input_copies import remove_input_copies
 from compiler.passes.l2_fusion import slice_batches
 from compiler.passes.precision import lower_precision
@@ -94,6 +95,7 @@ PIPELINE = (
         fold_quantisation,
         "V100RequantFusionPass V200RequantFusionPass",
     ),
+    _required("implmode", "Take the quick forms of activations, given --op_select_implmode", select_quick_forms),
     Pass("weight_orientation", "Store a Linear's weight as [N, K], as PyTorch does", orient_weights),
     Pass("aipp", "Feed 8-bit pixels to the first convolution, given --aipp or an AIPP file", take_pixels, level=1),
     _required("precision", "Choose dtypes by --precision and insert casts", lower_precision),

@@ -94,6 +94,29 @@ def _flatten_expand(context: Context, node: Node) -> None:
         _merge_reshapes(context, node)
 
 
+def _whole_image_pool(context: Context, node: Node) -> None:
+    x, attributes = node.input(0), node.attributes
+    if (
+        tuple(attributes["kernel"]) == x.shape[2:]
+        and not any(attributes["pads"])
+        and set(node.outputs[0].shape[2:]) == {1}
+    ):
+        context.applied("pool_as_mean", [node], "its window is the whole image")
+        node.op, node.attributes = "ReduceMean", {"axes": tuple(range(2, len(x.shape))), "keepdims": True}
+        context.edited(node)
+
+
+def _mean_in_blocks(context: Context, node: Node) -> None:
+    """A mean over an image that keeps its axes can stay in NC1HWC0."""
+    x, attributes = node.input(0), node.attributes
+    if len(x.shape) == 4 and tuple(attributes["axes"]) == (2, 3) and not attributes["keepdims"]:
+        context.applied("mean_in_blocks", [node], "it keeps its axes, and a Reshape drops them")
+        kept = context.add("ReduceMean", [x], node, axes=(2, 3), keepdims=True).outputs[0]
+        node.op, node.attributes = "Reshape", {"shape": node.outputs[0].shape}
+        context.graph.set_input(node, 0, kept)
+        context.edited(node)
+
+
 def last_two_swapped(rank: int) -> tuple[int, ...]:
     return (*range(rank - 2), rank - 1, rank - 2)
 
@@ -108,5 +131,7 @@ _MERGES: dict[str, Callable[[Context, Node], None]] = {
     "Transpose": _merge_transposes,
     "Cast": _merge_casts,
     "Pow": _square,
+    "AveragePool": _whole_image_pool,
+    "ReduceMean": _mean_in_blocks,
     "Expand": _flatten_expand,
 }

@@ -106,6 +106,7 @@ class _Plan(Struct):
     source: Any
     stages: list[tuple[str, str, float, _Plan]] = []
     staging: Staging | None = None
+    unsliced_ratio: float | None = None
 
 
 class _Document(Struct):
@@ -173,6 +174,7 @@ class _Encoder:
             tagged(tuple(plan.source)),
             [(*stage[:3], self.plan(stage.plan)) for stage in plan.stages],
             plan.staging,
+            plan.unsliced_ratio,
         )
 
     def rank(self, plan: RankPlan) -> _RankPlan:
@@ -277,6 +279,7 @@ def _decode(saved: _Plan, document: _Document, constants: list[Constant]) -> Pla
             Stage(name, kind, repeats, _decode(own, document, constants)) for name, kind, repeats, own in saved.stages
         ],
         staging=saved.staging,
+        unsliced_ratio=saved.unsliced_ratio,
     )
 
 

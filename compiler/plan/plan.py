@@ -256,6 +256,8 @@ class Plan:
     stages: list[Stage] = field(default_factory=list)
     """If it has any, a run plays them in turn, and the rest of this plan is that of the one which takes longest."""
     staging: Staging | None = None
+    unsliced_ratio: float | None = None
+    """Where the batch was sliced for L2, which CANN does not always do: the estimate without that, over its own."""
 
     def plan_of(self, rank: int) -> RankPlan:
         return self.ranks[

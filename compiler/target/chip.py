@@ -194,6 +194,7 @@ class Timing(Section, frozen=True):
     exp_cycles: Rate = 2.0
     reduce_cycles: Rate = 7.0
     shuffle_cycles: Rate = 1.0
+    blocking_share: Share = 1.0
     window_cycles: Rate = 2.0
     gather_cycles: Rate = 12.0
     sort_cycles: Rate = 32.0

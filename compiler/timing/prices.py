@@ -60,6 +60,7 @@ def price_list(chip: Chip) -> dict[Unit | Charge, float]:
         Unit.DIV_REPEAT: timing.exp_cycles,
         Unit.REDUCE_REPEAT: timing.reduce_cycles,
         Unit.SHUFFLE_REPEAT: timing.shuffle_cycles,
+        Unit.BLOCKING_REPEAT: timing.shuffle_cycles * timing.blocking_share,
         Unit.WINDOW_REPEAT: timing.window_cycles,
         Unit.GATHER_REPEAT: timing.gather_cycles,
         Unit.SORT_REPEAT: timing.sort_cycles,

@@ -15,8 +15,8 @@ IGNORED = """ac_parallel_enable allow_hf32 atomic_clean_policy auto_tune_mode ch
     graph_parallel_option_path h2d_overlapped_with_compute hccl_sub_comm_config host_env_cpu host_env_os
     input_hint_shape is_input_adjust_hw_layout is_output_adjust_hw_layout is_weight_clip jit_compile log mdl_bank_path
     mode model_relation_config om oo_dead_code_elimination op_bank_path op_compiler_cache_dir op_compiler_cache_mode
-    op_debug_config op_debug_level op_name_map op_precision_mode op_select_implmode optimization_switch
-    optypelist_for_implmode quant_dumpable raw_ge_options raw_ge_options_ignore_unsupported save_original_model
+    op_debug_config op_debug_level op_name_map op_precision_mode optimization_switch
+    quant_dumpable raw_ge_options raw_ge_options_ignore_unsupported save_original_model
     shape_generalized_build_mode shard_model_dir singleop sparsity static_model_ops_lower_limit status_check
     tiling_schedule_optimize topo_sorting_mode virtual_type weight""".split()  # noqa: SIM905
 _IGNORED = "npusim.atc.ignored"

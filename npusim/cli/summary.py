@@ -71,6 +71,8 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
         yield "On silicon", f"{low} to {high}", _FEW_MEASURED if summary["stages"] else ", four times in five"
     elif summary["no_range_reason"] and summary["kernel_count"]:
         yield "On silicon", "No range", f": {summary['no_range_reason']}"
+    if summary["unsliced_us"]:
+        yield "Unsliced", f"about {duration(summary['unsliced_us'])}", ", if CANN does not slice the batch for L2"
     if (batches := result.options.get("micro_batches", 1)) > 1:
         yield f"{batches:,} batches", duration(summary["makespan_us"] or 0), ", until the last leaves the pipeline"
     if summary["estimated_us"]:

@@ -11,7 +11,6 @@ from compiler.ops.constants import sources
 from compiler.plan.data_sizes import kernels_at_bound
 from compiler.plan.plan import Plan
 from compiler.target import Chip
-from compiler.target.system import System
 from compiler.target.systems import PREFIX
 from compiler.timing.energy import summed
 from compiler.timing.overheads import queue_gap_us
@@ -40,6 +39,7 @@ class _Figures(TypedDict):
     latency_low_us: float | None
     latency_high_us: float | None
     no_range_reason: str | None
+    unsliced_us: float | None
     end_to_end_us: float
     estimated_us: float | None
     period_us: float | None
@@ -220,13 +220,17 @@ def _shared_first_dimension(plan: Plan) -> int:
 
 
 def add_trust(
-    summary: Summary, chip: Chip, system: System | None, runs: Sequence[RankRun], kernels: Sequence[KernelRow]
+    summary: Summary, chip: Chip, plan: Plan | None, runs: Sequence[RankRun], kernels: Sequence[KernelRow]
 ) -> None:
     """For a summary that has its causes. Of the collectives, only the time that no kernel hides counts."""
-    latency_us = summary["latency_us"]
+    latency_us, system = summary["latency_us"], plan.system if plan else None
     links = of_links(system, summary["cause_link_us"], (task for run in runs for task in run.timeline.tasks))
     trust = of_run(chip, latency_us, [row for row in kernels if row["engine"] != COLLECTIVE_ENGINE], links).trust(chip)
     low_us, high_us = trust.around(latency_us)
+    if plan and plan.unsliced_ratio:
+        summary["unsliced_us"] = plan.unsliced_ratio * latency_us
+        low_us = low_us and low_us * min(1, plan.unsliced_ratio)
+        high_us = high_us and high_us * max(1, plan.unsliced_ratio)
     summary |= {
         "latency_low_us": low_us,
         "latency_high_us": high_us,

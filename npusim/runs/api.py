@@ -60,6 +60,8 @@ def compile(
     keep_dtype: PathLike | Sequence[PathLike] | None = None,
     customize_dtypes: PathLike | None = None,
     modify_mixlist: PathLike | None = None,
+    op_select_implmode: str | None = None,
+    optypelist_for_implmode: str | Sequence[str] | None = None,
     check_precision: bool | None = None,
     opt_level: Literal[1, 3] | None = None,
     disable_passes: Sequence[str] | None = None,

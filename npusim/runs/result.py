@@ -116,7 +116,7 @@ def result_of(
     }
     summary = summarise(name, chip, runs, kernels, plan, simulation_events, (options or {}).get("micro_batches", 1))
     add_causes(summary, path)
-    add_trust(summary, chip, plan.system if plan else None, runs, counted(kernels, planned))
+    add_trust(summary, chip, plan, runs, counted(kernels, planned))
     record = {
         "summary": {**summary, **figures},
         "system": plan and plan.system,

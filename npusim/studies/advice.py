@@ -99,6 +99,11 @@ class _Bench:
                 self.notes.append(f"Not simulated: {trial.title[0].lower()}{trial.title[1:]}. {cause}")
         self._note_the_aicpu(list(outcomes.values()))
         self._note_slow_paths()
+        if unsliced_us := self.baseline.summary["unsliced_us"]:
+            self.notes.append(
+                "CANN slices the batch for L2 on some networks, and not on their twins. Unsliced, this takes about "
+                f"{duration(unsliced_us)}. On the chip, try both --buffer_optimize=l2_optimize and off_optimize."
+            )
         return list(outcomes.values())
 
     def _run(self, changed: Mapping[str, Any], trial: Trial | None = None) -> Result:

@@ -96,6 +96,9 @@ def _compiling(result: Result, graph: Graph, settings: Settings) -> Iterator[Tri
         defaults = {"opt_level": 3, "disable_passes": (), "fusion_switch_file": None}
         how = "Leave out --opt-level, --disable-pass and --fusion-switch-file."
         yield Trial("passes", "option", "Run all of the default passes", how, defaults)
+    if result.summary["unsliced_us"]:
+        whole = {"disable_passes": (*options.disable_passes, "l2_fusion")}
+        yield Trial("unsliced", "option", "Do not slice the batch for L2", "--buffer_optimize=off_optimize", whole)
     if options.precision != "fp16" and any(_is_wide(row) for row in kernels):
         fp16 = {"precision": "fp16"}
         yield Trial("precision", "option", "Compute in fp16", "--precision fp16", fp16, caveat=_ACCURACY)

@@ -196,7 +196,7 @@ def test_integer_sorts_run_on_the_aicpu(soc, dtype, engine):
 def test_the_shared_cases(command, shared):
     cases = shared / "cases"
     line = [f"--model={cases}/aipp-net.onnx", "--input_shape=frame:1,3,96,96", f"--insert_op_conf={cases}/aipp.cfg"]
-    _, report, _ = command("compile", *line, "--soc_version=Ascend310P3", "--op_select_implmode=high_performance")
+    _, report, _ = command("compile", *line, "--soc_version=Ascend310P3", "--log=error")
     assert (report["kernels"][0]["type"], len(report["warnings"])) == ("Conv2D", 1)
     _, report, _ = command("run", f"{cases}/overflow.onnx", "--soc=310P3", f"--inputs={cases}/overflow-inputs.npz")
     assert report["first_overflow"] == "/Mul"

@@ -38,7 +38,7 @@ L2_PANEL_SHARE = 0.4
 
 
 def _cores_for_images(images: int, cores: int) -> int:
-    """Given enough images, a convolution deals them out whole."""
+    """Given enough images, a convolution deals them out whole. Each pack of groups counts as an image."""
     return cores if 2 * images <= cores else ceil_div(images, ceil_div(images, cores))
 
 
@@ -51,7 +51,7 @@ class ProductEmitter:
         self.epilogue = Epilogue(anchor, followers, product, operands, chip)
         self.cores = min(cores, chip.cores.vector) if self.epilogue.mixed else cores
         if OPS[anchor.op].family is Family.CONV:
-            self.cores = _cores_for_images(anchor.input(0).shape[0], self.cores)
+            self.cores = _cores_for_images(product.batch, self.cores)
         # A convolution that gathers its blocks from plain tensors is a far larger kernel.
         gathers = OPS[anchor.op].family is Family.CONV and anchor.input(1).layout.format is Format.ND
         self.setup = int(Setup.CONVERTING) if gathers and chip.features.channel_blocks else 0

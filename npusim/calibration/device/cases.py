@@ -105,6 +105,8 @@ def compiled(latency: Latency, chip: Chip | str) -> Plan:
         allow_oversize=True,
         aipp=latency.aipp,
         small_channel=latency.small_channel,
+        op_select_implmode="high_performance" if latency.high_performance else None,
+        optypelist_for_implmode=latency.high_performance,
     )
 
 

@@ -40,6 +40,7 @@ BOUNDS = {
     "exp_cycles": (1, 8),
     "reduce_cycles": (1, 64),
     "shuffle_cycles": (0.5, 30),
+    "blocking_share": (0.03, 2),
     "window_cycles": (0.5, 100),
     "gather_cycles": (4, 300),
     "sort_cycles": (4, 300),
