@@ -11,8 +11,11 @@ from benchmarks.bench import Bench, Report, table
 from compiler.target import load_chip
 from npusim import ge
 from npusim.host import run_plan
+from npusim.results.attribution import causes_of
+from npusim.results.resources import RESOURCES
 
 CHIPS = ("910B2", "910B4", "310P3", "310B1", "910A", "950PR")
+OTHER_CHIPS = ("generic", "TPUv3-core")
 BUFFERS = ("l1_bytes", "l0a_bytes", "l0b_bytes", "l0c_bytes", "ub_bytes")
 
 
@@ -23,15 +26,18 @@ class Run:
     soc: str
     overrides: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
+    array: dict[str, Any] = field(default_factory=dict)
+    """Overrides that a law leaves alone."""
 
     def __str__(self) -> str:
         flags = [f"--param {key}={value}" for key, value in self.params.items()]
-        flags += [f"--set {key}={value}" for key, value in self.overrides.items()]
+        flags += [f"--set {key}={value}" for key, value in (self.array | self.overrides).items()]
         name = self.model if isinstance(self.model, str) else self.model.graph.name
         return " ".join([name, "--soc", self.soc, *flags, *(f"--{k} {v}" for k, v in self.options.items())])
 
     def result(self, fidelity: Literal["fast", "exact"] = "fast") -> npusim.Result:
-        settings = {"params": self.params, "overrides": self.overrides, "allow_oversize": True, **self.options}
+        overrides = self.array | self.overrides
+        settings = {"params": self.params, "overrides": overrides, "allow_oversize": True, **self.options}
         return npusim.simulate(npusim.compile(self.model, self.soc, **settings), fidelity=fidelity)
 
 
@@ -99,7 +105,21 @@ def branches(chains: list[tuple[str, int, int]]) -> Any:
 
 
 def _run(draw: random.Random, *kinds: Callable[[random.Random], tuple[Any, dict[str, Any]]]) -> Run:
-    return Run(*draw.choice(kinds or (_gemm, _operator, _network))(draw), draw.choice(CHIPS))
+    """One in three is on another maker's chip, or has an array of another shape."""
+    run = Run(*draw.choice(kinds or (_gemm, _operator, _network))(draw), draw.choice(CHIPS))
+    shaping = random.Random(str(run))
+    if shaping.random() < 1 / 6:
+        return replace(run, soc=shaping.choice(OTHER_CHIPS))
+    if shaping.random() < 1 / 5:
+        return replace(run, array=_array(shaping))
+    return run
+
+
+def _array(draw: random.Random) -> dict[str, Any]:
+    is_stationary = draw.random() < 0.5
+    rows = draw.choice((1, 2) if is_stationary else (4, 8, 24, 32, 64))
+    shape = {"cube.rows": rows, "cube.columns": draw.choice((8, 32, 48, 64, 128))}
+    return shape | {"cube.weight_stationary": is_stationary, "cube_depth.fp16": draw.choice((8, 16, 32, 64))}
 
 
 def slower(run: Run, than: Run) -> Trial:
@@ -150,6 +170,26 @@ def bandwidth(draw: random.Random) -> Trial:
     return Trial(max(shares.values()) - 1, f"{run}: {max(shares, key=shares.__getitem__)}")
 
 
+def cause(draw: random.Random) -> Trial:
+    """It counts only where one cause with a resource takes half of the time."""
+    run = _run(draw)
+    result = run.result()
+    main, time_us = next(iter(causes_of(result.summary).items()))
+    if main not in RESOURCES or time_us < result.latency_us / 2:
+        return Trial(-1.0, str(run))
+    return slower(replace(run, overrides=dict.fromkeys(RESOURCES[main], "2x")), run)
+
+
+def power(draw: random.Random) -> Trial:
+    """How far the mean is below an idle chip's, or above the limit; or would have been, had it not been capped."""
+    run = _run(draw)
+    summary, chip = run.result().summary, load_chip(run.soc, run.array)
+    if (watts := summary["mean_power_w"]) is None:
+        return Trial(-1.0, str(run))
+    excess = max(chip.idle_w / watts - 1, watts / chip.energy.max_w - 1)
+    return Trial(1.0 if summary["power_limited"] and not run.array else excess, f"{run}: {watts:.0f} W")
+
+
 def fast_kernels(draw: random.Random) -> Trial:
     return fidelities(_run(draw, _gemm, _operator, _operator))
 
@@ -182,6 +222,8 @@ LAWS: dict[Callable[[random.Random], Trial], tuple[str, float]] = {
     batch: ("A smaller batch costs at most", 0.10),
     gemm: ("A smaller GEMM of the same alignment costs at most", 0.10),
     bandwidth: ("Transfers beat the chip's stated bandwidth by", 1e-9),
+    cause: ("Doubling the resource behind the main cause changes the time by at most", -0.01),
+    power: ("Mean power is outside the chip's idle and greatest by", 1e-9),
     fast_kernels: ("`fast` differs from `exact` on a kernel by at most", 0.05),
     fast_streams: ("`fast` differs from `exact` with several streams by at most", 0.05),
     partition: ("`--partition cost` is slower than `rules` by at most", 0.05),
