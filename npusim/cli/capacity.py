@@ -12,7 +12,7 @@ from npusim.cli.engine_flags import WithEngineFlags, scripts_option
 from npusim.cli.output import RUNS_FOLDER, console, print_figures, print_json, printable, table, warn
 from npusim.serving.options import Serving
 from npusim.serving.search.limits import Limits
-from npusim.serving.wording import serving_figures
+from npusim.serving.wording import cost_lines, serving_figures
 
 if TYPE_CHECKING:
     from npusim.results.schema import Row
@@ -71,9 +71,7 @@ def _print_answer(answer: "Capacity", folder: Path) -> None:
     names_chip = bool(best and best["soc"] != answer.soc)
     asked = " and ".join(f"{metric.upper()} within {limit:,g} ms" for metric, limit in limits.given.items())
     figures = [("Answer", answer.verdict, "")]
-    if best and best["cost_per_hour"]:
-        tokens = f", or {best['cost_per_million_tokens']:,.4g} for a million output tokens"
-        figures.append(("Cost", f"{best['cost_per_hour']:,.2f} an hour", tokens))
+    figures += cost_lines(best or {})
     if best and sure is best:
         figures.append(("To be sure", "The same", ", even at the slow end of its range."))
     elif sure:

@@ -18,12 +18,12 @@ from npusim.results.schema import COLLECTIVE_ENGINE
 from npusim.results.summary import causes_us
 from npusim.results.tables import StageRow
 from npusim.results.units import duration, size
+from npusim.results.wording import doubt_lines, range_basis, scope_lines
 from npusim.runs.result import Result
 
 _MOST_CAUSES = 5
 _MOST_LAYERS = 3
 _DOMINANT_SHARE = 0.5
-_FEW_MEASURED = ". Only a few jobs of four diffusion models were measured"
 
 
 def print_summary(result: Result, folder: Path, top: int) -> None:
@@ -55,10 +55,7 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
     if (share := summary["upper_bound_share"] or 0) >= _DOMINANT_SHARE:
         remedy = "For a likely time give --typical-count N, or for NMS, real --inputs."
         yield "Worst case", f"{share:.1%} of the time", f" is work whose size the data decides, at its bound. {remedy}"
-    if summary["uncounted"]:
-        yield "Not counted", ", ".join(summary["uncounted"]), ": its config is absent, or npusim cannot build it"
-    if summary["image_tokens"]:
-        yield "Pictures", f"{summary['image_tokens']:,} tokens", " in each sequence, beside its text"
+    yield from scope_lines(summary)
     if summary["system"]:
         yield "Layout", str(summary["layout"]), f" on {summary['system']}"
     label = "First token" if summary["ttft_us"] else "Per token" if summary["tpot_us"] else "Latency"
@@ -68,11 +65,10 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
     yield label, duration(summary["latency_us"]), f", {duration(summary['end_to_end_us'])} with host and copies"
     if summary["latency_low_us"] is not None and summary["latency_high_us"] is not None:
         low, high = duration(summary["latency_low_us"]), duration(summary["latency_high_us"])
-        yield "On silicon", f"{low} to {high}", _FEW_MEASURED if summary["stages"] else ", four times in five"
+        yield "On silicon", f"{low} to {high}", f", {range_basis(summary)}"
     elif summary["no_range_reason"] and summary["kernel_count"]:
         yield "On silicon", "No range", f": {summary['no_range_reason']}"
-    if summary["unsliced_us"]:
-        yield "Unsliced", f"about {duration(summary['unsliced_us'])}", ", if CANN does not slice the batch for L2"
+    yield from doubt_lines(summary, result.chip)
     if (batches := result.options.get("micro_batches", 1)) > 1:
         yield f"{batches:,} batches", duration(summary["makespan_us"] or 0), ", until the last leaves the pipeline"
     if summary["estimated_us"]:
@@ -112,7 +108,7 @@ def _figures(result: Result) -> Iterator[tuple[str, str, str]]:
         types = Counter(row["type"] for row in result.counted_kernels if row["engine"] == "AI_CPU")
         listed = ", ".join(f"{count} {name}" for name, count in types.most_common())
         yield "On the AICPU", duration(summary["aicpu_us"]), f" in {listed}"
-    yield from _trust(summary, result.chip)
+    yield from _trust(summary)
     for name, array in result.outputs.items():
         yield "Output", printable(name), f" {array.dtype}{list(array.shape)}"
     yield from precision_figures(result)
@@ -151,7 +147,7 @@ def _links(result: Result) -> Iterator[tuple[str, str, str]]:
         yield "Links", size(summary["link_bytes"] / summary["chips"]), f" a chip, in {counts}"
 
 
-def _trust(summary: Mapping[str, Any], chip: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+def _trust(summary: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
     if summary["validated_share"] is not None and summary["kernel_count"]:
         error = summary["expected_error_percent"]
         expected = "" if error is None else f"; typical error there {error:.0f}%"
@@ -162,9 +158,6 @@ def _trust(summary: Mapping[str, Any], chip: Mapping[str, Any]) -> Iterator[tupl
         )
     if keys := summary["overridden"]:
         yield "Overridden", ", ".join(dict.fromkeys(keys)), ""
-    if keys := summary["inherited"]:
-        values = ", ".join(f"{key}={chip['timing'][key.removeprefix('timing.')]:g}" for key in keys)
-        yield "Inherited", "Fitted to the unchanged chip", f", and limiting here: {values}"
 
 
 def _top_kernels(result: Result, top: int, width: int) -> RenderableType:

@@ -10,6 +10,7 @@ from compiler.timing.energy import Joules
 from npusim.device.timeline import TaskRecord
 from npusim.results.schema import blank
 from npusim.results.units import joules_text
+from npusim.results.wording import Line
 
 CAUSES = ("idle", *energy.CAUSES)
 
@@ -65,7 +66,7 @@ def energy_figures(
     return cast(EnergyFigures, figures | parts)
 
 
-def energy_lines(summary: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+def energy_lines(summary: Mapping[str, Any]) -> Iterator[Line]:
     if not (total_j := summary.get("energy_j")):
         return
     unit = "token" if summary["energy_per_token_j"] else "sample"

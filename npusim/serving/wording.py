@@ -5,9 +5,8 @@ from typing import Any
 
 from npusim.results.energy import energy_lines
 from npusim.results.units import duration
+from npusim.results.wording import Line
 
-Line = tuple[str, str, str]
-"""A label, a headline and the rest."""
 _TAIL = {"queueing": "waiting for a place", "transfer": "sending their caches", "prefill": "being read"}
 
 
@@ -75,6 +74,13 @@ def serving_figures(summary: Mapping[str, Any]) -> Iterator[Line]:
         f"{summary['kv_cache_tokens']:,} tokens",
         f" a rank, at most {summary['peak_kv_share']:.0%} used{events}",
     )
+
+
+def cost_lines(candidate: Mapping[str, Any]) -> Iterator[Line]:
+    if candidate.get("cost_per_hour"):
+        kind = "input" if candidate.get("runner") == "pooling" else "output"
+        tokens = f", or {candidate['cost_per_million_tokens']:,.4g} for a million {kind} tokens"
+        yield "Cost", f"{candidate['cost_per_hour']:,.2f} an hour", tokens
 
 
 def findings(summary: Mapping[str, Any]) -> Iterator[Line]:

@@ -11,10 +11,13 @@ from npusim.export.html.page import REPORT_FILE, page
 from npusim.results.folders import kind_of
 from npusim.runs.result import load_run
 from npusim.studies.advice import advise
+from npusim.studies.diff_wording import headline, listings, remarks
 from npusim.studies.folder import read_batch
+from npusim.studies.suite_comparison import Verdict
 from npusim.studies.suites import RUNS
 
 _JOBS = ("serve", "capacity", "train")
+_MOST_LAYERS = 200
 
 
 def export(run: Path, output: Path, no_advice: bool = False) -> list[str]:
@@ -27,6 +30,24 @@ def export(run: Path, output: Path, no_advice: bool = False) -> list[str]:
     served = [row for row in read_batch(run, "suite")[1] if _is_job(row)] if kind == "suite" else []
     warnings = [f"{row['name']} is no single run. Export '{run / row['run']}' for its report." for row in served]
     return warnings + [f"{own['name']}: {problem}" for own in data.get("runs", ()) for problem in _problems(own)]
+
+
+def export_difference(verdict: Verdict, run_a: Path, run_b: Path, output: Path) -> None:
+    difference = verdict.difference
+    if "workloads" in difference:
+        changes = [(row["name"], row["change_percent"] or 0) for row in difference["workloads"]]
+    else:
+        changes = [(row["cause"], row["change_us"]) for row in difference["causes"] if row["change_us"]]
+    data = {
+        "sides": [f"A: {run_a}", f"B: {run_b}"],
+        "headline": headline(difference),
+        "failures": verdict.failures,
+        "of_suites": "workloads" in difference,
+        "changes": changes,
+        "listings": listings(difference, _MOST_LAYERS),
+        "remarks": list(remarks(difference)),
+    }
+    write_file(output, page("diff", f"{run_b.name} against {run_a.name}", data), REPORT_FILE)
 
 
 def _runs(folder: Path, kind: str, no_advice: bool) -> tuple[str, dict[str, Any]]:

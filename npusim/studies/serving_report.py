@@ -7,10 +7,11 @@ import numpy as np
 import pandas
 
 from compiler.errors import FileError
+from npusim.results.energy import energy_lines
 from npusim.results.folders import Folder
 from npusim.serving.figures import Floats
 from npusim.serving.result import ServingResult
-from npusim.serving.wording import findings, pool_text
+from npusim.serving.wording import cost_lines, findings, pool_text
 
 MOST_REQUESTS = 20_000
 """In the table. The distributions count all."""
@@ -34,6 +35,7 @@ def serve_data(folder: Path) -> dict[str, Any]:
         **{key: getattr(result, key) for key in ("summary", "settings", "engine", "warnings")},
         "layouts": [pool_text(pool) for pool in summary["pools"] or ()],
         "findings": list(findings(summary)),
+        "energy": list(energy_lines(summary)),
         "percentiles": _PERCENTILES,
         "distributions": {name: np.percentile(values, _PERCENTILES).tolist() for name, values in known.items()},
         "requests": requests.head(MOST_REQUESTS).reindex(columns=_REQUEST_COLUMNS).round(3).to_dict("records"),
@@ -45,7 +47,9 @@ def serve_data(folder: Path) -> dict[str, Any]:
 def capacity_data(folder: Path) -> dict[str, Any]:
     keys = ("model", "soc", "limits", "best", "verdict", "launch", "candidates", "pruned", "warnings")
     saved = Folder.open(folder, "capacity")
-    return _about(folder, saved, keys) | {"sure": saved.record.get("sure")}
+    about = _about(folder, saved, keys)
+    best = about["best"] or {}
+    return about | {"sure": saved.record.get("sure"), "costs": [*cost_lines(best), *energy_lines(best)]}
 
 
 def _about(folder: Path, saved: Folder, keys: tuple[str, ...]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from npusim.results.energy import energy_lines
 from npusim.training.result import TrainingResult
 from npusim.training.wording import how_of, training_figures
 
@@ -21,6 +22,7 @@ def training_data(folder: Path) -> dict[str, Any]:
         **{key: getattr(result, key) for key in ("summary", "settings", "launch", "advice", "warnings")},
         "tags": how_of(result.summary),
         "headlines": list(training_figures(result.summary)),
+        "energy": list(energy_lines(result.summary)),
         "causes_us": result.attribution,
         "command": _command(result.train),
         "passes": shown.round(3).to_dict("records"),

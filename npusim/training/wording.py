@@ -10,7 +10,7 @@ from compiler.declared import flag_of
 from npusim.options.spelling import words_of
 from npusim.results.energy import energy_lines
 from npusim.results.units import duration, size
-from npusim.serving.wording import Line
+from npusim.results.wording import Line
 from npusim.training.flags import MEGATRON_DEFAULTS
 from npusim.training.job import Job
 from npusim.training.options import TRAINING_OPTIONS

@@ -137,3 +137,54 @@ def test_a_training_step_has_the_command_lines_headlines_its_pipeline_and_its_ca
         bars = {trace["name"]: len(trace["x"]) for trace in page.evaluate(f"{TIMELINE}.data")}
         assert bars["forward"] == bars["backward"] == 3 * result["micro_batches"]
         assert len(shown_rows(page, "#candidates")) == len(result.candidates)
+
+
+def printed_by(cli, *arguments):
+    return " ".join(cli(*arguments).out.split())
+
+
+def cards(page):
+    return {card.split("\n")[0]: card.split("\n")[1] for card in page.locator(".figure").all_inner_texts()}
+
+
+def report_of(chromium, folder):
+    npusim_command("export", folder, "--format=html", "--no-advice", "-o", folder.with_suffix(".html"))
+    return opened(chromium, folder.with_suffix(".html"))
+
+
+def test_a_picture_has_the_command_lines_latency_energy_and_stages(chromium, cli, tmp_path):
+    sizes = ("--param=height=128", "--param=width=128", "--param=stages=denoiser,vae")
+    printed = printed_by(cli, "run", "flux_dev", *sizes, "-o", tmp_path / "flux")
+    with report_of(chromium, tmp_path / "flux") as page:
+        assert all(f"{label} {cards(page)[label]}" in printed for label in ("Latency", "Throughput", "Energy estimate"))
+        times = page.locator("#stages .number").all_inner_texts()
+        assert len(times) == 2 and all(time in printed for time in times)
+        slowest = page.locator("#layers .number").first.inner_text()
+        assert slowest in printed.partition("Slowest layers")[2].split(",")[0]
+        shares = map(number, page.locator("#energy .number").all_inner_texts())
+        assert sum(shares) == pytest.approx(100, abs=0.3)
+
+
+def test_a_server_and_a_priced_fleet_have_the_command_lines_figures(chromium, cli, tiny, tmp_path):
+    load = (tiny, "--random-input-len=32", "--random-output-len=4", "--num-prompts=20", "--request-rate=50")
+    printed = printed_by(cli, "serve", *load, "-o", tmp_path / "served")
+    with report_of(chromium, tmp_path / "served") as page:
+        assert f"Energy estimate {cards(page)['Energy estimate']}" in printed
+        throughput = number(printed.partition("Throughput ")[2].split()[0])
+        assert number(next(iter(cards(page).values())).split()[0]) == pytest.approx(throughput, abs=0.5)
+    limits = ("--ttft-ms=500", "--max-chips=1", "--price=910B2=1.5", "--workers=0")
+    printed = printed_by(cli, "capacity", *load, *limits, "-o", tmp_path / "fleet")
+    with report_of(chromium, tmp_path / "fleet") as page:
+        assert all(f"{label} {cards(page)[label]}" in printed for label in ("Cost", "Energy estimate"))
+        assert page.inner_text("header b") in printed
+
+
+def test_a_comparison_has_the_command_lines_headline_and_rows(chromium, cli, tmp_path):
+    for name, soc in (("a", "910B2"), ("b", "910B4")):
+        npusim.simulate(npusim.compile("resnet18", soc)).save(tmp_path / name)
+    sides = tmp_path / "a", tmp_path / "b"
+    printed = printed_by(cli, "diff", *sides, "--format=html", "-o", tmp_path / "diff.html")
+    with opened(chromium, tmp_path / "diff.html") as page:
+        assert page.inner_text("header b").replace("→", "->").removesuffix(".") in printed
+        rows = shown_rows(page, "#cause")
+        assert rows and all(" ".join(row.values()) in printed for row in rows)

@@ -7,9 +7,11 @@ from typing import Any, Final
 from npusim.export.html.tokens import token_parts
 from npusim.export.html.waits import Waits
 from npusim.results.attribution import block_pattern, causes_of, cube_busy_us, cube_useful_us, main_layer, summed_causes
+from npusim.results.energy import energy_lines
 from npusim.results.record import Record
 from npusim.results.schema import PIPE_COLUMNS, TABLES, Row
 from npusim.results.tables import HostRow, KernelRow, TaskRow, operands_of
+from npusim.results.wording import doubt_lines, range_basis, scope_lines
 
 MOST_SAMPLES = 4000
 _KIND: Final = (
@@ -32,6 +34,10 @@ def run_data(result: Record) -> dict[str, Any]:
         **{key: getattr(result, key) for key in _RECORDED},
         "params": result.source.get("params", {}),
         "causes": result.attribution,
+        "energy": list(energy_lines(result.summary)),
+        "notes": [*scope_lines(result.summary), *doubt_lines(result.summary, result.chip)],
+        "range_basis": range_basis(result.summary),
+        "played_us": max((row["end_us"] for row in (*result.rows("tasks"), *result.rows("host"))), default=0.0),
         "has_values": bool(result.outputs),
         "numerics": result.rows("numerics"),
         "token": token_parts(result),
@@ -61,7 +67,9 @@ def _kernels(result: Record) -> dict[str, list[Row]]:
                 "kind": number,
                 "start": round(row["start_us"], 3),
                 "time": round(row["duration_us"], 3),
-                "path": _rounded(on_path.get(row["task"], {})),
+                "path": _rounded(
+                    {cause: (row["repeats"] or 1) * us for cause, us in on_path.get(row["task"], {}).items()}
+                ),
                 **waits.before(row)._asdict(),
                 "busy": round(cube_busy_us(row, result.chip["cores"]["cube"]), 3),
                 "useful": round(cube_useful_us(row), 3),

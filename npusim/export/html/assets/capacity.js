@@ -1,7 +1,7 @@
 // The page of a capacity search.
 
 import { breakdown } from "./causes.js";
-import { command, element, figures, heading, section, warnings } from "./elements.js";
+import { cardsOf, command, element, figures, heading, section, warnings } from "./elements.js";
 import { counted, distinct, fixed, groupBy, layout, rate } from "./format.js";
 import { axis, chart, logAxis, plot } from "./plots.js";
 import { requestParts, servingHeadlines } from "./serve.js";
@@ -36,7 +36,7 @@ export function capacityPage(answer) {
   return [
     heading(`Capacity for ${model}`, soc, tags, element("b", {}, verdict), launch && command(launch)),
     warnings(texts),
-    best ? figures(headlines(best, sure, limits.percentile && statistic)) : [],
+    best ? figures(headlines(best, sure, answer.costs, limits.percentile && statistic)) : [],
     rows.length
       ? section(
           "trade-off",
@@ -83,18 +83,13 @@ function load(row) {
   return row.max_concurrency ? `${counted(row.max_concurrency, "user")} at once` : "";
 }
 
-function headlines(best, sure, statistic) {
+function headlines(best, sure, costs, statistic) {
   const cards = [["Chips", fixed(best.chips), setup(best)]];
   if (sure)
     cards.push(["To be sure", counted(sure.chips, "chip"), [setup(sure), load(sure)].filter(Boolean).join("; ")]);
-  if (best.cost_per_hour)
-    cards.push([
-      "Cost an hour",
-      fixed(best.cost_per_hour, 2),
-      `${rate(best.cost_per_million_tokens)} a million tokens`,
-    ]);
+  const [price, energy] = ["Cost", "Energy estimate"].map((label) => cardsOf(costs.filter(([own]) => own === label)));
   const [throughput, , ...latencies] = servingHeadlines(best, statistic);
-  return [...cards, throughput, ...latencies].slice(0, 6);
+  return [...[...cards, ...price, throughput, ...latencies].slice(0, 6), ...energy];
 }
 
 function detail(row) {

@@ -51,6 +51,9 @@ export function figures(rows) {
   );
 }
 
+/** Cards from the command line's lines. */
+export const cardsOf = (lines) => lines.map(([label, value, rest]) => [label, value, rest.replace(/^[,;:]? /, "")]);
+
 export function facts(pairs) {
   return element(
     "dl",

@@ -13,7 +13,8 @@ export function fixed(value, digits = 0) {
 
 export const percent = (share, digits = 1) => `${fixed(100 * (share || 0), digits)}%`;
 export const counted = (count, noun) => `${fixed(count)} ${noun}${count === 1 ? "" : "s"}`;
-export const rate = (value) => fixed(value ?? 0, value < 10 ? 2 : value < 100 ? 1 : 0);
+export const rate = (value) =>
+  value && value < 1 ? String(Number(value.toPrecision(3))) : fixed(value ?? 0, value < 10 ? 2 : value < 100 ? 1 : 0);
 export const lowered = (text) => text[0].toLowerCase() + text.slice(1);
 
 export function duration(us) {

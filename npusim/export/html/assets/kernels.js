@@ -7,13 +7,13 @@ import { grouped, groupOf } from "./groups.js";
 import { numbers, table } from "./table.js";
 
 const PIPES = {
-  mte2: ["MTE2: loads", "l2"],
+  mte2: ["MTE2: loads", "port"],
   mte1: ["MTE1: L1 to L0", "l1_feed"],
   cube: ["Cube", "cube"],
-  fixpipe: ["FixPipe", "l2"],
-  vector_mte2: ["MTE2 of vector cores", "l2"],
+  fixpipe: ["FixPipe", "port"],
+  vector_mte2: ["MTE2 of vector cores", "port"],
   vector: ["Vector", "vector"],
-  mte3: ["MTE3: stores", "l2"],
+  mte3: ["MTE3: stores", "port"],
   scalar: ["Scalar", "scalar"],
   vector_scalar: ["Scalar of vector cores", "scalar"],
 };

@@ -2,6 +2,7 @@
 
 import { capacityPage } from "./capacity.js";
 import { report } from "./data.js";
+import { diffPage } from "./diff.js";
 import { element } from "./elements.js";
 import { resizeCharts } from "./plots.js";
 import { runPage } from "./run.js";
@@ -15,6 +16,7 @@ const PAGES = {
   serve: servePage,
   capacity: capacityPage,
   train: trainPage,
+  diff: diffPage,
 };
 const main = document.getElementById("page");
 /** Each view that has been shown, as it was left: with its filters, its place and its focus. */

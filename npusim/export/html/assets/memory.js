@@ -29,7 +29,7 @@ export function memoryChart(run) {
     const traces = parts.map(({ column, label, colour }) => {
       const values = [...memory[column], memory[column].at(-1)];
       return {
-        x: [...memory.time_us, run.summary.end_to_end_us].map((us) => us / scale),
+        x: [...memory.time_us, run.played_us].map((us) => us / scale),
         y: values.map((value) => value / bytes),
         name: `${label} ${size(Math.max(...values))}`,
         stackgroup: "memory",

@@ -2,9 +2,10 @@
 
 import { advice, bestChange, how } from "./advice.js";
 import { attribution, slowestLayers } from "./attribution.js";
-import { causeMeaning } from "./causes.js";
+import { bars, causeMeaning } from "./causes.js";
 import { decisionTable } from "./decisions.js";
-import { element, everyValue, figures, heading, section, warnings } from "./elements.js";
+import { cardsOf, element, everyValue, figures, heading, section, warnings } from "./elements.js";
+import { energySection } from "./energy.js";
 import { byTime, counted, duration, fixed, listed, lowered, percent, range, rate, size } from "./format.js";
 import { gbPerSecond, kernelTable } from "./kernels.js";
 import { memoryChart } from "./memory.js";
@@ -40,8 +41,13 @@ export function runPage(run) {
   const changes = section("advice", "Advice", "What to change", gains, advice(run.advice));
   return [
     heading(run.name, several ? `${summary.chips} × ${summary.soc}` : summary.soc, tags(run), verdict(run)),
-    warnings([...changedChip(run), ...run.warnings]),
-    figures(headlines(run)),
+    warnings([
+      ...run.notes.map(([label, headline, rest]) => `${label}: ${headline}${rest}.`),
+      ...changedChip(run),
+      ...run.warnings,
+    ]),
+    figures([...headlines(run), ...cardsOf(run.energy)]),
+    summary.stages ? stageSection(summary.stages) : [],
     gains
       ? element("div.pair", {}, element("div.column", {}, time), changes)
       : [element("div.pair", {}, time), changes],
@@ -66,6 +72,7 @@ export function runPage(run) {
       ),
       section("memory", "Memory", "Memory in use", planned, memoryChart(run)),
     ),
+    energySection(summary, run.energy),
     section(
       "kernels",
       "Kernels",
@@ -82,6 +89,17 @@ export function runPage(run) {
       everyValue("Every option and chip value", run.options, { ...run.chip, system: run.system }),
     ),
   ];
+}
+
+function stageSection(stages) {
+  const rows = stages.map((stage) => [
+    `${stage.name}: ${Number(stage.repeats.toPrecision(4))} × ${duration(stage.each_us)} on ${counted(stage.chips, "chip")}`,
+    stage.share,
+    stage.bound,
+    duration(stage.latency_us),
+  ]);
+  const lead = "A bar has the colour of its stage's bound. The timeline and the kernels' times show each stage once.";
+  return section("stages", "Stages", "Time by stage", lead, bars(rows));
 }
 
 function tags({ summary, options, params, has_values: hasValues }) {
@@ -135,18 +153,30 @@ export function throughput(summary) {
   return summary.ttft_us || summary.tpot_us ? [summary.tokens_per_s, "tokens/s"] : [summary.samples_per_s, "samples/s"];
 }
 
-function onSilicon(lowUs, highUs, reason) {
+function onSilicon(lowUs, highUs, reason, basis) {
   return lowUs
-    ? ["On silicon", range(lowUs, highUs), "four times in five"]
+    ? ["On silicon", range(lowUs, highUs), basis]
     : ["On silicon", "No range", reason ?? "none was saved with this run"];
 }
 
-function headlines({ summary, chip, token, options }) {
+function headlines({ summary, chip, token, options, range_basis: basis }) {
   const [perSecond, unit] = throughput(summary),
     { chips, context_tokens: context } = summary,
     each = chips > 1 ? " a chip" : "";
-  const latency = summary.ttft_us ? "Time to first token" : summary.tpot_us ? "Time per token" : "Latency";
-  const [label, span, note] = onSilicon(summary.latency_low_us, summary.latency_high_us, summary.no_range_reason);
+  const isBoth = summary.ttft_us && summary.tpot_us;
+  const latency = isBoth
+    ? "Latency"
+    : summary.ttft_us
+      ? "Time to first token"
+      : summary.tpot_us
+        ? "Time per token"
+        : "Latency";
+  const [label, span, note] = onSilicon(
+    summary.latency_low_us,
+    summary.latency_high_us,
+    summary.no_range_reason,
+    basis,
+  );
   const inFlight =
     options.pp > 1 ? `, with ${options.pp} batches in flight and one done every ${duration(summary.period_us)}` : "";
   const dramRate = `at ${fixed(gbPerSecond(summary.dram_bytes / chips, summary.latency_us))} of ${fixed(chip.dram.bandwidth_gb_s)} GB/s`;

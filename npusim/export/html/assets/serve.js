@@ -1,7 +1,8 @@
 // The page of a serving run.
 
 import { breakdown, causeColour, causeMeaning } from "./causes.js";
-import { command, element, everyValue, facts, figures, heading, section, warnings } from "./elements.js";
+import { cardsOf, command, element, everyValue, facts, figures, heading, section, warnings } from "./elements.js";
+import { energySection } from "./energy.js";
 import { byTime, counted, fixed, layout, percent, range, rate } from "./format.js";
 import { axis, chart, plot } from "./plots.js";
 import { numbers, table } from "./table.js";
@@ -52,7 +53,7 @@ export function servePage(report) {
       ...report.warnings,
       ...(summary.no_range_reason ? [`There is no range for silicon: ${summary.no_range_reason}.`] : []),
     ]),
-    figures(servingHeadlines(summary)),
+    figures([...servingHeadlines(summary), ...cardsOf(report.energy)]),
     report.findings.length
       ? section(
           "limits",
@@ -99,6 +100,7 @@ export function servePage(report) {
       "The requests that run and that wait on all servers, and the KV cache that a decoding rank uses. A cross marks where requests were first preempted.",
       load(report),
     ),
+    energySection(summary, report.energy),
     section(
       "requests",
       "Requests",

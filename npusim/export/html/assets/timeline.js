@@ -32,7 +32,7 @@ export function timeline(run, openKernel) {
 function view(run, ranks, openKernel) {
   const lanes = lanesOf(run, ranks),
     slices = [...lanes.values()].flat(),
-    whole = [0, run.summary.end_to_end_us || 1];
+    whole = [0, run.played_us || 1];
   const kernels = run.kernels
     .filter((kernel) => ranks.some(({ rank }) => rank === kernel.rank))
     .sort((a, b) => a.start - b.start);

@@ -2,15 +2,22 @@
 
 import { advice } from "./advice.js";
 import { breakdown, causeColour, causeMeaning } from "./causes.js";
-import { command, element, everyValue, figures, heading, section, warnings } from "./elements.js";
+import { cardsOf, command, element, everyValue, figures, heading, section, warnings } from "./elements.js";
+import { energySection } from "./energy.js";
 import { byTime, fixed, groupBy, percent } from "./format.js";
 import { axis, chart, plot } from "./plots.js";
 import { numbers, table } from "./table.js";
 
 const GIB = 2 ** 30;
 /** The cause whose colour each kind of work borrows. */
-const WORK = { forward: "compute", backward: "dram", inputs: "dram", weights: "l2", optimiser: "optimizer" };
-const MEMORY = { weights: "weights", gradients: "l2", optimizer: "optimizer", activations: "compute", hccl: "bubble" };
+const WORK = { forward: "compute", backward: "dram", inputs: "dram", weights: "port", optimiser: "optimizer" };
+const MEMORY = {
+  weights: "weights",
+  gradients: "port",
+  optimizer: "optimizer",
+  activations: "compute",
+  hccl: "bubble",
+};
 
 export function trainPage(report) {
   const { summary, candidates } = report,
@@ -24,7 +31,7 @@ export function trainPage(report) {
       element("b", {}, `${percent(us / summary.latency_us, 0)} of a step is spent ${causeMeaning(largest)}.`),
     ),
     warnings(report.warnings),
-    figures(report.headlines.map(([label, value, rest]) => [label, value, rest.replace(/^[,;:]? /, "")])),
+    figures(cardsOf(report.headlines)),
     element(
       "div.pair",
       {},
@@ -50,6 +57,7 @@ export function trainPage(report) {
     report.advice
       ? section("advice", "Advice", "What would make it faster", "Each was simulated alone.", advice(report.advice))
       : [],
+    energySection(summary, report.energy),
     section(
       "kernels",
       "Kernels",
