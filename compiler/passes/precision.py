@@ -62,9 +62,10 @@ def lower_precision(context: Context) -> None:
     for node in context.graph.nodes:
         if OPS[node.op].family in CUBE_FAMILIES and not context.chip.depth(dtype := node.input(0).dtype):
             if dtype.bits <= 8 and (scheme := context.graph.info.quant):
+                other = "w8a8" if context.chip.depth(DType.INT8) else "none"
                 raise UnsupportedError(
                     f"The model is quantised as {scheme}, by its config or by quant=, but the Cube of "
-                    f"{context.chip.name} has no {dtype}. Add --param quant=w8a8 to time it in int8, or choose "
+                    f"{context.chip.name} has no {dtype}. Add --param quant={other} to time it so, or choose "
                     "another chip."
                 )
             if dtype.bits <= 8 and dtype is not DType.BOOL:
