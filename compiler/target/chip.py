@@ -157,29 +157,43 @@ class Timing(Section, frozen=True):
     """Physical parameters that calibration may fit. Defaults are documented figures, or estimates."""
 
     kernel_start_us: Cost = 1.0
+    """Of any kernel. It takes the next if it uses the Cube, and `core_start_us` for each core."""
     cube_start_us: Cost = 1.0
     core_start_us: Cost = 0.04
     setup_us: Cost = 0.5
+    """Fetching a kernel's code and tiling data: once, for each core, and if mixed. Each goes by its `Setup`."""
     setup_core_us: Cost = 0.02
     mixed_setup_us: Cost = 0.0
     kernel_gap_us: Cost = 0.5
+    """From one kernel's end to the next one's start."""
     graph_start_us: Cost = 0.0
+    """The extra time of the first launches after the device was idle, spread over 15 gaps."""
     event_wait_us: Cost = 1.0
+    """Waking a stream."""
     barrier_us: Cost = 1.5
     dram_efficiency: Share = 0.85
+    """The share of the rated bandwidth that can be sustained."""
     dram_turnaround_share: Cost = 0.2
+    """DRAM's time lost where reads and writes alternate, as a share of the lesser of the two."""
     dram_burst_bytes: Cost = 32.0
+    """DRAM's time lost at each burst."""
     l2_efficiency: Share = 1.0
     l2_usable_share: Share = 1.0
+    """The share of L2 that holds tensors."""
     l2_bank_period_bytes: Bytes = 32768
+    """Rows that lie a multiple of this apart fall in one bank, and load more slowly."""
     load_latency_cycles: Cost = 200.0
+    """From a load's last byte until it can be used. A miss adds the next."""
     miss_latency_cycles: Cost = 150.0
     store_latency_cycles: Cost = 130.0
     cube_port_efficiency: Share = 0.5
+    """The share of its port's width that a core sustains into L1; the next two, into UB and outwards."""
     vector_port_efficiency: Share = 0.75
     store_port_efficiency: Share = 0.75
     core_dram_gb_s: Rate = 80.0
+    """The most that one core draws from DRAM, with the misses that it can have in flight."""
     burst_cycles: Cost = 2.0
+    """For each burst of a transfer. One that starts inside a 32-byte block adds the next."""
     unaligned_burst_cycles: Cost = 4.0
     transfer_issue_cycles: Cost = 21.0
     cube_cycles_per_step: Rate = 1.0
@@ -188,21 +202,28 @@ class Timing(Section, frozen=True):
     mte1_issue_cycles: Cost = 28.0
     im2col_efficiency: Share = 1.0
     pixel_cycles: Rate = 1.0
+    """Converting one 8-bit pixel, with AIPP."""
     vector_issue_cycles: Cost = 24.0
     unary_cycles: Rate = 1.0
+    """From here to `sort_cycles`, for one repeat of that kind of Vector instruction. A division is an `exp`."""
     binary_cycles: Rate = 1.5
     exp_cycles: Rate = 2.0
     reduce_cycles: Rate = 7.0
     shuffle_cycles: Rate = 1.0
     blocking_share: Share = 1.0
+    """What turning channels into blocks costs, as a share of another shuffle."""
     window_cycles: Rate = 2.0
     gather_cycles: Rate = 12.0
     sort_cycles: Rate = 32.0
     scalar_cycles: Rate = 8.0
+    """One scalar operation."""
     mask_cycles: Cost = 7000.0
+    """Attention's scalar work for a block on the diagonal; the next, for a copy from a page of keys."""
     page_cycles: Cost = 600.0
     flag_cycles: Cost = 200.0
+    """A flag between cores."""
     scheduler_cycles: Rate = 1.0
+    """A cycle of the scheduler of tile tasks."""
     aicpu_start_us: Cost = 70.0
     aicpu_operation_ns: Rate = 1.0
 
@@ -211,11 +232,16 @@ class Measurement(Section, frozen=True):
     """How measuring a kernel changes its time. Only replay and calibration read these, never a run."""
 
     timer_gap_us: Cost = 1.0
+    """What a loop timed by events adds."""
     profiler_us: Cost = 0.1
+    """What profiling adds to a kernel. One on the Cube takes the next too."""
     profiler_cube_us: Cost = 0.5
     repeated_start_share: Share = 1.0
+    """The share of `core_start_us` that a kernel still pays when it is launched again and again."""
     in_model_hit_share: Share = 0.7
+    """How often the inputs of a kernel inside a model are in L2, if they fit."""
     in_model_partial_share: Share = 0.3
+    """How much of L2 still helps a kernel that does not fit."""
 
 
 class Energy(Section, frozen=True):

@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import click
 import numpy as np
 from msgspec import to_builtins
 from msgspec.structs import replace
@@ -19,6 +18,7 @@ from compiler.files.toml import toml_text
 from compiler.ops import Array
 from compiler.target.values import values_of
 from npusim.calibration.fitting import Bounds, Search, cross_fitted, solve
+from npusim.calibration.page import fitting_command, publish
 from npusim.results.errors import Errors
 from npusim.serving.launch.shell import Word
 from npusim.training.api import Question
@@ -154,17 +154,17 @@ def memory_table(cases: Sequence[Case]) -> str:
     return "\n".join(lines)
 
 
-@click.command(help=__doc__)
-@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--score", is_flag=True, help="Fit nothing, and print the error on the rows that are set aside.")
-def main(folder: Path, score: bool) -> None:
+@fitting_command(__doc__)
+def main(folder: Path, score: bool, docs: Path | None) -> None:
     cases = [case for case in read_cases(folder) if case.source != "mf"]
     mfu = float(np.median([case.ideal_us / case.step_us for case in cases if case.grade == "A"]))
     if score:
         aside = list(read_cases(folder, set_aside=True))
-        click.echo(table("Set aside", [(case, _step_us(case.job, fitted_framework())) for case in aside], mfu))
+        scores = [(case, _step_us(case.job, fitted_framework())) for case in aside]
+        publish({"training set aside": table("Set aside", scores, mfu)}, docs)
     else:
-        click.echo(table("Each family left out", refit(cases), mfu) + "\n\n" + memory_table(cases))
+        left_out = table("Each family left out", refit(cases), mfu)
+        publish({"training left out": left_out, "training memory": memory_table(cases)}, docs)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """`npusim list`."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import click
@@ -114,16 +115,37 @@ def _passes() -> _Listing:
 
     return _Listing(
         [
-            {key: getattr(each, key) for key in ("name", "description", "default_on", "level", "required")}
+            {
+                key: getattr(each, key)
+                for key in ("name", "description", "default_on", "level", "required", "cann_names")
+            }
             for each in PIPELINE
         ],
         {
             "Pass": lambda item: item["name"],
             "Default": lambda item: "always" if item["required"] else "on" if item["default_on"] else "off",
             ">Level": lambda item: item["level"],
-            "Description": lambda item: item["description"],
+            "Description": lambda item: item["description"] + "".join(f"; {name}" for name in item["cann_names"]),
         },
-        "In running order. Switch one with --disable-pass NAME or --enable-pass NAME.",
+        "In running order. Switch one with --disable-pass NAME or --enable-pass NAME. CANN's names come last.",
+    )
+
+
+def _columns() -> _Listing:
+    from npusim.results.meanings import meanings_of
+    from npusim.results.schema import ALL_TABLES
+    from npusim.results.summary import FIGURES
+    from npusim.serving.summary import FIGURES as SERVING_FIGURES
+
+    tables = {"summary": FIGURES, **ALL_TABLES, "serve": SERVING_FIGURES}
+    return _Listing(
+        [
+            {"table": name, "column": column, "meaning": meaning}
+            for name, columns in tables.items()
+            for column, meaning in meanings_of(name, columns).items()
+        ],
+        {title: itemgetter(title.lower()) for title in ("Table", "Column", "Meaning")},
+        "A name ends in its unit. `summary` is that of a run, and `serve` that of a serving run.",
     )
 
 
@@ -134,6 +156,7 @@ _LISTINGS = {
     "suites": _suites,
     "ops": _ops,
     "passes": _passes,
+    "columns": _columns,
 }
 
 
@@ -141,7 +164,7 @@ _LISTINGS = {
 @click.argument("topic", type=click.Choice(list(_LISTINGS), case_sensitive=False))
 @json_option
 def command(topic: str, as_json: bool) -> None:
-    """List the built-in chips, systems, workloads or suites, the ops that can be imported, or the passes."""
+    """List the built-in chips, systems, workloads or suites, the ops, the passes, or the columns of results."""
     items, columns, note = _LISTINGS[topic]()
     if as_json:
         print_json({topic: items})

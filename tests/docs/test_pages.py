@@ -1,5 +1,4 @@
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -7,12 +6,13 @@ from pathlib import Path
 import pytest
 
 from benchmarks import tables
+from tests.docs.page_runner import steps
+from tests.docs.refresh import with_headlines
 
 ROOT = Path(__file__).resolve().parents[2]
 RUNNER = Path(__file__).with_name("page_runner.py")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 INDEX = ROOT / "docs" / "README.md"
-steps = runpy.run_path(str(RUNNER))["steps"]
 
 
 def run_page(page, folder, environment):
@@ -28,7 +28,14 @@ def test_examples_run(page, tmp_path, environment):
     assert ended.returncode == 0, ended.stdout[-1500:] + ended.stderr[-3000:]
 
 
-@pytest.mark.parametrize("block", ["```console\n$ npusim list nothing\n```", "```python\nassert 1 == 2\n```"])
+@pytest.mark.parametrize(
+    "block",
+    [
+        "```console\n$ npusim list nothing\n```",
+        "```console\n$ npusim run gemm\n  Latency  1.0 us\n```",
+        "```python\nassert 1 == 2\n```",
+    ],
+)
 def test_a_broken_example_is_noticed(block, tmp_path, environment):
     (tmp_path / "page.md").write_text(block)
     assert run_page(tmp_path / "page.md", tmp_path, environment).returncode == 1
@@ -53,6 +60,11 @@ def anchors_of(page):
 def test_links_resolve(page):
     for target, anchor in links_in(prose_of(page), page):
         assert target.exists() and (not anchor or anchor in anchors_of(target)), f"{target}#{anchor}"
+
+
+def test_the_readmes_accuracy_is_that_of_the_accuracy_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert with_headlines(readme) == readme
 
 
 def test_the_index_lists_every_page():

@@ -2,10 +2,9 @@
 
 python -m npusim.calibration.device.presets MEASUREMENTS [--score] [--chips-only] [--docs FILE] [--plot FILE]
 
-The chips come first, then what is fitted on top of them: links, engines and partition cost models.
+The chips come first, then what is fitted on top of them: links, engines, training and partition cost models.
 """
 
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +20,7 @@ from npusim.calibration.device.fit import Fit, fit
 from npusim.calibration.device.measurements import kernel_cases, network_cases, tpu_cases
 from npusim.calibration.device.parameters import BOUNDS, Parameters, section_of
 from npusim.calibration.device.scoring import Scored, score_set_aside, table
+from npusim.calibration.page import fitting_command, publish
 from npusim.results.validated import Checked, write_record
 from npusim.silicon.replay.output import picture_of, plot_format
 
@@ -41,11 +41,13 @@ def refit(folder: Path) -> list[tuple[Case, float]]:
     return pairs
 
 
-def refit_the_rest(folder: Path) -> None:
+def run_the_rest(folder: Path, score: bool, docs: Path | None) -> None:
     """Each in a process of its own, so that it reads the presets that those before it have just written."""
-    for name, *arguments in (("links", folder), ("engine", folder), ("partition",)):
-        if subprocess.run([sys.executable, "-m", f"npusim.calibration.{name}.presets", *arguments]).returncode:
-            raise click.ClickException(f"The chips are refitted, but npusim.calibration.{name}.presets failed.")
+    arguments = [str(folder), *["--score"] * score, *(["--docs", str(docs)] if docs else [])]
+    commands = [[module, *arguments] for module in ("links.presets", "engine.presets", "training", "diffusion")]
+    for module, *words in commands if score else [*commands, ["partition.presets"]]:
+        if subprocess.run([sys.executable, "-m", f"npusim.calibration.{module}", *words]).returncode:
+            raise click.ClickException(f"The chips are done, but npusim.calibration.{module} failed.")
 
 
 def _toml(fits: dict[int, Fit]) -> str:
@@ -61,28 +63,16 @@ def _toml(fits: dict[int, Fit]) -> str:
 
 def _fold_tables(pairs: list[tuple[Case, float]]) -> dict[str, str]:
     def on_chip(case: Case) -> str:
-        return f"{case.source} ({case.chip.name.removeprefix('Ascend')})"
+        kind = case.source if case.group == WHOLE_MODELS else "kernels"
+        return f"{case.chip.family.removeprefix('Ascend')}, {kind}"
 
     by_group = [Scored(case.group, case.measured_us, us) for case, us in pairs if case.group != WHOLE_MODELS]
-    by_source = [Scored(on_chip(case), case.measured_us, us) for case, us in pairs]
-    return {"folds by family": table("Family", by_group), "folds by set": table("Set (chip)", by_source)}
+    by_chip = [Scored(on_chip(case), case.measured_us, us) for case, us in pairs]
+    return {"folds by family": table("Family", by_group), "folds by chip": table("Measured on", by_chip)}
 
 
-def _quote(page: Path, tables: dict[str, str]) -> None:
-    """A page holds each table between `<!-- NAME -->` and `<!-- end -->`."""
-    text = page.read_text(encoding="utf-8")
-    for name, lines in tables.items():
-        text, found = re.subn(f"(<!-- {name} -->\n).*?(<!-- end -->)", f"\\1\n{lines}\n\n\\2", text, flags=re.DOTALL)
-        if not found:
-            raise click.ClickException(f"'{page}' has no place for the table '<!-- {name} -->'.")
-    page.write_text(text, encoding="utf-8")
-
-
-@click.command(help=__doc__)
-@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--score", is_flag=True, help="Fit nothing, and print the error on what is set aside.")
-@click.option("--chips-only", is_flag=True, help="Leave the links, engines and cost models as they are.")
-@click.option("--docs", type=click.Path(exists=True, path_type=Path), help="Write the tables into this page.")
+@fitting_command(__doc__)
+@click.option("--chips-only", is_flag=True, help="Leave out all that is fitted on top of the chips.")
 @click.option("--plot", type=click.Path(path_type=Path), help="Draw the predictions against the measurements.")
 def main(folder: Path, score: bool, chips_only: bool, docs: Path | None, plot: Path | None) -> None:
     if score:
@@ -93,14 +83,12 @@ def main(folder: Path, score: bool, chips_only: bool, docs: Path | None, plot: P
         pairs = refit(folder)
         scores = [Scored(case.group, case.measured_us, us) for case, us in pairs]
         tables, title = _fold_tables(pairs), "Cross-validated predictions, all chips"
-    click.echo("\n\n".join(tables.values()))
-    if docs:
-        _quote(docs, tables)
+    publish(tables, docs)
     if plot:
         points = [(own.group, own.measured_us, own.predicted_us) for own in scores if own.predicted_us]
         plot.write_bytes(picture_of(points, title, plot_format(plot)))
-    if not (score or chips_only):
-        refit_the_rest(folder)
+    if not chips_only:
+        run_the_rest(folder, score, docs)
 
 
 if __name__ == "__main__":

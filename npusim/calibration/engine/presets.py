@@ -16,6 +16,7 @@ from compiler.target.values import nested, values_of
 from npusim.calibration.engine.benchmarks import Case, read_cases
 from npusim.calibration.engine.fit import USUAL, fit, times_of
 from npusim.calibration.fitting import cross_fitted
+from npusim.calibration.page import fitting_command, publish
 from npusim.results.errors import Errors
 from npusim.serving.engine import Checked, Engine
 from npusim.serving.engines import ENGINES, FITTED, engine_presets
@@ -125,15 +126,16 @@ def refit(folder: Path) -> list[Scored]:
     return held_out
 
 
-@click.command(help=__doc__)
-@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--score", is_flag=True, help="Fit nothing, and print the error on the rows that are set aside.")
-def main(folder: Path, score: bool) -> None:
+@fitting_command(__doc__)
+def main(folder: Path, score: bool, docs: Path | None) -> None:
     if not score:
-        click.echo(table("Each model left out", refit(folder)) + "\n")
+        publish({"engines left out": table("Each model left out", refit(folder))}, docs)
     cases = read_cases(folder, set_aside=score)
     scores = [own for case in cases for own in scored([case], ENGINES.load(case.engine or NAMES[0]))]
-    click.echo(table("Set aside" if score else "With the shipped values", scores))
+    if score:
+        publish({"engines kept out": table("Kept out", scores)}, docs)
+    else:
+        click.echo("\n" + table("With the shipped values", scores))
 
 
 if __name__ == "__main__":

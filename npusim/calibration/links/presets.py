@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import click
 import msgspec
 
 from compiler.files.toml import toml_text
@@ -14,6 +13,7 @@ from compiler.target.systems import FITTED, load_system, system_presets
 from compiler.target.values import nested, values_of
 from compiler.timing.collectives import lower
 from npusim.calibration.links.fit import cross_validate, fit_links, loop_floor_us, predict_us
+from npusim.calibration.page import fitting_command, publish
 from npusim.results.errors import Errors
 from npusim.results.link_evidence import RECORD, MeasuredLinks, way_of
 from npusim.results.validated import Range
@@ -71,20 +71,19 @@ def _measured(rows: Sequence[MeasuredCollective], system: System, chip: Chip) ->
     return MeasuredLinks(max(row.ranks for row in rows), tuple(sorted(ways)), Range.of(pairs))
 
 
-@click.command(help=__doc__)
-@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--score", is_flag=True, help="Fit nothing, and print the error on the rows that are set aside.")
-def main(folder: Path, score: bool) -> None:
+@fitting_command(__doc__)
+def main(folder: Path, score: bool, docs: Path | None) -> None:
     if not score:
         refit(folder)
     pairs: dict[str, list[tuple[float, float]]] = {}
     for row, predicted_us in scored(folder, score):
         for name in ("All", load_system(None, load_chip(row.soc)).name):
             pairs.setdefault(name, []).append((predicted_us, row.time_us))
-    click.echo(f"| System | Rows {'set aside' if score else 'fitted'} | Median % | p90 % |\n|---|--:|--:|--:|")
+    lines = [f"| {'Set aside' if score else 'Fitted'} | Rows | Median % | p90 % |", "|---|--:|--:|--:|"]
     for name, own in pairs.items():
         errors = Errors.of(own)
-        click.echo(f"| {name} | {errors.rows} | {errors.median_percent:.1f} | {errors.p90_percent:.1f} |")
+        lines.append(f"| {name} | {errors.rows} | {errors.median_percent:.1f} | {errors.p90_percent:.1f} |")
+    publish({"links set aside": "\n".join(lines)}, docs if score else None)
 
 
 if __name__ == "__main__":
