@@ -1,7 +1,7 @@
 """Runs the examples of one Markdown page in order, in the current folder: python page_runner.py PAGE.md [--refresh]
 
 Run are `python` blocks, which share their variables, and lines of `console` blocks that start with `$ npusim`.
-A command that should fail ends in `# exits N`. Each line below it must start a line of its output, spacing and a closing
+A command that should fail ends in `# exits N`. Each line below it must start a line of its output, spacing and a last
 `...` apart; `--refresh` rewrites those that do not. A block with `title="NAME"` is saved as the file NAME, and
 `<!-- needs: PAGE -->` runs that page's first example.
 """
