@@ -98,8 +98,8 @@ def of_conv(node: Node, chip: Chip) -> Product:
     packs, m, n = ceil_div(groups, packed), math.prod(y.shape[2:]), packed * outputs
     depth = chip.depth(dtype, node.attributes["hf32"])
     k = round_up(packed * inputs, c0) * taps
-    if chip.cube.weight_stationary:  # the array holds taps of one row of the window at a time
-        k = round_up(packed * inputs * window.kernel[-1], depth) * taps // window.kernel[-1]
+    if chip.cube.weight_stationary:  # the array holds one tap of the window at a time
+        k = round_up(packed * inputs, depth) * taps
     strides = (1,) * len(window.kernel) if is_transposed_conv(node) else window.strides
     width, overlap = y.shape[-1], max(0, window.extents[-min(2, len(strides))] - strides[-min(2, len(strides))])
     read_bytes = x.nbytes
