@@ -191,10 +191,11 @@ def _aligning(chip: Chip) -> Iterator[Trial]:
 
 
 def _on_a_larger_chip(result: Result, chip: Chip, settings: Settings) -> Iterator[Trial]:
-    """Of the resources that its critical path leans on."""
+    """Of DRAM if it is used, and of the other resources that the critical path leans on."""
     values, causes = values_of(chip), result.attribution
     for kind, (title, keys, relieved) in _DOUBLINGS.items():
-        if values[keys[0]] and sum(causes.get(cause, 0.0) for cause in relieved) > _WORTH_DOUBLING * result.latency_us:
+        leans = sum(causes.get(cause, 0.0) for cause in relieved) > _WORTH_DOUBLING * result.latency_us
+        if values[keys[0]] and (leans or ("dram" in relieved and result.summary["dram_bytes"])):
             doubled = {key: 2 * values[key] for key in keys}
             title += f", to {labelled(keys[0], doubled[keys[0]])}{' GB/s' * keys[0].endswith('gb_s')}" * (
                 len(keys) == 1

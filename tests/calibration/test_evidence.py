@@ -44,7 +44,7 @@ def test_unmeasured_work_widens_the_range_by_its_share(trust, changes):
 
 def test_the_errors_of_networks_hold_only_for_as_many_kernels(trust):
     assert trust([(CONV, 1)] * 4).high == pytest.approx(1.25 ** (NETWORK_WIDENING / 2), rel=1e-3)
-    assert "nothing like" in trust([(CONV, 1)] * 3).reason
+    assert "too little like" in trust([(CONV, 1)] * 3).reason
 
 
 def test_a_changed_chip_or_another_architecture_has_no_range(trust):

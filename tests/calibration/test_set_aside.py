@@ -43,9 +43,12 @@ def test_the_score_is_written_into_the_page(folder, monkeypatch):
     listed = f"model,soc,latency_ms\nsqueezenet,310P3,{latency_ms}\nresnet18,310P3,99\n"
     (folder / "models" / "latencies.csv").write_text(listed)
     assert [row.name for row in latencies(folder)] == ["resnet18"]
+    (folder / "tpu-v3.csv").write_text("workload,kind,shape,time_us\ngemm_8x8x8,gemm,,1\n")
     (page := folder / "page.md").write_text("Before\n<!-- set aside -->\nstale\n<!-- end -->\nAfter\n")
-    assert CliRunner().invoke(presets.main, [str(folder), "--score", "--docs", str(page)]).exit_code == 0
+    assert (
+        CliRunner().invoke(presets.main, [str(folder), "--score", "--chips-only", "--docs", str(page)]).exit_code == 0
+    )
     text = page.read_text()
     assert text.startswith("Before\n") and text.endswith("After\n") and "stale" not in text
-    assert "| whole models | 1 | 10.0 | 10.0 | 10.0 | 100% |" in text
+    assert "| whole models (310P3) | 1 | 10.0 | 10.0 | 10.0 | 100% |" in text
     assert f"| elementwise | {8 * len(ASIDE)} | 99." in text

@@ -109,8 +109,13 @@ def test_a_double_click_on_a_kernel_shows_the_whole_timeline_and_nothing_jumps(p
         f"{TIMELINE}.shown.reduce((best, own, at, all) => own.kernel && own.time > all[best].time ? at : best, 0)"
     )
     box, top = page.locator("#timeline .bars .point").nth(widest).bounding_box(), page.evaluate("scrollY")
-    page.mouse.move(x := box["x"] + box["width"] / 2, y := box["y"] + box["height"] / 2)
-    page.wait_for_selector("#timeline .hovertext")
+    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    for attempt in range(100):  # a redraw after the move would take the label away
+        page.mouse.move(x, y + attempt % 2)
+        page.wait_for_timeout(100)
+        if page.locator("#timeline .hovertext").count():
+            break
+    assert page.locator("#timeline .hovertext").count()
     page.mouse.dblclick(x, y)
     page.wait_for_function(f"() => {TIMELINE}.layout.xaxis.range.every((end, at) => end === {whole}[at])")
     assert (page.evaluate("scrollY"), page.input_value("#kernels select")) == (top, "layer")

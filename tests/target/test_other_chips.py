@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import npusim
-from compiler.target import load_chip
+from compiler.target import load_chip, preset_names
 from compiler.target.chip import Timing
 from compiler.target.presets import fitted_keys
 from npusim import ge
@@ -139,3 +139,9 @@ def test_a_server_and_a_training_step_draw_what_their_kernels_do():
     trained = npusim.train("qwen3_0_6b", params=params, chips=2, global_batch_size=8)
     useful_macs = trained["mfu"] * 2 * load_chip("910B2").peak_macs_per_us() * trained["latency_us"]
     assert trained["energy_cube_j"] == pytest.approx(useful_macs * 0.72e-12 * 0.81, rel=0.15)
+
+
+@pytest.mark.parametrize("soc", preset_names())
+def test_a_presets_cores_can_nearly_fill_its_dram(soc):
+    chip = load_chip(soc)
+    assert chip.cores.cube * chip.timing.core_dram_gb_s > 0.8 * chip.dram.bandwidth_gb_s * chip.timing.dram_efficiency

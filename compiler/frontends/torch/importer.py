@@ -20,10 +20,12 @@ from compiler.ir.graph import check_node_count
 
 def import_program(program: Program, input_shapes: Mapping[str, Shape]) -> Graph:
     check_node_count(len(program.calls))
+    _refuse_unsupported(program, set())
     sizes = Sizes(program, input_shapes)
     importer = _Importer(program, sizes, set())
     # Which inputs and buffers are written, and so must stay on the device, shows only once views are traced.
     if written := importer.run():
+        _refuse_unsupported(program, written)
         importer = _Importer(program, sizes, written)
         importer.run()
     return importer.graph()
@@ -34,7 +36,10 @@ def _scalar_op(call: Call) -> Any:
     return SCALAR_OPS.get(name) if library in ("_operator", "builtins", "math", "torch") else None
 
 
-def _refuse_unsupported(lacking: list[Call]) -> None:
+def _refuse_unsupported(program: Program, written: set[Value]) -> None:
+    idle = idle_calls(program, written)
+    working = (call for call in program.calls if id(call) not in idle)
+    lacking = [call for call in working if not (find(call.target, call.is_complex)[0] or _scalar_op(call))]
     missing = Counter(call.target + " on complex numbers" * call.is_complex for call in lacking)
     if missing:
         listed = ", ".join(f"{target} ({count})" for target, count in missing.most_common())
@@ -54,12 +59,9 @@ class _Importer:
 
     def run(self) -> set[Value]:
         """Convert every call. Returns the inputs and weights that were written."""
-        calls, idle = self.program.calls, idle_calls(self.program, self.state)
-        lacking = [call for call in calls if not (find(call.target, call.is_complex)[0] or _scalar_op(call))]
-        _refuse_unsupported([call for call in lacking if id(call) not in idle])
         self._add_sources()
         with self.builder:
-            for call in calls:
+            for call in self.program.calls:
                 with self.builder.scope("" if call.layer.startswith("_empty_nn_module") else call.layer):
                     self._convert(call)
             for value, (name, _) in self.sources.items():

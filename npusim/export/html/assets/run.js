@@ -42,8 +42,8 @@ export function runPage(run) {
   return [
     heading(run.name, several ? `${summary.chips} × ${summary.soc}` : summary.soc, tags(run), verdict(run)),
     warnings([
-      ...run.notes.map(([label, headline, rest]) => `${label}: ${headline}${rest}.`),
       ...changedChip(run),
+      ...run.notes.map(([label, headline, rest]) => `${label}: ${headline}${rest}.`),
       ...run.warnings,
     ]),
     figures([...headlines(run), ...cardsOf(run.energy)]),
