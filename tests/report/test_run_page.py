@@ -105,17 +105,18 @@ def test_a_double_click_on_a_kernel_shows_the_whole_timeline_and_nothing_jumps(p
     page.keyboard.press("+")
     assert page.evaluate(f"{TIMELINE}.layout.xaxis.range") != whole
     page.evaluate(f"{TIMELINE}.scrollIntoView()")
-    widest = page.evaluate(
-        f"{TIMELINE}.shown.reduce((best, own, at, all) => own.kernel && own.time > all[best].time ? at : best, 0)"
-    )
-    box, top = page.locator("#timeline .bars .point").nth(widest).bounding_box(), page.evaluate("scrollY")
-    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-    for attempt in range(100):  # a redraw after the move would take the label away
-        page.mouse.move(x, y + attempt % 2)
-        page.wait_for_timeout(100)
-        if page.locator("#timeline .hovertext").count():
-            break
-    assert page.locator("#timeline .hovertext").count()
+    chart, top = page.locator("#timeline .nsewdrag").first.bounding_box(), page.evaluate("scrollY")
+    are_kernels = page.evaluate(f"{TIMELINE}.shown.map(own => Boolean(own.kernel))")
+    bars = page.locator("#timeline .bars .point").evaluate_all("all => all.map(bar => bar.getBoundingClientRect())")
+    in_view = [
+        bar
+        for bar, is_kernel in zip(bars, are_kernels)
+        if is_kernel and chart["x"] <= bar["left"] and bar["right"] <= chart["x"] + chart["width"]
+    ]
+    widest = max(in_view, key=lambda bar: bar["width"])
+    x, y = widest["x"] + widest["width"] / 2, widest["y"] + widest["height"] / 2
+    page.mouse.move(x, y)
+    page.wait_for_selector("#timeline .hovertext")
     page.mouse.dblclick(x, y)
     page.wait_for_function(f"() => {TIMELINE}.layout.xaxis.range.every((end, at) => end === {whole}[at])")
     assert (page.evaluate("scrollY"), page.input_value("#kernels select")) == (top, "layer")
