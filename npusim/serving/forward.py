@@ -242,9 +242,8 @@ class Forward:
             routed = round(
                 routed * imbalance(spread, block.count, layout.size("ep"), routed * layout.dp * block.active)
             )
-        if routed == shape.padded:
-            return sample
-        busiest = self.device.layer(layer, routed, way)
+        unpadded = way if way.exchange == "all_gather" else Way(way.exchange)  # split rows would be padded again
+        busiest = self.device.layer(layer, routed, unpadded)
         return sample._replace(
             time_us=sample.time_us - sample.experts_us + busiest.experts_us,
             link_us=sample.link_us - sample.expert_link_us + busiest.expert_link_us,

@@ -65,6 +65,14 @@ def test_a_range_of_batches_is_dispatched_and_passed_on(tiny):
     np.testing.assert_allclose(spread, whole, atol=1e-4)
 
 
+def test_padding_to_equal_shares_loads_no_expert():
+    """One token chooses 8 experts, so a typical one of 16 ranks has at most one to read."""
+    params = {"phase": "decode", "layers": 1}
+    result = npusim.simulate(npusim.compile("qwen3_30b_a3b", soc="910_9382", params=params, tp=16, ep=True))
+    (gate_up,) = (row for row in result.rows("kernels") if "experts.gate_up_proj" in row["name"])
+    assert gate_up["l2_bytes"] == pytest.approx(2048 * 2 * 768 * 2, rel=0.3)
+
+
 def test_ranks_read_their_own_slices_of_a_checkpoint(tmp_path):
     model, ids = save_model(tmp_path, "glm4_moe"), np.arange(10).reshape(2, 5)
     plan = npusim.compile(tmp_path, params={"seq_len": 5, "top_k": 0}, tp=4, dp=2, ep=True)

@@ -121,11 +121,14 @@ def _gathered(writer: RankWriter, x: Handle, logits: Handle, block: Experts) -> 
 
 
 def _dispatched(writer: RankWriter, x: Handle, logits: Handle, block: Experts, exchange: Exchange) -> Handle:
-    """Each rank sends `x`, its share of its replica's tokens, to the ranks that hold their experts."""
+    """Each rank sends `x`, its share of its replica's tokens, to the ranks that hold their experts.
+
+    What pads the shares to one size is masked out, so it loads no expert.
+    """
     share, group = x.shape[0], writer.shard.group("ep")
     x, shares, chosen = choose(writer, x, logits, block)
     local = writer.cut("ep")
-    count, routed = block.count // len(group), share * len(group)
+    count, routed = block.count // len(group), writer.step.tokens * writer.shard.parallelism.dp
     with writer.builder.scope("experts", NodeRole.EXPERTS):
         sent_as = writer.model.scheme_of(writer.name("0.gate_proj")).inputs
         if exchange == "dispatch":
