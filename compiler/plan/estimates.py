@@ -19,9 +19,11 @@ from compiler.plan.plan import (
 )
 from compiler.timing.collectives import lower
 from compiler.timing.collectives.estimate import program_us
+from compiler.timing.collectives.prices import expansion_us
 from compiler.timing.cost_file import coefficients_for
 from compiler.timing.estimate import CostModel
 from compiler.timing.l2 import Residency, Span, Visit, repeated_walk, visit_of_copy
+from compiler.timing.overheads import queued_us
 from compiler.timing.schedule import Demand, Queued, Schedule, cores_held
 from compiler.timing.traffic import Traffic
 
@@ -69,6 +71,7 @@ def add_estimates(plan: RankPlan, model: CostModel) -> None:
     states, queued = iter(plan_residencies(plan)), dict[int, Queued]()
     events: dict[int, list[int]] = {}
     before: dict[int, list[int]] = defaultdict(list)  # for each stream, the tasks that its next one follows
+    elapsed_us = expanded_us = 0.0  # how far the tasks so far take the device, in one stream, and HCCL's AICPU
     for index, task in enumerate(plan.tasks):
         if isinstance(task, RecordTask):
             events[task.event] = list(before[task.stream])
@@ -85,8 +88,12 @@ def add_estimates(plan: RankPlan, model: CostModel) -> None:
             queued[index], before[task.stream] = Queued(task.stream, demand, before[task.stream]), [index]
         elif isinstance(task, CollectiveTask) and plan.system:
             rounds = lower(task.collective, plan.system, plan.chip, plan.rank)
-            demand = Demand(program_us(rounds, plan.system, plan.chip), 0.0, (0, rounds.vector_cores, 0))
+            ahead_us = max(0.0, elapsed_us - expanded_us)
+            demand = Demand(program_us(rounds, plan.system, plan.chip, ahead_us), 0.0, (0, rounds.vector_cores, 0))
             queued[index], before[task.stream] = Queued(task.stream, demand, before[task.stream]), [index]
+            expanded_us += expansion_us(rounds, plan.system)
+        if index in queued:
+            elapsed_us += queued_us(queued[index].demand.time_us, plan.chip)
     schedule = Schedule(plan.chip)
     for index, (_, end_us) in schedule.place_all(queued).items():
         if isinstance(task := plan.tasks[index], CollectiveTask):

@@ -80,18 +80,20 @@ class Port:
 
 
 def run_rounds(
-    program: CollectiveProgram, system: System, chip: Chip, fabric: Fabric, exact: bool
+    program: CollectiveProgram, system: System, chip: Chip, fabric: Fabric, exact: bool, expanding_us: float
 ) -> Generator[simpy.Event, Any, None]:
-    """Unless `exact`, the passes of a round after its first go as one, with all their handshakes ahead."""
+    """Unless `exact`, the passes of a round after its first go as one, with all their handshakes ahead.
+
+    The AICPU begins on it at `expanding_us`.
+    """
     env = fabric.env
-    began_us = env.now
     yield env.timeout(start_us(program, system))
     for own in priced(program, system, chip):
         done = -1
         for passes in filter(None, [1] * own.passes if exact else [1, own.passes - 1]):
             yield from _run_passes(own, passes, fabric)
             done += passes
-            if (early_us := began_us + own.issued_us + done * own.issue_us - env.now) > 0:
+            if (early_us := expanding_us + own.issued_us + done * own.issue_us - env.now) > 0:
                 yield env.timeout(early_us)
 
 

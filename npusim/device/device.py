@@ -13,6 +13,7 @@ from compiler.ir.program import TileProgram, instructions
 from compiler.target import Chip
 from compiler.timing.bandwidth import D2H, DRAM, H2D, L2, Usage
 from compiler.timing.collectives import lower
+from compiler.timing.collectives.prices import expansion_us
 from compiler.timing.l2 import L2Cache, Residency, Visit, visit_of_copy
 from compiler.timing.overheads import copy_price, event_wait_us, gap_us, queue_gap_us
 from compiler.timing.prices import lead_us
@@ -72,6 +73,8 @@ class Device:
         self._awaited: dict[TaskRecord, simpy.Event] = {}
         self._rehearsals: dict[tuple[TileProgram, Residency], Rehearsal] = {}
         self._kernels_since_idle = 0
+        self._expanded_us = 0.0
+        """When the AICPU has written the tasks of all collectives so far."""
         self._instructions = {"exact": 0, "detail": 0}
 
     @property
@@ -249,6 +252,10 @@ class Device:
         assert self.port is not None
         system, task = self.port.system, RankTask(self.rank, record.index)
         program = lower(job.collective, system, self.chip, self.rank)
+        expanding_us = record.issued_us + queue_gap_us(self.chip)
+        if busy_us := expansion_us(program, system):
+            expanding_us = max(expanding_us, self._expanded_us)
+            self._expanded_us = expanding_us + busy_us
         yield self.env.timeout(queue_gap_us(self.chip))
         record.start_us, released_by = self.now_us, record.released_by
         if job.on_start:
@@ -260,7 +267,7 @@ class Device:
         record.cube_cores, record.vector_cores = grant.get("cube", ()), grant.get("vector", ())
         record.collective, record.nbytes, record.released_by = stats, job.collective.nbytes, released_by
         self._copy_through_l2(job)
-        yield from run_rounds(program, system, self.chip, self.fabric, self.fidelity == "exact")
+        yield from run_rounds(program, system, self.chip, self.fabric, self.fidelity == "exact", expanding_us)
         self._pools.release(grant, record)
         yield from meeting.at("end", task)
         if job.on_end:

@@ -85,6 +85,15 @@ def test_by_hand(system, kind, ranks, nbytes, expected_us, fidelity):
     assert estimate_us(Collective(kind, tuple(range(ranks)), nbytes), system, CHIP) == pytest.approx(expected_us)
 
 
+def test_the_aicpu_works_ahead_on_one_collective_after_another():
+    small, large = (Collective("all_gather", (0, 1, 2, 3), nbytes) for nbytes in (4000, 4 * MB))
+    jobs = [(0, 0, own) for own in (large, small, small, small)]
+    records = run(with_hccl(SWITCH, aicpu=True), lambda rank: jobs, each_alone(4))[0]
+    large_us, small_us, writing_us = 5 + 3 * (3 + 100), 5 + 3 * (3 + 0.1), 70 + 3 * 10
+    ends_us = [large_us, large_us + small_us, large_us + 2 * small_us, 4 * writing_us]
+    assert [own.end_us for own in records] == pytest.approx(ends_us)
+
+
 def test_every_rank_waits_for_the_slowest():
     collective = Collective("all_gather", (0, 1, 2), 3 * MB)
     records = run(MESH, lambda rank: [(50 * (rank == 1), 0, collective)], each_alone(3))

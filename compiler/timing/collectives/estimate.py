@@ -14,12 +14,13 @@ def estimate_us(collective: Collective, system: System, chip: Chip, rank: int | 
     return program_us(lower(collective, system, chip, rank), system, chip)
 
 
-def program_us(program: CollectiveProgram, system: System, chip: Chip) -> float:
+def program_us(program: CollectiveProgram, system: System, chip: Chip, ahead_us: float = 0.0) -> float:
+    """The AICPU began on it `ahead_us` before its start."""
     now_us = start_us(program, system)
     for own in priced(program, system, chip):
-        pass_us = own.handshake_us + _transfer_us(own, chip)
-        first_us = max(now_us + pass_us, own.issued_us)
-        now_us = max(first_us + (own.passes - 1) * pass_us, own.issued_us + (own.passes - 1) * own.issue_us)
+        pass_us, issued_us = own.handshake_us + _transfer_us(own, chip), own.issued_us - ahead_us
+        first_us = max(now_us + pass_us, issued_us)
+        now_us = max(first_us + (own.passes - 1) * pass_us, issued_us + (own.passes - 1) * own.issue_us)
     return now_us
 
 

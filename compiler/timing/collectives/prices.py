@@ -40,6 +40,13 @@ def start_us(program: CollectiveProgram, system: System) -> float:
     return system.hccl.vector_start_us if program.vector_cores else system.hccl.start_us
 
 
+def expansion_us(program: CollectiveProgram, system: System) -> float:
+    """How long the AICPU takes to write its tasks. It has a stream of its own, so it can do so ahead of time."""
+    if program.vector_cores or not system.hccl.aicpu:
+        return 0.0
+    return system.hccl.aicpu_start_us + system.hccl.aicpu_step_us * sum(own.passes for own in program.rounds)
+
+
 def priced(program: CollectiveProgram, system: System, chip: Chip) -> list[PricedRound]:
     hccl, rounds = system.hccl, []
     expands = hccl.aicpu and not program.vector_cores
