@@ -6,11 +6,11 @@ depends on the sequences' lengths. Both are simulated at a few sizes, as they ar
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 from compiler.ir import round_up
 from npusim.serving.curves import between, spaced, tiled
-from npusim.serving.probes import Prober, Sample, Way
+from npusim.serving.probes import Probe, Prober, Sample, Way
 from npusim.serving.request_files import MAX_LENGTH
 from workloads.llm import Step
 
@@ -52,7 +52,8 @@ class DeviceTimer:
             ends = tokens, tokens
         elif way.exchange not in (None, "all_gather") and (tp := self.prober.layout.tp) > 1 and not ends[1] % tp:
             ends = _alike(tokens, ends, tp)  # tokens that the ranks cannot share evenly are padded first
-        return _mixed(tokens, ends, lambda size: self.prober.layer(layer, size, way))
+        probe = partial(self.prober.layer, layer, way=way)
+        return _mixed(tokens, _on_one_side(tokens, ends, probe), lambda size: probe(size).sample)
 
     def _ends(self, rows: int, tokens: int) -> Sample:
         """The head scores `rows` of the tokens."""
@@ -88,6 +89,15 @@ def _alike(size: int, ends: tuple[int, int], multiple: int) -> tuple[int, int]:
     """The ends of a run of tiles, moved by one so that they are multiples if `size` is one, and otherwise not."""
     low, high = ends
     return (low, high - 1) if size % multiple else (min(size, round_up(low, multiple)), high)
+
+
+def _on_one_side(size: int, ends: tuple[int, int], probe: Callable[[int], Probe]) -> tuple[int, int]:
+    """Halves the span around `size` until HCCL uses the same algorithms at both its ends."""
+    low, high = ends
+    while low < size < high and probe(low).algorithms != probe(high).algorithms:
+        middle = (low + high) // 2
+        low, high = (low, middle) if size <= middle else (middle + 1, high)
+    return low, high
 
 
 def _by_length(cached: int, value: Callable[[int], float]) -> float:

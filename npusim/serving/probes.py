@@ -1,5 +1,6 @@
 """Compiling and simulating one part of a step on one rank: a layer, its attention alone, or the model's two ends."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -39,6 +40,12 @@ class Sample(NamedTuple):
     expert_collectives: float = 0.0
     working_bytes: float = 0.0
     """Activations and workspace."""
+
+
+class Probe(NamedTuple):
+    sample: Sample
+    algorithms: tuple[Hashable, ...]
+    """How HCCL runs each of its collectives. Their time jumps where that changes."""
 
 
 class Outcome(NamedTuple):
@@ -85,23 +92,23 @@ class Prober:
         evidence = of_kernels(self.chip, kernels, in_network=False) + of_links(self.system, links_us, records)
         return Outcome(evidence, of_tasks(records, self.chip, self.system))
 
-    def _layer(self, layer: int, tokens: int, way: Way) -> Sample:
+    def _layer(self, layer: int, tokens: int, way: Way) -> Probe:
         tokens = round_up(tokens, self.layout.tp) if way.split_rows else tokens
-        return self._sample(self._plan(layer, Step((tokens,), (tokens,)), way))
+        return self._probe(self._plan(layer, Step((tokens,), (tokens,)), way))
 
     def _ends(self, sequences: int, tokens: int) -> Sample:
         """The embedding and the head, for sequences of so many tokens each."""
-        return self._sample(self._plan(None, Step((tokens,), (tokens,), 0, sequences)))
+        return self._probe(self._plan(None, Step((tokens,), (tokens,), 0, sequences))).sample
 
     def _core_us(self, layer: int, sequences: int, new: int, cached: int) -> float:
         return self.core_of(layer, Step((new,), (new + cached,), 0, sequences))
 
     def _core_kernels(self, layer: int, prefills: bool, decodes: bool) -> int:
-        """How many the core launches in a step with prompts, decodes or both."""
+        """How many a step with prompts, decodes or both launches beyond those of the layer's `Sample`."""
         news, totals = zip(*[(1, 130), (1, 131)] * decodes, *[(64, 64)] * prefills)
-        plan = self._plan(layer, Step(news, totals))
-        core = {node.name for node in plan.graph.nodes if node.role is NodeRole.MIXING}
-        return sum(task.name in core for task in plan.kernel_tasks)
+        plan, sampled = self._plan(layer, Step(news, totals)), self._plan(layer, Step((sum(news),), (sum(news),)))
+        core = {node.name for node in sampled.graph.nodes if node.role is NodeRole.MIXING}
+        return len(plan.kernel_tasks) - sum(task.name not in core for task in sampled.kernel_tasks)
 
     def core_of(self, layer: int, step: Step) -> float:
         """The time of the work that depends on the sequences' lengths."""
@@ -123,7 +130,7 @@ class Prober:
         self.warnings |= dict.fromkeys(plan.warnings)
         return plan
 
-    def _sample(self, plan: RankPlan) -> Sample:
+    def _probe(self, plan: RankPlan) -> Probe:
         records = self._run(plan)
         roles = {node.name: node.role for node in plan.graph.nodes}
         working = timed(records, self.chip)
@@ -132,7 +139,7 @@ class Prober:
             of_kind = ((record, time_us) for record, time_us in working if kind in (None, record.kind))
             return [time_us for record, time_us in of_kind if role in (None, roles[record.name])]
 
-        return Sample(
+        sample = Sample(
             time_us=max(record.end_us or 0.0 for record in records) - sum(times_us(role=NodeRole.MIXING)),
             link_us=sum(times_us("collective")),
             experts_us=sum(times_us(role=NodeRole.EXPERTS)),
@@ -145,6 +152,8 @@ class Prober:
             expert_collectives=len(times_us("collective", NodeRole.EXPERTS)),
             working_bytes=plan.memory.working_bytes,
         )
+        collectives = (record.collective for record in records if record.collective)
+        return Probe(sample, tuple((own.algorithm, own.engine) for own in collectives))
 
     def _run(self, plan: RankPlan) -> list[TaskRecord]:
         return run_alone(plan, self.system, self.layout.chips, self._fits_in_l2)

@@ -11,6 +11,7 @@ from compiler.target.systems import load_system
 from npusim.serving.deployment import Deployment
 from npusim.serving.engines import ENGINES
 from npusim.serving.experts import exchange_of, imbalance
+from npusim.serving.forward import Shape
 from npusim.serving.graphs import Captured
 from npusim.serving.keywords import split_keywords
 from npusim.serving.result import ServingResult
@@ -45,6 +46,25 @@ def test_interpolated_steps_are_within_two_percent_of_simulated_ones():
         query_lens, kv_lens = zip(*((1, length + 1) for length in cached), *chunks)
         direct_us = run_us("qwen3_8b", params | {"query_lens": query_lens, "kv_lens": kv_lens})
         assert sum(cost.parts_us) == pytest.approx(direct_us, rel=0.02)
+
+
+@pytest.mark.parametrize("count", [25, 26])
+def test_no_step_is_interpolated_across_a_change_of_algorithm(count):
+    """On four chips, HCCL reduces 25 rows of 5,120 values in one round, and 26 in two."""
+    options = {"params": {"layers": 8}, "tp": 4}
+    timer = Deployment.of("qwen3_32b", *split_keywords({"engine": "ideal", **options})).timer
+    plan = npusim.compile("qwen3_32b", params={"layers": 8, "kv_lens": [501] * count}, tp=4)
+    rows = npusim.simulate(plan).rows("kernels")
+    link_us = sum(row["duration_us"] for row in rows if "layers." in row["name"] and "AllReduce" in row["name"])
+    assert timer.price([Batch((500,) * count, 0, 500 * count)]).parts_us[2] == pytest.approx(link_us, rel=0.03)
+
+
+def test_an_eager_decode_of_latent_attention_has_the_launches_of_its_plan():
+    keywords = {"engine": "ideal", "enforce_eager": True, "params": {"layers": 2}}
+    model = Deployment.of("deepseek_v3", *split_keywords(keywords)).timer.model
+    (work,) = model.stages(Shape("eager", 2, 2, prefills=False, decodes=True))
+    plan = npusim.compile("deepseek_v3", params={"layers": 2, "kv_lens": [300, 400]})
+    assert work.launches == sum(task.name.startswith("layers.") for task in plan.kernel_tasks)
 
 
 def captured(engine="vllm-ascend", drafts=0, **options):
