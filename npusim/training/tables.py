@@ -13,7 +13,7 @@ from npusim.training.probes import Launch
 from npusim.training.step import Step
 from workloads.llm.training.parts import Slot
 
-MOST_TRACED_TURNS = 60_000
+MOST_TRACED_TURNS = 12_000
 
 
 class PassRow(TypedDict):
