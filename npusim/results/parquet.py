@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -27,11 +28,11 @@ def parquet_bytes(rows: Sequence[Mapping[str, Any]], columns: Columns) -> bytes:
 
 def tables_bytes(tables: Iterator[pyarrow.Table]) -> bytes:
     """One file of at least one table. They have the same columns, and only one is in memory at a time."""
-    sink, first = pyarrow.BufferOutputStream(), next(tables)
+    sink, first = io.BytesIO(), next(tables)
     with pyarrow.parquet.ParquetWriter(sink, first.schema) as writer:
         for table in chain([first], tables):
             writer.write_table(table)
-    return bytes(sink.getvalue())
+    return sink.getvalue()
 
 
 def read_table(data: bytes, path: Path) -> pyarrow.Table:

@@ -4,8 +4,10 @@ Perfetto drops slices that partly overlap on a lane and merges thread 0 into ano
 every slice lasts at least one, no slice starts before its lane is free, and lanes count from 1.
 """
 
+import io
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from npusim.results.encoding import json_text
@@ -96,8 +98,12 @@ class Lanes:
 
 
 def trace_bytes(about: Mapping[str, Any], events: Iterable[str]) -> bytes:
-    head = f'{{"displayTimeUnit":"ms","otherData":{json_text(about)},"traceEvents":[\n'
-    return (head + ",\n".join(events) + "\n]}\n").encode()
+    """Written event by event, so that a large trace is in memory only once."""
+    file = io.BytesIO()
+    file.write(f'{{"displayTimeUnit":"ms","otherData":{json_text(about)},"traceEvents":[\n'.encode())
+    file.writelines(f"{comma}{event}".encode() for comma, event in zip(chain([""], repeat(",\n")), events))
+    file.write(b"\n]}\n")
+    return file.getvalue()
 
 
 def arrow(number: int, name: str, source: tuple[str, int], target: tuple[str, int]) -> Iterator[str]:
