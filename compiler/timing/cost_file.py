@@ -45,7 +45,7 @@ def coefficients_for(chip: Chip, path: PathLike | None = None) -> tuple[Coeffici
     keys = [key for key in values if key in fitted and not key.startswith(_NOT_COMPARED)]
     name = fitted.get("name", chip.name)
     if changed := [key for key in keys if fitted[key] != values[key]]:
-        which = f"{name}, not {chip.name}" if name != chip.name else f"an {name} with another {_listed(changed)}"
+        which = f"{name}, not {chip.name}" if name != chip.name else f"{name} with another {_listed(changed)}"
         return coefficients, f"The cost model '{path}' was fitted for {which}. Calibrate it again for this chip."
     return coefficients, None
 

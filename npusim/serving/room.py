@@ -79,8 +79,8 @@ def checked_room(deployment: Deployment, requests: Sequence[Request], working_by
         )
     if decoder.learned_positions and tokens(longest) > decoder.max_positions:
         raise OptionError(
-            f"{deployment.named(longest, requests)} can never fit: it has {tokens(longest) + 1:,} tokens, and "
-            f"{decoder.name} has {decoder.max_positions:,} learned positions."
+            f"{deployment.named(longest, requests)} can never fit: it takes {tokens(longest):,} positions, and "
+            f"{decoder.name} has learned {decoder.max_positions:,}."
         )
     return room
 

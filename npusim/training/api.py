@@ -25,6 +25,7 @@ from npusim.training.layers import numbers_in
 from npusim.training.memory import fits
 from npusim.training.models import located, trained_model
 from npusim.training.options import OF_SETTINGS, TRAINING_OPTIONS, Training
+from npusim.training.probes import sample
 from npusim.training.result import TrainingResult
 from npusim.training.search import search as searched
 from npusim.training.space import Space, too_large
@@ -140,7 +141,8 @@ def _add_values(result: TrainingResult, question: Question, job: Job, tokens: Ar
 
 def _warnings(question: Question, job: Job) -> list[str]:
     parts = {job.part(slot): None for chunk in job.chunks for slot in chunk.slots}
-    of_parts = (warning for part in parts for warning in part.writer.builder.info.warnings)
+    of_parts = [warning for part in parts for warning in part.writer.builder.info.warnings]
+    of_parts += [warning for part in parts for warning in sample(part, "forward", job.chip, job.system).warnings]
     return list(dict.fromkeys([*question.request.warnings, *job.model.warnings, *of_parts]))
 
 

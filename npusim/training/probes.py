@@ -1,6 +1,7 @@
 """Compiling and simulating one pass of one part on one rank, and the optimiser's kernels."""
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -48,6 +49,8 @@ class Sample(NamedTuple):
     experts: int
     """How many a grouped matmul has."""
     joules: Joules
+    warnings: Sequence[str] = ()
+    """The compiler's."""
 
 
 @lru_cache(2048)
@@ -94,4 +97,5 @@ def _sample(graph: Graph, of_weights: set[str], chip: Chip, system: System, chip
     fusable_us = sum(own.time_us for own in links if own.type in _FUSABLE)
     fusable_share = fusable_us / (sum(own.time_us for own in links) or 1)
     shares = fusable_share, recomputed_us / (busy_us or 1), weights_us / (busy_us or 1)
-    return Sample(tuple(launches), kernels_us, link_us, *shares, experts, of_tasks(records, chip, system))
+    joules = of_tasks(records, chip, system)
+    return Sample(tuple(launches), kernels_us, link_us, *shares, experts, joules, plan.warnings)

@@ -113,7 +113,7 @@ def too_large(job: Job) -> str:
     parts = ", ".join(f"{name.removesuffix('_bytes')} {size(nbytes)}" for name, nbytes in memory._asdict().items())
     where = f"a chip of stage {stage}" if job.mesh.pp > 1 else "a chip"
     fault = (
-        f"{job.model.name} does not fit with {job.mesh}: {where} needs {size(sum(memory))} ({parts}), and an "
+        f"{job.model.name} does not fit with {job.mesh}: {where} needs {size(sum(memory))} ({parts}), and each "
         f"{job.chip.name} has {size(job.chip.dram.usable_bytes)}."
     )
     for times in (1, 2, 4, 8, 16, 64):

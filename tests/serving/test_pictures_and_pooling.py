@@ -73,3 +73,9 @@ def test_what_a_server_cannot_take_is_refused(bert, tiny):
         npusim.serve(bert, runner="generate")
     with pytest.raises(npusim.Error, match="no vision tower"):
         npusim.serve(tiny, images=1)
+
+
+@pytest.mark.parametrize("job", [npusim.serve, npusim.train])
+def test_a_diffusion_model_is_sent_to_run(tmp_path, job):
+    with pytest.raises(npusim.Error, match="describes a diffusion model"):
+        job(written(tmp_path, {"_class_name": "AutoencoderKL"}))

@@ -75,3 +75,8 @@ def test_refusals_say_why(cli, dense, flags, message):
 def test_an_unknown_flag_in_a_script_is_named(tmp_path):
     (script := tmp_path / "train.sh").write_text(SCRIPT.replace("--lr", "--use-magic --lr"))
     assert "--use-magic" in npusim.train(scripts=script).warnings[0]
+
+
+def test_the_compilers_warnings_are_passed_on(dense):
+    result = npusim.train(dense, soc="310P3", chips=1, global_batch_size=1, bf16=True)
+    assert [warning for warning in result.warnings if "no bf16" in warning]

@@ -22,7 +22,10 @@ def size_of(text: str) -> tuple[int, int]:
     """From HxW, or one number for a square."""
     match = re.fullmatch(r"\s*([1-9][0-9]{0,4})\s*(?:[x×*,]\s*([1-9][0-9]{0,4}))?\s*", str(text), re.IGNORECASE)
     if not match:
-        raise OptionError(f"A picture's size is its height and width in pixels, such as 720x1280, not '{text!s:.40}'.")
+        raise OptionError(
+            f"A picture's size is its height and width, each from 1 to 99,999 pixels, such as 720x1280, "
+            f"not '{text!s:.40}'."
+        )
     return int(match[1]), int(match[2] or match[1])
 
 

@@ -89,6 +89,8 @@ def _decoder_keys(outer: Config, raw: Mapping[str, Any]) -> tuple[Mapping[str, A
     nest = next((key for key in _NESTS if isinstance(outer.values.get(key), Mapping)), None)
     if nest and not outer.values[nest] and "hidden_size" in outer.values:
         nest = None
+    if "_class_name" in raw and "model_type" not in raw:
+        raise ModelError(f"{outer.source} describes a diffusion model, and no language model. Use `npusim run`.")
     named = outer.text("model_type", "" if nest else None)
     if nest:
         raw, named = outer.values[nest], outer.section(nest).text("model_type", _USUAL_DECODER.get(named, named))
