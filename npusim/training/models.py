@@ -83,8 +83,8 @@ def _of_flags(sizes: _Sizes, empty: int) -> Decoder:
     )
     mixer, dense, sparse = _mixer(sizes, hidden, positions), *_feed_forwards(sizes, hidden)
     layer = Layer(mixer, dense, _AROUND) if "post_norm" in sizes else Layer(mixer, dense)
-    first = sizes.count("first_k_dense_replace", default=0)
-    every = 1 if str(sizes.get("moe_layer_freq")) == "-1" else sizes.count("moe_layer_freq", default=1)
+    stated = _Sizes({name: value for name, value in sizes.items() if str(value) != "-1"})  # MindSpeed's word for none
+    first, every = stated.count("first_k_dense_replace", default=0), stated.count("moe_layer_freq", default=1)
     layers = [replace(layer, feed_forward=sparse) if at >= first and at % every == 0 else layer for at in range(count)]
     return Decoder(
         "model",

@@ -80,3 +80,13 @@ def test_an_unknown_flag_in_a_script_is_named(tmp_path):
 def test_the_compilers_warnings_are_passed_on(dense):
     result = npusim.train(dense, soc="310P3", chips=1, global_batch_size=1, bf16=True)
     assert [warning for warning in result.warnings if "no bf16" in warning]
+
+
+def test_minus_one_leaves_every_layer_its_experts(tmp_path):
+    experts = "--num-experts 4 --sequence-parallel"
+
+    def step_ms(flags):
+        (script := tmp_path / "train.sh").write_text(SCRIPT.replace("--lr", f"{experts} {flags} --lr"))
+        return npusim.train(scripts=script)["step_ms"]
+
+    assert step_ms("--moe-layer-freq -1 --first-k-dense-replace -1") == step_ms("") != step_ms("--moe-layer-freq 2")
