@@ -145,6 +145,12 @@ def test_roles_put_servers_into_pools_that_keep_their_own_flags(read, tiny):
         read(f"vllm serve m -tp 8 {transfer('kv_producer')}")
 
 
+def test_a_decode_pools_small_budget_is_not_that_of_a_prefill_pool_that_no_script_starts(read, tiny):
+    keywords = read(f"vllm serve m -dp 2 --max-num-batched-tokens 256 {transfer('kv_consumer', 2)}")[1]
+    result = npusim.serve(tiny, **keywords, num_prompts=4, random_input_len=500, random_output_len=4)
+    assert result.steps.prefill_tokens.max() >= 500 > result["max_num_batched_tokens"]
+
+
 def test_sglang_counts_all_chips_and_shares_its_limits_among_the_ranks(read):
     line = "python3 -m sglang.launch_server --model-path m --tp-size 16 --dp-size 4 --enable-dp-attention "
     line += "--moe-a2a-backend deepep --max-running-requests 64 --chunked-prefill-size 32768 --cuda-graph-bs 8 16\n"

@@ -22,6 +22,11 @@ _STARTS: dict[tuple[str, ...], Program] = {
     (_SGLANG_BENCH,): "bench",
 }
 _NOT_STARTING = ("echo", "printf", "pkill", "pgrep", "grep")
+_OF_DECODING = (
+    *("max_num_batched_tokens", "max_num_seqs", "mla_preprocess"),
+    *("cudagraph_mode", "cudagraph_capture_sizes", "max_cudagraph_capture_size"),
+)
+"""A decode pool's values of these say nothing about a prefill pool's."""
 _ONE_CHIP = {"tp": 1, "pp": 1, "dp": 1, "ep": False, "replicas": 1}
 
 
@@ -156,4 +161,6 @@ def _of_pools(
             raise _contradiction(name, launches[0], shared[name], launches[-1], main[name])
     if prefill is not None:  # what its own script leaves out is the default, not the decode pool's
         own = dict.fromkeys(main.keys() & set(POOL_KEYWORDS)) | _ONE_CHIP | own
+    else:
+        own = dict.fromkeys(main.keys() & set(_OF_DECODING)) | own
     return shared | main | {"prefill": own or {"pp": 1}}
