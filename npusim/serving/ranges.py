@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from npusim.results.evidence import Evidence, Trust, unlike_silicon
 from npusim.serving.deployment import Deployment
+from npusim.serving.engines import engine_presets
 from npusim.serving.server import Benchmark
 from npusim.serving.steps import StepSeries, typical_of
 
@@ -38,6 +39,21 @@ def of_engine(deployment: Deployment) -> Trust:
     elif not reason and not high:
         reason = f"the engine {name} was never measured with these costs on {'several chips' if linked else 'one chip'}"
     return Trust(0.0, None, None, None, reason) if reason else Trust(0.0, None, low, high, None)
+
+
+def unmeasured_in(deployment: Deployment) -> list[str]:
+    """What it has that none of the servers behind the built-in engines' range had."""
+    if deployment.engine.checked not in [engine.checked for engine in engine_presets().values()]:
+        return []
+    pools = deployment.pools.values()
+    has = {
+        "separate pools": len(pools) > 1,
+        "a pipeline": any(pool.layout.pp > 1 for pool in pools),
+        "overlapped experts": any(pool.serving.fused_experts or pool.serving.overlap_shared_expert for pool in pools),
+        "sequence parallelism": any(pool.serving.sequence_parallel for pool in pools),
+        "collectives off the vector cores": deployment.layout.tp > 1 and not deployment.system.hccl.vector,
+    }
+    return [name for name, is_there in has.items() if is_there]
 
 
 def _widened(trust: Trust, of_kernels: Trust) -> Trust:

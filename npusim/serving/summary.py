@@ -10,7 +10,7 @@ from npusim.serving.deployment import Deployment
 from npusim.serving.energy import work_joules
 from npusim.serving.figures import figures_of, goodput
 from npusim.serving.pools import busy_share, is_overloaded, visits_to
-from npusim.serving.ranges import trust_in
+from npusim.serving.ranges import trust_in, unmeasured_in
 from npusim.serving.server import Benchmark, Pool
 
 
@@ -99,6 +99,8 @@ class _Figures(TypedDict):
     tpot_low_ms: float | None
     tpot_high_ms: float | None
     no_range_reason: str | None
+    unmeasured: list[str]
+    """What this server has that none of those behind its range had."""
 
 
 class ServingSummary(_Figures, EnergyFigures):
@@ -147,6 +149,7 @@ def summarise(deployment: Deployment, benchmark: Benchmark, rejected: int = 0) -
     summary["tpot_low_ms"], summary["tpot_high_ms"] = later.around(summary["mean_tpot_ms"])
     summary["latency_low_us"], summary["latency_high_us"] = later.around(summary["latency_us"])
     summary["no_range_reason"] = later.reason
+    summary["unmeasured"] = [] if later.reason else unmeasured_in(deployment)
     tokens = summary["total_input_tokens" if serving.runner == "pooling" else "total_output_tokens"]
     work, time_us = work_joules(deployment, benchmark), 1e6 * summary["duration"]
     energy = energy_figures(work, time_us, deployment.chips, deployment.chip, summary["completed"], tokens)

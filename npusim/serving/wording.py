@@ -20,16 +20,20 @@ def pool_text(pool: Mapping[str, Any]) -> str:
 
 
 def serving_figures(summary: Mapping[str, Any]) -> Iterator[Line]:
+    unmeasured = summary.get("unmeasured")
+    odds = "by the errors on simpler servers" if unmeasured else "four times in five"
     for metric, label in (
         ("ttft", "Latency" if summary.get("runner") == "pooling" else "First token"),
         ("tpot", "Per token"),
     ):
         low, high = summary[f"{metric}_low_ms"], summary[f"{metric}_high_ms"]
-        silicon = "" if low is None else f"; on silicon {low:,.1f} to {high:,.1f} ms, four times in five"
+        silicon = "" if low is None else f"; on silicon {low:,.1f} to {high:,.1f} ms, {odds}"
         if summary[f"mean_{metric}_ms"]:
             yield label, f"{summary[f'mean_{metric}_ms']:,.1f} ms", f" on average{silicon}"
     if summary["no_range_reason"]:
         yield "On silicon", "No range", f": {summary['no_range_reason']}"
+    if unmeasured:
+        yield "On silicon", "Less sure", f": no server with {' or '.join(unmeasured)} was measured"
     rates = (
         f", {summary['output_throughput_per_chip']:,.1f} for each chip; {summary['request_throughput']:,.2f} requests/s"
     )

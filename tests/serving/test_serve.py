@@ -242,3 +242,18 @@ def test_saved_folders_and_engine_files_still_open(tiny):
 def test_an_option_of_run_alone_is_refused(tiny, cli):
     refused = cli("serve", tiny, "--check-precision")
     assert refused.status == 2 and "--check-precision" in refused.err
+
+
+def test_odds_are_stated_only_for_the_kinds_of_server_that_were_measured(cli, tiny):
+    usual, pooled = (cli("serve", tiny, *FLAGS, *more).out for more in (["--tp", 2], ["--prefill-tp", 1]))
+    assert "four times in five" in usual and "four times in five" not in pooled
+    assert "no server with separate pools was measured" in " ".join(pooled.split())
+
+
+def test_rows_that_only_fill_the_ranks_shares_reach_no_expert():
+    def decode_us(sequences):
+        keywords = {"soc": "910_9382", "tp": 16, "ep": True, "sequence_parallel": True, "params": {"layers": 2}}
+        timer = Deployment.of("qwen3_235b_a22b", *split_keywords(keywords | {"engine": "ideal"})).timer
+        return timer.model.stages(Shape("graph", sequences, sequences, prefills=False, decodes=True))[0].compute_us
+
+    assert decode_us(1) < 0.7 * decode_us(16)

@@ -7,7 +7,7 @@ from npusim.serving.deployment import Deployment
 from npusim.serving.forward import Forward
 from npusim.serving.keywords import split_keywords
 from npusim.serving.parts import DeviceTimer
-from npusim.serving.probes import Sample
+from npusim.serving.probes import Probe, Sample
 from npusim.serving.scheduler import Batch
 from npusim.serving.timer import StepTimer
 
@@ -24,7 +24,7 @@ class RoundFigures:
 
     def layer(self, layer, tokens, way):
         experts_us = tokens if self.decoder.has_experts else 0
-        return Sample(3 * tokens, experts_us=experts_us, kernels=9, **self.others)
+        return Probe(Sample(3 * tokens, experts_us=experts_us, kernels=9, **self.others), ())
 
     def core_kernels(self, layer, prefills, decodes):
         return 1
