@@ -10,7 +10,11 @@ Line = tuple[str, str, str]
 
 
 def range_basis(summary: Mapping[str, Any]) -> str:
-    return "from only a few measured jobs, of four diffusion models" if summary["stages"] else "four times in five"
+    if summary["image_tokens"]:
+        return "by judgement: no model with a vision tower was measured"
+    if summary["stages"]:
+        return "from only a few measured jobs, of four diffusion models"
+    return "four times in five" if summary["validated_share"] >= 0.5 else "but most of this work is of unmeasured kinds"
 
 
 def scope_lines(summary: Mapping[str, Any]) -> Iterator[Line]:
