@@ -20,8 +20,7 @@ def pool_text(pool: Mapping[str, Any]) -> str:
 
 
 def serving_figures(summary: Mapping[str, Any]) -> Iterator[Line]:
-    unmeasured = summary.get("unmeasured")
-    odds = "by the errors on simpler servers" if unmeasured else "four times in five"
+    odds = "by the errors on simpler servers" if summary.get("unmeasured") else "four times in five"
     for metric, label in (
         ("ttft", "Latency" if summary.get("runner") == "pooling" else "First token"),
         ("tpot", "Per token"),
@@ -32,8 +31,6 @@ def serving_figures(summary: Mapping[str, Any]) -> Iterator[Line]:
             yield label, f"{summary[f'mean_{metric}_ms']:,.1f} ms", f" on average{silicon}"
     if summary["no_range_reason"]:
         yield "On silicon", "No range", f": {summary['no_range_reason']}"
-    if unmeasured:
-        yield "On silicon", "Less sure", f": no server with {' or '.join(unmeasured)} was measured"
     rates = (
         f", {summary['output_throughput_per_chip']:,.1f} for each chip; {summary['request_throughput']:,.2f} requests/s"
     )
@@ -88,7 +85,7 @@ def cost_lines(candidate: Mapping[str, Any]) -> Iterator[Line]:
 
 
 def findings(summary: Mapping[str, Any]) -> Iterator[Line]:
-    """What limits it. A run that an earlier release saved lacks some of the figures."""
+    """What limits it, and its range. A run that an earlier release saved lacks some of the figures."""
     if len(pools := summary.get("pools") or ()) > 1:
         limiting = max(pools, key=lambda pool: (pool["overloaded"], pool["mean_wait_ms"]))
         yield (
@@ -113,3 +110,5 @@ def findings(summary: Mapping[str, Any]) -> Iterator[Line]:
             f"{summary['preemptions']:,}",
             f"; {summary['recomputed_tokens']:,} tokens were computed again{lost}",
         )
+    if unmeasured := summary.get("unmeasured"):
+        yield "The range", "Less sure", f": no server with {' or '.join(unmeasured)} was measured"
