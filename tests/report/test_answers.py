@@ -66,7 +66,8 @@ def test_pools_say_which_one_limits_in_the_command_lines_words(shown, tiny, cli)
             ".tags"
         )
         lines = page.locator("#limits dd").all_text_contents()
-        assert len(lines) == 4 and all(line in printed for line in lines)
+        assert len(lines) == 5 and all(line in printed for line in lines)
+        assert lines[-1] == "Less sure: no server with separate pools was measured"
         assert {"For prefill", "For decode"} < set(traces(page))
 
 
