@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from npusim.serving.engine import HostCosts
 from npusim.serving.server import Benchmark
-from npusim.serving.steps import PARTS, StepSeries
+from npusim.serving.steps import PARTS, StepSeries, slowest_of
 
 Floats = NDArray[np.float64]
 METRICS = ("ttft", "tpot", "itl", "e2el")
@@ -72,9 +72,7 @@ def figures_of(benchmark: Benchmark, host: HostCosts) -> dict[str, Any]:
         "transfer_ms": float(first_parts["transfer"].mean()),
         "preempted_ms": sum(each.lost_us for each in sequences) / 1000,
         "steps": sum(each.count for each in steps),
-        "slowest_step": sum(
-            each.count for each in steps[: max(range(len(steps)), key=lambda at: sum(steps[at].cost.parts_us))]
-        ),
+        "slowest_step": slowest_of(steps),
         "preemptions": sum(each.preemptions for each in sequences),
         "recomputed_tokens": sum(each.recomputed_tokens for each in sequences),
         "prefix_hit_share": sum(each.cached_tokens for each in sequences) / inputs,

@@ -66,6 +66,18 @@ class StepSeries:
         return max(1, bisect_left(range(self.count), time_us, key=self.start_of))
 
 
+def slowest_of(history: Sequence[StepSeries]) -> int:
+    """The number of the step that takes longest: the first of those that tie."""
+    slowest, longest_us, first = 0, 0.0, 0
+    for steps in history:
+        growing_us = sum(steps.growth_us)
+        later = steps.count - 1 if growing_us > 0 else 0
+        if (duration_us := steps.first_us + later * growing_us) > longest_us:
+            slowest, longest_us = first + later, duration_us
+        first += steps.count
+    return slowest
+
+
 def typical_of(history: Sequence[StepSeries]) -> StepSeries:
     """By their lengths, the steps in the middle of the time."""
     ordered = sorted(history, key=lambda steps: sum(steps.cost.parts_us))

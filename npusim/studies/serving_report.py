@@ -31,6 +31,7 @@ def serve_data(folder: Path) -> dict[str, Any]:
     summary, requests, steps = result.summary, result.requests, result.steps
     known = {name: values for name in _LATENCIES if len(values := requests[name].dropna())}
     shown = steps.loc[steps.index[:MOST_STEPS].union(steps.duration_ms.nlargest(MOST_STEPS).index), _STEP_COLUMNS]
+    shown = shown.sort_values("duration_ms", ascending=False, kind="stable")  # before rounding makes ties
     return {
         **{key: getattr(result, key) for key in ("summary", "settings", "engine", "warnings")},
         "layouts": [pool_text(pool) for pool in summary["pools"] or ()],

@@ -37,6 +37,11 @@ def test_one_request_on_the_ideal_engine_takes_what_run_says(tiny, layout):
     assert result["host_ms"] == pytest.approx(0, abs=1e-9)
 
 
+def test_the_slowest_step_of_a_long_answer_is_its_last(tiny):
+    result = npusim.serve(tiny, engine="ideal", random_input_len=1, random_output_len=3000, num_prompts=1)
+    assert result["slowest_step"] == result.steps.duration_ms.idxmax() == 2999
+
+
 def test_interpolated_steps_are_within_two_percent_of_simulated_ones():
     params, generator = {"layers": 6}, random.Random(0)
     deployment = Deployment.of("qwen3_8b", *split_keywords({"engine": "ideal", "params": params}))
