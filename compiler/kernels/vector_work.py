@@ -123,11 +123,11 @@ class VectorWork:
         self.add(Unit.UNARY_REPEAT if with_scalar else Unit.BINARY_REPEAT, mix.binary * times, nbytes)
         self.add(Unit.EXP_REPEAT, mix.exp * times, elements * max(width, 4))  # as many a cycle in fp16 as in fp32
         self.add(Unit.DIV_REPEAT, mix.div * times, elements * max(width, 4))
-        if not chip.features.fp32_exp and mix.exp:
-            if result.dtype is DType.FP32:
-                self.add(Unit.BINARY_REPEAT, REFINEMENT_INSTRUCTIONS * (mix.exp + mix.div), elements * 4)
-            elif mix.div and op.family is Family.ELEMENTWISE:
-                self.add(Unit.BINARY_REPEAT, NEWTON_INSTRUCTIONS, elements * 4)
+        is_coarse, is_sigmoid = not chip.features.fp32_exp, mix.exp and mix.div and op.family is Family.ELEMENTWISE
+        if is_coarse and mix.exp and result.dtype is DType.FP32:
+            self.add(Unit.BINARY_REPEAT, REFINEMENT_INSTRUCTIONS * (mix.exp + mix.div), elements * 4)
+        elif is_sigmoid and (is_coarse or chip.library.newton_sigmoid):
+            self.add(Unit.BINARY_REPEAT, NEWTON_INSTRUCTIONS, elements * 4)
         self.add(Unit.GATHER_REPEAT, mix.gather, elements * 4)
         self.scalar_operations += mix.scalar * elements
         if op.family in (Family.NORM, Family.REDUCE):

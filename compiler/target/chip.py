@@ -115,6 +115,8 @@ class Library(Section, frozen=True):
     """A reduction gives each row a core, however short it is."""
     direct_resize: bool = False
     """A linear resize by a scale factor works on plain tensors, and not in channel blocks."""
+    newton_sigmoid: bool = False
+    """A sigmoid refines its quotient by a Newton step, even where `features.fp32_exp` holds."""
 
 
 class L2(Section, frozen=True):

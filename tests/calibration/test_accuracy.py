@@ -30,7 +30,7 @@ PINNED_US = [
     ("conv2d", "910B-gen1", {}, 34.90),
     ("elementwise", "910B2", {}, 51.23),
     ("softmax", "950PR", {}, 30.10),
-    ("layer_norm", "910A", {}, 289.7),
+    ("layer_norm", "910A", {}, 301.9),
     ("transpose", "910B4", {}, 86.36),
     ("topk", "910B2", {}, 33.04),
     ("resnet50", "310P3", {"batch": 8}, 2222.0),

@@ -19,6 +19,15 @@ def test_an_elementwise_op_takes_a_repeat_for_256_bytes_and_widens_what_it_must(
     assert widened.work[Unit.UNARY_REPEAT] == pytest.approx(3 * 4 * MIB / 256, rel=0.01)  # two casts in, one out
 
 
+@pytest.mark.parametrize(
+    ("chip", "op", "instructions"),
+    [("910A", "Exp", 0), ("910A", "Sigmoid", 4), ("910B2", "Sigmoid", 0), ("310P3", "Exp", 10)],
+)
+def test_only_a_coarse_exponential_or_quotient_is_refined(chip, op, instructions):
+    lowered = Lowered(op, ([MIB], "fp32"), chip=load_chip(chip))
+    assert lowered.work.get(Unit.BINARY_REPEAT, 0) == pytest.approx(instructions * 4 * MIB / 256, rel=0.01)
+
+
 def test_a_small_broadcast_operand_is_loaded_once_by_each_core():
     assert Lowered("Add", [4800, 1024], [1024]).loaded[1] == 48 * 2048
 
