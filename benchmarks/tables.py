@@ -1,12 +1,12 @@
 """Every table that the docs quote from the benchmarks: what measures it, and how it gets into its page."""
 
 import os
-import re
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.bench import REPOSITORY, Bench, Report
+from npusim.calibration.page import place_of, with_tables
 
 DOCS = REPOSITORY / "docs"
 
@@ -48,15 +48,12 @@ def measure(name: str, bench: Bench) -> tuple[Report, float]:
 
 
 def pages_of(name: str, docs: Path = DOCS) -> list[Path]:
-    return [page for page in sorted(docs.rglob("*.md")) if _place(name).search(page.read_text("utf-8"))]
+    place = place_of(f"benchmark: {name}")
+    return [page for page in sorted(docs.rglob("*.md")) if place.search(page.read_text("utf-8"))]
 
 
 def write(name: str, markdown: str, docs: Path = DOCS) -> None:
     if not (pages := pages_of(name, docs)):
         raise SystemExit(f"No page has the lines `<!-- benchmark: {name} -->` and `<!-- end -->`.")
     for page in pages:
-        page.write_text(_place(name).sub(lambda _: f"\n{markdown}\n\n", page.read_text("utf-8")), "utf-8")
-
-
-def _place(name: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<=<!-- benchmark: {re.escape(name)} -->\n)(?:(?!<!--).)*(?=<!-- end -->)", re.DOTALL)
+        page.write_text(with_tables(page.read_text("utf-8"), {f"benchmark: {name}": markdown}), "utf-8")

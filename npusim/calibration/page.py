@@ -1,4 +1,4 @@
-"""The page of accuracy figures. It holds each table between `<!-- NAME -->` and `<!-- end -->`."""
+"""Pages with generated tables. They hold each between `<!-- NAME -->` and `<!-- end -->`."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -6,19 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-
-_HEADLINES = {
-    "Image classifiers on the 310P3": ("set aside", "whole models (310P3)"),
-    "Single matmuls, mostly on the 910B": ("set aside", "matmul"),
-    "Single attention kernels": ("set aside", "attention"),
-    "Single changes of layout": ("set aside", "layout"),
-    "Collectives": ("links set aside", "All"),
-    "Training steps": ("training set aside", "grade A, all"),
-    "FLUX.1 pictures": ("diffusion set aside", "All"),
-    "Serving on one chip *": ("engines left out", "vllm-ascend, one chip"),
-    "Serving on several chips *": ("engines left out", "vllm-ascend, several chips"),
-}
-"""By its words in the README, the table and the row of each."""
 
 
 def fitting_command(help_text: str | None) -> Callable[[Callable[..., None]], click.Command]:
@@ -42,22 +29,11 @@ def publish(tables: Mapping[str, str], page: Path | None) -> None:
 
 def with_tables(text: str, tables: Mapping[str, str]) -> str:
     for name, lines in tables.items():
-        found = _place(name, text)
+        if not (found := place_of(name).search(text)):
+            raise click.ClickException(f"The page has no place for the table '<!-- {name} -->'.")
         text = f"{text[: found.start()]}\n{lines}\n\n{text[found.end() :]}"
     return text
 
 
-def headline_table(text: str) -> str:
-    """The README's rows, from the page's text."""
-    lines = ["| What was measured | Rows | Median error % | p90 % |", "|---|--:|--:|--:|"]
-    for words, (name, label) in _HEADLINES.items():
-        rows = ([cell.strip() for cell in line.split("|")[1:]] for line in _place(name, text)[0].strip().splitlines())
-        _, count, median, p90, *_ = next(row for row in rows if row[0] == label)
-        lines.append(f"| {words} | {count} | {float(median):.0f} | {float(p90):.0f} |")
-    return "\n".join(lines)
-
-
-def _place(name: str, text: str) -> re.Match[str]:
-    if not (found := re.search(f"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", text, re.DOTALL)):
-        raise click.ClickException(f"The page has no place for the table '<!-- {name} -->'.")
-    return found
+def place_of(name: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<=<!-- {re.escape(name)} -->\n)(?:(?!<!--).)*(?=<!-- end -->)", re.DOTALL)

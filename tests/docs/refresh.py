@@ -6,11 +6,33 @@ import sys
 import tempfile
 from pathlib import Path
 
-from npusim.calibration.page import headline_table, with_tables
+from npusim.calibration.page import place_of, with_tables
 from tests.docs.page_runner import steps
 
 ROOT = Path(__file__).resolve().parents[2]
 README = ROOT / "README.md"
+HEADLINES = {
+    "Image classifiers on the 310P3": ("set aside", "whole models (310P3)"),
+    "Single matmuls, mostly on the 910B": ("set aside", "matmul"),
+    "Single attention kernels": ("set aside", "attention"),
+    "Single changes of layout": ("set aside", "layout"),
+    "Collectives": ("links set aside", "All"),
+    "Training steps": ("training set aside", "grade A, all"),
+    "FLUX.1 pictures": ("diffusion set aside", "All"),
+    "Serving on one chip *": ("engines left out", "vllm-ascend, one chip"),
+    "Serving on several chips *": ("engines left out", "vllm-ascend, several chips"),
+}
+"""By its words in the README, the table and the row of each."""
+
+
+def headline_table(accuracy):
+    lines = ["| What was measured | Rows | Median error % | p90 % |", "|---|--:|--:|--:|"]
+    for words, (name, label) in HEADLINES.items():
+        table = place_of(name).search(accuracy)[0].strip()
+        rows = ([cell.strip() for cell in line.split("|")[1:]] for line in table.splitlines())
+        _, count, median, p90, *_ = next(row for row in rows if row[0] == label)
+        lines.append(f"| {words} | {count} | {float(median):.0f} | {float(p90):.0f} |")
+    return "\n".join(lines)
 
 
 def with_headlines(readme):
