@@ -42,15 +42,13 @@ def start_us(program: CollectiveProgram, system: System) -> float:
 
 def expansion_us(program: CollectiveProgram, system: System) -> float:
     """How long the AICPU takes to write its tasks. It has a stream of its own, so it can do so ahead of time."""
-    if program.vector_cores or not system.hccl.aicpu:
-        return 0.0
-    return system.hccl.aicpu_start_us + system.hccl.aicpu_step_us * sum(own.passes for own in program.rounds)
+    first_us, pass_us = _aicpu_us(program, system)
+    return first_us + pass_us * sum(own.passes for own in program.rounds)
 
 
 def priced(program: CollectiveProgram, system: System, chip: Chip) -> list[PricedRound]:
-    hccl, rounds = system.hccl, []
-    expands = hccl.aicpu and not program.vector_cores
-    issued_us, issue_us = hccl.aicpu_start_us * expands, hccl.aicpu_step_us * expands
+    rounds = []
+    issued_us, issue_us = _aicpu_us(program, system)
     for own in program.rounds:
         flows = tuple(_flow(exchange, program, system, chip) for exchange in own.exchanges if exchange.nbytes)
         rounds.append(
@@ -58,6 +56,12 @@ def priced(program: CollectiveProgram, system: System, chip: Chip) -> list[Price
         )
         issued_us += issue_us * own.passes
     return rounds
+
+
+def _aicpu_us(program: CollectiveProgram, system: System) -> tuple[float, float]:
+    """What the AICPU takes to start on it, and for each pass. Nothing, if it does not write the tasks."""
+    hccl = system.hccl
+    return (hccl.aicpu_start_us, hccl.aicpu_step_us) if hccl.aicpu and not program.vector_cores else (0.0, 0.0)
 
 
 def _handshake_us(own: Round, program: CollectiveProgram, system: System) -> float:
