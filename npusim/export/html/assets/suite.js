@@ -37,7 +37,7 @@ export function suitePage({ title, runs }) {
       "workloads",
       "Workloads",
       "Workloads",
-      "Click a name for its full report. Silicon should land between Low and High four times in five.",
+      "Low and High are the range on silicon. Click a name for its full report, which says how sure that is.",
       legend(done.flatMap((run) => Object.keys(run.causes))),
       table("suite.csv", columnsOf(runs, done), done, { pageSize: 60 }),
     ),
